@@ -1,0 +1,24 @@
+find_package(Torch 2.10 REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(hwy 1.2 CONFIG REQUIRED)
+
+# Distributions ship these two without CMake packages.
+function(kvpress_find_library target header library)
+  find_path(${target}_INCLUDE_DIR ${header} REQUIRED)
+  find_library(${target}_LIBRARY ${library} REQUIRED)
+  add_library(${target} UNKNOWN IMPORTED)
+  set_target_properties(${target} PROPERTIES
+    IMPORTED_LOCATION ${${target}_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${${target}_INCLUDE_DIR})
+endfunction()
+kvpress_find_library(kvpress_pcre2 pcre2.h pcre2-8)
+kvpress_find_library(kvpress_utf8proc utf8proc.h utf8proc)
+
+# A conda environment's libraries need its own libstdc++, which may be newer than the compiler's.
+cmake_path(GET TORCH_LIBRARY PARENT_PATH KVPRESS_TORCH_LIBRARY_DIR)
+
+# By flag and not by OpenMP::OpenMP_CXX's full path, so that our kernels share LibTorch's runtime and its threads.
+add_library(kvpress_openmp INTERFACE IMPORTED)
+target_compile_options(kvpress_openmp INTERFACE $<$<COMPILE_LANGUAGE:CXX>:${OpenMP_CXX_FLAGS}>)
+target_link_options(kvpress_openmp INTERFACE $<HOST_LINK:${OpenMP_CXX_FLAGS}>)

@@ -1,0 +1,19 @@
+name: kvpress
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - libtorch=2.13.0=cpu_mkl*
+  - fmt=12.1
+  - nlohmann_json=3.12
+  - cli11=2.7
+  - pcre2=10.47
+  - libutf8proc=2.11
+  - libhwy=1.4
+  - zlib=1.3
+  - catch2=3.16
+  - benchmark=1.9
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  - huggingface_hub=1.32

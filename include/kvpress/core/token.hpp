@@ -1,0 +1,9 @@
+#pragma once
+
+#include <cstdint>
+
+namespace kvpress {
+
+using TokenId = int32_t;
+
+}  // namespace kvpress

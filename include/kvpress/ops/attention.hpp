@@ -1,0 +1,36 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <kvpress/ops/cached_heads.hpp>
+#include <span>
+
+namespace kvpress::ops {
+
+struct AttentionOptions {
+  double scale = 1;            ///< Multiplies every query · key.
+  int64_t sliding_window = 0;  ///< A query at position p sees positions above p − sliding_window; 0 for no limit.
+};
+
+struct AttentionSequence {
+  CachedHeads cache;
+  int64_t tokens = 1;  ///< This sequence's rows of the queries. They belong to the last `tokens` entries of each head.
+};
+
+/// Causal attention over heads of unequal length, for a batch of sequences.
+///
+/// `queries` is [all sequences' tokens, query heads, dim] with its last dimension contiguous; query head q reads cache
+/// head q / (query heads / cache heads). Returns a contiguous tensor of the queries' shape and type. The CPU kernel
+/// takes float32 queries, and its result for a sequence depends neither on the others nor on the thread count.
+at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
+                     const AttentionOptions& options);
+
+/// The attention weight that each key receives, summed over the queries: [query heads, keys], float32.
+///
+/// `queries` is [tokens, query heads, dim], at consecutive positions from `first_position`. `keys` is
+/// [heads, keys, dim] with each head contiguous, and `positions` [heads, keys], int32, rising. A query sees the keys up
+/// to its own position, and gives nothing if there is none. Works in tiles: memory does not grow with tokens × keys.
+at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const at::Tensor& keys,
+                              const at::Tensor& positions, const AttentionOptions& options);
+
+}  // namespace kvpress::ops

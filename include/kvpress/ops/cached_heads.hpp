@@ -1,0 +1,23 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <kvpress/ops/segment.hpp>
+#include <span>
+
+namespace kvpress::ops {
+
+/// One sequence's cache in one layer, as kernels see it. The tensors are contiguous.
+struct CachedHeads {
+  at::Tensor keys;       ///< [rows, dim], float32, bfloat16 or float16
+  at::Tensor values;     ///< [rows, dim], of the keys' type
+  at::Tensor positions;  ///< [rows], int32, rising within a head
+  std::span<const Segment> heads;
+};
+
+/// Writes `keys` and `values` ([tokens, heads, dim], of any floating type, last dimension contiguous) into the rows
+/// after each head's segment, with positions from `first_position` on. The caller has made room, and then lengthens
+/// the segments.
+void append(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& values, int64_t first_position);
+
+}  // namespace kvpress::ops

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace kvpress {
+
+struct Message {
+  std::string role;
+  std::string content;
+};
+
+struct ChatOptions {
+  bool add_generation_prompt = true;
+  bool enable_thinking = false;
+};
+
+/// The text that surrounds a user's question, split where the shared context ends.
+struct PromptFrame {
+  std::string context;         ///< The template's opening and the context.
+  std::string after_question;  ///< The rest of the template, up to where the model's reply begins.
+};
+
+/// A model's own Jinja chat template, rendered as transformers renders it. Immutable and cheap to copy.
+class ChatTemplate {
+ public:
+  /// Reads chat_template.jinja or tokenizer_config.json in a checkpoint's folder. A model may have no template.
+  static ChatTemplate load(const std::filesystem::path& folder);
+  static ChatTemplate parse(std::string_view source, std::string bos_token = "", std::string eos_token = "");
+
+  /// False for a base model: render() then throws, and frame() falls back.
+  bool exists() const;
+  const std::string& bos_token() const;
+  const std::string& eos_token() const;
+
+  std::string render(std::span<const Message> messages, const ChatOptions& options = {}) const;
+
+  /// Renders one user message, `context` and then a question. Without a template, the context follows the BOS token
+  /// and a newline follows the question.
+  PromptFrame frame(std::string_view context, const ChatOptions& options = {}) const;
+
+ private:
+  struct Parts;
+  explicit ChatTemplate(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+
+  std::shared_ptr<const Parts> parts_;
+};
+
+}  // namespace kvpress

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <filesystem>
+#include <kvpress/core/token.hpp>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace kvpress {
+
+/// A BPE tokenizer read from a Hugging Face tokenizer.json. Immutable, cheap to copy and safe to share between threads.
+class Tokenizer {
+ public:
+  static Tokenizer load(const std::filesystem::path& file);
+
+  /// Adds no special token of its own, but recognises those written in `text`, which must be valid UTF-8.
+  std::vector<TokenId> encode(std::string_view text) const;
+
+  /// Invalid UTF-8 decodes to U+FFFD, and ids beyond the vocabulary to nothing, as do special tokens unless kept.
+  std::string decode(std::span<const TokenId> tokens, bool keep_special = false) const;
+
+  /// The id of the token that is spelled exactly so in tokenizer.json.
+  std::optional<TokenId> find(std::string_view token) const;
+
+  /// One more than the highest id.
+  int64_t size() const;
+
+ private:
+  friend class TextStream;
+  struct Parts;
+  explicit Tokenizer(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+
+  std::shared_ptr<const Parts> parts_;
+};
+
+/// Decodes one token at a time, in constant time each. The pieces together equal Tokenizer::decode of all the tokens,
+/// and none ends inside a character.
+class TextStream {
+ public:
+  explicit TextStream(Tokenizer tokenizer);
+
+  /// The text that `token` completes, which may be empty.
+  std::string push(TokenId token);
+  /// What is still held back.
+  std::string finish();
+
+ private:
+  Tokenizer tokenizer_;
+};
+
+}  // namespace kvpress

@@ -1,0 +1,38 @@
+# Presses live in presses/ and are included as <kvpress/presses/NAME.hpp>.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/kvpress)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/presses ${PROJECT_BINARY_DIR}/include/kvpress/presses SYMBOLIC)
+
+function(kvpress_add_part target)
+  add_library(${target} OBJECT ${ARGN})
+  kvpress_configure(${target})
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+endfunction()
+
+# These two parts see no torch header, which keeps them quick to compile.
+kvpress_sources(text_sources text)
+kvpress_add_part(kvpress_text ${text_sources})
+target_link_libraries(kvpress_text PRIVATE fmt::fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc)
+
+kvpress_sources(kernel_sources ops/cpu/kernels)
+kvpress_add_part(kvpress_cpu_kernels ${kernel_sources})
+target_link_libraries(kvpress_cpu_kernels PRIVATE hwy::hwy kvpress_openmp)
+
+kvpress_sources(sources core ops cache press session model pipeline)
+list(REMOVE_ITEM sources ${kernel_sources})
+add_library(kvpress SHARED ${sources} $<TARGET_OBJECTS:kvpress_text> $<TARGET_OBJECTS:kvpress_cpu_kernels>)
+add_library(kvpress::kvpress ALIAS kvpress)
+kvpress_configure(kvpress)
+set_target_properties(kvpress PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 VISIBILITY_INLINES_HIDDEN ON)
+target_compile_features(kvpress PUBLIC cxx_std_20)
+target_compile_definitions(kvpress PRIVATE KVPRESS_VERSION="${PROJECT_VERSION}")
+# Tensor work happens inside LibTorch and the kernels; -O3 here would only slow the build.
+target_compile_options(kvpress PRIVATE $<$<CONFIG:Release>:-O2>)
+target_include_directories(kvpress
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>
+  PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_directories(kvpress INTERFACE $<BUILD_INTERFACE:${KVPRESS_TORCH_LIBRARY_DIR}>)
+target_link_libraries(kvpress
+  PUBLIC torch
+  PRIVATE fmt::fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc hwy::hwy kvpress_openmp)
+target_precompile_headers(kvpress PRIVATE <ATen/ATen.h> <fmt/format.h> <filesystem>)

@@ -1,0 +1,44 @@
+#include <cstdlib>
+#include <kvpress/ops/kernels.hpp>
+#include <optional>
+#include <string_view>
+
+#include "core/fail.hpp"
+#include "ops/backend.hpp"
+#include "ops/cpu/kernels/target.hpp"
+
+namespace kvpress::ops {
+namespace {
+
+Kernels kernels_from_environment() {
+  const char* const variable = std::getenv("KVPRESS_KERNELS");
+  const std::string_view name = variable != nullptr ? variable : "";
+  if (name.empty() || name == "automatic") return Kernels::automatic;
+  if (name == "reference") return Kernels::reference;
+  if (name == "tuned") return Kernels::tuned;
+  kvpress::detail::fail("KVPRESS_KERNELS must be automatic, reference or tuned, but is '{}'", name);
+}
+
+Kernels& thread_kernels() {
+  thread_local Kernels kernels = kernels_from_environment();
+  return kernels;
+}
+
+}  // namespace
+
+Kernels active_kernels() { return thread_kernels(); }
+
+KernelScope::KernelScope(Kernels kernels) : previous_(std::exchange(thread_kernels(), kernels)) {}
+KernelScope::~KernelScope() { thread_kernels() = previous_; }
+
+std::string cpu_target() { return cpu::target_name(); }
+
+bool use_kernel(std::string_view op, bool kernel_exists) {
+  const Kernels kernels = active_kernels();
+  if (kernels == Kernels::tuned && !kernel_exists) {
+    kvpress::detail::fail<Error>("{} has no tuned kernel for this device and these types", op);
+  }
+  return kernel_exists && kernels != Kernels::reference;
+}
+
+}  // namespace kvpress::ops

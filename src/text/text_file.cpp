@@ -1,0 +1,1 @@
+#include <kvpress/text/text_file.hpp>
