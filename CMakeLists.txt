@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
-project(kvpress VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "KV cache compression that frees memory")
+file(STRINGS include/kvpress/core/version.hpp version_line REGEX "define KVPRESS_VERSION")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(kvpress VERSION ${version} LANGUAGES CXX DESCRIPTION "KV cache compression that frees memory")
 
 option(KVPRESS_BUILD_PROGRAM "Build the kvpress program" ${PROJECT_IS_TOP_LEVEL})
 option(KVPRESS_BUILD_TESTS "Build the tests and examples" OFF)

@@ -2,6 +2,8 @@
 function(kvpress_configure target)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>"
+    # GCC 12 warns falsely about every `"text" + std::string` (its bug 105329).
+    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>"
     "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${KVPRESS_WERROR}>>:-Werror>")
   target_link_directories(${target} PRIVATE ${KVPRESS_TORCH_LIBRARY_DIR})
 endfunction()

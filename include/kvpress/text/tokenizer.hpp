@@ -40,7 +40,8 @@ class Tokenizer {
 /// and none ends inside a character.
 class TextStream {
  public:
-  explicit TextStream(Tokenizer tokenizer);
+  explicit TextStream(Tokenizer tokenizer, bool keep_special = false)
+      : tokenizer_(std::move(tokenizer)), keep_special_(keep_special) {}
 
   /// The text that `token` completes, which may be empty.
   std::string push(TokenId token);
@@ -48,7 +49,13 @@ class TextStream {
   std::string finish();
 
  private:
+  std::string release(bool more_may_come);
+
   Tokenizer tokenizer_;
+  bool keep_special_;
+  bool started_ = false;
+  std::string held_;
+  bool holds_fallback_ = false;
 };
 
 }  // namespace kvpress

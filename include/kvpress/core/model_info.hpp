@@ -1,0 +1,44 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <kvpress/core/rope.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace kvpress {
+
+struct LayerInfo {
+  Rope rope;
+  int64_t sliding_window = 0;  ///< 0 for full attention
+  at::Device device = at::kCPU;
+};
+
+/// LongRoPE: a sequence of more than `after` tokens uses `rope` in every layer.
+struct LongRope {
+  Rope rope;
+  int64_t after = 0;
+};
+
+/// What caches and presses know of a model.
+struct ModelInfo {
+  std::string name;  ///< The hub name or the folder. Presses derive the names of their published assets from it.
+  std::vector<LayerInfo> layers;
+  int64_t query_heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  int64_t hidden_size = 0;
+  double attention_scale = 0;  ///< 0 for 1 / sqrt(head_dim)
+  int64_t max_positions = int64_t{1} << 30;
+  at::ScalarType dtype = at::kFloat;
+  std::optional<LongRope> long_rope;
+  /// Identifies the weights in saved caches. Without it, only the shape is compared.
+  std::function<std::string()> fingerprint;
+
+  int64_t group_size() const { return query_heads / kv_heads; }
+  double scale() const { return attention_scale != 0 ? attention_scale : 1 / std::sqrt(static_cast<double>(head_dim)); }
+};
+
+}  // namespace kvpress

@@ -1,0 +1,3 @@
+#pragma once
+
+#define KVPRESS_VERSION "0.1.0"

@@ -1,0 +1,92 @@
+#include "core/files.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <random>
+#include <system_error>
+#include <vector>
+
+#include "core/fail.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+std::string last_reason() { return std::generic_category().message(errno); }
+
+}  // namespace
+
+File::File(std::filesystem::path path, int flags) : path_(std::move(path)) {
+  const bool creating = (flags & O_CREAT) != 0;
+  std::error_code reported_by_open;
+  if (creating && path_.has_parent_path()) create_directories(path_.parent_path(), reported_by_open);
+  if (is_directory(path_, reported_by_open)) fail("{} is a folder, not a file", path_.string());
+  descriptor_ = ::open(path_.c_str(), flags | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) fail("cannot {} {}: {}", creating ? "write" : "read", path_.string(), last_reason());
+}
+
+File::~File() { ::close(descriptor_); }
+
+int64_t File::size() const {
+  struct stat status{};
+  if (::fstat(descriptor_, &status) != 0) fail<Error>("cannot read {}: {}", path_.string(), last_reason());
+  return status.st_size;
+}
+
+std::string File::read_all(int64_t max_bytes) const {
+  const auto check = [&](int64_t bytes) {
+    if (bytes > max_bytes) fail("{} is larger than the limit of {} MiB", path_.string(), max_bytes >> 20);
+  };
+  check(size());
+  std::string bytes;
+  std::vector<char> block(1 << 16);
+  for (ssize_t count = 0; (count = ::read(descriptor_, block.data(), block.size())) != 0;) {
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail("cannot read {}: {}", path_.string(), last_reason());
+    bytes.append(block.data(), count);
+    check(std::ssize(bytes));
+  }
+  return bytes;
+}
+
+void File::write(std::string_view bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail<Error>("cannot write {}: {}", path_.string(), last_reason());
+    bytes.remove_prefix(count);
+  }
+}
+
+void File::truncate(int64_t size) const {
+  if (::ftruncate(descriptor_, size) != 0) fail<Error>("cannot write {}: {}", path_.string(), last_reason());
+}
+
+void File::sync() const {
+  if (::fsync(descriptor_) != 0) fail<Error>("cannot write {}: {}", path_.string(), last_reason());
+}
+
+std::string read_bytes(const std::filesystem::path& file, int64_t max_bytes) {
+  return File(file, O_RDONLY).read_all(max_bytes);
+}
+
+void write_atomically(const std::filesystem::path& file, std::span<const std::string_view> pieces) {
+  std::error_code error;
+  const auto existing = status(file, error);
+  if (exists(existing) && !is_regular_file(existing)) fail("cannot write {}: not a regular file", file.string());
+  const std::filesystem::path draft = fmt::format("{}.{:08x}.partial", file.string(), std::random_device()());
+  try {
+    const File output(draft, O_WRONLY | O_CREAT | O_EXCL);
+    for (const std::string_view piece : pieces) output.write(piece);
+    output.sync();
+    rename(draft, file, error);
+    if (error) fail<Error>("cannot write {}: {}", file.string(), error.message());
+  } catch (...) {
+    remove(draft, error);
+    throw;
+  }
+}
+
+}  // namespace kvpress::detail

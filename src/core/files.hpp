@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace kvpress::detail {
+
+/// An open file, closed with this object. Errors name the path and the system's reason.
+class File {
+ public:
+  /// `flags` are open(2)'s. Missing folders are created if the file may be.
+  File(std::filesystem::path path, int flags);
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  int descriptor() const { return descriptor_; }
+  int64_t size() const;
+  std::string read_all(int64_t max_bytes) const;
+  void write(std::string_view bytes) const;
+  void truncate(int64_t size) const;
+  void sync() const;
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+std::string read_bytes(const std::filesystem::path& file, int64_t max_bytes);
+
+/// Afterwards `file` is either whole and new, or as it was.
+void write_atomically(const std::filesystem::path& file, std::span<const std::string_view> pieces);
+inline void write_atomically(const std::filesystem::path& file, std::string_view bytes) {
+  write_atomically(file, std::span(&bytes, 1));
+}
+
+}  // namespace kvpress::detail

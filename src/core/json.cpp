@@ -1,0 +1,111 @@
+#include "core/json.hpp"
+
+#include <cmath>
+
+#include "core/fail.hpp"
+#include "core/files.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+// The parser itself does not recurse, but copying and printing a value do.
+void check_depth(std::string_view text, std::string_view source) {
+  int64_t depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      i += c == '\\' ? 1 : 0;
+    } else if (c == '[' || c == '{') {
+      if (++depth > max_json_depth) fail("{}: JSON is nested deeper than {} levels", source, max_json_depth);
+    } else if (c == ']' || c == '}') {
+      --depth;
+    }
+  }
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, std::string_view source) {
+  // The parser would take a NUL for the end, and drop the rest in silence.
+  if (const size_t nul = text.find('\0'); nul != text.npos) fail("{}: invalid JSON: byte {} is NUL", source, nul);
+  check_depth(text, source);
+  try {
+    return Json::parse(text);
+  } catch (const Json::exception& error) {
+    std::string_view reason = error.what();
+    reason.remove_prefix(reason.find("] ") + 2);
+    fail("{}: invalid JSON: {}", source, reason.substr(0, std::min<size_t>(reason.find("; last read"), 200)));
+  }
+}
+
+Json read_json(const std::filesystem::path& file) {
+  Json document = parse_json(read_bytes(file, int64_t{1} << 30), file.string());
+  if (!document.is_object()) fail("{}: expected a JSON object, but found {}", file.string(), document.type_name());
+  return document;
+}
+
+std::string dump(const OrderedJson& value, int indent) {
+  return value.dump(indent, ' ', false, OrderedJson::error_handler_t::replace);
+}
+
+Field Field::child(const Json* value, std::string path) const {
+  Field field = *this;
+  field.value_ = value;
+  field.path_ = std::move(path);
+  return field;
+}
+
+Field Field::operator[](std::string_view key) const {
+  if (*this && !is_object()) refuse("must be an object");
+  const Json* const value = *this && value_->contains(key) ? &value_->at(key) : nullptr;
+  return child(value, fmt::format("{}{}{}", path_, path_.empty() ? "" : ".", key));
+}
+
+const Json& Field::json() const {
+  if (!*this) refuse("is missing");
+  return *value_;
+}
+
+const std::string& Field::text() const {
+  if (!json().is_string()) refuse("must be a string");
+  return value_->get_ref<const std::string&>();
+}
+
+int64_t Field::integer(int64_t lowest, int64_t highest) const {
+  const double value = json().is_number() ? value_->get<double>() : NAN;
+  if (!(value >= static_cast<double>(lowest) && value <= static_cast<double>(highest) && value == std::floor(value))) {
+    refuse(fmt::format("must be a whole number from {} to {}", lowest, highest));
+  }
+  return value_->get<int64_t>();
+}
+
+double Field::number() const {
+  if (!json().is_number()) refuse("must be a number");
+  return value_->get<double>();
+}
+
+double Field::positive() const {
+  if (!(number() > 0)) refuse("must be above 0");
+  return number();
+}
+
+bool Field::flag_or(bool fallback) const {
+  if (*this && !value_->is_boolean()) refuse("must be true or false");
+  return *this ? value_->get<bool>() : fallback;
+}
+
+std::vector<Field> Field::items() const {
+  if (!json().is_array()) refuse("must be a list");
+  std::vector<Field> fields;
+  for (const Json& item : *value_) fields.push_back(child(&item, fmt::format("{}[{}]", path_, fields.size())));
+  return fields;
+}
+
+void Field::refuse(std::string_view reason) const {
+  fail("{}: {} {}", source_, path_.empty() ? "the value" : path_, reason);
+}
+
+}  // namespace kvpress::detail

@@ -1,0 +1,88 @@
+#include "text/unicode.hpp"
+
+#include <utf8proc.h>
+
+#include <array>
+
+namespace kvpress::detail {
+namespace {
+
+std::string map_characters(std::string_view text, utf8proc_int32_t (*map)(utf8proc_int32_t)) {
+  std::string result;
+  while (!text.empty()) {
+    const Character character = first_character(text);
+    append_utf8(result, map(static_cast<utf8proc_int32_t>(character.code)));
+    text.remove_prefix(character.size);
+  }
+  return result;
+}
+
+}  // namespace
+
+// utf8proc_iterate cannot tell an incomplete sequence from an invalid one, which streaming needs.
+Character first_character(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0x80) return {Character::valid, lead, 1};
+  if (lead < 0xC2 || lead > 0xF4) return {Character::invalid, 0xFFFD, 1};
+  const size_t size = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
+  // The second byte's range rules out overlong forms, surrogates and codes beyond U+10FFFF.
+  int lowest = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
+  int highest = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
+  char32_t code = lead & (0x7F >> size);
+  for (size_t i = 1; i < size; ++i, lowest = 0x80, highest = 0xBF) {
+    if (i == text.size()) return {Character::incomplete, 0xFFFD, i};
+    const auto byte = static_cast<unsigned char>(text[i]);
+    if (byte < lowest || byte > highest) return {Character::invalid, 0xFFFD, i};
+    code = code << 6 | (byte & 0x3F);
+  }
+  return {Character::valid, code, size};
+}
+
+size_t find_invalid_utf8(std::string_view text) {
+  for (size_t offset = 0; offset < text.size();) {
+    const Character character = first_character(text.substr(offset));
+    if (character.status != Character::valid) return offset;
+    offset += character.size;
+  }
+  return std::string_view::npos;
+}
+
+void append_utf8(std::string& text, char32_t code) {
+  std::array<utf8proc_uint8_t, 4> bytes{};
+  text.append(bytes.begin(), bytes.begin() + utf8proc_encode_char(static_cast<utf8proc_int32_t>(code), bytes.data()));
+}
+
+bool is_space(char32_t code) {
+  if (code < 0x80) return code == ' ' || (code >= '\t' && code <= '\r');
+  const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
+  return code == 0x85 || (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
+}
+
+std::string_view trim_left(std::string_view text) {
+  while (!text.empty() && is_space(first_character(text).code)) text.remove_prefix(first_character(text).size);
+  return text;
+}
+
+std::string_view trim_right(std::string_view text) {
+  while (!text.empty()) {
+    size_t start = text.size() - 1;
+    while (start > 0 && (text[start] & 0xC0) == 0x80) --start;
+    if (!is_space(first_character(text.substr(start)).code)) break;
+    text = text.substr(0, start);
+  }
+  return text;
+}
+
+std::string to_lower(std::string_view text) { return map_characters(text, utf8proc_tolower); }
+std::string to_upper(std::string_view text) { return map_characters(text, utf8proc_toupper); }
+
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
+  std::string result;
+  for (size_t found = 0; !from.empty() && (found = text.find(from)) != text.npos;) {
+    result.append(text.substr(0, found)).append(to);
+    text.remove_prefix(found + from.size());
+  }
+  return result.append(text);
+}
+
+}  // namespace kvpress::detail

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace kvpress::detail {
+
+constexpr std::string_view replacement_character = "\xEF\xBF\xBD";
+
+struct Character {
+  enum Status { valid, invalid, incomplete };
+  Status status;
+  char32_t code;
+  size_t size;  ///< In bytes. If not valid: the longest start of a sequence, and at least 1.
+};
+
+/// `text` must not be empty.
+Character first_character(std::string_view text);
+/// The offset of the first byte that is not valid UTF-8, or npos.
+size_t find_invalid_utf8(std::string_view text);
+void append_utf8(std::string& text, char32_t code);
+
+bool is_space(char32_t code);
+std::string_view trim_left(std::string_view text);
+std::string_view trim_right(std::string_view text);
+inline std::string_view trim(std::string_view text) { return trim_left(trim_right(text)); }
+
+std::string to_lower(std::string_view text);
+std::string to_upper(std::string_view text);
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
+
+}  // namespace kvpress::detail
