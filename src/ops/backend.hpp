@@ -1,10 +1,57 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
+#include <kvpress/ops/attention.hpp>
+#include <kvpress/ops/linear.hpp>
+#include <kvpress/ops/select.hpp>
+#include <kvpress/ops/threshold.hpp>
 #include <string_view>
 
+// What stands behind the fronts. Arguments are checked, and have the meaning that the public headers give them.
 namespace kvpress::ops {
 
 /// Whether the front of `op` should call its kernel and not its twin, given active_kernels().
 bool use_kernel(std::string_view op, bool kernel_exists);
+
+using Planes = std::span<const at::Tensor>;
+using Heads = std::span<const Segment>;
+
+int64_t total_length(Heads heads);
+/// Uninitialised planes like `planes`, with `rows` rows.
+std::vector<at::Tensor> empty_planes(Planes planes, int64_t rows);
+/// What `top` keeps over all heads.
+int64_t total_kept(const TopK& top);
+
+/// Plain ATen, for any device.
+namespace reference {
+at::Tensor encode_rows(const at::Tensor& vectors, RowFormat format);
+at::Tensor decode_rows(const at::Tensor& rows, RowFormat format);
+void append(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& values, int64_t first_position);
+void attention(const at::Tensor& queries, const CachedHeads& cache, const AttentionOptions& options,
+               const at::Tensor& output);
+at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
+                              const AttentionOptions& options);
+Selected select(const TopK& top);
+Compacted compact(Planes planes, Heads heads, const at::Tensor& keep, int64_t slack);
+MaskedKeys masked_key_indices(const at::Tensor& scores, float threshold);
+void evict_tail(Planes planes, Heads heads, int64_t tail, const MaskedKeys& masked);
+at::Tensor rank_of_last(const at::Tensor& scores, Heads heads);
+}  // namespace reference
+
+namespace cpu {
+at::Tensor decode_rows(const at::Tensor& rows, RowFormat format);
+void append(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& values, int64_t first_position);
+at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
+                     const AttentionOptions& options);
+at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
+                              const AttentionOptions& options);
+Selected select(const TopK& top);
+Compacted compact(Planes planes, Heads heads, const at::Tensor& keep, int64_t slack);
+Compacted select_and_compact(Planes planes, const TopK& top, int64_t slack);
+MaskedKeys masked_key_indices(const at::Tensor& scores, float threshold);
+void evict_tail(Planes planes, Heads heads, int64_t tail, const MaskedKeys& masked);
+at::Tensor rank_of_last(const at::Tensor& scores, Heads heads);
+}  // namespace cpu
 
 }  // namespace kvpress::ops

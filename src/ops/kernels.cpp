@@ -5,7 +5,7 @@
 
 #include "core/fail.hpp"
 #include "ops/backend.hpp"
-#include "ops/cpu/kernels/target.hpp"
+#include "ops/cpu/kernels/kernels.hpp"
 
 namespace kvpress::ops {
 namespace {

@@ -25,12 +25,12 @@ struct AttentionSequence {
 at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
                      const AttentionOptions& options);
 
-/// The attention weight that each key receives, summed over the queries: [query heads, keys], float32.
+/// The attention weight that each key receives, summed over the queries: float32 [query heads per cache head, entries],
+/// with the heads' entries one after another.
 ///
-/// `queries` is [tokens, query heads, dim], at consecutive positions from `first_position`. `keys` is
-/// [heads, keys, dim] with each head contiguous, and `positions` [heads, keys], int32, rising. A query sees the keys up
-/// to its own position, and gives nothing if there is none. Works in tiles: memory does not grow with tokens × keys.
-at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const at::Tensor& keys,
-                              const at::Tensor& positions, const AttentionOptions& options);
+/// `queries` is [tokens, query heads, dim], at consecutive positions from `first_position`. A query sees the keys up to
+/// its own position, and gives nothing if there is none. Works in tiles: memory does not grow with tokens × keys.
+at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
+                              const AttentionOptions& options);
 
 }  // namespace kvpress::ops

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <kvpress/ops/row_format.hpp>
 #include <kvpress/ops/segment.hpp>
 #include <span>
 
@@ -9,10 +10,11 @@ namespace kvpress::ops {
 
 /// One sequence's cache in one layer, as kernels see it. The tensors are contiguous.
 struct CachedHeads {
-  at::Tensor keys;       ///< [rows, dim], float32, bfloat16 or float16
-  at::Tensor values;     ///< [rows, dim], of the keys' type
+  at::Tensor keys;       ///< [rows, ...], as from empty_rows()
+  at::Tensor values;     ///< Likewise
   at::Tensor positions;  ///< [rows], int32, rising within a head
   std::span<const Segment> heads;
+  RowFormat format;
 };
 
 /// Writes `keys` and `values` ([tokens, heads, dim], of any floating type, last dimension contiguous) into the rows

@@ -1,4 +1,4 @@
-#include "ops/cpu/kernels/target.hpp"
+#include "ops/cpu/kernels/kernels.hpp"
 
 #include <hwy/targets.h>
 

@@ -1,0 +1,51 @@
+#include <ATen/ATen.h>
+
+#include "ops/checks.hpp"
+
+namespace kvpress::ops {
+namespace {
+
+void check_queries(std::string_view op, const at::Tensor& queries, const CachedHeads& cache) {
+  expect(is_heads(queries), op, "queries of [tokens, heads, dim]", queries);
+  check_cache(op, cache, queries.device());
+  expect(queries.size(2) == cache.format.dim && queries.size(1) > 0 && queries.size(1) % std::ssize(cache.heads) == 0,
+         op, "queries with the cache's dim and a multiple of its heads", queries);
+}
+
+}  // namespace
+
+at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
+                     const AttentionOptions& options) {
+  int64_t tokens = 0;
+  for (const auto& [cache, own] : sequences) {
+    check_queries("attention", queries, cache);
+    if (cache.format != sequences[0].cache.format || cache.heads.size() != sequences[0].cache.heads.size()) {
+      kvpress::detail::fail("attention: the caches of a batch must have the same heads and format");
+    }
+    if (own < 1 || std::ranges::any_of(cache.heads, [own = own](const Segment& head) { return head.length < own; })) {
+      kvpress::detail::fail("attention: every head must end with the entries of the sequence's {} queries", own);
+    }
+    tokens += own;
+  }
+  expect(tokens > 0 && queries.size(0) == tokens, "attention", "a query for each of the sequences' tokens", queries);
+  if (use_kernel("attention", is_cpu_float(queries))) return cpu::attention(queries, sequences, options);
+
+  at::Tensor output = at::empty(queries.sizes(), queries.options());
+  int64_t first = 0;
+  for (const auto& [cache, own] : sequences) {
+    reference::attention(queries.narrow(0, first, own), cache, options, output.narrow(0, first, own));
+    first += own;
+  }
+  return output;
+}
+
+at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
+                              const AttentionOptions& options) {
+  check_queries("received_attention", queries, cache);
+  if (use_kernel("received_attention", is_cpu_float(queries))) {
+    return cpu::received_attention(queries, first_position, cache, options);
+  }
+  return reference::received_attention(queries, first_position, cache, options);
+}
+
+}  // namespace kvpress::ops

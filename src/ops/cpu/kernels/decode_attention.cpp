@@ -1,0 +1,156 @@
+#include <cmath>
+#include <vector>
+
+#include "ops/cpu/kernels/visibility.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/cpu/kernels/decode_attention.cpp"
+#include <hwy/foreach_target.h>
+
+#include "ops/cpu/kernels/stream-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace kvpress::ops::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Heads are cut into chunks of a fixed size, so threads share the work evenly and their number changes no bit.
+constexpr int64_t chunk_keys = 256;
+constexpr int64_t vectors_per_pass = has_32_registers ? 4 : 2;
+
+/// output[i] = weights[i] · values, for `Vectors` vectors of channels. Only the last may be incomplete.
+template <int Inputs, int Vectors, class Reader>
+HWY_NOINLINE void weigh_pass(Reader read, const Rows& values, int64_t channel, const float* weights, float* output,
+                             int64_t output_stride) {
+  const int64_t row_bytes = values.format.bytes();
+  const int64_t count = Vectors > 1 ? lanes : values.format.dim - channel;
+  Vector sums[Inputs][Vectors];
+  for (auto& row : sums) {
+    for (Vector& sum : row) sum = hn::Zero(df);
+  }
+  const std::byte* row = values.data;
+  for (int64_t key = 0; key < values.count; ++key, row += row_bytes) {
+    prefetch<Vectors * Reader::vector_bytes>(row + channel / lanes * Reader::vector_bytes);
+    for (int v = 0; v < Vectors; ++v) {
+      const Vector value = read(row, channel + v * lanes, count);
+      for (int i = 0; i < Inputs; ++i)
+        sums[i][v] = hn::MulAdd(hn::Set(df, weights[i * chunk_keys + key]), value, sums[i][v]);
+    }
+  }
+  for (int i = 0; i < Inputs; ++i) {
+    for (int v = 0; v < Vectors; ++v) hn::StoreU(sums[i][v], df, output + i * output_stride + channel + v * lanes);
+  }
+}
+
+HWY_INLINE void weigh_values(auto read, const Rows& values, const float* weights, int64_t group, float* output,
+                             int64_t stride) {
+  in_passes(group, [&](int64_t first, auto size) HWY_ATTR {
+    const float* const own = weights + first * chunk_keys;
+    int64_t channel = 0;
+    for (; channel + vectors_per_pass * lanes <= values.format.dim; channel += vectors_per_pass * lanes) {
+      weigh_pass<size(), vectors_per_pass>(read, values, channel, own, output + first * stride, stride);
+    }
+    for (; channel < values.format.dim; channel += lanes) {
+      weigh_pass<size(), 1>(read, values, channel, own, output + first * stride, stride);
+    }
+  });
+}
+
+struct Chunk {
+  const HeadJob* head;
+  int64_t first;
+  int64_t count;
+  int64_t work_before;
+};
+
+/// For each chunk and query: the weighted values, then the highest score and the sum of weights relative to it.
+struct Partials {
+  int64_t dim;
+  int64_t padded_dim = round_up(dim, lanes);
+  int64_t stride = padded_dim + lanes;
+
+  float& peak(float* partial) const { return partial[padded_dim]; }
+  float& total(float* partial) const { return partial[padded_dim + 1]; }
+};
+
+void attend_chunk(const AttentionJob& job, const Chunk& chunk, const Partials& layout, float* scratch,
+                  float* partials) {
+  float* const scores = scratch;  // [group, chunk_keys]
+  float* const queries = scratch + job.group * chunk_keys;
+  for (int64_t q = 0; q < job.group; ++q) {
+    const float* const query = chunk.head->queries + q * job.query_head_stride;
+    for (int64_t i = 0; i < layout.dim; ++i) queries[q * layout.dim + i] = query[i] * (job.scale * log2_e);
+  }
+  with_reader(chunk.head->keys.format, [&](auto read) HWY_ATTR {
+    for (int64_t key = 0; key < chunk.count; key += lanes) {
+      const Rows keys = chunk.head->keys.part(chunk.first + key, std::min(lanes, chunk.count - key));
+      dot_rows(read, keys, queries, job.group, scores + key, chunk_keys);
+    }
+    const int64_t padded = round_up(chunk.count, lanes);
+    for (int64_t q = 0; q < job.group; ++q) {
+      float* const own = scores + q * chunk_keys;
+      float* const partial = partials + q * layout.stride;
+      std::fill(own + chunk.count, own + padded, minus_infinity);
+      layout.peak(partial) = highest(own, padded);
+      layout.total(partial) = exponentiate(own, padded, layout.peak(partial));
+    }
+    weigh_values(read, chunk.head->values.part(chunk.first, chunk.count), scores, job.group, partials, layout.stride);
+  });
+}
+
+void merge(const Partials& layout, float* partials, int64_t count, int64_t stride, float* output) {
+  float peak = minus_infinity;
+  for (int64_t c = 0; c < count; ++c) peak = std::max(peak, layout.peak(partials + c * stride));
+  float total = 0;
+  std::fill_n(output, layout.dim, 0.0F);
+  for (int64_t c = 0; c < count; ++c, partials += stride) {
+    const float factor = std::exp2(layout.peak(partials) - peak);
+    total += factor * layout.total(partials);
+    for (int64_t i = 0; i < layout.dim; ++i) output[i] += factor * partials[i];
+  }
+  for (int64_t i = 0; i < layout.dim; ++i) output[i] /= total;
+}
+
+void run_decode_attention(const AttentionJob& job) {
+  std::vector<Chunk> chunks;
+  int64_t work = 0;
+  for (const HeadJob& head : job.heads) {
+    const auto [begin, end] = visible_from_token(head, 0, job.sliding_window);
+    for (int64_t first = begin; first < end; first += chunk_keys) {
+      chunks.push_back({&head, first, std::min(chunk_keys, end - first), work});
+      work += chunks.back().count;
+    }
+  }
+  const Partials layout{job.heads[0].keys.format.dim};
+  const int64_t chunk_size = job.group * layout.stride;
+  const int64_t scratch_size = job.group * (chunk_keys + layout.padded_dim);
+  const Floats partials(std::ssize(chunks) * chunk_size);
+  const Floats scratch(job.threads * scratch_size);
+  in_shares(work, job.threads, [&](int64_t begin, int64_t end, int thread) HWY_ATTR {
+    for (int64_t c = 0; c < std::ssize(chunks); ++c) {
+      const int64_t middle = chunks[c].work_before + chunks[c].count / 2;
+      if (middle < begin || middle >= end) continue;
+      attend_chunk(job, chunks[c], layout, scratch.data() + thread * scratch_size, partials.data() + c * chunk_size);
+    }
+  });
+  for (int64_t first = 0, last = 0; first < std::ssize(chunks); first = last) {
+    while (last < std::ssize(chunks) && chunks[last].head == chunks[first].head) ++last;
+    for (int64_t q = 0; q < job.group; ++q) {
+      merge(layout, partials.data() + first * chunk_size + q * layout.stride, last - first, chunk_size,
+            chunks[first].head->output + q * layout.dim);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kvpress::ops::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace kvpress::ops::cpu {
+
+HWY_EXPORT(run_decode_attention);
+
+void decode_attention(const AttentionJob& job) { HWY_DYNAMIC_DISPATCH(run_decode_attention)(job); }
+
+}  // namespace kvpress::ops::cpu
+#endif

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <kvpress/ops/row_format.hpp>
+#include <span>
+
+// The CPU kernels, over plain pointers. Their fronts have checked every size.
+namespace kvpress::ops::cpu {
+
+/// The Highway target that run-time dispatch picks on this machine.
+const char* target_name();
+
+/// A contiguous matrix: weights, or one head's keys or values.
+struct Rows {
+  const std::byte* data = nullptr;
+  int64_t count = 0;
+  RowFormat format;
+
+  Rows part(int64_t first, int64_t size) const { return {data + first * format.bytes(), size, format}; }
+};
+
+void widen_rows(const Rows& rows, float* output);
+void narrow_row(const float* input, RowFormat format, std::byte* row);
+
+struct Product {
+  Rows weight;
+  const float* bias = nullptr;
+};
+
+enum class Gate { none, silu, gelu_tanh };
+
+struct LinearJob {
+  const float* input;  ///< [tokens, in]
+  int64_t tokens;
+  std::span<const Product> products;  ///< Side by side in the output; with a gate, the gate's and then the other.
+  float* output;
+  bool accumulate = false;
+  Gate gate = Gate::none;
+  int threads = 1;
+};
+
+void linear(const LinearJob& job);
+
+/// One cache head and the queries that read it.
+struct HeadJob {
+  Rows keys;
+  Rows values;
+  const int32_t* positions;
+  const float* queries;  ///< [tokens, group, dim], with AttentionJob's strides
+  int64_t tokens;
+  float* output;  ///< Attention: [tokens, group, dim]. Received attention: [group, keys].
+};
+
+struct AttentionJob {
+  std::span<const HeadJob> heads;
+  int64_t group;
+  int64_t query_token_stride;
+  int64_t query_head_stride;
+  int64_t output_stride;  ///< Between tokens; for received attention, between the heads of a group.
+  float scale;
+  int64_t sliding_window;
+  int threads = 1;
+};
+
+/// For heads with one token each.
+void decode_attention(const AttentionJob& job);
+void prefill_attention(const AttentionJob& job);
+void received_attention(const AttentionJob& job, int64_t first_position);
+
+/// [tokens, heads, dim] with the last dimension contiguous.
+struct Vectors {
+  float* data;
+  int64_t tokens;
+  int64_t heads;
+  int64_t dim;
+  int64_t token_stride;
+  int64_t head_stride;
+
+  float* at(int64_t token, int64_t head) const { return data + token * token_stride + head * head_stride; }
+};
+
+void rms_norm(const Vectors& input, const Vectors& output, const float* weight, float epsilon, int threads);
+void rotate(const Vectors& heads, const float* cos, const float* sin, int64_t pairs, int threads);
+
+/// Writes keys that order as the scores do, NaN highest, and are never 0. Returns whether there was a NaN.
+bool order_keys(std::span<const float> scores, uint32_t* keys);
+
+struct Cut {
+  uint32_t key;  ///< The k-th highest.
+  int64_t ties;  ///< How many keys equal to it are among the k highest.
+};
+
+/// Radix select, for k from 1 to the number of keys.
+Cut find_cut(std::span<const uint32_t> keys, int64_t k);
+
+int64_t count_above(std::span<const float> scores, float bar);
+
+}  // namespace kvpress::ops::cpu

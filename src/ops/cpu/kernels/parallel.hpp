@@ -1,0 +1,42 @@
+#pragma once
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+
+namespace kvpress::ops::cpu {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+/// Uninitialised floats on a cache line's boundary. Allocate them outside parallel regions, which cannot throw.
+class Floats {
+ public:
+  explicit Floats(int64_t count) : storage_(std::make_unique_for_overwrite<float[]>(count + 16)) {}
+  float* data() const { return storage_.get() + (-reinterpret_cast<uintptr_t>(storage_.get()) % 64) / sizeof(float); }
+
+ private:
+  std::unique_ptr<float[]> storage_;
+};
+
+/// Calls work(begin, end, thread) for equal, contiguous shares of [0, count).
+void in_shares(int64_t count, int threads, const auto& work) {
+  threads = static_cast<int>(std::min<int64_t>(threads, count));
+  if (threads <= 1) return work(int64_t{0}, count, 0);
+#pragma omp parallel num_threads(threads)
+  {
+    const int thread = omp_get_thread_num();
+    const int team = omp_get_num_threads();
+    work(count * thread / team, count * (thread + 1) / team, thread);
+  }
+}
+
+/// Calls work(task, thread) for tasks of unequal size, each on the next free thread.
+void in_turns(int64_t count, int threads, const auto& work) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (count > 1 && threads > 1)
+  for (int64_t task = 0; task < count; ++task) work(task, omp_get_thread_num());
+}
+
+}  // namespace kvpress::ops::cpu

@@ -1,0 +1,143 @@
+// Compiled once for each Highway target, hence the toggling guard.
+#if defined(KVPRESS_SIMD_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef KVPRESS_SIMD_INL
+#undef KVPRESS_SIMD_INL
+#else
+#define KVPRESS_SIMD_INL
+#endif
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+#include <cstring>
+#include <limits>
+
+#include "ops/cpu/kernels/kernels.hpp"
+#include "ops/cpu/kernels/parallel.hpp"
+
+// For a lambda in a hot loop, whose captured vectors must stay in registers.
+#define KVPRESS_INLINE HWY_ATTR __attribute__((always_inline))
+
+HWY_BEFORE_NAMESPACE();
+namespace kvpress::ops::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using FloatTag = hn::CappedTag<float, 16>;
+using Vector = hn::Vec<FloatTag>;
+constexpr FloatTag df;
+constexpr hn::RebindToSigned<FloatTag> di;
+constexpr hn::RebindToUnsigned<FloatTag> du;
+constexpr int64_t lanes = hn::MaxLanes(df);
+constexpr bool has_32_registers = HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3);
+constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
+constexpr float log2_e = 1.44269504089F;
+
+/// The first `count` lanes, and zeros.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> load(Tag tag, const hn::TFromD<Tag>* from, int64_t count) {
+  return count >= lanes ? hn::LoadU(tag, from) : hn::LoadN(tag, from, count);
+}
+
+template <class Tag>
+HWY_INLINE void store(hn::Vec<Tag> vector, Tag tag, hn::TFromD<Tag>* to, int64_t count) {
+  count >= lanes ? hn::StoreU(vector, tag, to) : hn::StoreN(vector, tag, to, count);
+}
+
+/// Calls step(index, count) over [0, size). `count` is a constant in all calls but the last.
+HWY_INLINE void for_vectors(int64_t size, const auto& step) {
+  int64_t i = 0;
+  for (; i + lanes <= size; i += lanes) step(i, lanes);
+  if (i < size) step(i, size - i);
+}
+
+/// 2^x to a relative 2e-7, for x up to 127. Gives 0 far below zero, and NaN for NaN.
+HWY_INLINE Vector power_of_two(Vector x) {
+  // Adding 1.5 × 2^23 rounds to a whole number and leaves it in the low bits; the 127 is the exponent's bias.
+  const Vector magic = hn::Set(df, 12582912.0F + 127);
+  const Vector shifted = hn::Add(x, magic);
+  const Vector fraction = hn::Sub(x, hn::Sub(shifted, magic));
+  Vector series = hn::Set(df, 1.5403530e-4F);
+  for (const float term : {1.3333558e-3F, 9.6181291e-3F, 5.5504109e-2F, 2.4022651e-1F, 6.9314718e-1F, 1.0F}) {
+    series = hn::MulAdd(series, fraction, hn::Set(df, term));
+  }
+  const Vector whole = hn::BitCast(df, hn::ShiftLeft<23>(hn::BitCast(di, shifted)));
+  return hn::IfThenZeroElse(hn::Lt(x, hn::Set(df, -126)), hn::Mul(series, whole));
+}
+
+HWY_INLINE float highest(const float* values, int64_t padded_count) {
+  Vector best = hn::Set(df, minus_infinity);
+  for (int64_t i = 0; i < padded_count; i += lanes) best = hn::Max(best, hn::LoadU(df, values + i));
+  return hn::ReduceMax(df, best);
+}
+
+/// Replaces each x with 2^(x − shift), and returns their sum.
+HWY_INLINE float exponentiate(float* values, int64_t padded_count, float shift) {
+  Vector sum = hn::Zero(df);
+  for (int64_t i = 0; i < padded_count; i += lanes) {
+    const Vector weight = power_of_two(hn::Sub(hn::LoadU(df, values + i), hn::Set(df, shift)));
+    hn::StoreU(weight, df, values + i);
+    sum = hn::Add(sum, weight);
+  }
+  return hn::ReduceSum(df, sum);
+}
+
+// A reader gives `count` channels of a stored row as float32, from a `channel` that is a multiple of `lanes`. The
+// other lanes are finite.
+template <class Stored>
+struct FloatReader {
+  static constexpr int64_t vector_bytes = lanes * sizeof(Stored);
+
+  HWY_INLINE Vector operator()(const std::byte* row, int64_t channel, int64_t count) const {
+    if constexpr (std::is_same_v<Stored, float>) {
+      return load(df, reinterpret_cast<const float*>(row) + channel, count);
+    } else {
+      const auto bits = load(hn::Rebind<uint16_t, FloatTag>(), reinterpret_cast<const uint16_t*>(row) + channel, count);
+      return hn::PromoteTo(df, hn::BitCast(hn::Rebind<Stored, FloatTag>(), bits));
+    }
+  }
+};
+
+struct Int8Reader {
+  static constexpr int64_t vector_bytes = lanes;
+  int64_t codes_offset;
+
+  HWY_INLINE Vector operator()(const std::byte* row, int64_t channel, int64_t /*count*/) const {
+    const float scale = reinterpret_cast<const float*>(row)[static_cast<uint64_t>(channel) / RowFormat::int8_group];
+    const auto* const codes = reinterpret_cast<const int8_t*>(row + codes_offset + channel);
+    return hn::Mul(hn::ConvertTo(df, hn::PromoteTo(di, hn::LoadU(hn::Rebind<int8_t, FloatTag>(), codes))),
+                   hn::Set(df, scale));
+  }
+};
+
+struct Int4Reader {
+  static constexpr int64_t vector_bytes = lanes / 2;
+  int64_t codes_offset;
+
+  HWY_INLINE Vector operator()(const std::byte* row, int64_t channel, int64_t /*count*/) const {
+    const int64_t group = channel >> 5;
+    const auto header = hn::Set(du, reinterpret_cast<const uint32_t*>(row)[group]);
+    const auto* const bytes = reinterpret_cast<const uint8_t*>(row + codes_offset + 16 * group + (channel & 15));
+    const auto pairs = hn::PromoteTo(di, hn::LoadU(hn::Rebind<uint8_t, FloatTag>(), bytes));
+    const auto codes = (channel & 16) != 0 ? hn::ShiftRight<4>(pairs) : hn::And(pairs, hn::Set(di, 15));
+    return hn::MulAdd(hn::ConvertTo(df, codes), hn::BitCast(df, hn::ShiftLeft<16>(header)),
+                      hn::BitCast(df, hn::And(header, hn::Set(du, 0xFFFF0000))));
+  }
+};
+
+HWY_INLINE void with_float_reader(RowFormat format, const auto& work) {
+  if (format.type == RowType::bfloat16) return work(FloatReader<hwy::bfloat16_t>());
+  if (format.type == RowType::float16) return work(FloatReader<hwy::float16_t>());
+  work(FloatReader<float>());
+}
+
+HWY_INLINE void with_reader(RowFormat format, const auto& work) {
+  if (format.type == RowType::int8) return work(Int8Reader{4 * format.groups()});
+  if (format.type == RowType::int4) return work(Int4Reader{4 * format.groups()});
+  with_float_reader(format, work);
+}
+
+}  // namespace kvpress::ops::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

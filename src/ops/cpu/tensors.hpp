@@ -1,0 +1,27 @@
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+
+#include "ops/cpu/kernels/kernels.hpp"
+
+namespace kvpress::ops::cpu {
+
+/// at::empty without the dispatcher, which would cost more than a decode step's small kernels.
+inline at::Tensor empty(at::IntArrayRef shape, at::ScalarType type = at::kFloat) {
+  return at::Tensor(at::detail::empty_cpu(shape, type));
+}
+
+inline std::byte* bytes(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
+
+inline int64_t row_bytes(const at::Tensor& plane) {
+  return c10::multiply_integers(plane.sizes().slice(1)) * plane.element_size();
+}
+
+/// Of [tokens, heads, dim], or of [tokens, dim] as one head.
+inline Vectors vectors(const at::Tensor& tensor) {
+  return {tensor.data_ptr<float>(), tensor.size(0),   tensor.dim() == 3 ? tensor.size(1) : 1,
+          tensor.size(-1),          tensor.stride(0), tensor.stride(1)};
+}
+
+}  // namespace kvpress::ops::cpu
