@@ -1,0 +1,54 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <algorithm>
+#include <limits>
+
+namespace kvpress {
+
+/// What a step feeds. The caller states it; nothing guesses it from a length.
+enum class Phase { context, question, generated };
+
+/// What an attention module hands over for the tokens of one step. The last dimensions are contiguous.
+struct Activations {
+  at::Tensor queries;            ///< [tokens, query heads, dim], after RoPE
+  at::Tensor keys;               ///< [tokens, kv heads, dim], after RoPE
+  at::Tensor values;             ///< [tokens, kv heads, dim]
+  at::Tensor hidden_states;      ///< [tokens, hidden]: the module's input. Only if the press needs it.
+  at::Tensor output_projection;  ///< [hidden, query heads × dim]. Only if the press needs it.
+};
+
+/// What a press reads besides the cache. The engine keeps only this, and refuses a combination that cannot supply it.
+struct Needs {
+  static constexpr int64_t all = std::numeric_limits<int32_t>::max();
+
+  int64_t queries = 0;        ///< Of this many recent tokens, or as many as there are.
+  int64_t hidden_states = 0;  ///< Likewise.
+  bool output_projection = false;
+  /// The activations of each entry's own token, which exist only while a whole context is fed at once.
+  bool every_token = false;
+  /// A score depends on its own entry alone and never changes, so each entry can be scored once, as it enters.
+  bool entrywise = false;
+  /// A token's scores are averaged over the heads that hold it.
+  bool same_for_all_heads = false;
+
+  /// What a wrapper needs on behalf of `inner`. An entrywise scorer needs activations only as entries come in.
+  void include(const Needs& inner) {
+    queries = std::max(queries, inner.queries);
+    hidden_states =
+        std::max(hidden_states, inner.entrywise ? std::min<int64_t>(inner.hidden_states, 1) : inner.hidden_states);
+    output_projection = output_projection || inner.output_projection;
+    every_token = every_token || inner.every_token;
+  }
+};
+
+/// When a press changes the cache.
+struct Schedule {
+  bool context = true;         ///< While or after the context is fed.
+  bool whole_context = false;  ///< It needs all layers of the whole context at once, and acts in after_context().
+  bool question = false;       ///< Once, guided by the question.
+  bool decoding = false;       ///< As the question and the answer are fed.
+};
+
+}  // namespace kvpress

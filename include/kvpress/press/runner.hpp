@@ -1,0 +1,72 @@
+#pragma once
+
+#include <kvpress/core/token.hpp>
+#include <kvpress/press/scorer_press.hpp>
+#include <map>
+#include <span>
+
+namespace kvpress {
+
+/// How a context sits in its prompt, for presses that ask the model about it. All parts are optional.
+struct PromptInfo {
+  std::function<std::vector<TokenId>(std::string_view)> encode;
+  int64_t opening_tokens = 0;    ///< The template's tokens before the context.
+  std::vector<TokenId> closing;  ///< The template's tokens between a question and its answer.
+};
+
+/// A low-rank change of a model's matrices: weight + up × down.
+struct Adapter {
+  struct Factors {
+    at::Tensor down;  ///< [rank, in]
+    at::Tensor up;    ///< [out, rank], already scaled
+  };
+  /// By layer and by the projection's name in checkpoints, such as "q_proj".
+  std::map<std::pair<int64_t, std::string>, Factors> factors;
+};
+
+/// A further pass through the model: of tokens, or else of embeddings.
+struct Pass {
+  std::span<const TokenId> tokens;
+  at::Tensor embeddings;  ///< [tokens, hidden]
+  const Adapter* adapter = nullptr;
+
+  int64_t size() const { return embeddings.defined() ? embeddings.size(0) : std::ssize(tokens); }
+};
+
+/// What a press gets after the whole context: all layers at once, and the model.
+class Runner {
+ public:
+  virtual ~Runner() = default;
+
+  virtual std::span<const TokenId> tokens() const = 0;
+  virtual const PromptInfo& prompt() const = 0;
+  /// The layers that may be pressed, without activations. probe() and extend() renew them.
+  virtual std::span<Layer> layers() = 0;
+
+  /// Feeds `probe_tokens`, shows each of layers() to `visit` with their entries and activations, and rolls back.
+  virtual void probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) = 0;
+  /// Feeds `pass` for good, without pressing it.
+  virtual void extend(const Pass& pass) = 0;
+
+  /// Keeps the best of `scores` (packed, for each of layers()) over all heads, and over all layers unless `layerwise`:
+  /// on average `kept` unprotected entries a head, pins among them.
+  void keep_best(std::span<const at::Tensor> scores, Pins pins, int64_t kept, bool layerwise, std::string_view source);
+};
+
+/// A press with a budget that acts once, on all layers of the whole context.
+class WholeContextPress : public BudgetedPress {
+ public:
+  virtual void compress_context(Runner& runner, Budget wanted) const = 0;
+
+  Schedule schedule() const override { return {.whole_context = true}; }
+  void after_attention(Layer& /*layer*/) const override {}
+  void compress(Layer& /*layer*/, Budget /*wanted*/) const override { refuse("it cannot compress one layer alone"); }
+
+  void after_context(Runner& runner) const override {
+    const Layer& first = runner.layers().front();
+    const std::optional<Budget> wanted = target_or_warn(first);
+    if (wanted && first.exceeds(*wanted)) compress_context(runner, *wanted);
+  }
+};
+
+}  // namespace kvpress

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <kvpress/press/base_press.hpp>
+#include <kvpress/press/layer.hpp>
+
+namespace kvpress {
+
+/// A press that brings a layer down to a budget. Alone, it does so after each step of the context.
+class BudgetedPress : public BasePress {
+ public:
+  static constexpr std::string_view kind = "a press that takes a budget";
+
+  std::optional<double> compression_ratio;
+  std::optional<int64_t> budget;
+
+  static void budget_options(auto& self, auto&& option) {
+    option("compression_ratio", self.compression_ratio, "the fraction of entries to remove", Range::ratio());
+    option("budget", self.budget, "the entries to keep per head, in place of a ratio", Range::at_least(1));
+  }
+
+  /// Wrappers call this with their own budget.
+  virtual void compress(Layer& layer, Budget wanted) const = 0;
+
+  void after_attention(Layer& layer) const override {
+    if (const auto wanted = target_or_warn(layer)) compress(layer, *wanted);
+  }
+
+  void set_budget(Budget wanted) override {
+    compression_ratio = wanted.as_ratio();
+    budget = wanted.as_count();
+  }
+
+  /// Its own budget, else that of the press it wraps.
+  std::optional<Budget> target() const override {
+    if (compression_ratio && budget) refuse("give compression_ratio or budget, not both");
+    if (budget) return Budget::count(*budget);
+    if (compression_ratio) return Budget::ratio(*compression_ratio);
+    return inner_presses().empty() ? std::nullopt : inner_presses().front()->target();
+  }
+
+ protected:
+  std::optional<Budget> target_or_warn(const Layer& layer) const {
+    const auto wanted = target();
+    if (!wanted) layer.warn(std::string(press_name()) + " has no compression ratio or budget, so it evicts nothing");
+    return wanted;
+  }
+};
+
+/// A press that only chooses which entries stay.
+class Selector : public BudgetedPress {
+ public:
+  static constexpr std::string_view kind = "a press that only selects entries";
+
+  virtual Selection select(const Layer& layer, Budget wanted) const = 0;
+  /// This layer's part of a budget for the whole model.
+  virtual Budget layer_budget(const Layer& /*layer*/, Budget wanted) const { return wanted; }
+
+  void compress(Layer& layer, Budget wanted) const override {
+    const Budget own = layer_budget(layer, wanted);
+    if (layer.exceeds(own)) layer.keep(select(layer, own));
+  }
+};
+
+/// A press that scores entries. Each head keeps its pinned entries and then its highest scores.
+class Scorer : public Selector {
+ public:
+  static constexpr std::string_view kind = "a scorer";
+
+  /// [heads, entries]. Higher stays; of equal scores the later token stays; NaN is an error.
+  virtual at::Tensor score(const LayerView& view) const = 0;
+  virtual Pins pins(const Extent& /*extent*/) const { return {}; }
+
+  Selection select(const Layer& layer, Budget wanted) const override {
+    Selection selection{.scores = layer.score(*this, wanted), .source = press_name()};
+    for (int64_t head = 0; head < layer.heads(); ++head) {
+      const int64_t kept = layer.kept(wanted, head);
+      selection.quotas.push_back(layer.quota(head, layer.pins(*this, head, kept), kept));
+    }
+    return selection;
+  }
+
+  void observe(Layer& layer) const override {
+    BasePress::observe(layer);
+    if (stores_scores()) layer.store_scores(*this);
+  }
+
+  /// Activations are gone by the next step, so entrywise scores that come from them are stored.
+  bool stores_scores() const {
+    const Needs own = needs();
+    return own.entrywise && (own.hidden_states > 0 || own.queries > 0);
+  }
+
+  /// For a wrapper that judges each generated token as it enters: throws unless this scorer can.
+  void require_judges_newest(std::string_view wrapper) const {
+    const std::string both = std::string(wrapper) + ": " + std::string(press_name());
+    if (needs().every_token) throw InputError(both + " needs a whole context, which does not exist while decoding");
+    if (pins({.entries = 1 << 20, .queries = 1, .kept = 1 << 19}).recent > 0) {
+      throw InputError(both + " always pins the newest token, so nothing would ever be evicted");
+    }
+  }
+};
+
+/// Int64: how many values along `dim` rank below each. Of equal values, the later ranks higher.
+inline at::Tensor ranks(const at::Tensor& values, int64_t dim = -1) {
+  return values.argsort(/*stable=*/true, dim).argsort(dim);
+}
+
+using AnyBudgeted = Handle<BudgetedPress>;
+using AnySelector = Handle<Selector>;
+using AnyScorer = Handle<Scorer>;
+
+template <class Derived>
+using ScorerPress = Press<Derived, Scorer>;
+
+}  // namespace kvpress

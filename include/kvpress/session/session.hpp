@@ -1,0 +1,102 @@
+#pragma once
+
+#include <filesystem>
+#include <kvpress/press/base_press.hpp>
+#include <kvpress/press/runner.hpp>
+
+namespace kvpress {
+
+class Step;
+
+struct SessionOptions {
+  /// By default, the model's type.
+  std::optional<RowType> cache_type;
+  /// The first tokens, such as a prompt. They are never evicted, and do not count against the budget.
+  int64_t protected_tokens = 0;
+  /// For presses that draw random numbers.
+  uint64_t seed = 0;
+  /// If given, the context's activations are kept as far as this says, for fork_with().
+  std::optional<Needs> record;
+};
+
+struct CacheStats {
+  int64_t tokens = 0;              ///< Seen
+  int64_t entries = 0;             ///< Over all layers and heads
+  int64_t heads = 0;               ///< Over all layers
+  int64_t bytes = 0;               ///< Allocated, with slack and bookkeeping
+  int64_t uncompressed_bytes = 0;  ///< Of every token's keys and values in the model's type
+  int64_t peak_bytes = 0;
+  int64_t press_state_bytes = 0;  ///< Buffered queries and the like, which `bytes` leaves out
+
+  double entries_per_head() const { return static_cast<double>(entries) / static_cast<double>(heads); }
+  /// The fraction of entries that is gone.
+  double compression_ratio() const { return tokens == 0 ? 0 : 1 - entries_per_head() / static_cast<double>(tokens); }
+};
+
+/// kept[layer][head] lists token indices in rising order.
+using KeptTokens = std::vector<std::vector<std::vector<int32_t>>>;
+
+/// A layer's entries for a module that keeps a dense cache.
+struct DenseLayer {
+  at::Tensor keys;       ///< [heads, entries, dim], in the model's type
+  at::Tensor values;     ///< Likewise
+  at::Tensor positions;  ///< [heads, entries], int64
+};
+
+/// One sequence: its cache, its press and the press's state. Several threads may read or fork a session at once.
+class Session {
+ public:
+  /// Runs the model once over `pass`, calling `step` in every layer but leaving it unfinished.
+  using Forward = std::function<void(Step& step, const Pass& pass)>;
+
+  explicit Session(std::shared_ptr<const ModelInfo> model, const AnyPress& press = {},
+                   const SessionOptions& options = {});
+  Session(Session&&) noexcept;
+  Session& operator=(Session&&) noexcept;
+  ~Session();
+
+  /// An independent copy, which costs a copy of the cache.
+  Session fork() const;
+  /// What feeding the context under `press` would have given, short of finish_context(). This session must have no
+  /// press, and must have been fed one step of context with SessionOptions::record covering the press's needs.
+  Session fork_with(const AnyPress& press) const;
+
+  /// Says that a context of `tokens` more follows, in steps of `chunk` (0 for one step). Throws at once if the model or
+  /// the press cannot take it. Optional for one step.
+  void announce_context(int64_t tokens, int64_t chunk = 0);
+  /// Says that the context, `tokens`, is complete. Only presses whose schedule is `whole_context` need it.
+  void finish_context(std::span<const TokenId> tokens, const Forward& forward, const PromptInfo& prompt = {});
+
+  const std::shared_ptr<const ModelInfo>& model() const;
+  const AnyPress& press() const;
+  /// The position of the next token.
+  int64_t tokens_seen() const;
+  CacheStats stats() const;
+  KeptTokens kept() const;
+  double compress_seconds() const;
+  const std::vector<std::string>& warnings() const;
+
+  /// Throws if the layer's heads differ in length.
+  DenseLayer dense(int64_t layer) const;
+  /// [2, evicted], int64: the head and the token index of each entry that is gone.
+  at::Tensor masked_key_indices(int64_t layer) const;
+
+  /// Writes a safetensors file atomically. `notes` come back from load().
+  void save(const std::filesystem::path& file, const std::map<std::string, std::string>& notes = {}) const;
+  /// Refuses a damaged file or another model's. `make_press` gets the saved spec, and gives the press to go on with.
+  static Session load(const std::filesystem::path& file, std::shared_ptr<const ModelInfo> model,
+                      const std::function<AnyPress(const std::string& spec)>& make_press,
+                      std::map<std::string, std::string>* notes = nullptr);
+
+  struct State;
+
+ private:
+  friend class Step;
+  explicit Session(std::unique_ptr<State> state);
+  /// Throws if the session was moved from, or if a step on it failed or is under way.
+  State& usable() const;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace kvpress

@@ -1,0 +1,229 @@
+#include <ATen/CPUGeneratorImpl.h>
+#include <fmt/ranges.h>
+
+#include <kvpress/ops/attention.hpp>
+#include <kvpress/ops/rows.hpp>
+
+#include "core/fail.hpp"
+#include "core/hash.hpp"
+#include "press/scoring.hpp"
+
+namespace kvpress {
+namespace {
+
+using detail::fail;
+using detail::LayerCache;
+
+/// A tile of attention weights holds about this many.
+constexpr int64_t tile_weights = int64_t{1} << 22;
+
+at::Tensor undo_rope(const Rope& rope, const at::Tensor& vectors, const at::Tensor& positions) {
+  return Rope(rope.frequencies(), 1 / rope.attention_factor()).rotate(vectors, -positions);
+}
+
+}  // namespace
+
+LayerView::LayerView(const Layer& layer, int64_t first_head, int64_t heads, int64_t entries, const Needs& needs)
+    : layer_(&layer),
+      needs_(needs),
+      first_head_(first_head),
+      heads_(heads),
+      entries_(entries),
+      kept_(entries),
+      first_token_(0),
+      end_token_(layer.next_position()) {}
+
+const ModelInfo& LayerView::model() const { return layer_->model(); }
+int64_t LayerView::layer_index() const { return layer_->index(); }
+const Rope& LayerView::rope() const { return *layer_->parts_.rope; }
+at::TensorOptions LayerView::options() const { return at::TensorOptions(layer_->device()).dtype(at::kFloat); }
+int64_t LayerView::next_position() const { return layer_->next_position(); }
+
+/// [heads, entries, ...], without a copy where the heads are evenly spaced.
+at::Tensor LayerView::stored(size_t plane) const {
+  const auto segments = layer_->parts_.cache->segments().subspan(first_head_, heads_);
+  const at::Tensor& all = layer_->parts_.cache->plane(plane);
+  const int64_t spacing = heads_ > 1 ? segments[1].offset - segments[0].offset : 0;
+  bool even = !indices_.defined();
+  for (int64_t h = 0; h < heads_; ++h) even = even && segments[h].offset == segments[0].offset + h * spacing;
+  if (even) {
+    return all.narrow(0, segments[0].offset + first_entry_, entries_)
+        .unsqueeze(0)
+        .as_strided(
+            all.dim() == 1 ? at::IntArrayRef{heads_, entries_} : at::IntArrayRef{heads_, entries_, all.size(1)},
+            all.dim() == 1 ? at::IntArrayRef{spacing, 1} : at::IntArrayRef{spacing * all.size(1), all.size(1), 1});
+  }
+  std::vector<at::Tensor> rows;
+  for (int64_t h = 0; h < heads_; ++h) {
+    const at::Tensor own = all.narrow(0, segments[h].offset, segments[h].length);
+    rows.push_back(indices_.defined() ? own.index_select(0, indices_[h]) : own.narrow(0, first_entry_, entries_));
+  }
+  return at::stack(rows);
+}
+
+at::Tensor LayerView::keys() const {
+  if (entering_) return layer_->activations_.keys.transpose(0, 1).to(at::kFloat);
+  return ops::decode_rows(stored(LayerCache::keys), layer_->parts_.cache->format());
+}
+
+at::Tensor LayerView::values() const {
+  if (entering_) return layer_->activations_.values.transpose(0, 1).to(at::kFloat);
+  return ops::decode_rows(stored(LayerCache::values), layer_->parts_.cache->format());
+}
+
+at::Tensor LayerView::positions() const {
+  if (!entering_) return stored(LayerCache::positions).to(at::kLong);
+  return at::arange(end_token_ - entries_, end_token_, options().dtype(at::kLong)).expand({heads_, entries_});
+}
+
+at::Tensor LayerView::keys_before_rope() const {
+  const size_t offsets = entering_ ? 0 : layer_->parts_.cache->find_column(detail::rope_offset_column);
+  return undo_rope(rope(), keys(), offsets != 0 ? positions() + stored(offsets) : positions());
+}
+
+/// The last `wanted` rows of `activations` that this view may see.
+at::Tensor LayerView::recent(const at::Tensor& activations, int64_t wanted, const char* what) const {
+  if (wanted == 0) fail("a press that reads {0} must ask for them in needs(), as Needs::{0}", what);
+  if (!activations.defined()) fail("the press needs {}, but there are none at this point", what);
+  const int64_t first_position = next_position() - activations.size(0);
+  const int64_t first = std::max({first_position, first_token_, entering_ ? 0 : end_token_ - wanted});
+  return activations.slice(0, first - first_position, end_token_ - first_position);
+}
+
+at::Tensor LayerView::token_major_queries() const {
+  const int64_t group = model().group_size();
+  return recent(layer_->activations_.queries, needs_.queries, "queries").narrow(1, first_head_ * group, heads_ * group);
+}
+
+int64_t LayerView::query_count() const {
+  const at::Tensor& all = layer_->activations_.queries;
+  return needs_.queries == 0 || !all.defined() ? 0 : recent(all, needs_.queries, "queries").size(0);
+}
+
+at::Tensor LayerView::query_positions() const {
+  return at::arange(end_token_ - query_count(), end_token_, options().dtype(at::kLong));
+}
+
+at::Tensor LayerView::queries() const {
+  return token_major_queries().to(at::kFloat).transpose(0, 1).unflatten(0, {heads_, model().group_size()});
+}
+
+at::Tensor LayerView::queries_before_rope() const { return undo_rope(rope(), queries(), query_positions()); }
+
+at::Tensor LayerView::received_attention() const {
+  const LayerCache& cache = *layer_->parts_.cache;
+  ops::CachedHeads rows = cache.rows();
+  std::vector<ops::Segment> segments = detail::packed_segments(std::vector(heads_, entries_));
+  if (indices_.defined()) {
+    rows.keys = rows.values = stored(LayerCache::keys).flatten(0, 1);
+    rows.positions = stored(LayerCache::positions).flatten();
+  } else {
+    for (int64_t h = 0; h < heads_; ++h) segments[h].offset = rows.heads[first_head_ + h].offset + first_entry_;
+  }
+  rows.heads = segments;
+  const at::Tensor own = token_major_queries();
+  const at::Tensor sums = ops::received_attention(own, end_token_ - own.size(0), rows,
+                                                  {model().scale(), model().layers[layer_index()].sliding_window});
+  return sums.unflatten(1, {heads_, entries_}).transpose(0, 1);
+}
+
+void LayerView::for_attention_tiles(const std::function<void(int64_t, const at::Tensor&)>& visit) const {
+  const at::Tensor all_queries = queries();
+  const at::Tensor query_at = query_positions().unsqueeze(1);
+  const at::Tensor key_columns = keys().transpose(1, 2) * model().scale();
+  const at::Tensor key_at = positions().view({heads_, 1, 1, entries_});
+  const int64_t window = model().layers[layer_index()].sliding_window;
+  const int64_t tile = std::max<int64_t>(16, tile_weights / (heads_ * model().group_size() * entries_ + 1));
+  for (int64_t first = 0; first < query_at.size(0); first += tile) {
+    const at::Tensor some = all_queries.slice(2, first, first + tile);
+    const at::Tensor at_now = query_at.slice(0, first, first + tile);
+    const at::Tensor hidden = window > 0 ? (key_at > at_now) | (key_at <= at_now - window) : key_at > at_now;
+    at::Tensor scores = at::bmm(some.flatten(1, 2), key_columns).unflatten(1, {some.size(1), some.size(2)});
+    visit(first, scores.masked_fill_(hidden, -INFINITY).softmax(-1).masked_fill_(hidden, 0));
+  }
+}
+
+at::Tensor LayerView::hidden_states() const {
+  return recent(layer_->activations_.hidden_states, needs_.hidden_states, "hidden_states").to(at::kFloat);
+}
+
+at::Tensor LayerView::output_projection() const {
+  const at::Tensor& weight = layer_->activations_.output_projection;
+  if (!needs_.output_projection || !weight.defined())
+    fail("a press that reads the output projection must ask for it in needs()");
+  return own_heads(weight.t().unflatten(0, {model().kv_heads, model().group_size(), model().head_dim})).to(at::kFloat);
+}
+
+at::Tensor LayerView::own_heads(const at::Tensor& per_head) const {
+  return (heads_ == per_head.size(0) ? per_head : per_head.narrow(0, first_head_, heads_)).to(layer_->device());
+}
+
+at::Generator LayerView::generator(int64_t seed) const {
+  uint64_t state = layer_->parts_.seed;
+  for (const int64_t part : {seed, layer_index(), end_token_, first_head_, first_entry_})
+    state = detail::mix(state, part);
+  return at::detail::createCPUGenerator(state);
+}
+
+LayerView LayerView::with_last_queries(int64_t count) const {
+  LayerView fewer = *this;
+  fewer.needs_.queries = std::min(count, needs_.queries);
+  return fewer;
+}
+
+at::Tensor LayerView::score(const Scorer& scorer) const {
+  if (entries_ == 0) return at::empty({heads_, 0}, options());
+  LayerView own = *this;
+  own.needs_ = scorer.needs();
+  const size_t column = own.needs_.entrywise && !entering_ ? layer_->parts_.cache->find_column(scorer.spec_) : 0;
+  if (column != 0) return stored(column);
+
+  const at::Tensor scores = scorer.score(own);
+  if (!scores.defined() || scores.sizes() != at::IntArrayRef{heads_, entries_}) {
+    fail("{} must give scores of [{}, {}] in layer {}, but gave [{}]", scorer.press_name(), heads_, entries_,
+         layer_index(), fmt::join(scores.defined() ? scores.sizes() : at::IntArrayRef(), ", "));
+  }
+  const at::Tensor wide = scores.to(layer_->device(), at::kFloat);
+  return own.needs_.same_for_all_heads && heads_ > 1 ? detail::mean_by_position(wide, positions(), next_position())
+                                                     : wide;
+}
+
+Pins LayerView::pins(const Scorer& scorer) const {
+  LayerView own = *this;
+  own.needs_ = scorer.needs();
+  return scorer.pins({entries_, own.query_count(), kept_});
+}
+
+at::Tensor LayerView::best(const at::Tensor& scores, Pins pins, int64_t count) const {
+  const std::vector<ops::Segment> segments = detail::packed_segments(std::vector(heads_, entries_));
+  const std::vector<ops::Quota> quotas(heads_, detail::make_quota(entries_, 0, pins, count));
+  const ops::Selected selected = ops::select({scores.contiguous().view({-1}), segments, quotas});
+  if (selected.nan_found.item<int64_t>() != 0) throw InputError(layer_->nan_message("the inner press"));
+  return selected.keep.view({heads_, entries_});
+}
+
+LayerView LayerView::slice(int64_t begin, int64_t end, int64_t kept) const {
+  if (begin < 0 || begin > end || end > entries_)
+    fail("cannot take entries [{}, {}) of a view of {}", begin, end, entries_);
+  if (indices_.defined()) return subset(at::arange(begin, end, indices_.options()).expand({heads_, -1}), kept);
+  LayerView part = *this;
+  part.first_entry_ += begin;
+  part.entries_ = end - begin;
+  part.kept_ = std::min(kept, part.entries_);
+  if (layer_->tokens() == next_position() && layer_->length(first_head_) == next_position()) {
+    part.first_token_ = part.first_entry_;
+    part.end_token_ = part.first_entry_ + part.entries_;
+  }
+  return part;
+}
+
+LayerView LayerView::subset(const at::Tensor& indices, int64_t kept) const {
+  if (indices.dim() != 2 || indices.size(0) != heads_) fail("a subset needs indices of [{}, count]", heads_);
+  LayerView part = *this;
+  part.indices_ = indices_.defined() ? indices_.gather(1, indices) : indices + first_entry_;
+  part.entries_ = indices.size(1);
+  part.kept_ = std::min(kept, part.entries_);
+  return part;
+}
+
+}  // namespace kvpress

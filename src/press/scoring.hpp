@@ -1,0 +1,31 @@
+#pragma once
+
+#include <kvpress/press/scorer_press.hpp>
+
+namespace kvpress::detail {
+
+/// For `values` and int64 `positions` of one shape: each value's mean over all that share its position.
+inline at::Tensor mean_by_position(const at::Tensor& values, const at::Tensor& positions, int64_t position_count) {
+  const at::Tensor index = positions.reshape({-1});
+  const at::Tensor flat = values.reshape({-1});
+  const at::Tensor sums = at::zeros({position_count}, values.options()).index_add_(0, index, flat);
+  const at::Tensor counts = at::zeros({position_count}, values.options()).index_add_(0, index, at::ones_like(flat));
+  return (sums / counts).index_select(0, index).view(values.sizes());
+}
+
+/// `kept` of `length` entries, after `protected_entries` that are free.
+inline ops::Quota make_quota(int64_t length, int64_t protected_entries, Pins pins, int64_t kept) {
+  const int64_t total = std::min(length, protected_entries + kept);
+  const int64_t first = std::min(total, std::max(protected_entries, pins.sinks));
+  const int64_t last = std::clamp<int64_t>(pins.recent, 0, total - first);
+  return {first, last, total - first - last};
+}
+
+/// Segments of these lengths without gaps.
+inline std::vector<ops::Segment> packed_segments(std::span<const int64_t> lengths) {
+  std::vector<ops::Segment> segments;
+  for (const int64_t length : lengths) segments.push_back({segments.empty() ? 0 : segments.back().end(), length});
+  return segments;
+}
+
+}  // namespace kvpress::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <kvpress/session/session.hpp>
+
+namespace kvpress {
+
+struct Session::State {
+  struct LayerState {
+    detail::LayerCache cache;
+    PressState press_state;
+    Activations recorded;
+    int64_t counted_bytes = 0;
+  };
+
+  /// What happens to a step's entries.
+  enum class Mode { pressing, probing, extending };
+
+  State(std::shared_ptr<const ModelInfo> info, const AnyPress& unbound, const SessionOptions& settings);
+
+  void set_press(const AnyPress& unbound);
+  const Rope& rope(int64_t layer) const { return long_range ? model->long_rope->rope : model->layers[layer].rope; }
+  /// False for the sliding layers of a model that has full ones too.
+  bool is_pressed(int64_t layer) const;
+  bool acts_in(Phase phase) const;
+  Layer open_layer(int64_t layer, int64_t next_position, Phase phase, Activations activations);
+
+  /// Throws unless `tokens` more can be fed.
+  void check_room(int64_t tokens, Phase phase) const;
+  /// Switches to LongRoPE if the sequence is about to need it.
+  void expect_length(int64_t length);
+  /// Runs the press on a layer that has just taken the step's entries.
+  void after_attention(int64_t layer, int64_t next_position, Phase phase, const Activations& activations);
+  void trim_to_window(int64_t layer);
+  void count_bytes(int64_t layer);
+
+  std::shared_ptr<const ModelInfo> model;
+  SessionOptions options;
+  AnyPress press;
+  Schedule schedule;
+  Needs needs;
+  bool has_full_layers = false;
+
+  std::vector<LayerState> layers;
+  int64_t tokens_seen = 0;
+  bool long_range = false;
+  bool context_unfinished = false;
+  bool in_step = false;
+  Mode mode = Mode::pressing;
+  const std::function<void(const Layer&)>* probe_visitor = nullptr;
+
+  int64_t bytes = 0;
+  int64_t peak_bytes = 0;
+  double compress_seconds = 0;
+  std::vector<std::string> warnings;
+};
+
+}  // namespace kvpress

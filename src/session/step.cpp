@@ -1,0 +1,169 @@
+#include <ATen/ATen.h>
+
+#include <kvpress/ops/attention.hpp>
+#include <kvpress/session/step.hpp>
+
+#include "core/fail.hpp"
+#include "ops/checks.hpp"
+#include "session/state.hpp"
+
+namespace kvpress {
+namespace {
+
+using detail::fail;
+using Mode = Session::State::Mode;
+
+Activations rows_of(const Activations& all, int64_t first, int64_t count) {
+  if (count == all.keys.size(0)) return all;
+  const auto part = [&](const at::Tensor& rows) { return rows.defined() ? rows.narrow(0, first, count) : rows; };
+  return {part(all.queries), part(all.keys), part(all.values), part(all.hidden_states), all.output_projection};
+}
+
+/// Brings the int64 `outcomes` and the float32 `result` to the CPU in one transfer.
+std::pair<at::Tensor, at::Tensor> read_together(std::vector<at::Tensor> outcomes, const at::Tensor& result) {
+  if (outcomes.empty()) return {{}, result.defined() ? result.cpu() : result};
+  const at::Device device = result.defined() ? result.device() : outcomes.back().device();
+  for (at::Tensor& outcome : outcomes) outcome = outcome.to(device, /*non_blocking=*/!device.is_cpu());
+  const at::Tensor joined = at::cat(outcomes);
+  if (!result.defined()) return {joined.cpu(), result};
+  const at::Tensor words = at::cat({joined.view(at::kFloat), result.reshape({-1})}).cpu();
+  const int64_t split = 2 * joined.size(0);
+  return {words.slice(0, 0, split).view(at::kLong), words.slice(0, split).view(result.sizes())};
+}
+
+}  // namespace
+
+Step::Step(std::span<const Sequence> sequences) { begin(sequences); }
+
+Step::Step(Session& session, int64_t tokens, Phase phase) {
+  const Sequence only{&session, tokens, phase};
+  begin({&only, 1});
+}
+
+void Step::begin(std::span<const Sequence> sequences) {
+  if (sequences.empty()) fail("a step needs at least one sequence");
+  for (const auto& [session, tokens, phase] : sequences) {
+    Session::State* const state = &session->usable();
+    if (tokens < 1) fail("a step must feed each sequence at least one token");
+    if (std::ranges::count(members_, state, &Member::state) > 0) fail("a session cannot be in one step twice");
+    if (!members_.empty() && state->model != members_[0].state->model) fail("a step's sessions must share their model");
+    state->check_room(tokens, phase);
+    members_.push_back({state, tokens_, tokens, phase});
+    tokens_ += tokens;
+  }
+  positions_ = at::empty({tokens_}, at::kLong);
+  const c10::InferenceMode no_gradients;
+  for (const Member& member : members_) {
+    member.state->in_step = true;
+    member.state->expect_length(member.state->tokens_seen + member.tokens);
+    int64_t* const first = positions_.data_ptr<int64_t>() + member.first_row;
+    std::iota(first, first + member.tokens, member.state->tokens_seen);
+  }
+}
+
+const Rope::Angles& Step::angles(int64_t layer) {
+  const ModelInfo& model = *members_[0].state->model;
+  const LayerInfo& info = model.layers.at(layer);
+  for (const auto& [known, angles] : angles_) {
+    if (known->rope.frequencies().is_same(info.rope.frequencies()) && known->device == info.device) return angles;
+  }
+  // On the CPU, so that every device turns by the same angles.
+  Rope::Angles angles = info.rope.angles(positions_);
+  for (const Member& member : members_) {
+    if (!member.state->long_range) continue;
+    const auto [cos, sin] = model.long_rope->rope.angles(positions_.narrow(0, member.first_row, member.tokens));
+    angles.cos.narrow(0, member.first_row, member.tokens).copy_(cos);
+    angles.sin.narrow(0, member.first_row, member.tokens).copy_(sin);
+  }
+  angles_.reserve(model.layers.size());  // References that were handed out stay valid.
+  angles_.emplace_back(&info, Rope::Angles{angles.cos.to(info.device, /*non_blocking=*/true),
+                                           angles.sin.to(info.device, /*non_blocking=*/true)});
+  return angles_.back().second;
+}
+
+void Step::check(int64_t layer, const Activations& activations) const {
+  const ModelInfo& model = *members_[0].state->model;
+  if (layer != next_layer_ || layer >= std::ssize(model.layers)) {
+    fail("a step takes each of {} layers once and in order, but got layer {} after {}", model.layers.size(), layer,
+         next_layer_);
+  }
+  const auto expect = [&](const at::Tensor& tensor, at::IntArrayRef shape, std::string_view what) {
+    if (tensor.defined() && tensor.sizes() == shape) return;
+    fail("layer {}: expected {} of [{}], but got {}", layer, what, fmt::join(shape, ", "), ops::describe(tensor));
+  };
+  expect(activations.queries, {tokens_, model.query_heads, model.head_dim}, "queries");
+  expect(activations.keys, {tokens_, model.kv_heads, model.head_dim}, "keys");
+  expect(activations.values, {tokens_, model.kv_heads, model.head_dim}, "values");
+  for (const Member& member : members_) {
+    const Needs& needs = member.state->needs;
+    if (needs.hidden_states > 0) expect(activations.hidden_states, {tokens_, model.hidden_size}, "hidden states");
+    if (needs.output_projection) {
+      expect(activations.output_projection, {model.hidden_size, model.query_heads * model.head_dim},
+             "an output projection");
+    }
+  }
+}
+
+at::Tensor Step::run_layer(int64_t layer, const Activations& activations, bool with_attention) {
+  check(layer, activations);
+  const c10::InferenceMode no_gradients;
+  c10::SmallVector<Activations, 8> parts;
+  c10::SmallVector<ops::AttentionSequence, 8> sequences;
+  for (const Member& member : members_) {
+    parts.push_back(rows_of(activations, member.first_row, member.tokens));
+    detail::LayerCache& cache = member.state->layers[layer].cache;
+    cache.append(parts.back().keys, parts.back().values, member.state->tokens_seen);
+    sequences.push_back({cache.rows(), member.tokens});
+  }
+  const ModelInfo& model = *members_[0].state->model;
+  at::Tensor output;
+  if (with_attention)
+    output = ops::attention(activations.queries, sequences, {model.scale(), model.layers[layer].sliding_window});
+  sequences.clear();  // They hold the old planes, which eviction is about to free.
+
+  for (size_t i = 0; i < members_.size(); ++i) {
+    Session::State& state = *members_[i].state;
+    state.after_attention(layer, state.tokens_seen + members_[i].tokens, members_[i].phase, parts[i]);
+    state.count_bytes(layer);
+  }
+  ++next_layer_;
+  return output;
+}
+
+at::Tensor Step::attend(int64_t layer, const Activations& activations) { return run_layer(layer, activations, true); }
+
+void Step::observe(int64_t layer, const Activations& activations) { run_layer(layer, activations, false); }
+
+at::Tensor Step::finish(const at::Tensor& result) {
+  const int64_t layers = std::ssize(members_[0].state->layers);
+  if (next_layer_ > layers) fail("this step is already finished");
+  if (next_layer_ < layers) fail("a step cannot finish after {} of {} layers", next_layer_, layers);
+  if (result.defined()) ops::expect(result.scalar_type() == at::kFloat, "Step::finish", "a float32 result", result);
+  ++next_layer_;
+
+  const c10::InferenceMode no_gradients;
+  std::vector<std::pair<Session::State*, int64_t>> waiting;
+  std::vector<at::Tensor> outcomes;
+  for (const Member& member : members_) {
+    for (int64_t layer = 0; layer < layers; ++layer) {
+      const std::vector<at::Tensor> pending = member.state->layers[layer].cache.pending();
+      if (!pending.empty()) waiting.emplace_back(member.state, layer);
+      outcomes.insert(outcomes.end(), pending.begin(), pending.end());
+    }
+  }
+  const auto [numbers, host_result] = read_together(std::move(outcomes), result);
+  const size_t each = 1 + members_[0].state->model->kv_heads;
+  for (size_t i = 0; i < waiting.size(); ++i) {
+    const auto [state, layer] = waiting[i];
+    state->layers[layer].cache.settle({numbers.const_data_ptr<int64_t>() + i * each, each});
+    state->count_bytes(layer);
+  }
+  for (const auto& [state, first_row, tokens, phase] : members_) {
+    if (state->mode != Mode::probing) state->tokens_seen += tokens;
+    if (phase == Phase::context && state->schedule.whole_context) state->context_unfinished = true;
+    state->in_step = false;
+  }
+  return host_result;
+}
+
+}  // namespace kvpress
