@@ -1,39 +1,27 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <filesystem>
-#include <kvpress/core/rope.hpp>
+#include <kvpress/core/model_info.hpp>
 #include <kvpress/core/token.hpp>
 #include <kvpress/ops/linear.hpp>
-#include <optional>
-#include <string>
-#include <vector>
 
 namespace kvpress::detail {
 
-struct LayerConfig {
-  Rope rope;
-  int64_t sliding_window = 0;  ///< 0 for full attention
-};
-
 /// What config.json and generation_config.json say, in the decoder's terms and checked for consistency.
 struct ModelConfig {
-  std::string family;  ///< model_type
+  ModelInfo info;  ///< Layers with the same RoPE share its frequencies() tensor.
   int64_t vocab_size = 0;
-  int64_t hidden_size = 0;
   int64_t intermediate_size = 0;
-  int64_t query_heads = 0;
-  int64_t kv_heads = 0;
-  int64_t head_dim = 0;
-  int64_t max_positions = 0;
   double norm_epsilon = 0;
-  double attention_scale = 0;
   ops::Activation activation = ops::Activation::silu;
-  std::vector<LayerConfig> layers;  ///< Layers with the same RoPE share its frequencies() tensor.
   std::vector<TokenId> stop_tokens;
   bool tied_embeddings = false;
+  bool head_norms = false;         ///< Queries and keys are normalised.
+  bool fused_projections = false;  ///< The checkpoint has qkv_proj and gate_up_proj.
+  bool gemma_norms = false;        ///< Weights are stored less 1, blocks' outputs are normalised, and inputs scaled.
+  bool attention_bias = false;
   std::optional<at::ScalarType> dtype;
+  uint64_t digest = 0;  ///< Of the settings that shape the results.
 };
 
 ModelConfig read_config(const std::filesystem::path& folder);

@@ -1,12 +1,7 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <array>
-#include <filesystem>
-#include <kvpress/ops/linear.hpp>
-#include <optional>
-#include <vector>
+#include <kvpress/press/runner.hpp>
 
 #include "model/config.hpp"
 
@@ -19,10 +14,12 @@ struct LayerWeights {
   at::Tensor query_norm;  ///< [head_dim], or undefined
   at::Tensor key_norm;
   ops::Projection output;
+  at::Tensor attention_output_norm;  ///< Or undefined
   at::Tensor mlp_norm;
   ops::Projection gate;
   ops::Projection up;
   ops::Projection down;
+  at::Tensor mlp_output_norm;  ///< Or undefined
 };
 
 struct Weights {
@@ -37,9 +34,19 @@ inline at::ScalarType activation_type(at::ScalarType weights, at::Device device)
   return device.is_cpu() ? at::kFloat : weights;
 }
 
-/// Reads a checkpoint's weights, sharded or not, and checks each against `config`. Without a `dtype` they take the
-/// checkpoint's. Matrices that need no conversion stay in the mapped file.
-Weights read_weights(const std::filesystem::path& folder, const ModelConfig& config,
-                     std::optional<at::ScalarType> dtype, at::Device device);
+using TensorMap = std::map<std::string, at::Tensor>;
+
+/// Maps a checkpoint's files, sharded or not. Names are as in a text-only model: "model.layers.0…".
+TensorMap map_checkpoint(const std::filesystem::path& folder);
+
+/// The type of the checkpoint's matrices.
+at::ScalarType stored_type(const TensorMap& tensors, const std::filesystem::path& folder);
+
+/// Checks each tensor against `config`, and brings it to the type and the device that config.info gives. Matrices that
+/// need neither stay in the mapped file.
+Weights arrange_weights(const TensorMap& tensors, const std::filesystem::path& folder, const ModelConfig& config);
+
+/// A copy of a layer with the adapter's changes added in.
+LayerWeights adapted(const LayerWeights& weights, const Adapter& adapter, int64_t layer);
 
 }  // namespace kvpress::detail

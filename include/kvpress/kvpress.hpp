@@ -1,0 +1,11 @@
+#pragma once
+
+#include <kvpress/core/hub.hpp>
+#include <kvpress/core/version.hpp>
+#include <kvpress/model/devices.hpp>
+#include <kvpress/pipeline/conversation.hpp>
+#include <kvpress/pipeline/pipeline.hpp>
+#include <kvpress/press/scorer_press.hpp>
+#include <kvpress/presses/builtin.hpp>
+#include <kvpress/session/step.hpp>
+#include <kvpress/text/text_file.hpp>

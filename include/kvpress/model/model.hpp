@@ -1,0 +1,61 @@
+#pragma once
+
+#include <kvpress/session/session.hpp>
+
+namespace kvpress {
+
+struct ModelOptions {
+  /// Of the weights and, by default, the cache. Without it, the checkpoint's.
+  std::optional<at::ScalarType> dtype;
+  /// With several, the layers are spread over them by their free memory.
+  std::vector<at::Device> devices = {at::kCPU};
+};
+
+/// For which of a sequence's tokens forward() gives logits.
+enum class Logits { none, last, all };
+
+/// Gets the fraction of the work that is done.
+using Progress = std::function<void(double)>;
+
+struct PrefillOptions {
+  /// If not 0, the press acts after every `chunk` tokens, which bounds the cache.
+  int64_t chunk = 0;
+  PromptInfo prompt;
+  Progress progress;
+};
+
+/// A decoder with the weights of a Hugging Face checkpoint. Immutable, cheap to copy and safe to share between threads.
+class Model {
+ public:
+  struct Feed {
+    Session* session;
+    std::span<const TokenId> tokens;
+    Phase phase;
+  };
+
+  /// Takes a folder, or a hub name that is in the local cache.
+  static Model load(const std::string& folder_or_name, const ModelOptions& options = {});
+
+  const std::shared_ptr<const ModelInfo>& info() const;
+  const std::filesystem::path& folder() const;
+  int64_t vocab_size() const;
+  std::span<const TokenId> stop_tokens() const;
+
+  /// One step for each sequence. Returns finite float32 logits on the CPU: [sequences, vocab] for `last`,
+  /// [all tokens, vocab] for `all`.
+  at::Tensor forward(std::span<const Feed> batch, Logits logits = Logits::last) const;
+  at::Tensor forward(Session& session, std::span<const TokenId> tokens, Phase phase,
+                     Logits logits = Logits::last) const;
+
+  /// Feeds and compresses a whole context.
+  void prefill(Session& session, std::span<const TokenId> tokens, const PrefillOptions& options = {}) const;
+
+ private:
+  struct Parts;
+  explicit Model(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+  void check(const Session& session, std::span<const TokenId> tokens) const;
+
+  std::shared_ptr<const Parts> parts_;
+};
+
+}  // namespace kvpress

@@ -1,0 +1,163 @@
+#include "model/config.hpp"
+
+#include <ATen/ATen.h>
+
+#include "core/fail.hpp"
+#include "core/hash.hpp"
+#include "model/rope_config.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+constexpr int64_t max_size = 1 << 22;
+constexpr int64_t max_count = 4096;
+
+/// A family's defaults, which its config files leave out.
+Json defaults_of(const Field& model_type) {
+  Json defaults{
+      {"rms_norm_eps", 1e-6}, {"rope_theta", 1e4}, {"max_position_embeddings", 32768}, {"hidden_act", "silu"}};
+  const std::string& family = model_type.text();
+  if (family == "llama") {
+    defaults["max_position_embeddings"] = 2048;
+  } else if (family == "qwen2" || family == "qwen3") {
+    defaults.update({{"sliding_window", 4096}, {"max_window_layers", 28}, {"attention_bias", family == "qwen2"}});
+    if (family == "qwen3") defaults["head_dim"] = 128;
+  } else if (family == "mistral") {
+    defaults.update({{"sliding_window", 4096}, {"max_position_embeddings", 131072}, {"num_key_value_heads", 8}});
+  } else if (family == "phi3") {
+    defaults.update({{"rms_norm_eps", 1e-5}, {"max_position_embeddings", 4096}});
+  } else if (family == "gemma3_text" || family == "gemma3") {
+    defaults.update({{"vocab_size", 262208},
+                     {"num_attention_heads", 8},
+                     {"num_key_value_heads", 4},
+                     {"head_dim", 256},
+                     {"query_pre_attn_scalar", 256},
+                     {"sliding_window", 4096},
+                     {"sliding_window_pattern", 6},
+                     {"rope_theta", 1e6},
+                     {"rope_local_base_freq", 1e4},
+                     {"max_position_embeddings", 131072},
+                     {"hidden_activation", "gelu_pytorch_tanh"},
+                     {"tie_word_embeddings", true}});
+  } else {
+    model_type.refuse(
+        fmt::format("is {:?}, an unsupported architecture; supported are llama, qwen2, qwen3, mistral, "
+                    "phi3 and gemma3",
+                    family));
+  }
+  return defaults;
+}
+
+void read_shape(const Field& config, ModelConfig& result) {
+  ModelInfo& info = result.info;
+  result.vocab_size = config["vocab_size"].integer(1, max_size);
+  result.intermediate_size = config["intermediate_size"].integer(1, max_size);
+  info.hidden_size = config["hidden_size"].integer(1, max_size);
+  info.query_heads = config["num_attention_heads"].integer(1, max_count);
+  info.kv_heads = config["num_key_value_heads"].otherwise(config["num_attention_heads"]).integer(1, max_count);
+  if (info.query_heads % info.kv_heads != 0) config["num_key_value_heads"].refuse("must divide num_attention_heads");
+  info.head_dim = config["head_dim"] ? config["head_dim"].integer(2, max_count) : info.hidden_size / info.query_heads;
+  info.max_positions = config["max_position_embeddings"].integer(1, 1 << 30);
+}
+
+bool is_sliding(const Field& config, const std::string& family, const std::vector<Field>& types, int64_t layer) {
+  if (family == "llama" || !config["sliding_window"]) return false;
+  if (family.starts_with("qwen") && !config["use_sliding_window"].flag_or(false)) return false;
+  if (!types.empty()) {
+    const std::string& type = types[layer].text();
+    if (type != "sliding_attention" && type != "full_attention")
+      types[layer].refuse("is not a supported kind of layer");
+    return type == "sliding_attention";
+  }
+  if (family.starts_with("qwen")) return layer >= config["max_window_layers"].integer(0);
+  return !family.starts_with("gemma3") || (layer + 1) % config["sliding_window_pattern"].integer(1) != 0;
+}
+
+void read_layers(const Field& config, const std::string& family, ModelInfo& info) {
+  const Field parameters = config["rope_scaling"].otherwise(config["rope_parameters"]);
+  const auto rope_from = [&](const Field& own, const char* theta) {
+    return read_rope(config, own, config[theta].positive(), info.head_dim, info.max_positions);
+  };
+  const RopeConfig full = rope_from(parameters["full_attention"].otherwise(parameters), "rope_theta");
+  const Rope sliding = family.starts_with("gemma3")
+                           ? rope_from(config["rope_parameters"]["sliding_attention"], "rope_local_base_freq").rope
+                           : full.rope;
+  info.long_rope = full.long_rope;
+  info.max_positions = std::max(info.max_positions, full.reach);
+
+  const int64_t count = config["num_hidden_layers"].integer(1, max_count);
+  const std::vector<Field> types = config["layer_types"] ? config["layer_types"].items() : std::vector<Field>();
+  if (config["layer_types"] && std::ssize(types) != count) config["layer_types"].refuse("must name each layer");
+  for (int64_t layer = 0; layer < count; ++layer) {
+    const int64_t window = is_sliding(config, family, types, layer) ? config["sliding_window"].integer(1) : 0;
+    info.layers.push_back({window > 0 ? sliding : full.rope, window < info.max_positions ? window : 0});
+  }
+}
+
+std::vector<TokenId> read_stop_tokens(const std::filesystem::path& folder, const Field& from_config) {
+  const std::filesystem::path file = folder / "generation_config.json";
+  const Json document = exists(file) ? read_json(file) : Json::object();
+  const Field field = Field(document, file)["eos_token_id"].otherwise(from_config);
+  std::vector<TokenId> tokens;
+  if (!field) return tokens;
+  for (const Field& id : field.is_list() ? field.items() : std::vector{field})
+    tokens.push_back(static_cast<TokenId>(id.integer(-1)));
+  return tokens;
+}
+
+/// By value and not by the file's text, so that both spellings of a config, and any machine, agree.
+uint64_t digest_settings(const ModelConfig& config) {
+  std::string text =
+      fmt::format("{:.4g} {:.4g} {}", config.norm_epsilon, config.info.scale(), static_cast<int>(config.activation));
+  const auto add = [&](const Rope& rope, int64_t length) {
+    const auto logarithms = rope.frequencies().to(at::kDouble).log().sum().item<double>();
+    text += fmt::format(" {} {:.2f} {:.4g}", length, logarithms, rope.attention_factor());
+  };
+  for (const LayerInfo& layer : config.info.layers) add(layer.rope, layer.sliding_window);
+  if (config.info.long_rope) add(config.info.long_rope->rope, config.info.long_rope->after);
+  return digest(0, text);
+}
+
+}  // namespace
+
+ModelConfig read_config(const std::filesystem::path& folder) {
+  const std::filesystem::path file = folder / "config.json";
+  const Json document = read_json(file);
+  const Field whole(document, file);
+  const std::string family = whole["model_type"].text();
+  Json merged = defaults_of(whole["model_type"]);
+  merged.update(whole["text_config"].is_object() ? whole["text_config"].json() : document);
+  const Field config(merged, file);
+  for (const char* const key : {"quantization_config", "attn_logit_softcapping", "final_logit_softcapping"}) {
+    if (config[key] || whole[key]) config[key].refuse("is not supported");
+  }
+  if (config["use_bidirectional_attention"].flag_or(false))
+    config["use_bidirectional_attention"].refuse("is not supported");
+
+  ModelConfig result;
+  read_shape(config, result);
+  read_layers(config, family, result.info);
+  result.gemma_norms = family.starts_with("gemma3");
+  result.head_norms = result.gemma_norms || family == "qwen3";
+  result.fused_projections = family == "phi3";
+  result.attention_bias = config["attention_bias"].flag_or(false);
+  result.tied_embeddings = config["tie_word_embeddings"].flag_or(false);
+  result.norm_epsilon = config["rms_norm_eps"].positive();
+  if (result.gemma_norms) result.info.attention_scale = 1 / std::sqrt(config["query_pre_attn_scalar"].positive());
+
+  const Field activation = config["hidden_activation"].otherwise(config["hidden_act"]);
+  if (activation.text() == "gelu_pytorch_tanh" || activation.text() == "gelu_new") {
+    result.activation = ops::Activation::gelu_tanh;
+  } else if (activation.text() != "silu" && activation.text() != "swish") {
+    activation.refuse(fmt::format("is {:?}, which is not supported", activation.text()));
+  }
+  const std::string dtype = whole["dtype"].otherwise(whole["torch_dtype"]).text_or("");
+  if (dtype == "float32") result.dtype = at::kFloat;
+  if (dtype == "bfloat16") result.dtype = at::kBFloat16;
+  if (dtype == "float16") result.dtype = at::kHalf;
+  result.stop_tokens = read_stop_tokens(folder, whole["eos_token_id"].otherwise(config["eos_token_id"]));
+  result.digest = digest_settings(result);
+  return result;
+}
+
+}  // namespace kvpress::detail

@@ -1,0 +1,132 @@
+#include <ATen/ATen.h>
+
+#include <kvpress/core/hub.hpp>
+#include <kvpress/model/devices.hpp>
+#include <kvpress/ops/rows.hpp>
+#include <kvpress/session/step.hpp>
+#include <mutex>
+
+#include "core/fail.hpp"
+#include "core/tensor_digest.hpp"
+#include "model/decoder.hpp"
+#include "ops/cuda/runtime.hpp"
+
+namespace kvpress {
+namespace {
+
+using detail::fail;
+
+/// Reads all the weights, so it runs only when a cache is saved or loaded, and once.
+std::function<std::string()> lazy_fingerprint(const std::filesystem::path& folder, uint64_t settings) {
+  struct Memo {
+    std::once_flag once;
+    std::string value;
+  };
+  return [folder = absolute(folder), settings, memo = std::make_shared<Memo>()] {
+    std::call_once(memo->once, [&] {
+      memo->value = fmt::format("{:016x}", detail::digest(settings, detail::map_checkpoint(folder)));
+    });
+    return memo->value;
+  };
+}
+
+void assign_devices(detail::ModelConfig& config, std::span<const at::Device> wanted) {
+  ModelInfo& info = config.info;
+  std::vector<at::Device> devices;
+  for (const at::Device device : wanted) devices.push_back(parse_device(device.str()));
+  if (devices.empty()) fail("a model needs at least one device");
+  std::vector<size_t> places(info.layers.size());
+  if (devices.size() > 1) {
+    std::vector<int64_t> free_bytes;
+    for (const at::Device device : devices) {
+      if (!device.is_cuda()) fail("a model can be spread only over GPUs, not over {}", device.str());
+      free_bytes.push_back(ops::cuda::free_bytes(device.index()));
+    }
+    const int64_t row_bytes = info.hidden_size * static_cast<int64_t>(c10::elementSize(info.dtype));
+    const int64_t layer_rows = 2 * (info.query_heads + info.kv_heads) * info.head_dim + 3 * config.intermediate_size;
+    places = place_layers(std::vector(places.size(), layer_rows * row_bytes), config.vocab_size * row_bytes,
+                          config.vocab_size * row_bytes, free_bytes);
+  }
+  for (size_t layer = 0; layer < places.size(); ++layer) info.layers[layer].device = devices[places[layer]];
+}
+
+}  // namespace
+
+struct Model::Parts {
+  std::filesystem::path folder;
+  detail::Decoder decoder;
+  std::shared_ptr<const ModelInfo> info;
+};
+
+Model Model::load(const std::string& folder_or_name, const ModelOptions& options) {
+  const std::filesystem::path folder = find_checkpoint(folder_or_name);
+  detail::ModelConfig config = detail::read_config(folder);
+  const detail::TensorMap tensors = detail::map_checkpoint(folder);
+  config.info.name = folder_or_name;
+  config.info.dtype = options.dtype.value_or(config.dtype.value_or(detail::stored_type(tensors, folder)));
+  ops::row_type(config.info.dtype);  // Throws for a type without kernels.
+  config.info.fingerprint = lazy_fingerprint(folder, config.digest);
+  assign_devices(config, options.devices);
+  detail::Weights weights = detail::arrange_weights(tensors, folder, config);
+  auto info = std::make_shared<const ModelInfo>(config.info);
+  return Model(std::make_shared<const Parts>(Parts{folder, {std::move(config), std::move(weights)}, std::move(info)}));
+}
+
+const std::shared_ptr<const ModelInfo>& Model::info() const { return parts_->info; }
+const std::filesystem::path& Model::folder() const { return parts_->folder; }
+int64_t Model::vocab_size() const { return parts_->decoder.config.vocab_size; }
+std::span<const TokenId> Model::stop_tokens() const { return parts_->decoder.config.stop_tokens; }
+
+void Model::check(const Session& session, std::span<const TokenId> tokens) const {
+  if (session.model() != info()) fail("the session was made for another model than {}", info()->name);
+  for (const TokenId token : tokens) {
+    if (token < 0 || token >= vocab_size())
+      fail("token {} is outside the model's vocabulary of {}", token, vocab_size());
+  }
+}
+
+at::Tensor Model::forward(std::span<const Feed> batch, Logits logits) const {
+  std::vector<Step::Sequence> sequences;
+  std::vector<TokenId> tokens;
+  std::vector<int64_t> rows;
+  for (const Feed& feed : batch) {
+    check(*feed.session, feed.tokens);
+    sequences.push_back({feed.session, std::ssize(feed.tokens), feed.phase});
+    tokens.insert(tokens.end(), feed.tokens.begin(), feed.tokens.end());
+    if (logits == Logits::last) rows.push_back(std::ssize(tokens) - 1);
+    while (logits == Logits::all && rows.size() < tokens.size()) rows.push_back(std::ssize(rows));
+  }
+  Step step(sequences);
+  at::Tensor result = step.finish(parts_->decoder.run(step, {.tokens = tokens}, rows));
+  if (result.defined() && !std::isfinite(result.sum().item<float>())) {
+    fail("the model gave non-finite logits (NaN or infinity) after {} tokens; a weight may be damaged{}",
+         batch[0].session->tokens_seen(), info()->dtype == at::kHalf ? ", or float16 may overflow" : "");
+  }
+  return result;
+}
+
+at::Tensor Model::forward(Session& session, std::span<const TokenId> tokens, Phase phase, Logits logits) const {
+  const Feed only{&session, tokens, phase};
+  return forward({&only, 1}, logits);
+}
+
+void Model::prefill(Session& session, std::span<const TokenId> tokens, const PrefillOptions& options) const {
+  check(session, tokens);
+  if (options.chunk < 0) fail("a prefill chunk cannot have {} tokens", options.chunk);
+  const int64_t total = std::ssize(tokens);
+  session.announce_context(total, options.chunk);
+  for (int64_t first = 0, count = 0; first < total; first += count) {
+    count = options.chunk > 0 ? std::min(options.chunk, total - first) : total;
+    Step step(session, count, Phase::context);
+    parts_->decoder.run(step, {.tokens = tokens.subspan(first, count)}, {}, [&](double part) {
+      if (options.progress)
+        options.progress((static_cast<double>(first) + part * static_cast<double>(count)) / static_cast<double>(total));
+    });
+    step.finish();
+  }
+  session.finish_context(
+      tokens, [&](Step& step, const Pass& pass) { parts_->decoder.run(step, pass, {}); }, options.prompt);
+  if (options.progress) options.progress(1);
+}
+
+}  // namespace kvpress

@@ -1,0 +1,183 @@
+#include "model/weights.hpp"
+
+#include <ATen/ATen.h>
+#include <fmt/ranges.h>
+
+#include <kvpress/core/safetensors.hpp>
+#include <set>
+
+#include "core/fail.hpp"
+#include "core/json.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+constexpr const char* embedding_name = "model.embed_tokens.weight";
+
+std::set<std::string> shard_names(const std::filesystem::path& folder) {
+  const std::filesystem::path index = folder / "model.safetensors.index.json";
+  if (exists(folder / "model.safetensors")) return {"model.safetensors"};
+  if (!exists(index)) fail("{} has neither model.safetensors nor model.safetensors.index.json", folder.string());
+  const Json document = read_json(index);
+  const Field map = Field(document, index)["weight_map"];
+  std::set<std::string> names;
+  for (const auto& entry : map.json().items()) {
+    const std::string& name = map[entry.key()].text();
+    if (name.find('/') != std::string::npos) map[entry.key()].refuse("must name a file in the same folder");
+    names.insert(name);
+  }
+  return names;
+}
+
+std::string standard_name(const std::string& name) {
+  if (name.starts_with("language_model.")) return name.substr(std::strlen("language_model."));
+  if (name.starts_with("model.language_model.")) return "model." + name.substr(std::strlen("model.language_model."));
+  const bool bare = name.starts_with("layers.") || name.starts_with("embed_tokens.") || name.starts_with("norm.");
+  return bare ? "model." + name : name;
+}
+
+class Reader {
+ public:
+  Reader(const TensorMap& tensors, const std::filesystem::path& folder, const ModelConfig& config)
+      : tensors_(tensors), folder_(folder.string()), config_(config), info_(config.info) {}
+
+  Weights all() const {
+    const at::Device first = info_.layers.front().device;
+    const at::Device last = info_.layers.back().device;
+    Weights weights{.embedding = get(embedding_name, {config_.vocab_size, info_.hidden_size}).to(first, info_.dtype)};
+    for (int64_t index = 0; index < std::ssize(info_.layers); ++index) weights.layers.push_back(layer(index));
+    if (tensors_.contains(fmt::format("model.layers.{}.input_layernorm.weight", info_.layers.size()))) {
+      fail("{}: the checkpoint has more layers than the {} of config.json", folder_, info_.layers.size());
+    }
+    weights.final_norm = norm("model.norm", info_.hidden_size, last);
+    weights.head = config_.tied_embeddings ? ops::Projection{weights.embedding.to(last)}
+                                           : projection("lm_head", config_.vocab_size, info_.hidden_size, last);
+    return weights;
+  }
+
+ private:
+  const at::Tensor& get(const std::string& name, at::IntArrayRef shape) const {
+    const auto found = tensors_.find(name);
+    if (found == tensors_.end()) fail("{}: the checkpoint lacks the tensor {}", folder_, name);
+    if (found->second.sizes() != shape) {
+      fail("{}: {} has the shape [{}], but config.json implies [{}]", folder_, name,
+           fmt::join(found->second.sizes(), ", "), fmt::join(shape, ", "));
+    }
+    if (!found->second.is_floating_point()) fail("{}: {} is not of a floating type", folder_, name);
+    return found->second;
+  }
+
+  at::Tensor norm(const std::string& name, int64_t size, at::Device device) const {
+    const at::Tensor weight = get(name + ".weight", {size}).to(device, at::kFloat);
+    return config_.gemma_norms ? weight + 1 : weight;
+  }
+
+  ops::Projection projection(const std::string& name, int64_t out, int64_t in, at::Device device,
+                             bool biased = false) const {
+    ops::Projection result{get(name + ".weight", {out, in}).to(device, info_.dtype)};
+    if (biased || tensors_.contains(name + ".bias")) {
+      result.bias = get(name + ".bias", {out}).to(device, activation_type(info_.dtype, device));
+    }
+    return result;
+  }
+
+  /// Projections from the hidden states, which the checkpoint may hold as one matrix.
+  template <size_t Count>
+  std::array<ops::Projection, Count> group(const std::string& block, const char* fused_name,
+                                           std::array<std::pair<const char*, int64_t>, Count> parts, at::Device device,
+                                           bool biased) const {
+    int64_t total = 0;
+    for (const auto& part : parts) total += part.second;
+    const auto fused = config_.fused_projections ? projection(block + fused_name, total, info_.hidden_size, device)
+                                                 : ops::Projection();
+    std::array<ops::Projection, Count> result;
+    int64_t row = 0;
+    for (size_t i = 0; i < Count; row += parts[i++].second) {
+      const auto rows = [&](const at::Tensor& all) {
+        return all.defined() ? all.narrow(0, row, parts[i].second) : all;
+      };
+      result[i] = config_.fused_projections
+                      ? ops::Projection{rows(fused.weight), rows(fused.bias)}
+                      : projection(block + parts[i].first, parts[i].second, info_.hidden_size, device, biased);
+    }
+    return result;
+  }
+
+  LayerWeights layer(int64_t index) const {
+    const at::Device device = info_.layers[index].device;
+    const std::string prefix = fmt::format("model.layers.{}.", index);
+    const int64_t hidden = info_.hidden_size;
+    const int64_t queries = info_.query_heads * info_.head_dim;
+    const int64_t keys = info_.kv_heads * info_.head_dim;
+    const int64_t inner = config_.intermediate_size;
+    const auto [gate, up] =
+        group<2>(prefix + "mlp.", "gate_up_proj", {{{"gate_proj", inner}, {"up_proj", inner}}}, device, false);
+    LayerWeights weights{.attention_norm = norm(prefix + "input_layernorm", hidden, device),
+                         .query_key_value = group<3>(prefix + "self_attn.", "qkv_proj",
+                                                     {{{"q_proj", queries}, {"k_proj", keys}, {"v_proj", keys}}},
+                                                     device, config_.attention_bias),
+                         .output = projection(prefix + "self_attn.o_proj", hidden, queries, device),
+                         .mlp_norm = norm(prefix + "post_attention_layernorm", hidden, device),
+                         .gate = gate,
+                         .up = up,
+                         .down = projection(prefix + "mlp.down_proj", hidden, inner, device)};
+    if (config_.head_norms) {
+      weights.query_norm = norm(prefix + "self_attn.q_norm", info_.head_dim, device);
+      weights.key_norm = norm(prefix + "self_attn.k_norm", info_.head_dim, device);
+    }
+    if (config_.gemma_norms) {
+      weights.attention_output_norm =
+          std::exchange(weights.mlp_norm, norm(prefix + "pre_feedforward_layernorm", hidden, device));
+      weights.mlp_output_norm = norm(prefix + "post_feedforward_layernorm", hidden, device);
+    }
+    return weights;
+  }
+
+  const TensorMap& tensors_;
+  std::string folder_;
+  const ModelConfig& config_;
+  const ModelInfo& info_;
+};
+
+}  // namespace
+
+TensorMap map_checkpoint(const std::filesystem::path& folder) {
+  TensorMap tensors;
+  for (const std::string& shard : shard_names(folder)) {
+    for (const auto& [name, tensor] : read_safetensors(folder / shard).tensors) {
+      if (!tensors.emplace(standard_name(name), tensor).second) fail("{}: two shards hold {}", folder.string(), name);
+    }
+  }
+  return tensors;
+}
+
+at::ScalarType stored_type(const TensorMap& tensors, const std::filesystem::path& folder) {
+  if (!tensors.contains(embedding_name))
+    fail("{}: the checkpoint lacks the tensor {}", folder.string(), embedding_name);
+  return tensors.at(embedding_name).scalar_type();
+}
+
+Weights arrange_weights(const TensorMap& tensors, const std::filesystem::path& folder, const ModelConfig& config) {
+  return Reader(tensors, folder, config).all();
+}
+
+LayerWeights adapted(const LayerWeights& weights, const Adapter& adapter, int64_t layer) {
+  LayerWeights result = weights;
+  auto& [query, key, value] = result.query_key_value;
+  const std::map<std::string, ops::Projection*> projections{
+      {"q_proj", &query},          {"k_proj", &key},        {"v_proj", &value},         {"o_proj", &result.output},
+      {"gate_proj", &result.gate}, {"up_proj", &result.up}, {"down_proj", &result.down}};
+  for (const auto& [place, factors] : adapter.factors) {
+    if (place.first != layer) continue;
+    const auto found = projections.find(place.second);
+    if (found == projections.end()) fail("an adapter changes {}, which this model does not have", place.second);
+    at::Tensor& weight = found->second->weight;
+    const at::Tensor change = at::mm(factors.up.to(weight.device()), factors.down.to(weight.device()));
+    if (change.sizes() != weight.sizes())
+      fail("an adapter's {} in layer {} does not fit this model", place.second, layer);
+    weight = (weight + change).to(activation_type(weight.scalar_type(), weight.device()));
+  }
+  return result;
+}
+
+}  // namespace kvpress::detail

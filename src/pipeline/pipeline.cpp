@@ -1,0 +1,82 @@
+#include <kvpress/pipeline/pipeline.hpp>
+
+#include "core/fail.hpp"
+#include "core/stopwatch.hpp"
+
+namespace kvpress {
+
+void Context::save(const std::filesystem::path& file) const {
+  session.save(file, {{"enable_thinking", enable_thinking ? "true" : "false"}});
+}
+
+Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& options) {
+  const Model model = Model::load(folder_or_name, options);
+  return {model, Tokenizer::load(model.folder() / "tokenizer.json"), ChatTemplate::load(model.folder())};
+}
+
+std::vector<TokenId> Pipeline::context_tokens(std::string_view document, bool enable_thinking) const {
+  // No vocabulary has tokens this long, and tokenizing gigabytes only to refuse them would take minutes.
+  if (std::ssize(document) / 1024 > model_.info()->max_positions) {
+    detail::fail("the context of {} MiB is far beyond the model's maximum length of {} tokens", document.size() >> 20,
+                 model_.info()->max_positions);
+  }
+  return tokenizer_.encode(chat_.frame(document, {.enable_thinking = enable_thinking}).context);
+}
+
+PromptInfo Pipeline::prompt_info(bool enable_thinking) const {
+  // A template may trim the message, which would take the opening's last space with an empty one.
+  const PromptFrame frame = chat_.frame("x", {.enable_thinking = enable_thinking});
+  return {[tokenizer = tokenizer_](std::string_view text) { return tokenizer.encode(text); },
+          std::ssize(tokenizer_.encode(frame.context.substr(0, frame.context.rfind('x')))),
+          tokenizer_.encode(frame.after_question)};
+}
+
+Context Pipeline::compress(std::string_view document, const AnyPress& press, const CompressOptions& options) const {
+  Context context{Session(model_.info(), press, options.session), options.enable_thinking};
+  const std::vector<TokenId> tokens = context_tokens(document, options.enable_thinking);
+  const detail::Stopwatch watch;
+  model_.prefill(context.session, tokens,
+                 {options.prefill_chunk, prompt_info(options.enable_thinking), options.progress});
+  context.prefill_seconds = watch.seconds() - context.session.compress_seconds();
+  return context;
+}
+
+Context Pipeline::load_context(const std::filesystem::path& file,
+                               const std::function<AnyPress(const std::string&)>& make_press) const {
+  std::map<std::string, std::string> notes;
+  Session session = Session::load(file, model_.info(), make_press, &notes);
+  return {std::move(session), notes["enable_thinking"] == "true"};
+}
+
+GenerationRequest Pipeline::request(Context context, std::string_view question, const AnswerOptions& options) const {
+  const std::string closing =
+      chat_.frame("", {.enable_thinking = context.enable_thinking}).after_question + options.answer_prefix;
+  return {std::move(context.session), tokenizer_.encode(std::string(question) + closing), options.generate,
+          std::ssize(tokenizer_.encode(closing))};
+}
+
+Answer Pipeline::complete(GenerationRequest request, const std::function<void(std::string_view)>& on_text) const {
+  TextStream stream(tokenizer_);
+  std::string text;
+  const auto add = [&](const std::string& piece) {
+    text += piece;
+    if (on_text && !piece.empty()) on_text(piece);
+  };
+  request.on_token = [&, inner = std::move(request.on_token)](TokenId token, const at::Tensor& logprobs) {
+    if (inner) inner(token, logprobs);
+    add(stream.push(token));
+  };
+  Generation generation = generate(model_, std::move(request));
+  add(stream.finish());
+  return {std::move(generation), std::move(text)};
+}
+
+Answer Pipeline::answer(const Context& context, std::string_view question, const AnswerOptions& options) const {
+  return answer({context.session.fork(), context.enable_thinking}, question, options);
+}
+
+Answer Pipeline::answer(Context&& context, std::string_view question, const AnswerOptions& options) const {
+  return complete(request(std::move(context), question, options), options.on_text);
+}
+
+}  // namespace kvpress
