@@ -17,15 +17,21 @@ target_link_libraries(kvpress_text PRIVATE fmt::fmt nlohmann_json::nlohmann_json
 kvpress_sources(kernel_sources ops/cpu/kernels)
 kvpress_add_part(kvpress_cpu_kernels ${kernel_sources})
 target_link_libraries(kvpress_cpu_kernels PRIVATE hwy::hwy kvpress_openmp)
+# The kernels keep tiles in arrays of vectors, which scalable targets forbid. The other omissions add nothing here.
+set(omitted_targets HWY_ALL_SVE HWY_RVV HWY_SSSE3 HWY_SSE4 HWY_AVX3_DL)
+if(hwy_VERSION VERSION_GREATER_EQUAL 1.3)
+  list(APPEND omitted_targets HWY_AVX10_2)
+endif()
+list(JOIN omitted_targets "|" omitted_targets)
+target_compile_definitions(kvpress_cpu_kernels PRIVATE "HWY_DISABLED_TARGETS=(${omitted_targets})")
 
-kvpress_sources(sources core ops cache press session model pipeline)
+kvpress_sources(sources core ops cache press presses session model pipeline)
 list(REMOVE_ITEM sources ${kernel_sources})
 add_library(kvpress SHARED ${sources} $<TARGET_OBJECTS:kvpress_text> $<TARGET_OBJECTS:kvpress_cpu_kernels>)
 add_library(kvpress::kvpress ALIAS kvpress)
 kvpress_configure(kvpress)
 set_target_properties(kvpress PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 VISIBILITY_INLINES_HIDDEN ON)
 target_compile_features(kvpress PUBLIC cxx_std_20)
-target_compile_definitions(kvpress PRIVATE KVPRESS_VERSION="${PROJECT_VERSION}")
 # Tensor work happens inside LibTorch and the kernels; -O3 here would only slow the build.
 target_compile_options(kvpress PRIVATE $<$<CONFIG:Release>:-O2>)
 target_include_directories(kvpress
@@ -34,5 +40,10 @@ target_include_directories(kvpress
 target_link_directories(kvpress INTERFACE $<BUILD_INTERFACE:${KVPRESS_TORCH_LIBRARY_DIR}>)
 target_link_libraries(kvpress
   PUBLIC torch
-  PRIVATE fmt::fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc hwy::hwy kvpress_openmp)
-target_precompile_headers(kvpress PRIVATE <ATen/ATen.h> <fmt/format.h> <filesystem>)
+  PRIVATE fmt::fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc hwy::hwy kvpress_openmp ZLIB::ZLIB
+    ${CMAKE_DL_LIBS})
+target_precompile_headers(kvpress PRIVATE <ATen/ATen.h> <fmt/format.h> <nlohmann/json.hpp> <filesystem>)
+
+if(KVPRESS_BUILD_PROGRAM)
+  add_subdirectory(cli)
+endif()

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <kvpress/press/scorer_press.hpp>
+
+namespace kvpress {
+
+namespace detail {
+
+/// [heads, entries], bool: `kept` of the entries from `first` on, shared among chunks by their length. `choose` gives
+/// such a mask for one chunk's view.
+inline at::Tensor choose_by_chunk(const LayerView& view, int64_t first, int64_t chunk_length, const auto& choose) {
+  const int64_t entries = view.entries() - first;
+  const int64_t kept = view.kept() - first;
+  std::vector<at::Tensor> masks{at::ones({view.heads(), first}, view.options().dtype(at::kBool))};
+  for (int64_t begin = 0; begin < entries; begin += chunk_length) {
+    const int64_t end = std::min(entries, begin + chunk_length);
+    // Rounding the running total meets the budget exactly, and rounding it up gives the sinks' chunk its share first.
+    const auto up_to = [&](int64_t count) { return (kept * count + entries - 1) / entries; };
+    masks.push_back(choose(view.slice(first + begin, first + end, up_to(end) - up_to(begin)), first + begin));
+  }
+  return at::cat(masks, 1);
+}
+
+/// A selection of exactly the entries that a packed mask marks, of which each head has its budget.
+inline Selection selection_of(const Layer& layer, const at::Tensor& mask, Budget wanted, std::string_view source) {
+  Selection selection{.scores = mask.to(at::kFloat), .source = source};
+  for (int64_t head = 0; head < layer.heads(); ++head)
+    selection.quotas.push_back(layer.quota(head, {}, layer.kept(wanted, head)));
+  return selection;
+}
+
+}  // namespace detail
+
+/// Scores and compresses each chunk of the context on its own, so that every part keeps its share.
+struct ChunkPress : Press<ChunkPress, Selector> {
+  static constexpr std::string_view name = "chunk";
+  static constexpr std::string_view summary = "applies a scorer to each chunk on its own";
+  AnyScorer press;
+  int64_t chunk_length = 1024;
+
+  explicit ChunkPress(AnyScorer scorer = {}) : press(std::move(scorer)) {}
+
+  static void options(auto& self, auto&& option) {
+    option("press", self.press, "the scorer");
+    option("chunk_length", self.chunk_length, "entries in a chunk", Range::at_least(1));
+  }
+
+  Budget layer_budget(const Layer& layer, Budget wanted) const override { return press->layer_budget(layer, wanted); }
+
+  Selection select(const Layer& layer, Budget wanted) const override {
+    const auto choose = [&](const LayerView& chunk, int64_t) {
+      return chunk.best(chunk.score(*press), chunk.pins(*press), chunk.kept());
+    };
+    const auto mask_of = [&](const LayerView& view) {
+      return detail::choose_by_chunk(view, layer.protected_entries(), chunk_length, choose);
+    };
+    return detail::selection_of(layer, layer.pack(mask_of, wanted), wanted, name);
+  }
+};
+
+}  // namespace kvpress

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <kvpress/press/scorer_press.hpp>
+
+namespace kvpress {
+
+// Compactor and its two halves. https://arxiv.org/abs/2507.08143
+
+namespace detail {
+
+inline at::Tensor standardized(const at::Tensor& scores) {
+  return scores.numel() < 2 ? 0 * scores : (scores - scores.mean()) / scores.std().clamp_min(1e-6);
+}
+
+inline at::Tensor non_causal_scores(const LayerView& view, int64_t chunk_size) {
+  const at::Tensor queries = view.queries();
+  const at::Tensor keys = view.keys().unsqueeze(1);
+  std::vector<at::Tensor> received;
+  for (int64_t first = 0; first < view.entries(); first += chunk_size) {
+    const auto chunk = [&](const at::Tensor& all) { return all.slice(2, first, first + chunk_size); };
+    // Unscaled, as published.
+    received.push_back(at::matmul(chunk(queries), chunk(keys).transpose(2, 3)).softmax(-1).sum(2).mean(1));
+  }
+  return standardized(at::avg_pool1d(at::cat(received, 1) * view.values().norm(2, -1), 3, 1, 1));
+}
+
+inline at::Tensor leverage_scores(const LayerView& view, int64_t sketch_dimension) {
+  const at::Tensor keys = view.keys_before_rope();
+  const at::Tensor sketch = at::randn({view.heads(), keys.size(2), sketch_dimension}, view.generator(), at::kFloat);
+  // In float64, where the small ridge is enough to keep the Gram matrix definite.
+  const at::Tensor rows =
+      at::bmm(keys - keys.mean(1, true), sketch.to(keys.device()) / std::sqrt(sketch_dimension)).to(at::kDouble);
+  const at::Tensor gram = at::bmm(rows.transpose(1, 2), rows) + 0.01 * at::eye(sketch_dimension, rows.options());
+  return standardized((at::bmm(rows, std::get<0>(at::linalg_inv_ex(gram))) * rows).sum(-1).clamp_min(0));
+}
+
+}  // namespace detail
+
+struct NonCausalAttnPress : ScorerPress<NonCausalAttnPress> {
+  static constexpr std::string_view name = "non_causal_attn";
+  static constexpr std::string_view summary = "keeps what its whole chunk attends to, in both directions";
+  int64_t chunk_size = 256;
+
+  static void options(auto& self, auto&& option) {
+    option("chunk_size", self.chunk_size, "tokens in a chunk", Range::at_least(1));
+  }
+
+  Needs needs() const override { return {.queries = Needs::all, .every_token = true}; }
+
+  at::Tensor score(const LayerView& view) const override { return detail::non_causal_scores(view, chunk_size); }
+};
+
+struct LeverageScorePress : ScorerPress<LeverageScorePress> {
+  static constexpr std::string_view name = "leverage_score";
+  static constexpr std::string_view summary = "keeps the keys that are statistical outliers";
+  int64_t sketch_dimension = 48;
+
+  static void options(auto& self, auto&& option) {
+    option("sketch_dimension", self.sketch_dimension, "size of the random projection", Range{1, 4096});
+  }
+
+  at::Tensor score(const LayerView& view) const override { return detail::leverage_scores(view, sketch_dimension); }
+};
+
+struct CompactorPress : ScorerPress<CompactorPress> {
+  static constexpr std::string_view name = "compactor";
+  static constexpr std::string_view summary = "blends leverage_score and non_causal_attn";
+  int64_t sink_size_start = 8;
+  int64_t sink_size_end = 4;
+  int64_t chunk_size = 256;
+  int64_t sketch_dimension = 48;
+  std::optional<double> blending;
+
+  static void options(auto& self, auto&& option) {
+    option("sink_size_start", self.sink_size_start, "leading tokens that always stay", Range::at_least(0));
+    option("sink_size_end", self.sink_size_end, "recent tokens that always stay", Range::at_least(0));
+    NonCausalAttnPress::options(self, option);
+    LeverageScorePress::options(self, option);
+    option("blending", self.blending, "the weight of the leverage scores; by default the compression ratio",
+           Range{0, 1e6});
+  }
+
+  Needs needs() const override { return {.queries = Needs::all, .every_token = true}; }
+  Pins pins(const Extent& /*extent*/) const override { return {sink_size_start, sink_size_end}; }
+
+  at::Tensor score(const LayerView& view) const override {
+    const int64_t end = view.entries() - sink_size_end;
+    if (end <= sink_size_start) return at::zeros({view.heads(), view.entries()}, view.options());
+    const LayerView middle = view.slice(sink_size_start, end, view.kept());
+    const double weight = blending.value_or(1 - static_cast<double>(view.kept()) / static_cast<double>(view.entries()));
+    const at::Tensor scores =
+        weight * detail::leverage_scores(middle, sketch_dimension) + detail::non_causal_scores(middle, chunk_size);
+    return at::constant_pad_nd(scores, {sink_size_start, sink_size_end});
+  }
+};
+
+}  // namespace kvpress

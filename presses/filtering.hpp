@@ -1,0 +1,60 @@
+#pragma once
+
+#include <kvpress/press/scorer_press.hpp>
+
+namespace kvpress {
+
+/// Judges each generated token once and never touches an older entry, so the cache only ever grows at its end. It
+/// leaves the context and the question whole: its results on a prefill benchmark mean nothing.
+/// https://github.com/NVIDIA/kvpress/pull/258
+struct FilteringPress : Press<FilteringPress> {
+  static constexpr std::string_view name = "filtering";
+  static constexpr std::string_view summary = "drops a generated token from each head where it ranks too low";
+  AnyScorer base_press;
+  double target_compression_ratio = 0.5;
+
+  explicit FilteringPress(AnyScorer scorer = {}) : base_press(std::move(scorer)) {}
+
+  static void options(auto& self, auto&& option) {
+    option("base_press", self.base_press, "the scorer");
+    option("target_compression_ratio", self.target_compression_ratio, "the fraction of all tokens to remove",
+           Range::ratio());
+  }
+
+  void validate() const override { base_press->require_judges_newest(press_name()); }
+  Schedule schedule() const override { return {.context = false, .decoding = true}; }
+  std::optional<Budget> target() const override { return Budget::ratio(target_compression_ratio); }
+  void set_budget(Budget wanted) override { target_compression_ratio = ratio_of(wanted); }
+
+  void observe(Layer& layer) const override {
+    base_press->observe(layer);
+    if (base_press->needs().entrywise && !base_press->stores_scores()) layer.store_scores(*base_press);
+  }
+
+  void after_attention(Layer& layer) const override {
+    if (layer.phase() != Phase::generated || layer.next_position() <= layer.protected_entries()) return;
+    if (layer.tokens() != 1) refuse("generated tokens must be fed one at a time");
+    const int64_t allowed = layer.protected_entries() + floor_share(layer.basis(0), 1 - target_compression_ratio);
+    // A token goes if `allowed` entries or more are above it.
+    const at::Tensor standing = -deciding_ranks(layer.rank_of_newest(*base_press)).unsqueeze(1);
+    layer.evict_below(standing, 0.5 - static_cast<double>(allowed), 1, base_press->press_name());
+  }
+
+ protected:
+  virtual at::Tensor deciding_ranks(const at::Tensor& ranks) const { return ranks; }
+};
+
+/// The same decision for all heads: a token stays if at least half of them would keep it.
+struct UniformFilteringPress : Press<UniformFilteringPress, FilteringPress> {
+  static constexpr std::string_view name = "uniform_filtering";
+  static constexpr std::string_view summary = "drops a generated token from all heads if most would drop it";
+
+  explicit UniformFilteringPress(AnyScorer scorer = {}) { base_press = std::move(scorer); }
+
+ protected:
+  at::Tensor deciding_ranks(const at::Tensor& ranks) const override {
+    return std::get<0>(ranks.median(0)).expand_as(ranks);  // The lower of two middles, and NaN if any rank is.
+  }
+};
+
+}  // namespace kvpress

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <kvpress/presses/snapkv.hpp>
+
+namespace kvpress {
+
+/// PyramidKV: SnapKV's scores, with more of the budget in early layers. https://arxiv.org/abs/2406.02069
+struct PyramidKVPress : Press<PyramidKVPress, SnapKVPress> {
+  static constexpr std::string_view name = "pyramidkv";
+  static constexpr std::string_view summary = "snapkv with a budget that falls from layer to layer";
+  double beta = 20;
+
+  static void options(auto& self, auto&& option) {
+    SnapKVPress::options(self, option);
+    option("beta", self.beta, "the mean budget over the last layer's", Range::at_least(1));
+  }
+
+  Budget layer_budget(const Layer& layer, Budget wanted) const override {
+    if (wanted.kept(layer.basis(0)) == layer.basis(0)) return wanted;
+    const auto length = static_cast<double>(layer.basis(0));
+    const auto window = static_cast<double>(window_size);
+    const double mean = wanted.as_ratio() ? length * (1 - *wanted.as_ratio()) : static_cast<double>(*wanted.as_count());
+    const double most = std::min(2 * mean - mean / beta, length - window);
+    const double least = 2 * mean - most;
+    double own = mean;
+    if (most >= least && least >= window) {
+      own = most - (most - least) * depth(layer);
+    } else {
+      layer.warn(
+          "pyramidkv falls back to a flat budget, which is snapkv: a pyramid needs window_size <= budget / beta, "
+          "and budget + window_size <= tokens");
+    }
+    return Budget::count(std::max<int64_t>(1, std::llrint(own)));
+  }
+
+ private:
+  /// From 0 to 1 among the layers of this kind, as a hybrid model's sliding layers are not pressed.
+  static double depth(const Layer& layer) {
+    const std::vector<LayerInfo>& all = layer.model().layers;
+    const auto alike = [&](auto end) {
+      return std::ranges::count(all.begin(), end, all[layer.index()].sliding_window, &LayerInfo::sliding_window);
+    };
+    const auto steps = static_cast<double>(alike(all.end()) - 1);
+    return steps == 0 ? 0.5 : static_cast<double>(alike(all.begin() + layer.index())) / steps;
+  }
+};
+
+}  // namespace kvpress

@@ -1,0 +1,183 @@
+#include "cli/flags.hpp"
+
+#include <ATen/Parallel.h>
+#include <sched.h>
+
+#include <charconv>
+
+#include "cli/terminal.hpp"
+#include "core/fail.hpp"
+
+namespace kvpress::cli {
+namespace {
+
+int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : at::get_num_threads();
+}
+
+}  // namespace
+
+CLI::Validator at_least(int64_t lowest) {
+  return {[lowest](std::string& text) {
+            int32_t value = 0;
+            const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+            if (error != std::errc() || end != text.data() + text.size() || value < lowest) {
+              return fmt::format("expected a whole number from {} to 2^31 - 1, but got {:?}", lowest, text);
+            }
+            text = std::to_string(value);  // CLI11 would read a leading zero as octal.
+            return std::string();
+          },
+          ""};
+}
+
+void add_repeated(CLI::App& app, const std::string& name, std::vector<std::string>& values, const std::string& help) {
+  app.add_option_function<std::string>(
+         name, [&values](const std::string& value) { values.push_back(value); }, help)
+      ->trigger_on_parse();
+}
+
+void add_sampling_flags(CLI::App& app, GenerateOptions& options) {
+  app.add_option("--temperature", options.temperature, "0 is greedy")->capture_default_str();
+  app.add_option("--top-p", options.top_p, "Sample from the likeliest tokens that make up this share")
+      ->capture_default_str();
+  app.add_option("--top-k", options.top_k, "Sample from this many tokens; 0 for all")->capture_default_str();
+  app.add_option("--repetition-penalty", options.repetition_penalty, "On the answer's own tokens")
+      ->capture_default_str();
+  app.add_option("--seed", options.seed, "For sampling and for random presses")->capture_default_str();
+}
+
+std::string read_input(const std::string& file) {
+  if (file != "-") return read_text_file(file);
+  std::string bytes;
+  std::vector<char> block(1 << 16);
+  while (const size_t count = std::fread(block.data(), 1, block.size(), stdin)) {
+    if (bytes.append(block.data(), count).size() > size_t{4} << 30)
+      detail::fail("standard input is over the limit of 4 GiB");
+  }
+  if (std::ferror(stdin) != 0) detail::fail("cannot read standard input");
+  return decode_text(bytes, "standard input");
+}
+
+void ModelFlags::add_to(CLI::App& app) {
+  app.add_option("--model,--model-name", name, "A checkpoint's folder or Hugging Face name")
+      ->required(name.empty())
+      ->capture_default_str();
+  app.add_option("--dtype", dtype, "Of the weights and the cache; auto is the checkpoint's")
+      ->check(CLI::IsMember({"auto", "float32", "bfloat16", "float16"}))
+      ->capture_default_str();
+  CLI::Option* const single = app.add_option("--device", device, "auto, cpu, cuda or cuda:N")->capture_default_str();
+  app.add_option("--device-map", device_map, "auto spreads the layers over all GPUs; else as --device")
+      ->excludes(single);
+  app.add_option("--threads", threads, "CPU threads; by default one for each core")->check(CLI::Range(1, 4096));
+}
+
+ModelOptions ModelFlags::apply() const {
+  const bool shares_cores = local_ranks > 1 && std::getenv("OMP_NUM_THREADS") == nullptr;
+  const int by_default =
+      std::min(at::get_num_threads(), usable_cores()) / (shares_cores ? static_cast<int>(local_ranks) : 1);
+  at::set_num_threads(threads > 0 ? threads : std::max(by_default, 1));
+
+  ModelOptions options{.devices = {parse_device(device_map.empty() ? device : device_map, local_rank)}};
+  // Ranks on one machine each take their own GPU, and not all of them.
+  if (device_map == "auto" && local_ranks == 1 && local_rank == 0 && cuda_devices().size() > 1)
+    options.devices = cuda_devices();
+  if (dtype != "auto")
+    options.dtype = dtype == "float32" ? at::kFloat : dtype == "bfloat16" ? at::kBFloat16 : at::kHalf;
+  return options;
+}
+
+Model ModelFlags::load_model() const {
+  return with_downloads([&] { return Model::load(name, apply()); });
+}
+
+Pipeline ModelFlags::load_pipeline() const {
+  return with_downloads([&] { return Pipeline::load(name, apply()); });
+}
+
+void CacheFlags::add_to(CLI::App& app) {
+  app.add_option("--cache-dtype", type, "auto is --dtype")
+      ->check(CLI::IsMember({"auto", "int8", "int4", "float32", "bfloat16", "float16"}))
+      ->capture_default_str();
+  app.add_option("--prefill-chunk", prefill_chunk, "Compress after every N tokens of context")->transform(at_least(1));
+}
+
+CompressOptions CacheFlags::options() const {
+  const std::map<std::string, RowType> types{{"int8", RowType::int8},
+                                             {"int4", RowType::int4},
+                                             {"float32", RowType::float32},
+                                             {"bfloat16", RowType::bfloat16},
+                                             {"float16", RowType::float16}};
+  CompressOptions result{.prefill_chunk = prefill_chunk};
+  if (type != "auto") result.session.cache_type = types.at(type);
+  return result;
+}
+
+void PluginFlags::add_to(CLI::App& app) { add_repeated(app, "--plugin", files, "A shared library with more presses"); }
+
+Registry PluginFlags::registry() const {
+  Registry presses = builtin_presses();
+  for (const std::string& file : std::set(files.begin(), files.end())) presses.load_plugin(file);
+  return presses;
+}
+
+void PressFlags::add_to(CLI::App& app) {
+  app.add_option("--press", spec, "A spec such as 'adakv(snapkv)'; see `kvpress presses`");
+  CLI::Option* const by_ratio = app.add_option("--compression-ratio", ratio, "The fraction to remove, in [0, 1)");
+  app.add_option("--budget", count, "The entries to keep per head")->transform(at_least(1))->excludes(by_ratio);
+  plugins.add_to(app);
+}
+
+AnyPress PressFlags::make() const {
+  std::optional<Budget> budget;
+  if (ratio) budget = Budget::ratio(*ratio);
+  if (count) budget = Budget::count(*count);
+  if (budget && spec.empty()) warn("there is no --press, so nothing is compressed");
+  return plugins.registry().make(spec.empty() ? "none" : spec, budget);
+}
+
+OrderedJson SweepFlags::Setting::json() const {
+  OrderedJson fields{{"press", typed}, {"spec", press.spec()}, {"compression_ratio", nullptr}, {"budget", nullptr}};
+  if (budget && budget->as_ratio()) fields["compression_ratio"] = *budget->as_ratio();
+  if (budget && budget->as_count()) fields["budget"] = *budget->as_count();
+  return fields;
+}
+
+void SweepFlags::add_to(CLI::App& app) {
+  app.add_option("--press", specs, "One or more specs; see `kvpress presses`");
+  CLI::Option* const by_ratio =
+      app.add_option("--compression-ratio", ratios, "One or more fractions to remove")->delimiter(',');
+  app.add_option("--budget", counts, "One or more counts to keep per head")
+      ->delimiter(',')
+      ->transform(at_least(1))
+      ->excludes(by_ratio);
+  plugins.add_to(app);
+}
+
+std::vector<SweepFlags::Setting> SweepFlags::make() const {
+  std::vector<std::optional<Budget>> budgets;
+  for (const double ratio : ratios) budgets.emplace_back(Budget::ratio(ratio));
+  for (const int64_t count : counts) budgets.emplace_back(Budget::count(count));
+  if (budgets.empty()) budgets.emplace_back();
+
+  const Registry registry = plugins.registry();
+  std::vector<Setting> settings;
+  for (const std::string& spec : specs.empty() ? std::vector<std::string>{"none"} : specs) {
+    const AnyPress press = registry.make(spec);
+    for (const std::optional<Budget>& budget : budgets) {
+      settings.push_back({spec, budget, press});
+      try {
+        if (budget) settings.back().press = press.with(*budget);
+      } catch (const TakesNoBudget& error) {
+        warn(error.what());  // One such press should not stop a sweep of many.
+      }
+    }
+  }
+  return settings;
+}
+
+AnyPress bind_press(const AnyPress& press, const Model& model) {
+  return with_downloads([&] { return press.bound_to(model.info()); });
+}
+
+}  // namespace kvpress::cli

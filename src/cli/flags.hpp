@@ -1,0 +1,87 @@
+#pragma once
+
+#include "cli/command.hpp"
+#include "cli/download.hpp"
+
+// Flags that several commands share.
+namespace kvpress::cli {
+
+/// Accepts whole numbers from `lowest` to 2^31 − 1.
+CLI::Validator at_least(int64_t lowest);
+
+/// A flag that may be given many times, with one value each time, taken as it is.
+void add_repeated(CLI::App& app, const std::string& name, std::vector<std::string>& values, const std::string& help);
+
+void add_sampling_flags(CLI::App& app, GenerateOptions& options);
+
+/// A file's text, or standard input's for "-".
+std::string read_input(const std::string& file);
+
+struct ModelFlags {
+  std::string name;
+  std::string dtype = "auto";
+  std::string device = "auto";
+  std::string device_map;
+  int threads = 0;
+  int64_t local_rank = 0;
+  int64_t local_ranks = 1;
+
+  /// The model is required unless `name` already has a default.
+  void add_to(CLI::App& app);
+  Model load_model() const;
+  Pipeline load_pipeline() const;
+
+ private:
+  ModelOptions apply() const;
+};
+
+struct CacheFlags {
+  std::string type = "auto";
+  int64_t prefill_chunk = 0;
+
+  void add_to(CLI::App& app);
+  CompressOptions options() const;
+};
+
+struct PluginFlags {
+  std::vector<std::string> files;
+
+  void add_to(CLI::App& app);
+  Registry registry() const;
+};
+
+/// One press, with an optional budget.
+struct PressFlags {
+  PluginFlags plugins;
+  std::string spec;
+  std::optional<double> ratio;
+  std::optional<int64_t> count;
+
+  void add_to(CLI::App& app);
+  AnyPress make() const;
+};
+
+/// Every pairing of some presses and some budgets.
+struct SweepFlags {
+  struct Setting {
+    std::string typed;
+    std::optional<Budget> budget;
+    AnyPress press;
+
+    /// `press`, `spec`, `compression_ratio` and `budget`.
+    OrderedJson json() const;
+  };
+
+  PluginFlags plugins;
+  std::vector<std::string> specs;
+  std::vector<double> ratios;
+  std::vector<int64_t> counts;
+
+  void add_to(CLI::App& app);
+  std::vector<Setting> make() const;
+};
+
+/// Loads the press's assets, fetching them if need be.
+AnyPress bind_press(const AnyPress& press, const Model& model);
+
+}  // namespace kvpress::cli

@@ -1,0 +1,110 @@
+#include "cli/terminal.hpp"
+
+#include <unistd.h>
+
+#include <set>
+
+#include "core/fail.hpp"
+#include "text/unicode.hpp"
+
+namespace kvpress::cli {
+namespace {
+
+bool shows_bars() { return isatty(STDERR_FILENO) != 0; }
+std::string_view erase_bar() { return shows_bars() ? "\r\x1b[K" : ""; }
+
+size_t width(std::string_view text) {
+  return std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
+}
+
+std::string format_duration(double seconds) {
+  const auto whole = static_cast<int64_t>(seconds + 0.5);
+  return whole >= 3600 ? fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60)
+                       : fmt::format("{}:{:02}", whole / 60, whole % 60);
+}
+
+}  // namespace
+
+void print(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    detail::fail<Error>("cannot write to standard output: {}", std::generic_category().message(errno));
+  }
+}
+
+void print_json(const detail::OrderedJson& value) { print(detail::dump(value) + "\n"); }
+
+std::string printable(std::string_view text, bool one_line) {
+  std::string result;
+  while (!text.empty()) {
+    const detail::Character character = detail::first_character(text);
+    const char32_t code = character.code;
+    if (code == '\n' || code == '\t' || code == '\r') {
+      result += one_line ? " " : code == '\r' ? "" : text.substr(0, 1);
+    } else {
+      detail::append_utf8(result, code < 0x20 || (code >= 0x7F && code < 0xA0) ? 0xFFFD : code);
+    }
+    text.remove_prefix(character.size);
+  }
+  return result;
+}
+
+void note(std::string_view message) {
+  std::fputs(fmt::format("{}kvpress: {}\n", erase_bar(), printable(message, true)).c_str(), stderr);
+}
+
+void warn(const std::string& message) {
+  static std::set<std::string> given;
+  if (given.insert(message).second) note("warning: " + message);
+}
+
+void warn_all(const Session& session) { std::ranges::for_each(session.warnings(), warn); }
+
+std::string format_bytes(int64_t bytes) {
+  const auto size = static_cast<double>(bytes);
+  return bytes < 1 << 20 ? fmt::format("{:.1f} KiB", size / 0x1p10) : fmt::format("{:.1f} MiB", size / 0x1p20);
+}
+
+std::string format_budget(const std::optional<Budget>& budget) {
+  if (!budget) return "-";
+  return budget->as_ratio() ? fmt::format("{}", *budget->as_ratio()) : fmt::format("{} kept", *budget->as_count());
+}
+
+void Table::show() const {
+  std::vector<size_t> widths(alignments_.size());
+  for (const auto& row : rows_) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width(row[i]));
+  }
+  for (const auto& row : rows_) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - width(row[i]), ' ');
+      const std::string cell = printable(row[i], true);
+      line += (alignments_[i] == 'r' ? padding + cell : cell + padding) + "  ";
+    }
+    print(fmt::format("{}\n", detail::trim_right(line)));
+  }
+}
+
+ProgressBar::~ProgressBar() {
+  if (drawn_at_ > 0) std::fputs(std::string(erase_bar()).c_str(), stderr);
+}
+
+void ProgressBar::update(double fraction) { draw(fraction, fmt::format("{:.0f}%", 100 * fraction), false); }
+
+void ProgressBar::update(int64_t done, int64_t total) {
+  draw(static_cast<double>(done) / static_cast<double>(std::max<int64_t>(total, 1)), fmt::format("{}/{}", done, total),
+       done == total);
+}
+
+void ProgressBar::draw(double fraction, const std::string& amount, bool forced) {
+  const double now = watch_.seconds();
+  if (!forced && (now < 0.5 || now - drawn_at_ < (shows_bars() ? 0.1 : 10) || fraction <= 0)) return;
+  drawn_at_ = now;
+  const std::string status =
+      fmt::format("{}, {} left", amount, format_duration(fraction > 0 ? now / fraction - now : 0));
+  if (!shows_bars()) return note(fmt::format("{} {}", label_, status));
+  const std::string filled(static_cast<size_t>(30 * std::min(fraction, 1.0)), '#');
+  std::fputs(fmt::format("{}{} [{:.<30}] {}", erase_bar(), label_, filled, status).c_str(), stderr);
+}
+
+}  // namespace kvpress::cli

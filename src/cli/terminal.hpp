@@ -1,0 +1,61 @@
+#pragma once
+
+#include <kvpress/session/session.hpp>
+
+#include "core/json.hpp"
+#include "core/stopwatch.hpp"
+
+namespace kvpress::cli {
+
+/// To standard output, at once. Throws if it cannot be written.
+void print(std::string_view text);
+void print_json(const detail::OrderedJson& value);
+/// Text from users or models, without the control characters that a terminal would obey.
+std::string printable(std::string_view text, bool one_line = false);
+
+/// One line to standard error.
+void note(std::string_view message);
+/// Likewise, once for each message.
+void warn(const std::string& message);
+void warn_all(const Session& session);
+
+std::string format_bytes(int64_t bytes);
+std::string format_budget(const std::optional<Budget>& budget);
+
+class Table {
+ public:
+  /// `alignments` has an 'l' or an 'r' for each column.
+  Table(std::vector<std::string> header, std::string alignments)
+      : rows_{std::move(header)}, alignments_(std::move(alignments)) {}
+  void add(std::vector<std::string> row) { rows_.push_back(std::move(row)); }
+  void show() const;
+
+ private:
+  std::vector<std::vector<std::string>> rows_;
+  std::string alignments_;
+};
+
+/// Appears on standard error once the work has taken a while: as a bar on a terminal, else as a line now and then.
+class ProgressBar {
+ public:
+  explicit ProgressBar(std::string label) : label_(std::move(label)) {}
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  void update(double fraction);
+  /// For counted work, which is also reported when it ends.
+  void update(int64_t done, int64_t total);
+  std::function<void(double)> callback() {
+    return [this](double fraction) { update(fraction); };
+  }
+
+ private:
+  void draw(double fraction, const std::string& amount, bool forced);
+
+  std::string label_;
+  detail::Stopwatch watch_;
+  double drawn_at_ = 0;
+};
+
+}  // namespace kvpress::cli
