@@ -1,0 +1,54 @@
+#include <kvpress/pipeline/prototypes.hpp>
+
+#include "cli/flags.hpp"
+#include "cli/terminal.hpp"
+#include "pipeline/data/records.hpp"
+
+namespace kvpress::cli {
+namespace {
+
+class Profile {
+ public:
+  void add_flags(CLI::App& app) {
+    model_.add_to(app);
+    app.add_option("--corpus,--data", files_, "Text files, or JSON Lines with a text or context field")->required();
+    app.add_option("--out", out_, "The safetensors file to write")->required();
+    app.add_option("--length", options_.length, "Tokens in a passage")->transform(at_least(2))->capture_default_str();
+    app.add_option("--passages", options_.max_passages, "The most to sample")
+        ->transform(at_least(1))
+        ->capture_default_str();
+    app.add_option("--clusters", options_.clusters, "Prototypes for each head")
+        ->transform(at_least(1))
+        ->capture_default_str();
+    app.add_option("--seed", options_.seed, "For sampling passages")->capture_default_str();
+  }
+
+  void run() {
+    std::vector<std::string> texts;
+    for (const std::string& file : files_) {
+      if (!file.ends_with(".jsonl")) {
+        texts.push_back(read_input(file));
+        continue;
+      }
+      for (const detail::Record& record : detail::read_records(file)) texts.push_back(record.text({"text", "context"}));
+    }
+    ProgressBar bar("profile");
+    options_.progress = bar.callback();
+    save_prototypes(out_, build_prototypes(model_.load_pipeline(), texts, options_));
+    note(fmt::format("wrote {0}; use it as --press 'proactive(prototype_path={0:?})'", out_));
+  }
+
+ private:
+  ModelFlags model_;
+  ProfileOptions options_;
+  std::vector<std::string> files_;
+  std::string out_;
+};
+
+}  // namespace
+
+void add_profile(CLI::App& program) {
+  add_command<Profile>(program, "profile", "Build attention prototypes for the proactive press");
+}
+
+}  // namespace kvpress::cli

@@ -1,0 +1,173 @@
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <kvpress/session/contract.hpp>
+#include <kvpress/session/step.hpp>
+
+#include "core/fail.hpp"
+#include "core/hash.hpp"
+
+namespace kvpress {
+namespace {
+
+constexpr int64_t context_tokens = 200;
+
+/// Stands in for a model. Activations depend on the seed, the layer and the step's first position alone.
+class Driver {
+ public:
+  explicit Driver(const ModelInfo& model) : model_(std::make_shared<const ModelInfo>(model)) {}
+
+  Session context(const AnyPress& press, int64_t tokens) const {
+    Session session(model_, press);
+    if (tokens > 0) feed(session, tokens, Phase::context, 0);
+    session.finish_context(std::vector<TokenId>(tokens), [&](Step& step, const Pass&) { run(step, 0); });
+    return session;
+  }
+
+  /// Feeds a question and some generated tokens, and returns the last attention outputs.
+  at::Tensor answer(Session& session, uint64_t seed, int64_t question_tokens = 5, int64_t generated = 6) const {
+    at::Tensor output = feed(session, question_tokens, Phase::question, seed);
+    for (int64_t i = 0; i < generated; ++i) output = feed(session, 1, Phase::generated, seed);
+    return output;
+  }
+
+ private:
+  at::Tensor feed(Session& session, int64_t tokens, Phase phase, uint64_t seed) const {
+    Step step(session, tokens, phase);
+    return step.finish(run(step, seed));
+  }
+
+  at::Tensor run(Step& step, uint64_t seed) const {
+    const ModelInfo& model = *model_;
+    at::Generator random = at::detail::createCPUGenerator(detail::mix(seed, step.positions()[0].item<int64_t>()));
+    std::vector<at::Tensor> outputs;
+    for (int64_t layer = 0; layer < std::ssize(model.layers); ++layer) {
+      const auto draw = [&](at::IntArrayRef shape) {
+        return at::randn(shape, random, at::kFloat).to(model.layers[layer].device);
+      };
+      const auto heads = [&](int64_t count) { return draw({step.tokens(), count, model.head_dim}); };
+      const Activations activations{heads(model.query_heads), heads(model.kv_heads), heads(model.kv_heads),
+                                    draw({step.tokens(), model.hidden_size}),
+                                    draw({model.hidden_size, model.query_heads * model.head_dim})};
+      outputs.push_back(step.attend(layer, activations).cpu());
+    }
+    return at::stack(outputs);
+  }
+
+  std::shared_ptr<const ModelInfo> model_;
+};
+
+template <class... Arguments>
+void require(bool holds, fmt::format_string<Arguments...> message, Arguments&&... arguments) {
+  if (!holds) detail::fail<Error>(message, std::forward<Arguments>(arguments)...);
+}
+
+std::optional<AnyPress> budgeted(const AnyPress& press, Budget budget) {
+  try {
+    return press.with(budget);
+  } catch (const TakesNoBudget&) {
+    return std::nullopt;
+  }
+}
+
+void check_cache(const Session& session) {
+  for (const auto& layer : session.kept()) {
+    for (const std::vector<int32_t>& head : layer) {
+      require(std::ranges::adjacent_find(head, std::greater_equal()) == head.end(), "entries are out of token order");
+    }
+  }
+  const CacheStats stats = session.stats();
+  const double entry_bytes =
+      static_cast<double>(stats.uncompressed_bytes) / static_cast<double>(stats.tokens * stats.heads);
+  const double allowed =
+      entry_bytes * (1.15 * static_cast<double>(stats.entries) + 64.0 * static_cast<double>(stats.heads));
+  require(stats.tokens == 0 || static_cast<double>(stats.bytes) <= allowed, "{} bytes hold only {} entries",
+          stats.bytes, stats.entries);
+}
+
+void check_budget(const Driver& driver, const AnyPress& press, Budget budget) {
+  const std::optional<AnyPress> aimed = budgeted(press, budget);
+  if (!aimed || !*aimed || !(*aimed)->target()) return;
+  const Schedule schedule = (*aimed)->schedule();
+  if (!schedule.context && schedule.decoding && budget.as_ratio())
+    return;  // It may be free to never shrink the context.
+  Session session = driver.context(*aimed, context_tokens);
+  if (!schedule.context) driver.answer(session, 1, budget.as_count().value_or(5), 0);
+  const int64_t expected = budget.kept(schedule.context ? context_tokens : session.tokens_seen());
+  const double kept = session.stats().entries_per_head();
+  require(std::abs(kept - static_cast<double>(expected)) < 1, "heads keep {} entries on average, not {}", kept,
+          expected);
+  check_cache(session);
+}
+
+void check_ratio_zero(const Driver& driver, const AnyPress& press) {
+  const std::optional<AnyPress> idle = budgeted(press, Budget::ratio(0));
+  // Other members of a combination may have budgets of their own.
+  const auto acts_alone = [&] {
+    Session plain = driver.context(press, context_tokens);
+    return press->target() || (plain.stats().compression_ratio() == 0 && !press->schedule().decoding);
+  };
+  if (!idle || !press || !acts_alone()) return;
+  Session pressed = driver.context(*idle, context_tokens);
+  Session whole = driver.context({}, context_tokens);
+  require(driver.answer(pressed, 1).equal(driver.answer(whole, 1)) && pressed.kept() == whole.kept(),
+          "the cache changed");
+}
+
+void check_short_inputs(const Driver& driver, const AnyPress& press) {
+  for (const int64_t tokens : {0, 1, 2, 3, 4, 5, 6, 8, 9, 13, 32, 33, 64, 65}) {
+    Session session = driver.context(press, tokens);
+    require(driver.answer(session, 1, 1, 2).isfinite().all().item<bool>(), "attention is not finite after {} tokens",
+            tokens);
+    check_cache(session);
+  }
+}
+
+void check_forks(const Driver& driver, const AnyPress& press) {
+  const Session context = driver.context(press, context_tokens);
+  Session other = context.fork();
+  Session fork = context.fork();
+  driver.answer(other, 2);
+  Session fresh = driver.context(press, context_tokens);
+  require(fresh.kept() == context.kept(), "the same context gave another cache the second time");
+  require(driver.answer(fork, 1).equal(driver.answer(fresh, 1)) && fork.kept() == fresh.kept(),
+          "a fork differs from a fresh run");
+  check_cache(fork);
+}
+
+}  // namespace
+
+ModelInfo contract_model() {
+  return {.name = "contract",
+          .layers = std::vector(3, LayerInfo{Rope::standard(32, 1e4)}),
+          .query_heads = 4,
+          .kv_heads = 2,
+          .head_dim = 32,
+          .hidden_size = 96};
+}
+
+std::vector<std::string> check_contract(const Registry& registry, std::string_view spec, const ModelInfo& model) {
+  const AnyPress press = registry.make(spec);
+  const AnyPress active = budgeted(press, Budget::ratio(0.5)).value_or(press);
+  const Driver driver(model);
+  std::vector<std::string> faults;
+  const auto check = [&](std::string_view rule, const std::function<void()>& test) {
+    try {
+      test();
+    } catch (const std::exception& error) {
+      const std::string_view reason = error.what();
+      faults.push_back(fmt::format("{}: {}", rule, reason.substr(0, reason.find('\n'))));
+    }
+  };
+  check("spec round trip", [&] {
+    require(registry.make(active.spec()).spec() == active.spec(), "{} reads back otherwise", active.spec());
+  });
+  check("ratio", [&] { check_budget(driver, press, Budget::ratio(0.75)); });
+  check("budget", [&] { check_budget(driver, press, Budget::count(37)); });
+  check("ratio 0", [&] { check_ratio_zero(driver, press); });
+  check("short inputs", [&] { check_short_inputs(driver, active); });
+  check("forks", [&] { check_forks(driver, active); });
+  return faults;
+}
+
+}  // namespace kvpress
