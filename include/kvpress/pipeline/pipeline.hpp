@@ -19,7 +19,9 @@ struct Context {
   Session session;
   bool enable_thinking = false;
   double prefill_seconds = 0;  ///< Without the press's time, which the session has.
+  int64_t added_tokens = 0;    ///< Learned tokens that the press put after the document.
 
+  int64_t tokens() const { return session.tokens_seen() - added_tokens; }
   void save(const std::filesystem::path& file) const;
 };
 

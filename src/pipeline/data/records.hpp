@@ -1,0 +1,34 @@
+#pragma once
+
+#include <filesystem>
+#include <initializer_list>
+
+#include "core/json.hpp"
+
+namespace kvpress::detail {
+
+/// One row of a data file.
+struct Record {
+  Json fields;
+  std::string place;  ///< "file, line 7"
+
+  /// The first of `names` that is there and not blank; case and surrounding spaces do not matter. Else an absent field.
+  Field find(std::initializer_list<std::string_view> names) const;
+  /// Like find(), but it must be there, and be text or a number.
+  std::string text(std::initializer_list<std::string_view> names) const;
+  std::string text_or_empty(std::initializer_list<std::string_view> names) const {
+    return find(names) ? text(names) : "";
+  }
+};
+
+/// JSON Lines, a JSON array, or CSV with a header, told apart by their content. There must be at least one row.
+std::vector<Record> read_records(const std::filesystem::path& file);
+std::vector<Record> parse_records(std::string_view text, const std::string& source);
+std::vector<Record> parse_csv(std::string_view text, const std::string& source);
+
+/// Text as it is, and any other value as JSON.
+std::string as_text(const Json& value);
+/// A list's items, those of a list that is written as text, or else the value alone.
+std::vector<std::string> as_texts(const Json& value);
+
+}  // namespace kvpress::detail

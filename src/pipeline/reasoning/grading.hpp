@@ -1,0 +1,24 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace kvpress::detail {
+
+/// RULER's measure, without case: whether any of `answers` is in the response for a qa task, else the share that is.
+double substring_score(std::string_view task, std::span<const std::string> answers, std::string_view response);
+
+struct Interval {
+  double mean = 0;
+  double low = 0;
+  double high = 0;
+};
+
+/// Wilson's 95% interval. For scores between 0 and 1 that are not all 0 or 1, it errs on the wide side.
+Interval score_interval(std::span<const double> scores);
+
+/// Student's 95% interval for the mean. One value has no spread to show.
+Interval mean_interval(std::span<const double> values);
+
+}  // namespace kvpress::detail

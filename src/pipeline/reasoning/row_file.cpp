@@ -1,0 +1,117 @@
+#include <charconv>
+#include <kvpress/pipeline/rows.hpp>
+#include <map>
+#include <set>
+
+#include "core/fail.hpp"
+#include "core/hash.hpp"
+#include "pipeline/data/journal.hpp"
+
+namespace kvpress {
+namespace {
+
+using detail::fail;
+using detail::Field;
+using detail::Json;
+
+std::optional<int64_t> variable(const char* name) {
+  const char* const value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  const std::string_view text = value;
+  int64_t number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  // Slurm writes tasks per node as "4(x2),3".
+  if (error != std::errc() || number < 0 || (end != text.end() && *end != '(' && *end != ',')) {
+    fail("the variable {} must be a whole number, but is {:?}", name, text);
+  }
+  return number;
+}
+
+/// Of all that a row's result depends on, which its own results must not change.
+std::string source_digest(const Row& row) {
+  uint64_t state = 0;
+  for (const std::string* const part : {&row.prompt, &row.answer, &row.think}) state = detail::digest(state, *part);
+  return fmt::format("{:016x}", state);
+}
+
+std::filesystem::path rank_path(const std::filesystem::path& out, int64_t rank) {
+  return fmt::format("{}.rank{}.jsonl", out.string(), rank);
+}
+
+}  // namespace
+
+Rank Rank::from_environment() {
+  // Inner launchers first: torchrun or mpirun may run inside a Slurm job.
+  constexpr std::array<std::array<const char*, 4>, 5> launchers{
+      {{"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
+       {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+       {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
+       {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"},
+       {"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"}}};
+  for (const auto& [rank, size, local_rank, local_size] : launchers) {
+    if (!variable(rank) || !variable(size)) continue;
+    const int64_t local = variable(local_rank).value_or(variable("SLURM_LOCALID").value_or(0));
+    return {*variable(rank), *variable(size), local, std::max(variable(local_size).value_or(1), local + 1)};
+  }
+  return {};
+}
+
+struct RowFile::Parts {
+  std::filesystem::path path;
+  Rank rank;
+  Json settings;
+  std::map<int64_t, std::string> digests;
+  std::vector<Row> pending;
+  std::optional<detail::Journal> journal;
+
+  /// Returns the line's row.
+  int64_t check(const detail::Record& line) const {
+    const Field meta = Field(line.fields, line.place)["meta"];
+    std::string difference = detail::first_difference(meta["settings"] ? meta["settings"].json() : Json(), settings);
+    if (difference.empty() && meta["world_size"].integer(1) != rank.world_size) {
+      difference = fmt::format("the world size was {}, and is now {}", meta["world_size"].integer(1), rank.world_size);
+    }
+    const auto source = difference.empty() ? digests.find(meta["row"].integer(0)) : digests.end();
+    if (difference.empty() && (source == digests.end() || source->second != meta["source_digest"].text())) {
+      difference = fmt::format("row {} of the data is not the same", meta["row"].integer(0));
+    }
+    if (!difference.empty())
+      fail("{} was made under other settings: {}. Choose another output, or remove it", line.place, difference);
+    return source->first;
+  }
+};
+
+RowFile::RowFile(const std::filesystem::path& out, const Rank& rank, const std::string& settings,
+                 std::span<const Row> rows)
+    : parts_(std::make_unique<Parts>(rank_path(out, rank.rank), rank, detail::parse_json(settings, "the settings"))) {
+  if (rank.rank < 0 || rank.rank >= rank.world_size)
+    fail("rank {} is outside a world of size {}", rank.rank, rank.world_size);
+  for (const Row& row : rows) parts_->digests[row.index] = source_digest(row);
+  // Rank 0 is in every run, and the next rank's file would be left over from a larger one.
+  for (const int64_t other : {int64_t{0}, rank.world_size}) {
+    if (other == rank.rank || !is_regular_file(rank_path(out, other))) continue;
+    for (const detail::Record& line : detail::Journal::read(rank_path(out, other))) parts_->check(line);
+  }
+  std::set<int64_t> written;
+  for (const detail::Record& line : parts_->journal.emplace(parts_->path).lines()) written.insert(parts_->check(line));
+  parts_->journal->repair();
+  for (int64_t i = rank.rank; i < std::ssize(rows); i += rank.world_size) {
+    if (!written.contains(rows[i].index)) parts_->pending.push_back(rows[i]);
+  }
+}
+
+RowFile::~RowFile() = default;
+
+const std::filesystem::path& RowFile::path() const { return parts_->path; }
+const std::vector<Row>& RowFile::pending() const { return parts_->pending; }
+
+void RowFile::write(const Row& row) {
+  auto line = detail::OrderedJson::parse(row.json());
+  line["meta"].update({{"settings", parts_->settings},
+                       {"rank", parts_->rank.rank},
+                       {"world_size", parts_->rank.world_size},
+                       {"source_digest", parts_->digests.at(row.index)}});
+  parts_->journal->append(line);
+}
+
+}  // namespace kvpress

@@ -1,0 +1,119 @@
+#include <kvpress/pipeline/rows.hpp>
+#include <set>
+
+#include "core/fail.hpp"
+#include "pipeline/reasoning/prompts.hpp"
+#include "text/unicode.hpp"
+
+namespace kvpress {
+namespace {
+
+using detail::fail;
+using detail::Field;
+using detail::Json;
+using detail::OrderedJson;
+using detail::Record;
+
+constexpr int64_t format_version = 1;
+
+std::string answer_json(const Json& answer) { return answer.is_null() ? R"("")" : answer.dump(); }
+
+/// The row's own fields, or its meta's, or those of the input row in its meta.
+std::optional<Record> find_problem(const Record& record) {
+  const Field meta = record.find({"meta"});
+  std::vector<const Json*> candidates{&record.fields};
+  if (meta.is_object()) {
+    for (const Json& inner : meta.json()) {
+      if (inner.is_object()) candidates.push_back(&inner);
+    }
+    candidates.push_back(&meta.json());
+  }
+  for (const Json* const fields : candidates) {
+    if (Record candidate{*fields, record.place}; has_problem(candidate)) return candidate;
+  }
+  return std::nullopt;
+}
+
+Row read_trace(const Record& record, const std::filesystem::path& file, const std::string& wanted_mode) {
+  const Field fields(record.fields, record.place);
+  const Json no_meta = Json::object();
+  const Field meta = fields["meta"].is_object() ? fields["meta"] : Field(no_meta, record.place);
+  if (meta["format_version"] && meta["format_version"].integer(1) > format_version)
+    meta["format_version"].refuse("is newer than this kvpress");
+  Row row{.index = meta["row"] && meta["row"].json().is_number_unsigned() ? meta["row"].integer(0) : -1,
+          .place = record.place,
+          .think = fields["think"].text(),
+          .teacher_text = fields["teacher_text"].text_or(""),
+          .student_text = fields["student_text"].text_or(""),
+          .meta = meta.json().dump()};
+
+  const std::optional<Record> problem = find_problem(record);
+  const bool ours = meta["format_version"] && (wanted_mode.empty() || wanted_mode == meta["mode"].text_or(""));
+  row.mode = choose_mode(ours ? meta["mode"].text() : wanted_mode, problem.value_or(record), file);
+  if (ours) {
+    row.prompt = meta["prompt"].text_or("");
+  } else if (problem) {
+    row.prompt = make_prompt(row.mode, *problem);
+  } else if (const size_t opening = row.teacher_text.find("<think>"); opening != std::string::npos) {
+    row.prompt = detail::trim(std::string_view(row.teacher_text).substr(0, opening));
+  }
+  Json input = meta["format_version"] ? meta["input"].json() : problem ? problem->fields : Json::object();
+  if (problem && !meta["format_version"]) {
+    for (const char* const output : {"think", "teacher_text", "student_text", "meta"}) input.erase(output);
+  }
+  row.input = input.dump();
+  const Json answer = reference_answer("", record);
+  row.answer = answer_json(answer.is_null() && problem ? reference_answer(row.mode, *problem) : answer);
+  return row;
+}
+
+}  // namespace
+
+std::string Row::json() const {
+  OrderedJson all_meta{{"format_version", format_version}, {"row", index}, {"mode", mode}};
+  all_meta.update(OrderedJson::parse(meta));
+  all_meta.update({{"row", index}, {"mode", mode}, {"prompt", prompt}, {"input", OrderedJson::parse(input)}});
+  return detail::dump({{"think", think},
+                       {"teacher_text", teacher_text},
+                       {"student_text", student_text},
+                       {"answer", OrderedJson::parse(answer)},
+                       {"meta", all_meta}});
+}
+
+std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode) {
+  std::vector<Row> rows;
+  for (const Record& record : detail::read_records(file)) {
+    const std::string own = choose_mode(mode, record, file);
+    rows.push_back({.index = std::ssize(rows),
+                    .place = record.place,
+                    .mode = own,
+                    .prompt = make_prompt(own, record),
+                    .answer = answer_json(reference_answer(own, record)),
+                    .input = record.fields.dump()});
+  }
+  return rows;
+}
+
+std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const std::string& mode) {
+  std::vector<Row> rows;
+  std::set<int64_t> indices;
+  std::set<std::filesystem::path> seen;
+  for (const std::filesystem::path& file : files) {
+    // A rank that had no rows leaves an empty file.
+    if (std::error_code error; files.size() > 1 && is_regular_file(file, error) && is_empty(file, error)) continue;
+    if (!seen.insert(absolute(file).lexically_normal()).second) continue;
+    for (const Record& record : detail::read_records(file)) {
+      rows.push_back(read_trace(record, file, mode));
+      indices.insert(rows.back().index);
+    }
+  }
+  if (rows.empty()) fail("the files have no rows");
+  if (indices.size() == rows.size() && !indices.contains(-1)) {
+    std::ranges::sort(rows, {}, &Row::index);
+  } else {
+    for (int64_t i = 0; i < std::ssize(rows); ++i) rows[i].index = i;
+  }
+  return rows;
+}
+
+}  // namespace kvpress
