@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 
 #include "ops/checks.hpp"
+#include "ops/cuda/ops.hpp"
 
 namespace kvpress::ops {
 namespace {
@@ -28,15 +29,12 @@ at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequenc
     tokens += own;
   }
   expect(tokens > 0 && queries.size(0) == tokens, "attention", "a query for each of the sequences' tokens", queries);
-  if (use_kernel("attention", is_cpu_float(queries))) return cpu::attention(queries, sequences, options);
-
-  at::Tensor output = at::empty(queries.sizes(), queries.options());
-  int64_t first = 0;
-  for (const auto& [cache, own] : sequences) {
-    reference::attention(queries.narrow(0, first, own), cache, options, output.narrow(0, first, own));
-    first += own;
-  }
-  return output;
+  // On a GPU, several tokens at once go to the twin, which is ATen's fused attention.
+  const RowFormat format = sequences[0].cache.format;
+  const bool fit = cuda::serves(queries) ? tokens == std::ssize(sequences) && !format.quantized() &&
+                                               format.dim <= cuda::backend()->max_head_dim
+                                         : is_cpu_float(queries);
+  return ops_for("attention", queries, fit).attention(queries, sequences, options);
 }
 
 at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,

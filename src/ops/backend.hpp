@@ -23,17 +23,40 @@ std::vector<at::Tensor> empty_planes(Planes planes, int64_t rows);
 /// What `top` keeps over all heads.
 int64_t total_kept(const TopK& top);
 
+inline std::byte* bytes(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
+
+inline int64_t row_bytes(const at::Tensor& plane) {
+  return c10::multiply_integers(plane.sizes().slice(1)) * plane.element_size();
+}
+
+/// The ops that every kind of device has kernels for.
+struct DeviceOps {
+  Selected (*select)(const TopK& top);
+  Compacted (*compact)(Planes planes, Heads heads, const at::Tensor& keep, int64_t slack);
+  Compacted (*select_and_compact)(Planes planes, const TopK& top, int64_t slack);
+  MaskedKeys (*masked_key_indices)(const at::Tensor& scores, float threshold);
+  void (*evict_tail)(Planes planes, Heads heads, int64_t tail, const MaskedKeys& masked);
+  at::Tensor (*rank_of_last)(const at::Tensor& scores, Heads heads);
+  void (*append)(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& values, int64_t first_position);
+  at::Tensor (*attention)(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
+                          const AttentionOptions& options);
+};
+
+/// The kernels of `input`'s device if they should run, else the twins. `fit` says whether they can take the arguments.
+const DeviceOps& ops_for(std::string_view op, const at::Tensor& input, bool fit = true);
+
 /// Plain ATen, for any device.
 namespace reference {
 at::Tensor encode_rows(const at::Tensor& vectors, RowFormat format);
 at::Tensor decode_rows(const at::Tensor& rows, RowFormat format);
 void append(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& values, int64_t first_position);
-void attention(const at::Tensor& queries, const CachedHeads& cache, const AttentionOptions& options,
-               const at::Tensor& output);
+at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
+                     const AttentionOptions& options);
 at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
                               const AttentionOptions& options);
 Selected select(const TopK& top);
 Compacted compact(Planes planes, Heads heads, const at::Tensor& keep, int64_t slack);
+Compacted select_and_compact(Planes planes, const TopK& top, int64_t slack);
 MaskedKeys masked_key_indices(const at::Tensor& scores, float threshold);
 void evict_tail(Planes planes, Heads heads, int64_t tail, const MaskedKeys& masked);
 at::Tensor rank_of_last(const at::Tensor& scores, Heads heads);

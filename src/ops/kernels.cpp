@@ -6,6 +6,7 @@
 #include "core/fail.hpp"
 #include "ops/backend.hpp"
 #include "ops/cpu/kernels/kernels.hpp"
+#include "ops/cuda/ops.hpp"
 
 namespace kvpress::ops {
 namespace {
@@ -39,6 +40,22 @@ bool use_kernel(std::string_view op, bool kernel_exists) {
     kvpress::detail::fail<Error>("{} has no tuned kernel for this device and these types", op);
   }
   return kernel_exists && kernels != Kernels::reference;
+}
+
+const DeviceOps& ops_for(std::string_view op, const at::Tensor& input, bool fit) {
+  static constexpr DeviceOps on_cpu{
+      cpu::select,       cpu::compact, cpu::select_and_compact, cpu::masked_key_indices, cpu::evict_tail,
+      cpu::rank_of_last, cpu::append,  cpu::attention};
+  static constexpr DeviceOps twins{reference::select,
+                                   reference::compact,
+                                   reference::select_and_compact,
+                                   reference::masked_key_indices,
+                                   reference::evict_tail,
+                                   reference::rank_of_last,
+                                   reference::append,
+                                   reference::attention};
+  if (!use_kernel(op, fit && (input.is_cpu() || cuda::serves(input)))) return twins;
+  return input.is_cpu() ? on_cpu : cuda::backend()->ops;
 }
 
 }  // namespace kvpress::ops

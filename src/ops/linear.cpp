@@ -36,7 +36,7 @@ void kernel(const at::Tensor& input, std::span<const Projection> projections, co
             cpu::Gate gate) {
   c10::SmallVector<cpu::Product, 3> products;
   for (const auto& [weight, bias] : projections) {
-    products.push_back({{cpu::bytes(weight), weight.size(0), {row_type(weight.scalar_type()), weight.size(1)}},
+    products.push_back({{bytes(weight), weight.size(0), {row_type(weight.scalar_type()), weight.size(1)}},
                         bias.defined() ? bias.const_data_ptr<float>() : nullptr});
   }
   cpu::linear({input.const_data_ptr<float>(), input.size(0), products, output.data_ptr<float>(), accumulate, gate,

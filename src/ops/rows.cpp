@@ -66,8 +66,8 @@ void append(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& 
   if (first_position < 0 || first_position > std::numeric_limits<int32_t>::max() - keys.size(0)) {
     kvpress::detail::fail("append: positions from {} do not fit in int32", first_position);
   }
-  if (use_kernel("append", is_cpu_float(keys))) return cpu::append(cache, keys, values, first_position);
-  reference::append(cache, keys, values, first_position);
+  const bool fit = keys.is_cpu() ? is_cpu_float(keys) : !cache.format.quantized();
+  ops_for("append", keys, fit).append(cache, keys, values, first_position);
 }
 
 }  // namespace kvpress::ops

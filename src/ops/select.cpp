@@ -57,7 +57,7 @@ std::vector<at::Tensor> empty_planes(Planes planes, int64_t rows) {
 
 Selected select(const TopK& top) {
   check_top("select", top);
-  return use_kernel("select", top.scores.is_cpu()) ? cpu::select(top) : reference::select(top);
+  return ops_for("select", top.scores).select(top);
 }
 
 Compacted compact(Planes planes, Heads heads, const at::Tensor& keep, int64_t slack) {
@@ -65,19 +65,14 @@ Compacted compact(Planes planes, Heads heads, const at::Tensor& keep, int64_t sl
   expect(is_dense(keep, at::kBool, 1) && keep.size(0) == total_length(heads), "compact", "a bool for each entry", keep);
   check_planes("compact", planes, heads, keep.device());
   check_slack("compact", slack);
-  if (use_kernel("compact", keep.is_cpu())) return cpu::compact(planes, heads, keep, slack);
-  return reference::compact(planes, heads, keep, slack);
+  return ops_for("compact", keep).compact(planes, heads, keep, slack);
 }
 
 Compacted select_and_compact(Planes planes, const TopK& top, int64_t slack) {
   check_top("select_and_compact", top);
   check_planes("select_and_compact", planes, top.heads, top.scores.device());
   check_slack("select_and_compact", slack);
-  if (use_kernel("select_and_compact", top.scores.is_cpu())) return cpu::select_and_compact(planes, top, slack);
-  const Selected selected = reference::select(top);
-  Compacted result = reference::compact(planes, top.heads, selected.keep, slack);
-  result.nan_found = selected.nan_found;
-  return result;
+  return ops_for("select_and_compact", top.scores).select_and_compact(planes, top, slack);
 }
 
 }  // namespace kvpress::ops

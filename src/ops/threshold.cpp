@@ -16,8 +16,7 @@ void check_lengths(std::string_view op, Heads heads, int64_t needed) {
 MaskedKeys masked_key_indices(const at::Tensor& scores, float threshold) {
   expect(scores.defined() && scores.dim() == 2 && scores.scalar_type() == at::kFloat, "masked_key_indices",
          "float32 scores of [heads, entries]", scores);
-  if (use_kernel("masked_key_indices", scores.is_cpu())) return cpu::masked_key_indices(scores, threshold);
-  return reference::masked_key_indices(scores, threshold);
+  return ops_for("masked_key_indices", scores).masked_key_indices(scores, threshold);
 }
 
 void evict_tail(Planes planes, Heads heads, int64_t tail, const MaskedKeys& masked) {
@@ -29,16 +28,14 @@ void evict_tail(Planes planes, Heads heads, int64_t tail, const MaskedKeys& mask
          "evict_tail", "an int64 count for each head", masked.counts);
   check_planes("evict_tail", planes, heads, indices.device());
   check_lengths("evict_tail", heads, tail);
-  if (use_kernel("evict_tail", indices.is_cpu())) return cpu::evict_tail(planes, heads, tail, masked);
-  reference::evict_tail(planes, heads, tail, masked);
+  ops_for("evict_tail", indices).evict_tail(planes, heads, tail, masked);
 }
 
 at::Tensor rank_of_last(const at::Tensor& scores, Heads heads) {
   expect(is_dense(scores, at::kFloat, 1), "rank_of_last", "float32 scores of [rows]", scores);
   check_heads("rank_of_last", heads, scores.size(0));
   check_lengths("rank_of_last", heads, 1);
-  return use_kernel("rank_of_last", scores.is_cpu()) ? cpu::rank_of_last(scores, heads)
-                                                     : reference::rank_of_last(scores, heads);
+  return ops_for("rank_of_last", scores).rank_of_last(scores, heads);
 }
 
 }  // namespace kvpress::ops

@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 
+#include "ops/backend.hpp"
 #include "ops/cpu/kernels/kernels.hpp"
 
 namespace kvpress::ops::cpu {
@@ -10,12 +11,6 @@ namespace kvpress::ops::cpu {
 /// at::empty without the dispatcher, which would cost more than a decode step's small kernels.
 inline at::Tensor empty(at::IntArrayRef shape, at::ScalarType type = at::kFloat) {
   return at::Tensor(at::detail::empty_cpu(shape, type));
-}
-
-inline std::byte* bytes(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
-
-inline int64_t row_bytes(const at::Tensor& plane) {
-  return c10::multiply_integers(plane.sizes().slice(1)) * plane.element_size();
 }
 
 /// Of [tokens, heads, dim], or of [tokens, dim] as one head.

@@ -1,8 +1,7 @@
-#include "core/fail.hpp"
-#include "ops/cuda/runtime.hpp"
+#include "ops/cuda/ops.hpp"
 
 namespace kvpress::ops::cuda {
 
-int64_t free_bytes(int /*device*/) { detail::fail("this kvpress was built without CUDA"); }
+const Backend* backend() { return nullptr; }
 
 }  // namespace kvpress::ops::cuda

@@ -21,10 +21,8 @@ at::Tensor visible(const at::Tensor& query_positions, const at::Tensor& key_posi
   return sliding_window > 0 ? (distance >= 0) & (distance < sliding_window) : distance >= 0;
 }
 
-}  // namespace
-
-void attention(const at::Tensor& queries, const CachedHeads& cache, const AttentionOptions& options,
-               const at::Tensor& output) {
+void attend_sequence(const at::Tensor& queries, const CachedHeads& cache, const AttentionOptions& options,
+                     const at::Tensor& output) {
   const int64_t tokens = queries.size(0);
   const int64_t group = queries.size(1) / std::ssize(cache.heads);
   for (int64_t h = 0; h < std::ssize(cache.heads); ++h) {
@@ -56,6 +54,19 @@ void attention(const at::Tensor& queries, const CachedHeads& cache, const Attent
                                                   values.slice(2, 0, end), mask, 0, false, options.scale));
     }
   }
+}
+
+}  // namespace
+
+at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
+                     const AttentionOptions& options) {
+  at::Tensor output = at::empty(queries.sizes(), queries.options());
+  int64_t first = 0;
+  for (const auto& [cache, own] : sequences) {
+    attend_sequence(queries.narrow(0, first, own), cache, options, output.narrow(0, first, own));
+    first += own;
+  }
+  return output;
 }
 
 at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,

@@ -37,7 +37,8 @@ at::Tensor encode_rows(const at::Tensor& vectors, RowFormat format) {
   const at::Tensor high = grouped(wide, format, -INFINITY).amax(-1, true);
   const at::Tensor header = at::cat({(high - low) / 15, low}, -1).to(at::kBFloat16);
   const at::Tensor rounded = header.to(at::kFloat);
-  const at::Tensor codes = steps(groups - rounded.narrow(-1, 1, 1), rounded.narrow(-1, 0, 1)).clamp(0, 15);
+  const at::Tensor codes = steps(groups - rounded.narrow(-1, 1, 1), rounded.narrow(-1, 0, 1)).clamp(0, 15) *
+                           grouped(at::ones_like(wide), format);
   const at::Tensor pairs = codes.narrow(-1, 0, 16) + 16 * codes.narrow(-1, 16, 16);
   return at::cat({header.flatten(-2).contiguous().view(at::kByte), pairs.flatten(-2).to(at::kByte)}, -1);
 }

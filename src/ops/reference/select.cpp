@@ -67,4 +67,11 @@ Compacted compact(Planes planes, Heads heads, const at::Tensor& keep, int64_t sl
   return result;
 }
 
+Compacted select_and_compact(Planes planes, const TopK& top, int64_t slack) {
+  const Selected selected = reference::select(top);
+  Compacted result = reference::compact(planes, top.heads, selected.keep, slack);
+  result.nan_found = selected.nan_found;
+  return result;
+}
+
 }  // namespace kvpress::ops::reference

@@ -5,7 +5,7 @@
 namespace kvpress::ops::reference {
 
 MaskedKeys masked_key_indices(const at::Tensor& scores, float threshold) {
-  const auto [kept, order] = (~(scores < threshold)).to(at::kByte).sort(/*stable=*/true, 1);
+  const auto [kept, order] = (~(scores < threshold)).to(at::kByte).sort(/*stable=*/std::optional(true), 1);
   return {at::where(kept == 0, order, -1).to(at::kInt).contiguous(), (kept == 0).sum(1),
           scores.isnan().any().to(at::kLong).reshape({1})};
 }

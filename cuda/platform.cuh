@@ -1,0 +1,49 @@
+#pragma once
+
+// All that differs between nvcc and the emulator that the tests run the same kernels under.
+#ifndef __CUDACC__
+#include "cuda_on_host/platform.hpp"
+#else
+
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <kvpress/core/error.hpp>
+#include <string>
+
+#include "kernels.hpp"
+
+namespace kvpress::cuda {
+
+inline void check(cudaError_t status, const char* what) {
+  if (status != cudaSuccess) throw Error(std::string("CUDA failed in ") + what + ": " + cudaGetErrorString(status));
+}
+
+template <class... Parameters, class... Arguments>
+void launch(const char* name, void (*kernel)(Parameters...), dim3 grid, unsigned threads, Stream stream,
+            const Arguments&... arguments) {
+  if (grid.x == 0 || grid.y == 0) return;
+  kernel<<<grid, threads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
+  check(cudaGetLastError(), name);
+}
+
+inline int multiprocessors() {
+  int device = 0;
+  int count = 0;
+  check(cudaGetDevice(&device), "cudaGetDevice");
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "cudaDeviceGetAttribute");
+  return count;
+}
+
+inline int64_t free_device_bytes() {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+  return static_cast<int64_t>(free);
+}
+
+__device__ inline float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+__device__ inline uint16_t float_to_half(float value) { return __half_as_ushort(__float2half_rn(value)); }
+
+}  // namespace kvpress::cuda
+#endif

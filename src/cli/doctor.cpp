@@ -1,0 +1,71 @@
+#include <ATen/Parallel.h>
+#include <torch/version.h>
+
+#include <kvpress/ops/kernels.hpp>
+
+#include "cli/flags.hpp"
+#include "cli/terminal.hpp"
+#include "core/fail.hpp"
+#include "ops/cuda/ops.hpp"
+#include "ops/twin_checks.hpp"
+
+namespace kvpress::cli {
+namespace {
+
+class Doctor {
+ public:
+  void add_flags(CLI::App& app) { app.add_option("--device", device_, "Check only this one: cpu, cuda or cuda:N"); }
+
+  void run() const {
+    std::vector<at::Device> devices = cuda_devices();
+    const bool has_kernels = ops::cuda::backend() != nullptr;
+    Table build({"kvpress", KVPRESS_VERSION}, "ll");
+    build.add({"LibTorch", TORCH_VERSION});
+    build.add({"compiler", __VERSION__});
+    build.add({"CPU", fmt::format("{} kernels, {} threads", ops::cpu_target(), at::get_num_threads())});
+    build.add({"CUDA kernels",
+               has_kernels ? "built in" : "not built: there was no nvcc, so a GPU would run the slower twins"});
+    if (devices.empty()) build.add({"GPUs", "none: either none is visible, or this LibTorch is a CPU build"});
+    for (const at::Device gpu : devices)
+      build.add({gpu.str(), has_kernels ? format_bytes(ops::cuda::backend()->free_bytes(gpu)) + " free" : "visible"});
+    if (!has_kernels) devices.clear();
+    devices.insert(devices.begin(), at::kCPU);
+    if (!device_.empty()) devices = {parse_device(device_)};
+    build.show();
+
+    print("\n");
+    int failures = 0;
+    Table results({"device", "kernel", "against its twin"}, "lll");
+    for (const at::Device device : devices) {
+      for (const ops::TwinCheck& check : ops::twin_checks()) {
+        if (check.cpu_only && !device.is_cpu()) continue;
+        const std::string fault = fault_of(check, device);
+        failures += fault.empty() ? 0 : 1;
+        results.add({device.str(), std::string(check.name), fault.empty() ? "ok" : "FAILED: " + fault});
+      }
+    }
+    results.show();
+    if (failures > 0) detail::fail<Error>("{} checks failed; KVPRESS_KERNELS=reference avoids the kernels", failures);
+  }
+
+ private:
+  static std::string fault_of(const ops::TwinCheck& check, at::Device device) {
+    try {
+      for (uint64_t seed = 0; seed < 3; ++seed) check.run(ops::tuned_ops(), device, seed);
+      return "";
+    } catch (const std::exception& error) {
+      const std::string reason = error.what();
+      return reason.substr(0, reason.find('\n'));
+    }
+  }
+
+  std::string device_;
+};
+
+}  // namespace
+
+void add_doctor(CLI::App& program) {
+  add_command<Doctor>(program, "doctor", "Show the build and the devices, and check each kernel against its twin");
+}
+
+}  // namespace kvpress::cli

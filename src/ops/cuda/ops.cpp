@@ -1,0 +1,165 @@
+// From tensors to the launchers' pointers. Nothing here is particular to a GPU, so the emulator's tests cover it too.
+#include "ops/cuda/ops.hpp"
+
+#include <ATen/ATen.h>
+
+#include <kvpress/ops/rows.hpp>
+
+#include "kernels.hpp"
+#include "ops/cuda/stream.hpp"
+
+namespace kvpress::ops::cuda {
+namespace {
+
+namespace launcher = kvpress::cuda;
+
+/// Makes a tensor's device the current one. Workspaces come from LibTorch's allocator, which reuses them in stream
+/// order.
+struct Scope {
+  explicit Scope(const at::Tensor& tensor)
+      : guard(tensor.device()), device(tensor.device()), stream(current_stream(device)) {}
+
+  at::Tensor empty(at::IntArrayRef shape, at::ScalarType type) const {
+    return at::empty(shape, at::TensorOptions(device).dtype(type));
+  }
+
+  c10::DeviceGuard guard;
+  at::Device device;
+  launcher::Stream stream;
+};
+
+std::vector<launcher::Plane> describe(Planes planes, Planes compacted) {
+  std::vector<launcher::Plane> result;
+  for (size_t i = 0; i < planes.size(); ++i)
+    result.push_back({bytes(planes[i]), bytes(compacted[i]), row_bytes(planes[i])});
+  return result;
+}
+
+launcher::Vectors vectors(const at::Tensor& tensor) {
+  return {bytes(tensor), row_type(tensor.scalar_type()), tensor.stride(0), tensor.stride(1)};
+}
+
+launcher::CacheHead from_row(const CachedHeads& cache, int64_t row, int64_t length) {
+  const int64_t offset = row * cache.format.bytes();
+  return {bytes(cache.keys) + offset, bytes(cache.values) + offset, cache.positions.data_ptr<int32_t>() + row, length};
+}
+
+/// Completes `job`, which says what to choose, and runs it.
+Compacted run_select(const Scope& scope, launcher::SelectJob job, Heads heads, std::span<const Quota> quotas,
+                     Planes planes, int64_t kept) {
+  std::vector<launcher::SelectHead> table;
+  for (size_t h = 0; h < heads.size(); ++h) {
+    const Quota quota = quotas.empty() ? Quota() : quotas[h];
+    table.push_back({heads[h].offset, heads[h].length, quota.first, quota.last, quota.best});
+  }
+  Compacted result{empty_planes(planes, kept + std::ssize(heads) * job.slack),
+                   scope.empty({std::ssize(heads)}, at::kLong), scope.empty({1}, at::kLong)};
+  const std::vector<launcher::Plane> moves = describe(planes, result.planes);
+  job.heads = table;
+  job.planes = moves;
+  job.counts = result.counts.data_ptr<int64_t>();
+  job.nan_found = result.nan_found.data_ptr<int64_t>();
+  const at::Tensor workspace = scope.empty({launcher::select_workspace_bytes(table)}, at::kByte);
+  launcher::select_and_compact(job, bytes(workspace), scope.stream);
+  return result;
+}
+
+Compacted run_top(const TopK& top, Planes planes, int64_t slack, bool* mask) {
+  return run_select(Scope(top.scores),
+                    {.scores = top.scores.const_data_ptr<float>(),
+                     .shared = top.shared,
+                     .positions = top.shared > 0 ? top.positions.const_data_ptr<int32_t>() : nullptr,
+                     .mask = mask,
+                     .slack = slack},
+                    top.heads, top.quotas, planes, total_kept(top));
+}
+
+Selected select_mask(const TopK& top) {
+  const at::Tensor keep = at::empty_like(top.scores, at::kBool);
+  const Compacted result = run_top(top, {}, 0, keep.data_ptr<bool>());
+  return {keep, result.counts, result.nan_found};
+}
+
+Compacted compact_by_top(Planes planes, const TopK& top, int64_t slack) { return run_top(top, planes, slack, nullptr); }
+
+Compacted compact_by_mask(Planes planes, Heads heads, const at::Tensor& keep, int64_t slack) {
+  Compacted result = run_select(Scope(keep), {.given_mask = keep.const_data_ptr<bool>(), .slack = slack}, heads, {},
+                                planes, keep.sum().item<int64_t>());
+  result.nan_found.reset();
+  return result;
+}
+
+MaskedKeys list_masked(const at::Tensor& scores, float threshold) {
+  const Scope scope(scores);
+  const at::Tensor dense = scores.contiguous();
+  MaskedKeys masked{scope.empty(scores.sizes(), at::kInt), scope.empty({scores.size(0)}, at::kLong),
+                    scope.empty({1}, at::kLong).zero_()};
+  launcher::masked_key_indices(dense.const_data_ptr<float>(), dense.size(0), dense.size(1), threshold,
+                               masked.indices.data_ptr<int32_t>(), masked.counts.data_ptr<int64_t>(),
+                               masked.nan_found.data_ptr<int64_t>(), scope.stream);
+  return masked;
+}
+
+void evict_in_place(Planes planes, Heads heads, int64_t tail, const MaskedKeys& masked) {
+  const Scope scope(masked.indices);
+  std::vector<launcher::Rows> tails;
+  for (const Segment& head : heads) tails.push_back({head.end() - tail, tail});
+  launcher::evict_tail(describe(planes, planes), tails, masked.indices.const_data_ptr<int32_t>(),
+                       masked.indices.size(1), masked.counts.const_data_ptr<int64_t>(), scope.stream);
+}
+
+at::Tensor rank_last(const at::Tensor& scores, Heads heads) {
+  const Scope scope(scores);
+  std::vector<launcher::Rows> rows;
+  for (const Segment& head : heads) rows.push_back({head.offset, head.length});
+  at::Tensor ranks = scope.empty({std::ssize(heads)}, at::kFloat);
+  launcher::rank_of_last(scores.const_data_ptr<float>(), rows, ranks.data_ptr<float>(), scope.stream);
+  return ranks;
+}
+
+void append_rows(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& values, int64_t first_position) {
+  const Scope scope(keys);
+  std::vector<launcher::CacheHead> heads;
+  for (const Segment& head : cache.heads) heads.push_back(from_row(cache, head.end(), 0));
+  launcher::append(heads, cache.format, vectors(keys), vectors(values), keys.size(0), first_position, scope.stream);
+}
+
+at::Tensor attend(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
+                  const AttentionOptions& options) {
+  const Scope scope(queries);
+  std::vector<launcher::CacheHead> heads;
+  for (const AttentionSequence& sequence : sequences) {
+    for (const Segment& head : sequence.cache.heads)
+      heads.push_back(from_row(sequence.cache, head.offset, head.length));
+  }
+  at::Tensor output = scope.empty(queries.sizes(), queries.scalar_type());
+  const int64_t each = std::ssize(sequences[0].cache.heads);
+  const launcher::AttentionJob job{heads,
+                                   each,
+                                   queries.size(1) / each,
+                                   sequences[0].cache.format,
+                                   vectors(queries),
+                                   vectors(output),
+                                   static_cast<float>(options.scale),
+                                   options.sliding_window};
+  const at::Tensor workspace = scope.empty({launcher::attention_workspace_bytes(job)}, at::kByte);
+  launcher::decode_attention(job, bytes(workspace), scope.stream);
+  return output;
+}
+
+int64_t free_bytes_on(c10::Device device) {
+  const c10::DeviceGuard guard(device);
+  return launcher::free_bytes();
+}
+
+}  // namespace
+
+const Backend* backend() {
+  static const Backend kernels{
+      {select_mask, compact_by_mask, compact_by_top, list_masked, evict_in_place, rank_last, append_rows, attend},
+      launcher::max_head_dim,
+      free_bytes_on};
+  return &kernels;
+}
+
+}  // namespace kvpress::ops::cuda

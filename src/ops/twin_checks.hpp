@@ -1,0 +1,20 @@
+#pragma once
+
+#include "ops/backend.hpp"
+
+namespace kvpress::ops {
+
+/// The public ops, with twins forbidden.
+DeviceOps tuned_ops();
+
+/// Compares kernels on `device` with their twins on the CPU, on hard inputs: ties, infinities, empty heads, k of 0 and
+/// of n, odd sizes, and NaN in the rows between heads. It throws an Error at the first difference.
+struct TwinCheck {
+  std::string_view name;
+  void (*run)(const DeviceOps& kernels, at::Device device, uint64_t seed);
+  bool cpu_only = false;  ///< A GPU leaves this work to ATen.
+};
+
+std::span<const TwinCheck> twin_checks();
+
+}  // namespace kvpress::ops

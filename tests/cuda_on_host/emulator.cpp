@@ -1,0 +1,166 @@
+#include "cuda_on_host/emulator.hpp"
+
+#include <sanitizer/common_interface_defs.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+namespace kvpress::emulator {
+namespace {
+
+constexpr unsigned warp_lanes = 32;
+constexpr size_t stack_bytes = 32 << 10;
+
+struct Fiber {
+  enum State { ready, at_shuffle, at_barrier, done };
+
+  ucontext_t context{};
+  std::vector<char> stack = std::vector<char>(stack_bytes);
+  State state = ready;
+  int barrier_line = 0;
+  uint64_t sent = 0;
+  uint64_t published = 0;  ///< What it sent to the last complete shuffle.
+};
+
+struct Machine {
+  std::vector<Fiber> fibers{1024};
+  const std::function<void()>* kernel = nullptr;
+  Index block;
+  unsigned current = 0;
+  ucontext_t scheduler{};
+  const void* scheduler_stack = nullptr;
+  size_t scheduler_stack_bytes = 0;
+  std::mt19937 random{1};
+};
+
+Machine& machine() {
+  static Machine instance;
+  return instance;
+}
+
+/// AddressSanitizer must be told of each change of stack. Its own swapcontext would also wipe what it knows of them.
+void switch_to(ucontext_t& from, const ucontext_t& to, const void* stack, size_t bytes) {
+  volatile bool resumed = false;
+  __sanitizer_start_switch_fiber(nullptr, stack, bytes);
+  getcontext(&from);
+  if (!resumed) {
+    resumed = true;
+    setcontext(&to);
+  }
+  __sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr);
+}
+
+void park(Fiber::State state) {
+  Machine& m = machine();
+  m.fibers[m.current].state = state;
+  switch_to(m.fibers[m.current].context, m.scheduler, m.scheduler_stack, m.scheduler_stack_bytes);
+}
+
+/// A fiber lives for good, and runs one thread of each block.
+void run_threads() {
+  Machine& m = machine();
+  __sanitizer_finish_switch_fiber(nullptr, &m.scheduler_stack, &m.scheduler_stack_bytes);
+  for (;;) {
+    (*m.kernel)();
+    park(Fiber::done);
+  }
+}
+
+void start(Fiber& fiber) {
+  // One that a failed launch left waiting starts afresh.
+  if (fiber.state != Fiber::done) {
+    getcontext(&fiber.context);
+    fiber.context.uc_stack = {fiber.stack.data(), 0, stack_bytes};
+    makecontext(&fiber.context, run_threads, 0);
+  }
+  fiber.state = Fiber::ready;
+}
+
+std::vector<unsigned> in_order(unsigned count) {
+  std::vector<unsigned> indices(count);
+  std::iota(indices.begin(), indices.end(), 0U);
+  if (settings().order == Order::reverse) std::ranges::reverse(indices);
+  if (settings().order == Order::shuffled) std::ranges::shuffle(indices, machine().random);
+  return indices;
+}
+
+void run_warp(unsigned first) {
+  Machine& m = machine();
+  const std::span warp = std::span(m.fibers).subspan(first, warp_lanes);
+  for (const std::vector<unsigned> lanes = in_order(warp_lanes);;) {
+    for (const unsigned lane : lanes) {
+      m.current = first + lane;
+      if (warp[lane].state == Fiber::ready)
+        switch_to(m.scheduler, warp[lane].context, warp[lane].stack.data(), stack_bytes);
+    }
+    const auto shuffling = std::ranges::count(warp, Fiber::at_shuffle, &Fiber::state);
+    if (shuffling == 0) return;
+    if (shuffling != warp_lanes) throw std::runtime_error("emulator: only a part of a warp reached a shuffle");
+    for (Fiber& fiber : warp) {
+      fiber.published = fiber.sent;
+      fiber.state = Fiber::ready;
+    }
+  }
+}
+
+void run_block(std::span<Fiber> fibers) {
+  std::ranges::for_each(fibers, start);
+  for (;;) {
+    for (const unsigned warp : in_order(fibers.size() / warp_lanes)) run_warp(warp * warp_lanes);
+    if (std::ranges::count(fibers, Fiber::done, &Fiber::state) == std::ssize(fibers)) return;
+    for (Fiber& fiber : fibers) {
+      if (fiber.state != Fiber::at_barrier || fiber.barrier_line != fibers[0].barrier_line) {
+        throw std::runtime_error("emulator: only a part of a block reached a barrier");
+      }
+      fiber.state = Fiber::ready;
+    }
+  }
+}
+
+}  // namespace
+
+Settings& settings() {
+  static Settings instance;
+  return instance;
+}
+
+void launch(Index grid, unsigned threads, const std::function<void()>& kernel) {
+  if (threads == 0 || threads > 1024 || threads % warp_lanes != 0 || grid.x > 0x7FFFFFFF || grid.y > 65535 ||
+      grid.z != 1) {
+    throw std::runtime_error("emulator: invalid launch geometry");
+  }
+  Machine& m = machine();
+  m.kernel = &kernel;
+  for (const unsigned block : in_order(grid.x * grid.y)) {
+    m.block = {block % grid.x, block / grid.x, 0};
+    run_block(std::span(m.fibers).first(threads));
+  }
+}
+
+Index thread_index() { return {machine().current, 0, 0}; }
+Index block_index() { return machine().block; }
+
+void barrier(const char* file, int line) {
+  if (machine().current == 0 || !settings().skipped_barrier.empty()) {
+    const std::string place = file + (":" + std::to_string(line));
+    if (place == settings().skipped_barrier) return;
+    settings().barriers_reached.insert(place);
+  }
+  machine().fibers[machine().current].barrier_line = line;
+  park(Fiber::at_barrier);
+}
+
+uint64_t shuffle(uint64_t value, int source) {
+  Machine& m = machine();
+  m.fibers[m.current].sent = value;
+  park(Fiber::at_shuffle);
+  if (source < 0 || source >= static_cast<int>(warp_lanes)) return value;
+  return m.fibers[m.current / warp_lanes * warp_lanes + source].published;
+}
+
+}  // namespace kvpress::emulator

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <set>
+#include <string>
+
+// Runs CUDA kernel source on the CPU: one block at a time, and one fiber for each of its threads. A warp runs all the
+// way to its next barrier before another starts, which is what exposes a missing one. It cannot see races between
+// blocks, or anything about the compiler and the hardware.
+namespace kvpress::emulator {
+
+struct Index {
+  unsigned x = 1;
+  unsigned y = 1;
+  unsigned z = 1;
+};
+
+/// Of blocks, of warps in a block, and of lanes in a warp.
+enum class Order { forward, reverse, shuffled };
+
+struct Settings {
+  Order order = Order::forward;
+  std::string skipped_barrier;  ///< "file:line", to show that the tests notice.
+  std::set<std::string> barriers_reached;
+};
+
+Settings& settings();
+
+/// Throws for a geometry that CUDA would refuse, and for threads that wait for each other in different places.
+void launch(Index grid, unsigned threads, const std::function<void()>& kernel);
+
+// For kernels.
+Index thread_index();
+Index block_index();
+void barrier(const char* file, int line);
+/// Waits for the whole warp, and returns the value of lane `source`, or its own if there is no such lane.
+uint64_t shuffle(uint64_t value, int source);
+
+}  // namespace kvpress::emulator

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <c10/util/Half.h>
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "cuda_on_host/emulator.hpp"
+
+// What cuda/platform.cuh and nvcc give the kernels, on top of the emulator.
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): these are CUDA's names.
+#define __global__
+#define __device__
+#define __host__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static
+#define __syncthreads() ::kvpress::emulator::barrier(__FILE__, __LINE__)
+#define threadIdx ::kvpress::emulator::thread_index()
+#define blockIdx ::kvpress::emulator::block_index()
+
+namespace kvpress::cuda {
+
+using dim3 = emulator::Index;
+using std::isnan;
+
+template <class T>
+T shuffle(T value, int source) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  bits = emulator::shuffle(bits, source);
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+template <class T>
+T __shfl_up_sync(unsigned /*all_lanes*/, T value, unsigned distance) {
+  return shuffle(value, static_cast<int>(threadIdx.x % 32 - distance));
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned /*all_lanes*/, T value, int distance) {
+  return shuffle(value, static_cast<int>(threadIdx.x % 32) ^ distance);
+}
+
+inline void atomicAdd(unsigned* sum, unsigned value) { *sum += value; }
+inline int __popc(unsigned bits) { return std::popcount(bits); }
+inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+
+inline float half_to_float(uint16_t bits) { return c10::Half(bits, c10::Half::from_bits()); }
+inline uint16_t float_to_half(float value) { return c10::Half(value).x; }
+
+/// Few, so that small inputs also get shares above the least size.
+inline int multiprocessors() { return 1; }
+inline int64_t free_device_bytes() { return 0; }
+
+template <class... Parameters, class... Arguments>
+void launch(const char* /*name*/, void (*kernel)(Parameters...), dim3 grid, unsigned threads, void* /*stream*/,
+            const Arguments&... arguments) {
+  static_assert((sizeof(Parameters) + ...) <= 4096, "CUDA's limit on a kernel's arguments");
+  emulator::launch(grid, threads, [&] { kernel(arguments...); });
+}
+
+}  // namespace kvpress::cuda
