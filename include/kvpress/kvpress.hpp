@@ -5,6 +5,7 @@
 #include <kvpress/model/devices.hpp>
 #include <kvpress/pipeline/conversation.hpp>
 #include <kvpress/pipeline/pipeline.hpp>
+#include <kvpress/pipeline/teacher_student.hpp>
 #include <kvpress/press/scorer_press.hpp>
 #include <kvpress/presses/builtin.hpp>
 #include <kvpress/session/step.hpp>

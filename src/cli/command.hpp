@@ -22,5 +22,12 @@ void add_generate(CLI::App& program);
 void add_demo(CLI::App& program);
 void add_presses(CLI::App& program);
 void add_bench(CLI::App& program);
+void add_eval(CLI::App& program);
+void add_inspect(CLI::App& program);
+void add_profile(CLI::App& program);
+void add_teacher(CLI::App& program);
+void add_student(CLI::App& program);
+void add_score(CLI::App& program);
+void add_doctor(CLI::App& program);
 
 }  // namespace kvpress::cli

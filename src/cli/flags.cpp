@@ -79,9 +79,7 @@ ModelOptions ModelFlags::apply() const {
   at::set_num_threads(threads > 0 ? threads : std::max(by_default, 1));
 
   ModelOptions options{.devices = {parse_device(device_map.empty() ? device : device_map, local_rank)}};
-  // Ranks on one machine each take their own GPU, and not all of them.
-  if (device_map == "auto" && local_ranks == 1 && local_rank == 0 && cuda_devices().size() > 1)
-    options.devices = cuda_devices();
+  if (device_map == "auto" && may_spread && cuda_devices().size() > 1) options.devices = cuda_devices();
   if (dtype != "auto")
     options.dtype = dtype == "float32" ? at::kFloat : dtype == "bfloat16" ? at::kBFloat16 : at::kHalf;
   return options;

@@ -25,6 +25,7 @@ struct ModelFlags {
   int threads = 0;
   int64_t local_rank = 0;
   int64_t local_ranks = 1;
+  bool may_spread = true;  ///< False where ranks on one machine each take their own GPU.
 
   /// The model is required unless `name` already has a default.
   void add_to(CLI::App& app);

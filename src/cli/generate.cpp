@@ -45,7 +45,7 @@ class Generate {
     if (!save_file_.empty()) context.save(save_file_);
 
     OrderedJson result{{"press", context.session.press().spec()},
-                       {"context_tokens", context.session.tokens_seen()},
+                       {"context_tokens", context.tokens()},
                        {"cache", describe(context.session)},
                        {"answers", OrderedJson::array()},
                        {"timing",

@@ -19,16 +19,22 @@ class Sequence {
         model_(model),
         options_(request.options),
         on_token_(std::move(request.on_token)),
+        forced_(std::move(request.forced)),
         sampler_(request.options) {
     options_.validate();
+    for (const TokenId token : forced_) {
+      if (token < 0 || token >= model.vocab_size())
+        fail("the forced token {} is outside the model's vocabulary", token);
+    }
     finished = options_.max_new_tokens == 0;
     if (!finished) ask(request.question, request.closing_tokens);
   }
 
   /// `logits` is [vocab].
   void choose(const at::Tensor& logits) {
-    const TokenId token =
-        sampler_.choose({logits.const_data_ptr<float>(), static_cast<size_t>(logits.numel())}, result.tokens);
+    const std::span values(logits.const_data_ptr<float>(), logits.numel());
+    const size_t step = result.tokens.size();
+    const TokenId token = step < forced_.size() ? forced_[step] : sampler_.choose(values, result.tokens);
     const at::Tensor logprobs = logits.log_softmax(0);
     result.tokens.push_back(token);
     result.logprobs.push_back(logprobs.const_data_ptr<float>()[token]);
@@ -61,6 +67,7 @@ class Sequence {
   const Model& model_;
   GenerateOptions options_;
   std::function<void(TokenId, const at::Tensor&)> on_token_;
+  std::vector<TokenId> forced_;
   detail::Sampler sampler_;
 };
 

@@ -9,7 +9,7 @@
 #include "core/fail.hpp"
 #include "core/tensor_digest.hpp"
 #include "model/decoder.hpp"
-#include "ops/cuda/runtime.hpp"
+#include "ops/cuda/ops.hpp"
 
 namespace kvpress {
 namespace {
@@ -40,7 +40,9 @@ void assign_devices(detail::ModelConfig& config, std::span<const at::Device> wan
     std::vector<int64_t> free_bytes;
     for (const at::Device device : devices) {
       if (!device.is_cuda()) fail("a model can be spread only over GPUs, not over {}", device.str());
-      free_bytes.push_back(ops::cuda::free_bytes(device.index()));
+      // Without our kernels there is no way to ask, so the devices count as equal.
+      free_bytes.push_back(ops::cuda::backend() != nullptr ? ops::cuda::backend()->free_bytes(device)
+                                                           : int64_t{1} << 50);
     }
     const int64_t row_bytes = info.hidden_size * static_cast<int64_t>(c10::elementSize(info.dtype));
     const int64_t layer_rows = 2 * (info.query_heads + info.kv_heads) * info.head_dim + 3 * config.intermediate_size;
@@ -124,9 +126,13 @@ void Model::prefill(Session& session, std::span<const TokenId> tokens, const Pre
     });
     step.finish();
   }
-  session.finish_context(
-      tokens, [&](Step& step, const Pass& pass) { parts_->decoder.run(step, pass, {}); }, options.prompt);
+  finish_context(session, tokens, options.prompt);
   if (options.progress) options.progress(1);
+}
+
+void Model::finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt) const {
+  check(session, tokens);
+  session.finish_context(tokens, [&](Step& step, const Pass& pass) { parts_->decoder.run(step, pass, {}); }, prompt);
 }
 
 }  // namespace kvpress

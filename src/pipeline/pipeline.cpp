@@ -6,7 +6,8 @@
 namespace kvpress {
 
 void Context::save(const std::filesystem::path& file) const {
-  session.save(file, {{"enable_thinking", enable_thinking ? "true" : "false"}});
+  session.save(
+      file, {{"enable_thinking", enable_thinking ? "true" : "false"}, {"added_tokens", std::to_string(added_tokens)}});
 }
 
 Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& options) {
@@ -38,6 +39,7 @@ Context Pipeline::compress(std::string_view document, const AnyPress& press, con
   model_.prefill(context.session, tokens,
                  {options.prefill_chunk, prompt_info(options.enable_thinking), options.progress});
   context.prefill_seconds = watch.seconds() - context.session.compress_seconds();
+  context.added_tokens = context.session.tokens_seen() - std::ssize(tokens);
   return context;
 }
 
@@ -45,7 +47,8 @@ Context Pipeline::load_context(const std::filesystem::path& file,
                                const std::function<AnyPress(const std::string&)>& make_press) const {
   std::map<std::string, std::string> notes;
   Session session = Session::load(file, model_.info(), make_press, &notes);
-  return {std::move(session), notes["enable_thinking"] == "true"};
+  return {std::move(session), notes["enable_thinking"] == "true", 0,
+          std::strtoll(notes["added_tokens"].c_str(), nullptr, 10)};
 }
 
 GenerationRequest Pipeline::request(Context context, std::string_view question, const AnswerOptions& options) const {

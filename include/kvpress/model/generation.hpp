@@ -25,6 +25,8 @@ struct GenerationRequest {
   int64_t closing_tokens = 0;
   /// Gets each token as it is chosen, with the model's log-probabilities ([vocab]) at that point.
   std::function<void(TokenId, const at::Tensor& logprobs)> on_token;
+  /// Tokens to take in place of the first choices, to measure how likely the model finds them.
+  std::vector<TokenId> forced;
 };
 
 struct Generation {

@@ -49,6 +49,8 @@ class Model {
 
   /// Feeds and compresses a whole context.
   void prefill(Session& session, std::span<const TokenId> tokens, const PrefillOptions& options = {}) const;
+  /// The last part of prefill(), for a session from Session::fork_with().
+  void finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt = {}) const;
 
  private:
   struct Parts;

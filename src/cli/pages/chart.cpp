@@ -1,0 +1,119 @@
+#include "cli/pages/chart.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "cli/pages/html.hpp"
+
+namespace kvpress::cli {
+namespace {
+
+constexpr double left = 64;
+constexpr double right = 620;
+constexpr double top = 16;
+constexpr double bottom = 340;
+constexpr double legend_step = 20;
+
+/// Seven colours and four shapes give 28 series a look of their own, also for readers who confuse some colours.
+constexpr std::array colours{"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444"};
+constexpr std::array shapes{"m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0", "m-3.5-3.5h7v7h-7z", "m0-5l4.5 8h-9z",
+                            "m0-5l5 5l-5 5l-5-5z"};
+
+struct Axis {
+  double step;
+  int ticks;
+
+  explicit Axis(double highest) {
+    highest = highest > 1e-12 && std::isfinite(highest) ? highest : 1;
+    const double power = std::pow(10, std::floor(std::log10(highest / 5)));
+    step = power * (highest <= 6 * power ? 1 : highest <= 12 * power ? 2 : highest <= 30 * power ? 5 : 10);
+    ticks = static_cast<int>(std::ceil(highest / step - 1e-9));
+  }
+  double share(double value) const { return value / (step * ticks); }
+};
+
+std::string marker(size_t series, double x, double y, const std::string& tooltip) {
+  return fmt::format(R"(<path d="M{:.1f} {:.1f}{}" fill="{}"><title>{}</title></path>)", x, y,
+                     shapes[series % shapes.size()], colours[series % colours.size()], escape(tooltip));
+}
+
+std::string label(double x, double y, std::string_view anchor, std::string_view text) {
+  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor, escape(text));
+}
+
+std::string level(double y, std::string_view look) {
+  return fmt::format(R"(<path d="M{} {:.1f}H{}" {}/>)", left, y, right, look);
+}
+
+std::string ring(double x, double y) {
+  return fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="9" fill="none" stroke="#111"/>)", x, y);
+}
+
+}  // namespace
+
+std::string Chart::svg(bool standalone) const {
+  double highest_x = 0;
+  double highest_y = uncompressed.value_or(0);
+  bool any_marked = false;
+  for (const Series& line : series) {
+    for (const Point& point : line.points) {
+      highest_x = std::max(highest_x, point.x);
+      highest_y = std::max(highest_y, point.y);
+      any_marked = any_marked || point.marked;
+    }
+  }
+  const Axis across(highest_x);
+  const Axis up(highest_y);
+  const auto x_of = [&](double x) { return left + across.share(x) * (right - left); };
+  const auto y_of = [&](double y) { return bottom - up.share(y) * (bottom - top); };
+
+  std::string body;
+  for (int i = 0; i <= up.ticks; ++i) {
+    body += level(y_of(i * up.step), R"(stroke="#e3e6eb")") +
+            label(left - 10, y_of(i * up.step) + 4, "end", fmt::format("{:g}", i * up.step));
+  }
+  for (int i = 0; i <= across.ticks; ++i)
+    body += label(x_of(i * across.step), bottom + 22, "middle", fmt::format("{:g}", i * across.step));
+  body += label((left + right) / 2, bottom + 44, "middle", x_label);
+  body += "<g transform=\"rotate(-90)\">" + label(-(top + bottom) / 2, 14, "middle", y_label) + "</g>\n";
+
+  double legend = top - legend_step + 6;
+  const auto legend_entry = [&](const std::string& name) {
+    return label(right + 42, (legend += legend_step) + 4, "start", name);
+  };
+  for (size_t s = 0; s < series.size(); ++s) {
+    std::vector<Point> points = series[s].points;
+    std::ranges::sort(points, {}, &Point::x);
+    std::string path;
+    std::string markers;
+    for (const Point& point : points) {
+      path += fmt::format("{:.1f},{:.1f} ", x_of(point.x), y_of(point.y));
+      markers += (point.marked ? ring(x_of(point.x), y_of(point.y)) : "") +
+                 marker(s, x_of(point.x), y_of(point.y), point.tooltip);
+    }
+    body += fmt::format(R"(<polyline points="{}" fill="none" stroke="{}" stroke-width="1.5"/>{})", path,
+                        colours[s % colours.size()], markers);
+    body += legend_entry(series[s].name.size() > 38 ? series[s].name.substr(0, 35) + "..." : series[s].name);
+    body += marker(s, right + 28, legend, series[s].name) + "\n";
+  }
+  if (uncompressed) {
+    constexpr std::string_view dashed = R"(stroke="#777" stroke-dasharray="5 4")";
+    body += level(y_of(*uncompressed), dashed) + legend_entry("uncompressed");
+    body += fmt::format(R"(<path d="M{} {}h16" {}/>)", right + 20, legend, dashed);
+  }
+  if (any_marked) {
+    body += legend_entry("best trade-off");
+    body += ring(right + 28, legend);
+  }
+  return fmt::format(
+      R"(<svg{0} viewBox="0 0 920 {1}" width="920" height="{1}" role="img" aria-label="{2} against {3}" )"
+      R"(font-family="system-ui, sans-serif" font-size="13" fill="#1c2330"><rect width="920" height="{1}" fill="#fff"/>{4}</svg>)"
+      "\n",
+      standalone ? R"( xmlns="http://www.w3.org/2000/svg")" : "", std::max(bottom + 54, legend + 16), escape(y_label),
+      escape(x_label), body);
+}
+
+}  // namespace kvpress::cli

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace kvpress::cli {
+
+/// A line chart. All its strings are text, and both axes start at 0.
+struct Chart {
+  struct Point {
+    double x;
+    double y;
+    bool marked = false;
+    std::string tooltip;
+  };
+  struct Series {
+    std::string name;
+    std::vector<Point> points;
+  };
+
+  std::string x_label;
+  std::string y_label;
+  std::vector<Series> series;
+  std::optional<double> uncompressed;  ///< Drawn as a dashed level.
+
+  /// A `standalone` one can be a file of its own.
+  std::string svg(bool standalone = false) const;
+};
+
+}  // namespace kvpress::cli
