@@ -1,4 +1,7 @@
+# A CUDA LibTorch adds its own architectures and options to these flags. Our kernels see no torch header.
+set(own_cuda_flags "${CMAKE_CUDA_FLAGS}")
 find_package(Torch 2.10 REQUIRED)
+set(CMAKE_CUDA_FLAGS "${own_cuda_flags}")
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(fmt 10 REQUIRED)
 find_package(ZLIB REQUIRED)

@@ -12,7 +12,7 @@ kvpress_sources(support_sources support)
 add_library(kvpress_test_support OBJECT ${support_sources})
 kvpress_configure_test(kvpress_test_support)
 target_precompile_headers(kvpress_test_support PRIVATE
-  <ATen/ATen.h> <catch2/catch_all.hpp> <fmt/format.h> <nlohmann/json.hpp> <filesystem> <fstream> <random>)
+  <ATen/ATen.h> <catch2/catch_all.hpp> <fmt/ranges.h> <nlohmann/json.hpp> <filesystem> <fstream> <random>)
 set_source_files_properties(support/files.cpp PROPERTIES COMPILE_DEFINITIONS
   "KVPRESS_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";KVPRESS_BINARY_DIR=\"${PROJECT_BINARY_DIR}\"")
 
@@ -29,3 +29,20 @@ foreach(area core text ops cache press session model pipeline cli)
   set_target_properties(${area}_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   add_test(NAME ${area} COMMAND ${area}_tests)
 endforeach()
+
+# These drive the library's own comparison of kernels and twins over all instruction sets.
+target_include_directories(ops_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(ops_tests PRIVATE hwy::hwy)
+add_dependencies(cli_tests kvpress_cli)
+
+foreach(way installed fetched)
+  add_test(NAME package_${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${way} ${PROJECT_BINARY_DIR}
+    "${CMAKE_PREFIX_PATH}" ${CMAKE_COMMAND} -G ${CMAKE_GENERATOR} -DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}
+    -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER})
+  set_tests_properties(package_${way} PROPERTIES LABELS package)
+endforeach()
+set_tests_properties(package_fetched PROPERTIES PROCESSORS 2 TIMEOUT 3000)
+
+if(KVPRESS_EMULATOR_TESTS)
+  add_subdirectory(cuda_on_host)
+endif()

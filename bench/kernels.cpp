@@ -1,0 +1,127 @@
+// Each kernel beside its peers, in the same run: a counter such as `vs_twin` is the peer's time over the kernel's.
+// On a GPU, the cases also run at the sizes that the H100 targets name.
+#include <ATen/ATen.h>
+#include <benchmark/benchmark.h>
+
+#include <chrono>
+#include <kvpress/model/devices.hpp>
+#include <kvpress/ops/attention.hpp>
+#include <kvpress/ops/kernels.hpp>
+#include <kvpress/ops/linear.hpp>
+#include <kvpress/ops/rows.hpp>
+#include <kvpress/ops/select.hpp>
+
+namespace {
+
+using namespace kvpress;
+using Work = std::function<void()>;
+
+/// Several calls in a row, so that a GPU's queue hides the launches as it does in real use.
+double seconds_of(const Work& work, at::Device device) {
+  const int calls = device.is_cuda() ? 10 : 1;
+  const auto wait = [&] { at::zeros({1}, device).item<float>(); };
+  wait();
+  const auto start = std::chrono::steady_clock::now();
+  for (int call = 0; call < calls; ++call) work();
+  if (device.is_cuda()) wait();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / calls;
+}
+
+void measure(benchmark::State& state, at::Device device, const Work& kernel, std::map<std::string, Work> peers) {
+  peers["vs_twin"] = [&] {
+    const ops::KernelScope twins(ops::Kernels::reference);
+    kernel();
+  };
+  kernel();
+  double best = INFINITY;
+  for ([[maybe_unused]] auto iteration : state) {
+    const double seconds = seconds_of(kernel, device);
+    state.SetIterationTime(seconds);
+    best = std::min(best, seconds);
+  }
+  for (const auto& [name, peer] : peers) {
+    state.counters[name] =
+        std::min({seconds_of(peer, device), seconds_of(peer, device), seconds_of(peer, device)}) / best;
+  }
+}
+
+/// A layer's cache with random entries.
+struct Cache {
+  std::vector<ops::Segment> heads;
+  ops::CachedHeads rows;
+
+  Cache(const std::vector<int64_t>& lengths, RowFormat format, at::Device device) {
+    for (const int64_t length : lengths) heads.push_back({heads.empty() ? 0 : heads.back().end(), length});
+    const auto plane = [&] { return ops::encode_rows(at::randn({heads.back().end(), format.dim}, device), format); };
+    std::vector<at::Tensor> positions;
+    positions.reserve(lengths.size());
+    for (const int64_t length : lengths)
+      positions.push_back(at::arange(length, at::TensorOptions(device).dtype(at::kInt)));
+    rows = {plane(), plane(), at::cat(positions), heads, format};
+  }
+
+  /// Reads and writes `share` of the keys and values.
+  Work copy(double share) const {
+    const at::Tensor source = at::cat({rows.keys, rows.values})
+                                  .narrow(0, 0, std::llround(2 * share * static_cast<double>(rows.keys.size(0))));
+    return [source, target = at::empty_like(source)] { target.copy_(source); };
+  }
+};
+
+/// Target on an H100: vs_copy of at least 1 / 1.5.
+void select_and_compact(benchmark::State& state, at::Device device) {
+  const int64_t length = state.range(0);
+  const Cache cache(std::vector(8, length), {RowType::bfloat16, 128}, device);
+  const at::Tensor scores = at::randn({8, length}, device);
+  const std::vector<ops::Quota> quotas(8, {.best = length / 2});
+  const std::array planes{cache.rows.keys, cache.rows.values, cache.rows.positions};
+  const auto topk_and_gather = [&] {
+    const at::Tensor indices = std::get<1>(scores.topk(length / 2)).unsqueeze(2).expand({-1, -1, 128});
+    for (const at::Tensor& plane : {cache.rows.keys, cache.rows.values})
+      plane.view({8, length, 128}).gather(1, indices);
+  };
+  measure(state, device, [&] { ops::select_and_compact(planes, {scores.flatten(), cache.heads, quotas}, 32); },
+          {{"vs_copy", cache.copy(0.5)}, {"vs_topk_gather", topk_and_gather}});
+}
+
+/// Over heads of unequal length. A copy of half the cache moves as many bytes as attention reads, so vs_copy is the
+/// share of the copy bandwidth. Target on an H100: at least 0.7 on 1 GiB.
+void attention(benchmark::State& state, at::Device device, RowType type) {
+  const int64_t mean = state.range(0);
+  const int64_t tokens = state.range(1);
+  const Cache cache({mean / 4, 7 * mean / 4, mean / 2, 3 * mean / 2, mean, mean, 3 * mean / 4, 5 * mean / 4},
+                    {type, 128}, device);
+  const at::Tensor queries = at::randn({tokens, 32, 128}, device).to(device.is_cpu() ? at::kFloat : at::kBFloat16);
+  const ops::AttentionSequence sequence{cache.rows, tokens};
+  measure(state, device, [&] { ops::attention(queries, {&sequence, 1}, {0.09}); }, {{"vs_copy", cache.copy(0.5)}});
+}
+
+void linear(benchmark::State& state, at::ScalarType type) {
+  const ops::Projection projection{at::randn({12'288, 2048}).to(type)};
+  const at::Tensor input = at::randn({state.range(0), 2048});
+  measure(state, at::kCPU, [&] { ops::linear(input, {&projection, 1}); },
+          {{"vs_aten_16_bit", [&, narrow = input.to(type)] { at::linear(narrow, projection.weight); }}});
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const auto add = [](const std::string& name, auto... arguments) {
+    return benchmark::RegisterBenchmark(name, arguments...)
+        ->UseManualTime()
+        ->Unit(benchmark::kMicrosecond)
+        ->Iterations(20);
+  };
+  const at::Device cpu = at::kCPU;
+  add("cpu/select_and_compact", select_and_compact, cpu)->Arg(4096)->Arg(32'768);
+  add("cpu/attention/bfloat16", attention, cpu, RowType::bfloat16)->Args({32'768, 1})->Args({2048, 512});
+  add("cpu/attention/int8", attention, cpu, RowType::int8)->Args({32'768, 1});
+  add("cpu/linear/bfloat16", linear, at::kBFloat16)->Arg(1)->Arg(8)->Arg(256);
+  add("cpu/linear/float16", linear, at::kHalf)->Arg(1)->Arg(8);
+  for (const at::Device gpu : cuda_devices()) {
+    add(gpu.str() + "/select_and_compact", select_and_compact, gpu)->Arg(131'072);
+    add(gpu.str() + "/attention/bfloat16", attention, gpu, RowType::bfloat16)->Args({4096, 1})->Args({262'144, 1});
+  }
+  benchmark::Initialize(&argc, argv);
+  benchmark::RunSpecifiedBenchmarks();
+}

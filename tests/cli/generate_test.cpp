@@ -1,0 +1,111 @@
+#include "support/models.hpp"
+#include "support/program.hpp"
+
+using namespace kvpress;
+using namespace kvpress::test;
+using namespace std::string_literals;
+using Words = std::vector<std::string>;
+
+namespace {
+
+const Words generate_command{"generate", "--model_name", tiny_model("qwen3"), "--max_new_tokens", "5",
+                             "--dtype",  "float32"};
+const std::string text = "The harbour log of the fourteenth of March lists many crates of beans and one of tea.";
+
+json generated(const Words& more, const std::string& input = text) {
+  return json::parse(output_of(generate_command + Words{"--json"} + more, input));
+}
+
+}  // namespace
+
+TEST_CASE("generate prints the library's results as documented JSON") {
+  const json result = generated({"--context", "-", "--question", "--a_b", "--question", "[x, y]", "--press", "adakv",
+                                 "--compression_ratio=0.5", "--show-kept"});
+  const Context context = tiny().compress(text, make_press("adakv", Budget::ratio(0.5)));
+  CHECK(result["press"] == context.session.press().spec());
+  CHECK(result["cache"]["kept"] == json(context.session.kept()));
+  CHECK(result["cache"]["bytes"] == context.session.stats().bytes);
+  CHECK(result["cache"]["uncompressed_bytes"] == result["context_tokens"].get<int>() * 3 * 2 * 64 * 2 * 4);
+  REQUIRE(result["answers"].size() == 2);
+  CHECK(result["answers"][0]["token_ids"] == json(tiny().answer(context, "--a_b", {{5}}).tokens));
+  CHECK(result["answers"][1]["text"] == tiny().answer(context, "[x, y]", {{5}}).text);
+  CHECK(result["answers"][1]["finish_reason"] == "length");
+  for (const char* const key : {"load_s", "prefill_s", "compress_s", "decode_s"}) CHECK(result["timing"][key] > 0);
+  CHECK(output_of(generate_command + Words{"--context", "-"}, text) ==
+        tiny().answer(tiny().compress(text), "", {{5}}).text + "\n");
+}
+
+TEST_CASE("a context in UTF-16 reads like a clean one") {
+  CHECK(generated({"--context", "-"}, "\xFF\xFEh\0i\0"s)["answers"] == generated({"--context", "-"}, "hi")["answers"]);
+}
+
+TEST_CASE("a saved cache answers in another process with the same logits") {
+  const TemporaryFolder folder;
+  const std::string file = folder / "new/cache.safetensors";
+  const json first = generated({"--context", "-", "--press", "adakv", "--budget", "9", "--cache-dtype", "int8",
+                                "--question", "Why?", "--save-cache", file});
+  const json second = generated({"--load-cache", file, "--question", "Why?"});
+  CHECK(second["answers"][0]["logprobs"] == first["answers"][0]["logprobs"]);
+  CHECK(second["timing"]["prefill_s"] == 0);
+  check_refused({"generate", "--model", tiny_model("llama"), "--load-cache", file}, "fingerprint");
+  check_refused(generate_command + Words{"--load-cache", file, "--press", "knorm"}, "was saved with");
+}
+
+TEST_CASE("bad usage gets one line and status 2") {
+  check_refused({}, "subcommand");
+  check_refused({"genrate"}, "did you mean 'generate'");
+  check_refused({"generate"}, "--model");
+  check_refused({"generate", "--model", "nobody/nothing"}, "hf download nobody/nothing");
+  for (const auto& [more, cause] : std::vector<std::pair<Words, std::string>>{
+           {{"--pres", "knorm"}, "did you mean '--press'"},
+           {{"--press", "snapk"}, "did you mean 'snapkv'"},
+           {{"--press", "knorm", "--compression-ratio", "1"}, "[0, 1)"},
+           {{"--press", "knorm", "--budget", "0"}, "--budget"},
+           {{"--budget", "3", "--compression-ratio", "0.5"}, "excludes"},
+           {{"--context", "/no/such/file"}, "/no/such/file"},
+           {{"--temperature", "-1"}, "temperature"},
+           {{"--device", "cuda:99"}, "CUDA"},
+           {{"--plugin", tiny_model("qwen3") / "config.json"}, "not a kvpress plugin"}}) {
+    check_refused(generate_command + more, cause);
+  }
+  check_refused(generate_command + Words{"--context", "-"}, "maximum length is 4096", std::string(20'000, '7'));
+}
+
+TEST_CASE("a missing model is fetched with the hf client") {
+  const TemporaryFolder home;
+  write_bytes(home / "hf",
+              fmt::format("#!/bin/sh\n[ \"$1 $2\" = 'download owner/tiny' ] || {{ echo 'Error: not found'; exit 1; }}\n"
+                          "cd \"$HF_HOME\" && mkdir -p hub/models--owner--tiny && cd hub/models--owner--tiny\n"
+                          "mkdir refs snapshots && printf abc > refs/main && cp -r '{}' snapshots/abc\n",
+                          tiny_model("qwen3").string()));
+  permissions(home / "hf", std::filesystem::perms::owner_all);
+  const std::string mocked =
+      fmt::format("unset HF_HUB_OFFLINE HF_HUB_CACHE; export HF_HOME='{0}' PATH='{0}':$PATH", home.path().string());
+  CHECK(run_program({"generate", "--model", "owner/tiny", "--max-new-tokens", "1"}, "", mocked).status == 0);
+  const Outcome unknown = run_program({"generate", "--model", "owner/other"}, "", mocked);
+  CHECK((unknown.status == 2 && unknown.err.ends_with("Error: not found\n")));
+}
+
+TEST_CASE("bench gives a line for each press and ratio") {
+  const TemporaryFolder folder;
+  write_bytes(folder / "lines",
+              output_of({"bench", "--model", tiny_model("llama"), "--context-tokens", "900", "--new-tokens", "3",
+                         "--batch-size", "2", "--press", "none", "--press", "adakv(snapkv)", "--compression-ratio",
+                         "0.5", "0.75", "--repeats", "1", "--json"}));
+  const std::vector<json> lines = read_json_lines(folder / "lines");
+  REQUIRE(lines.size() == 4);
+  CHECK((lines[3]["press"] == "adakv(snapkv)" && lines[3]["compression_ratio"] == 0.75));
+  CHECK(lines[3]["cache_bytes"].get<double>() < 0.3 * lines[0]["cache_bytes"].get<double>());
+  for (const char* const key : {"prefill_tok_s", "compress_s", "decode_tok_s"}) CHECK(lines[3][key] > 0);
+}
+
+TEST_CASE("presses lists parameters, and doctor passes") {
+  CHECK_THAT(output_of({"presses"}), Catch::Matchers::ContainsSubstring("alpha_safeguard=0.2"));
+  CHECK_THAT(output_of({"doctor"}), Catch::Matchers::ContainsSubstring("decode attention"));
+}
+
+TEST_CASE("the demo's uncompressed model finds every fact") {
+  const std::string table = output_of({"demo", "--model", real_model_folder()});
+  for (const char* const fact : {"Biscuit", "Thursday", "yellow"})
+    CHECK_THAT(table, Catch::Matchers::ContainsSubstring(fact));
+}

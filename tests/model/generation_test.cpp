@@ -1,0 +1,60 @@
+#include "support/models.hpp"
+
+using namespace kvpress;
+using namespace kvpress::test;
+
+TEST_CASE("each sequence of a batch gives what it gives alone") {
+  const Model& model = tiny().model();
+  const std::vector<std::tuple<int64_t, int64_t, std::string>> rows{
+      {7, 20, "chunkkv"},  {70, 3, "dms"},   {300, 25, "prefill_decoding"},
+      {0, 9, "filtering"}, {41, 0, "knorm"}, {90, 12, "cam"}};
+  const auto request = [&](size_t i) {
+    const auto& [context, new_tokens, name] = rows[i];
+    return GenerationRequest{prefilled(model, active_press(sample_specs().at(name)), context),
+                             random_tokens(1 + static_cast<int64_t>(i % 2), i),
+                             {.max_new_tokens = new_tokens, .temperature = 0.8, .seed = i, .ignore_stop_tokens = true}};
+  };
+  size_t next = 0;
+  size_t finished = 0;
+  generate_batch(
+      model, 3, [&] { return next < rows.size() ? std::optional(request(next++)) : std::nullopt; },
+      [&](int64_t i, const Generation& batched) {
+        const Generation alone = generate(model, request(i));
+        CHECK(std::ssize(batched.tokens) == std::get<1>(rows[i]));
+        CHECK(batched.tokens == alone.tokens);
+        CHECK(batched.session.kept() == alone.session.kept());
+        ++finished;
+      });
+  CHECK(finished == rows.size());
+}
+
+TEST_CASE("generation stops at a stop token, even the first, and at the model's length") {
+  const TokenId first = continued(tiny().model(), prefilled(tiny().model(), {}, 20), 1).tokens[0];
+  const TemporaryFolder folder;
+  copy_model("qwen3", folder.path(), {{"max_position_embeddings", 28}});
+  write_bytes(folder / "generation_config.json", json{{"eos_token_id", {2, first}}}.dump());
+  const Model model = Model::load(folder.path(), {at::kFloat, {device()}});
+  const Generation stopped = generate(model, {prefilled(model, {}, 20), random_tokens(5, 1)});
+  CHECK((stopped.stopped && stopped.tokens == std::vector{first}));
+  const Generation cut = continued(model, prefilled(model, {}, 20), 100);
+  CHECK((!cut.stopped && cut.tokens.size() == 4));
+}
+
+TEST_CASE("sampling follows the truncated, tempered distribution") {
+  const Model& model = tiny().model();
+  const Session context = prefilled(model, {}, 5);
+  Session probe = context.fork();
+  const auto [logits, tokens] = model.forward(probe, random_tokens(1), Phase::question)[0].topk(6);
+  at::Tensor expected = (logits / 1.5).softmax(0);
+  expected *= expected.cumsum(0) - expected < 0.8;
+  expected /= expected.sum();
+
+  constexpr uint64_t draws = 1500;
+  const at::Tensor counts = at::zeros({model.vocab_size()});
+  for (uint64_t seed = 0; seed < draws; ++seed) {
+    const GenerateOptions options{.max_new_tokens = 1, .temperature = 1.5, .top_p = 0.8, .top_k = 6, .seed = seed};
+    counts[generate(model, {context.fork(), random_tokens(1), options}).tokens[0]] += 1;
+  }
+  CHECK(counts.take(tokens).masked_select(expected > 0).sum().item<double>() == draws);
+  CHECK(max_difference(counts.take(tokens) / static_cast<double>(draws), expected) < 4 * std::sqrt(0.25 / draws));
+}

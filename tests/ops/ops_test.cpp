@@ -1,0 +1,89 @@
+#include <ATen/Parallel.h>
+#include <hwy/targets.h>
+
+#include <kvpress/ops/kernels.hpp>
+#include <kvpress/ops/rows.hpp>
+
+#include "ops/twin_checks.hpp"
+#include "support/models.hpp"
+
+using namespace kvpress;
+using namespace kvpress::ops;
+using kvpress::test::max_difference;
+
+TEST_CASE("kernels equal their twins on every instruction set and thread count") {
+  const int threads = at::get_num_threads();
+  uint64_t seed = 0;
+  for (int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
+    hwy::SetSupportedTargetsForTest(targets);
+    for (const int count : {1, 2, 5}) {
+      at::set_num_threads(count);
+      for (const TwinCheck& check : twin_checks()) {
+        CAPTURE(cpu_target(), count, check.name, ++seed);
+        CHECK_NOTHROW(check.run(tuned_ops(), check.cpu_only ? at::kCPU : test::device(), seed));
+      }
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+  at::set_num_threads(threads);
+}
+
+TEST_CASE("of equal scores the later entry stays, and pins need no score") {
+  const KernelScope scope(GENERATE(Kernels::tuned, Kernels::reference));
+  const std::array<Segment, 2> heads{{{0, 5}, {6, 3}}};
+  const std::array<Quota, 2> quotas{{{.first = 1, .best = 1}, {.last = 1}}};
+  const TopK top{at::tensor({-9.0F, 1.0F, 1.0F, 1.0F, -0.0F, 1.0F, 1.0F, -9.0F}), heads, quotas, 1,
+                 at::tensor({0, 1, 2, 3, 4, -1, 1, 2, 9})};
+  // Entries 2 and 6 tie in score and position, so the later head wins.
+  CHECK(ops::select(top).keep.equal(at::tensor({1, 0, 0, 1, 0, 0, 1, 1}).to(at::kBool)));
+}
+
+TEST_CASE("the products read a batch exactly as they read one row") {
+  const Projection projection{at::randn({70, 100}).to(at::kBFloat16)};
+  const at::Tensor input = at::randn({11, 100});
+  const at::Tensor together = linear(input, {&projection, 1});
+  for (int64_t row = 0; row < 11; ++row)
+    CHECK(together[row].equal(linear(input.narrow(0, row, 1), {&projection, 1})[0]));
+  CHECK(max_difference(together, at::mm(input.to(at::kDouble), projection.weight.to(at::kDouble).t())) < 1e-4);
+}
+
+TEST_CASE("quantized rows are small, close, and the same from the kernel and the twin") {
+  CHECK(RowFormat{RowType::int8, 128}.bytes() <= 0.56 * 256);
+  CHECK(RowFormat{RowType::int4, 128}.bytes() <= 0.33 * 256);
+  const RowFormat format{GENERATE(RowType::int8, RowType::int4), GENERATE(7, 48, 128)};
+  const at::Tensor vectors = at::randn({20, 1, format.dim}, at::kFloat);
+  vectors[0] = 0;
+  vectors[1] = 3;
+  const Segment empty;
+  const CachedHeads cache{empty_rows(20, format, at::kCPU),
+                          empty_rows(20, format, at::kCPU),
+                          at::empty({20}, at::kInt),
+                          {&empty, 1},
+                          format};
+  append(cache, vectors, vectors, 0);
+  CHECK(cache.keys.equal(encode_rows(vectors.squeeze(1), format)));
+  const auto range = (vectors.max() - vectors.min()).item<double>();
+  CHECK(max_difference(decode_rows(cache.keys, format), vectors.squeeze(1)) <
+        range / (format.type == RowType::int8 ? 250 : 26));
+
+  vectors[2][0][3] = NAN;
+  append(cache, vectors, vectors, 0);
+  CHECK(decode_rows(cache.keys, format)[2].isnan().any().item<bool>());
+}
+
+TEST_CASE("fronts refuse what would take a kernel out of bounds") {
+  const std::array<Segment, 1> heads{{{2, 4}}};
+  const std::array<Quota, 1> too_many{{{.first = 2, .best = 3}}};
+  const at::Tensor short_plane = at::zeros({5, 8});
+  CHECK_REFUSED(ops::select({at::zeros({4}), heads, too_many}), "cannot keep");
+  CHECK_REFUSED(ops::select({at::zeros({3}), heads, too_many}), "a float32 score for each entry");
+  CHECK_REFUSED(compact({&short_plane, 1}, heads, at::ones({4}, at::kBool), 0), "does not fit");
+  const CachedHeads cache{at::zeros({6, 8}), at::zeros({6, 8}), at::zeros({6}, at::kInt), heads, {RowType::float32, 8}};
+  CHECK_REFUSED(append(cache, at::zeros({1, 1, 8}), at::zeros({1, 1, 8}), 0), "does not fit");
+  const AttentionSequence five{cache, 5};
+  CHECK_REFUSED(attention(at::zeros({5, 2, 8}), {&five, 1}, {}), "must end with");
+  const MaskedKeys beyond{at::full({1, 1}, 9, at::kInt), at::ones({1}, at::kLong)};
+  CHECK_REFUSED(evict_tail({&cache.keys, 1}, heads, 2, beyond), "within the tail");
+  const Projection narrow{at::zeros({4, 7})};
+  CHECK_REFUSED(linear(short_plane, {&narrow, 1}), "[4, 7]");
+}

@@ -1,0 +1,14 @@
+# A user's project, which gets kvpress from an installed package, or from git if KVPRESS_GIT is set.
+cmake_minimum_required(VERSION 3.25)
+project(consumer LANGUAGES CXX)
+
+if(KVPRESS_GIT)
+  include(FetchContent)
+  FetchContent_Declare(kvpress GIT_REPOSITORY ${KVPRESS_GIT} GIT_TAG snapshot)
+  FetchContent_MakeAvailable(kvpress)
+else()
+  find_package(kvpress 0.1 REQUIRED)
+endif()
+
+add_executable(quickstart ../../examples/quickstart.cpp)
+target_link_libraries(quickstart PRIVATE kvpress::kvpress)

@@ -1,0 +1,173 @@
+#include "support/models.hpp"
+
+using namespace kvpress;
+using namespace kvpress::test;
+
+namespace {
+
+std::vector<Row> problems_in(const std::string& name, const std::string& bytes, const std::string& mode = "") {
+  const TemporaryFolder folder;
+  write_bytes(folder / name, bytes);
+  return read_problems(folder / name, mode);
+}
+
+Row trace_in(const json& fields) {
+  const TemporaryFolder folder;
+  write_bytes(folder / "t.jsonl", fields.dump());
+  return read_traces(std::array{folder / "t.jsonl"}).at(0);
+}
+
+Row student_row(const Row& trace, const std::string& method, int64_t mem_len, bool compress_prompt = false) {
+  Row result;
+  run_student(tiny(), {&trace, 1},
+              {Method::make(builtin_presses(), method, mem_len), compress_prompt, {.max_new_tokens = 12}},
+              [&](const Row& row, std::span<const std::string> warnings) {
+                CHECK(warnings.empty());
+                result = row;
+              });
+  return result;
+}
+
+const std::vector<std::string> eight{"snapkv", "streamingllm", "tova",  "knorm",
+                                     "lagkv",  "chunkkv",      "adakv", "pyramidkv"};
+
+Row long_trace() {
+  return {.prompt = "What is 2 + 2?",
+          .think = read_text_file(source_dir() / "examples/data/handbook.txt").substr(0, 1500)};
+}
+
+}  // namespace
+
+TEST_CASE("every spelling of a problem set reads alike") {
+  const std::vector<Row> clean = problems_in("a.jsonl", R"({"problem": "One, \"two\"\nthree", "answer": "4"})"
+                                                        "\n"
+                                                        R"({"problem": "é", "answer": "5"})");
+  for (const auto& [name, bytes] : std::vector<std::pair<std::string, std::string>>{
+           {"a.jsonl",
+            "\xEF\xBB\xBF\r\n"
+            R"({"question": "One, \"two\"\nthree", "gt": "4", "x": NaN})"
+            "\r\n \r\n"
+            R"({"Question": "\u00e9", "answer": "5"})"
+            "\r\n"},
+           {"a.json", R"([ {"problem": "One, \"two\"\nthree",)"
+                      "\n"
+                      R"( "answer": "4"}, {"problem": "é", "answer": "5"} ])"},
+           {"a.csv", "problem,answer\r\n\"One, \"\"two\"\"\r\nthree\",4\r\n\r\né,5\r\n,\r\n"},
+           {"a.csv", "sep=;\n\"Problem\"; answer ;\n\"One, \"\"two\"\"\nthree\"; 4;\né;5"},
+           {"a.tsv", "answer\tquestion\r4\t\"One, \"\"two\"\"\rthree\"\r5\té\r"}}) {
+    CAPTURE(bytes);
+    const std::vector<Row> rows = problems_in(name, bytes);
+    REQUIRE(rows.size() == 2);
+    for (size_t i = 0; i < 2; ++i)
+      CHECK((rows[i].prompt == clean[i].prompt && rows[i].answer == clean[i].answer && rows[i].mode == "math"));
+  }
+}
+
+TEST_CASE("errors in a problem set name the file, the line and the field") {
+  const std::string good = R"({"problem": "x"})"
+                           "\n";
+  CHECK_REFUSED(problems_in("a.jsonl", good + "\n" + R"({"answer": 1})"), "a.jsonl, line 3: the field problem");
+  CHECK_REFUSED(problems_in("a.jsonl", good + R"({"problem": ["x"]})"), "line 2: problem must be a string");
+  CHECK_REFUSED(problems_in("a.jsonl", good + R"({"problem": "cut)"), "line 2: invalid JSON");
+  CHECK_REFUSED(problems_in("a.jsonl", R"({"problem": )" + std::string(100'000, '[')), "nested deeper");
+  CHECK_REFUSED(problems_in("a.json", "[" + good), "cut short");
+  CHECK_REFUSED(problems_in("a.csv", "problem,answer\n\"a\nb\",1\nc\n"), "line 4: the row has 1 cells");
+  CHECK_REFUSED(problems_in("a.csv", "problem,answer\n\"a,1\n"), "line 2: a quote is not closed");
+  CHECK_REFUSED(problems_in("a.csv", std::string(100'000, ',')), "10000 cells");
+  CHECK_REFUSED(problems_in("a.csv", "problem\n"), "no rows");
+  CHECK_REFUSED(problems_in("a.jsonl", good, "poetry"), "unknown mode");
+}
+
+TEST_CASE("each data set gets its mode and its prompt") {
+  for (const auto& [row, mode, part] : std::vector<std::tuple<std::string, std::string, std::string>>{
+           {R"({"key": 1, "prompt": "Say hi", "instruction_id_list": ["a"], "kwargs": [{}]})", "ifeval", "Say hi"},
+           {R"({"Patient Note": "Aged 50", "Question": "BMI?", "Ground Truth Answer": 2})", "medcalc", "Aged 50"},
+           {R"({"question": "Which?", "options": {"A": "cat"}, "label": "A"})", "medxpertqa", "(A) cat"},
+           {R"({"question": "Which? (A) cat", "options": [{"letter": "A", "content": "cat"}], "label": ["A"]})",
+            "medxpertqa", "(A) cat"},
+           {R"({"input": "Long text", "outputs": ["7"]})", "ruler", "Long text"},
+           {R"({"context": "Long", "question": "What?", "answer_prefix": "It is", "answer": ["7"]})", "ruler",
+            "Long\nWhat?\nIt is"},
+           {R"({"question_content": "Sort", "starter_code": "def f():", "private_test_cases": "gASV"})",
+            "livecodebench", "def f():"}}) {
+    const Row read = problems_in("data.jsonl", row).at(0);
+    CHECK(read.mode == mode);
+    CHECK((read.prompt.find(part) != std::string::npos && read.prompt.find(part) == read.prompt.rfind(part)));
+  }
+  CHECK(problems_in("IFEval_v1.jsonl", R"({"question": "Say hi"})").at(0).prompt == "Say hi");
+}
+
+TEST_CASE("a trace needs only think, and its problem is found wherever it is") {
+  CHECK(trace_in({{"think", "t"}, {"question", "Q?"}}).prompt.starts_with("Q?"));
+  CHECK(trace_in({{"think", "t"}, {"meta", {{"problem", "Q?"}, {"gt", 3}}}}).answer == "3");
+  CHECK(trace_in({{"think", "t"}, {"teacher_text", "Q?\n<think>t</think>4"}}).prompt == "Q?");
+  CHECK(trace_in({{"think", "t"}, {"teacher_text", "4"}}).prompt.empty());
+  CHECK_REFUSED(trace_in({{"problem", "Q?"}}), "line 1: think is missing");
+  const std::vector<Row> stored = read_traces(std::array{source_dir() / "tests/formats/teacher-v1.jsonl"});
+  CHECK((stored.size() == 2 && stored[1].index == 1 && stored[1].answer == "36" &&
+         stored[1].prompt.starts_with("A shelf")));
+}
+
+TEST_CASE("the student keeps exactly its budget, and the eight methods differ") {
+  std::set<std::string> answers;
+  for (const std::string& method : eight) {
+    CAPTURE(method);
+    for (const auto& [mem_len, with_prompt] : {std::pair{256, false}, {256, true}, {9, false}, {3000, false}}) {
+      const Row row = student_row(long_trace(), method, mem_len, with_prompt);
+      const json meta = json::parse(row.meta);
+      const int expected =
+          with_prompt ? mem_len : meta["prompt_tokens"].get<int>() + std::min(mem_len, meta["think_tokens"].get<int>());
+      CHECK(std::abs(meta["kept_per_head"].get<double>() - expected) <= (method == "pyramidkv" ? 0.5 : 0));
+      if (mem_len == 256 && !with_prompt) answers.insert(row.student_text);
+    }
+  }
+  CHECK(answers.size() == eight.size());
+}
+
+TEST_CASE("the controls see what they say, and nobody sees the teacher's answer") {
+  const auto trace_entries = [](const std::string& method) {
+    const json meta = json::parse(student_row(long_trace(), method, 50).meta);
+    return std::pair(meta["kept_per_head"].get<int>() - meta["prompt_tokens"].get<int>(),
+                     meta["think_tokens"].get<int>());
+  };
+  CHECK(trace_entries("full").first == trace_entries("full").second);
+  CHECK(trace_entries("no_trace").first == 0);
+  CHECK(trace_entries("tail").first == 50);
+
+  Row leaky = long_trace();
+  leaky.think = "<think>\n" + leaky.think + "</think>It is 4.";
+  leaky.teacher_text = "It is 4.";
+  CHECK(student_row(leaky, "full", 1).student_text == student_row(long_trace(), "full", 1).student_text);
+}
+
+TEST_CASE("grading") {
+  const std::string decimal = R"({"Output Type": "decimal", "Lower Limit": "23.75", "Upper Limit": "26.25"})";
+  for (const auto& [mode, answer, input, response, expected] :
+       std::vector<std::tuple<std::string, json, std::string, std::string, double>>{
+           {"math", "\\frac{1}{2}", "{}", R"(\boxed{5} so \boxed{\frac{1}{2}})", 1},
+           {"math", 5, "{}", R"(\boxed{5} so \boxed{\frac{1}{2}})", 0},
+           {"math", 5, "{}", R"(\boxed{5} so \boxed{\frac{1}{)", 1},
+           {"math", 0.5, "{}", R"($\boxed{x = \dfrac12}$)", 1},
+           {"math", "1000", "{}", R"(\boxed{\$1{,}000.00 \text{ dollars}})", 1},
+           {"math", "(3, \\sqrt{2})", "{}", R"(\boxed{\left( 3,\sqrt2 \right)})", 1},
+           {"math", "Add them.\n#### 72", "{}", "The answer is 72, as 2 groups show.", 1},
+           {"math", "033", "{}", "We get 30 + 3 = 33.", 1},
+           {"math", 3, "{}", "We get 30 + 3 = 33.", 0},
+           {"math", -4, "{}", R"(\boxed{4})", 0},
+           {"math", 4, "{}", "", 0},
+           {"medcalc", "25", decimal, R"(\boxed{26.2 \text{ kg/m}^2})", 1},
+           {"medcalc", "25", decimal, R"(\boxed{26.3})", 0},
+           {"medcalc", "3", R"({"Output Type": "integer"})", R"(\boxed{4})", 0},
+           {"medcalc", "03/07/2021", R"({"Output Type": "date"})", R"(\boxed{3/7/2021})", 1},
+           {"medcalc", "03/07/2021", R"({"Output Type": "date"})", R"(\boxed{07/03/2021})", 0},
+           {"medcalc", "('4 weeks', '3 days')", "{}", R"(\boxed{4 weeks, 3 days})", 1},
+           {"medxpertqa", {"C"}, "{}", R"(A is wrong. \boxed{\text{(C) Gout}})", 1},
+           {"medxpertqa", "C", "{}", "A patient like this: the answer is (C).", 1},
+           {"medxpertqa", "A", "{}", "A patient like this: the answer is (C).", 0},
+           {"ruler", {"Ab", "cd"}, R"({"task": "vt"})", "aB only", 0.5},
+           {"ruler", {"Ab", "cd"}, R"({"task": "qa_1"})", "aB only", 1}}) {
+    CAPTURE(response);
+    CHECK(grade({.mode = mode, .answer = answer.dump(), .input = input}, response) == expected);
+  }
+  CHECK_FALSE(grade({.mode = "math"}, "4"));
+}

@@ -1,0 +1,71 @@
+#include <kvpress/core/safetensors.hpp>
+
+#include "support/models.hpp"
+
+using namespace kvpress;
+using namespace kvpress::test;
+
+namespace {
+
+Session load(const std::filesystem::path& file, const Model& model = tiny().model()) {
+  return Session::load(file, model.info(), [](const std::string& spec) { return make_press(spec); });
+}
+
+}  // namespace
+
+TEST_CASE("a session saved in mid-answer goes on with the same logits, under every press") {
+  const Model& model = tiny().model();
+  const TemporaryFolder folder;
+  int round = 0;
+  for (const auto& [name, spec] : sample_specs()) {
+    CAPTURE(spec);
+    const SessionOptions options{std::array{RowType::float32, RowType::int8, RowType::int4}[round++ % 3], 3, 99};
+    Session original = continued(model, prefilled(model, active_press(spec), 80, options), 6).session;
+    original.save(folder / "cache");
+    const Generation restored = continued(model, load(folder / "cache"), 9);
+    const Generation expected = continued(model, std::move(original), 9);
+    CHECK(restored.logprobs == expected.logprobs);
+    CHECK(restored.session.kept() == expected.session.kept());
+  }
+}
+
+TEST_CASE("a damaged file is refused wherever the damage is") {
+  const TemporaryFolder folder;
+  prefilled(tiny().model(), make_press("adakv(knorm, budget=2)"), 20).save(folder / "cache");
+  const std::string whole = read_bytes(folder / "cache");
+  for (size_t at = 0; at < whole.size(); at += at < 1500 ? 1 : 97) {
+    CAPTURE(at);
+    std::string flipped = whole;
+    flipped[at] ^= static_cast<char>(1 << at % 8);
+    for (const std::string& bytes : {flipped, whole.substr(0, at)}) {
+      write_bytes(folder / "damaged", bytes);
+      CHECK_REFUSED(load(folder / "damaged"), "checksum");
+    }
+  }
+  CHECK_REFUSED(load(tiny_model("qwen3") / "model.safetensors"), "not a saved cache");
+}
+
+TEST_CASE("the fingerprint follows the weights and the settings, not the folder") {
+  const TemporaryFolder folder;
+  prefilled(tiny().model(), {}, 20).save(folder / "cache");
+  copy_model("qwen3", folder / "model");
+  CHECK(load(folder / "cache", Model::load(folder / "model")).tokens_seen() == 20);
+
+  Safetensors weights = read_safetensors(folder / "model/model.safetensors");
+  weights.tensors.at("model.layers.1.mlp.up_proj.weight")[40][7] += 0.5;
+  write_safetensors(folder / "model/model.safetensors", weights);
+  CHECK_REFUSED(load(folder / "cache", Model::load(folder / "model")), "fingerprint");
+  copy_model("qwen3", folder / "model", {{"rope_theta", 5e5}});
+  CHECK_REFUSED(load(folder / "cache", Model::load(folder / "model")), "fingerprint");
+  CHECK_REFUSED(load(folder / "cache", tiny("llama").model()), "fingerprint");
+}
+
+TEST_CASE("a cache of format version 1 opens and answers as it did") {
+  const json expected = read_json(source_dir() / "tests/formats/cache-v1.answer.json");
+  const Context context = tiny().load_context(source_dir() / "tests/formats/cache-v1.safetensors",
+                                              [](const std::string& spec) { return make_press(spec); });
+  CHECK(context.session.kept() == expected["cache"]["kept"].get<KeptTokens>());
+  const Answer answer = tiny().answer(context, "Which?", {.generate = {.max_new_tokens = 6}});
+  CHECK(answer.tokens == expected["answers"][0]["token_ids"].get<std::vector<TokenId>>());
+  CHECK(max_difference(answer.logprobs, expected["answers"][0]["logprobs"].get<std::vector<float>>()) < 5e-3);
+}

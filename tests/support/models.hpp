@@ -1,0 +1,50 @@
+#pragma once
+
+#include <fmt/ranges.h>
+
+#include <catch2/catch_all.hpp>
+#include <kvpress/kvpress.hpp>
+#include <nlohmann/json.hpp>
+
+#include "support/errors.hpp"
+#include "support/files.hpp"
+
+namespace kvpress::test {
+
+using nlohmann::json;
+
+constexpr const char* real_model_name = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// The CPU, or what KVPRESS_TEST_DEVICE names.
+at::Device device();
+
+/// A tiny checkpoint, loaded once for each type.
+const Pipeline& tiny(const std::string& family = "qwen3", at::ScalarType dtype = at::kFloat);
+/// Skips the test if the real model is not downloaded.
+std::filesystem::path real_model_folder();
+
+/// Copies a tiny checkpoint to `folder`, and merges `config_patch` into its config.json.
+void copy_model(const std::string& family, const std::filesystem::path& folder,
+                const json& config_patch = json::object());
+json read_json(const std::filesystem::path& file);
+std::vector<json> read_json_lines(const std::filesystem::path& file);
+
+/// The path of a synthetic asset for the tiny qwen3, quoted for a spec.
+std::string asset(const std::string& name);
+/// A working spec, without a budget, for each built-in press on the tiny qwen3.
+const std::map<std::string, std::string>& sample_specs();
+/// With a ratio of `ratio` or a budget, whichever the press takes, or else as it is.
+AnyPress active_press(const std::string& spec, double ratio = 0.5);
+
+std::vector<TokenId> random_tokens(int64_t count, uint64_t seed = 0);
+Session prefilled(const Model& model, const AnyPress& press, int64_t tokens, const SessionOptions& options = {},
+                  int64_t chunk = 0);
+/// Greedy, past any stop token.
+Generation continued(const Model& model, Session session, int64_t new_tokens, uint64_t question_seed = 1);
+
+double max_difference(const at::Tensor& a, const at::Tensor& b);
+double max_difference(const std::vector<float>& a, const std::vector<float>& b);
+std::vector<int32_t> span_of(int32_t begin, int32_t end);
+std::vector<int32_t> joined(std::vector<int32_t> first, const std::vector<int32_t>& second);
+
+}  // namespace kvpress::test

@@ -1,0 +1,133 @@
+#include "support/models.hpp"
+
+using namespace kvpress;
+using namespace kvpress::test;
+using namespace std::string_literals;
+
+namespace {
+
+const json& recorded() {
+  static const json cases = read_json(source_dir() / "tests/oracle/text.json");
+  return cases;
+}
+
+Tokenizer patched(const std::string& family, const json& patch) {
+  const TemporaryFolder folder;
+  json file = read_json(tiny_model(family) / "tokenizer.json");
+  file.update(patch);
+  write_bytes(folder / "tokenizer.json", file.dump());
+  return Tokenizer::load(folder / "tokenizer.json");
+}
+
+void check_tokenizer(const Tokenizer& tokenizer, const json& expected) {
+  for (size_t i = 0; i < recorded()["texts"].size(); ++i) {
+    CAPTURE(recorded()["texts"][i].dump());
+    CHECK(tokenizer.encode(recorded()["texts"][i].get<std::string>()) ==
+          expected["encoded"][i].get<std::vector<TokenId>>());
+  }
+  for (size_t i = 0; i < recorded()["ids"].size(); ++i) {
+    CHECK(tokenizer.decode(recorded()["ids"][i].get<std::vector<TokenId>>()) ==
+          expected["decoded"][i].get<std::string>());
+  }
+}
+
+std::string render(const std::string& source) {
+  const Message message{"user", "hi"};
+  return ChatTemplate::parse(source).render({&message, 1});
+}
+
+std::string repeated(const std::string& text, int count) {
+  return fmt::to_string(fmt::join(std::vector(count, text), ""));
+}
+
+}  // namespace
+
+TEST_CASE("tokenizers agree with the tokenizers package") {
+  for (const json& variant : recorded()["tokenizers"]) {
+    CAPTURE(variant["name"]);
+    check_tokenizer(patched(variant["family"], variant["patch"]), variant);
+  }
+}
+
+TEST_CASE("the real model's tokenizer agrees too") {
+  check_tokenizer(Tokenizer::load(real_model_folder() / "tokenizer.json"), recorded()["real"]);
+}
+
+TEST_CASE("a long word and long runs of space survive a round trip") {
+  const std::string text =
+      "x" + std::string(200'000, 'a') + std::string(100'000, ' ') + std::string(50'000, '\n') + "z";
+  for (const char* const family : {"qwen3", "mistral"})
+    CHECK(tiny(family).tokenizer().decode(tiny(family).tokenizer().encode(text)) == text);
+}
+
+TEST_CASE("streamed pieces are whole characters") {
+  const Tokenizer& tokenizer = tiny().tokenizer();
+  TextStream stream(tokenizer);
+  std::vector<std::string> pieces;
+  for (const TokenId token : tokenizer.encode("北👩")) pieces.push_back(stream.push(token));
+  std::erase(pieces, "");
+  CHECK(pieces == std::vector<std::string>{"北", "👩"});
+}
+
+TEST_CASE("unsupported tokenizer parts are named") {
+  CHECK_REFUSED(patched("qwen3", {{"normalizer", {{"type", "Precompiled"}}}}), "Precompiled");
+  CHECK_REFUSED(patched("qwen3", {{"pre_tokenizer", {{"type", "BertPreTokenizer"}}}}), "BertPreTokenizer");
+  CHECK_REFUSED(patched("qwen3", {{"decoder", {{"type", "WordPiece"}}}}), "WordPiece");
+  CHECK_REFUSED(patched("qwen3", {{"model", {{"type", "Unigram"}}}}), "Unigram");
+  CHECK_REFUSED(tiny().tokenizer().encode("a\xFF"), "byte 1");
+}
+
+TEST_CASE("templates render as in transformers") {
+  std::vector<Message> messages;
+  for (const json& message : recorded()["messages"]) messages.push_back({message["role"], message["content"]});
+  for (const json& entry : recorded()["templates"]) {
+    CAPTURE(entry["source"]);
+    CHECK(ChatTemplate::parse(entry["source"].get<std::string>(), "<s>", "</s>").render(messages) ==
+          entry["rendered"].get<std::string>());
+  }
+}
+
+TEST_CASE("users' text is never read as a template") {
+  const std::string context = "{{ 1 + 1 }} {% raw %} [[kvpress:question]]";
+  const PromptFrame frame = tiny().chat().frame(context);
+  CHECK(frame.context.ends_with(context));
+  CHECK(frame.after_question.starts_with("<|im_end|>"));
+}
+
+TEST_CASE("broken and hostile templates are refused") {
+  CHECK_REFUSED(render("\n\n{% if true %}"), "line 3: expected endif");
+  CHECK_REFUSED(render("{% macro m() %}{% endmacro %}"), "macro");
+  CHECK_REFUSED(render("\n{{ messages | shuffle }}"), "line 2: the filter \"shuffle\"");
+  CHECK_REFUSED(render("{{ raise_exception('no') }}"), "\"no\"");
+  CHECK_REFUSED(render("{{ " + repeated("(", 100'000) + " }}"), "parts");
+  CHECK_REFUSED(render("{{ 1" + repeated(" + 1", 100'000) + " }}"), "parts");
+  CHECK_REFUSED(render(repeated("{% if true %}", 10'000)), "nested deeper");
+  CHECK_REFUSED(render("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"), "more work");
+  CHECK_REFUSED(render("{{ 'ab' * 2000000000 }}"), "more work");
+  CHECK_REFUSED(render("{% set n = namespace(s='a') %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}"),
+                "more work");
+  CHECK_REFUSED(render("{% set n = namespace(s=[]) %}{% for i in range(9999) %}{% set n.s = [n.s] %}{% endfor %}"),
+                "nested deeper");
+  CHECK_REFUSED(render("{% set n = namespace() %}{% set n.self = n %}"), "namespace");
+}
+
+TEST_CASE("text files read alike in every encoding") {
+  for (const std::string& bytes : {"a\xF0\x9F\x91\xA9\r\n"s,
+                                   "\xEF\xBB\xBF"
+                                   "a\xF0\x9F\x91\xA9\r\n"s,
+                                   "\xFF\xFE"
+                                   "a\0\x3D\xD8\x69\xDC\r\0\n\0"s,
+                                   "\xFE\xFF\0a\xD8\x3D\xDC\x69\0\r\0\n"s, "a\0\x3D\xD8\x69\xDC\r\0\n\0"s,
+                                   "\xFF\xFE\0\0a\0\0\0\x69\xF4\x01\0\r\0\0\0\n\0\0\0"s}) {
+    CHECK(decode_text(bytes, "f") == "a👩\r\n");
+  }
+  CHECK_REFUSED(decode_text("ok\ncaf\xE9", "f"), "f, line 2: invalid UTF-8");
+  CHECK_REFUSED(decode_text("\xFF\xFE"
+                            "a\0\x3D\xD8"s,
+                            "f"),
+                "ends inside a character");
+  CHECK_REFUSED(decode_text("\x7F"
+                            "ELF\0\0\0\0\0"s,
+                            "f"),
+                "not a text file");
+}
