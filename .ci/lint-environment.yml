@@ -8,7 +8,7 @@ dependencies:
   - ruff=0.16
   - mypy=2.3
   - shellcheck=0.11
-  - python=3.12
+  - python=3.11
   - pytest
   - numpy
   - safetensors

@@ -16,11 +16,10 @@ double best_seconds(const auto& work) {
   double best = 1e9;
   for (int round = 0; round < 7; ++round) {
     const double start = omp_get_wtime();
-#pragma omp parallel
-    {
-      [[maybe_unused]] const volatile float result = work();
-    }
-    best = std::min(best, omp_get_wtime() - start);
+    float result = 0;
+#pragma omp parallel reduction(+ : result)
+    result += work();
+    if (result > 0) best = std::min(best, omp_get_wtime() - start);
   }
   return best;
 }

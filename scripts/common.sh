@@ -26,7 +26,8 @@ environment_for() {
     say "installing dependencies into $prefix"
     rm -rf "$prefix"
     echo "$1" >"$prefix.yml"
-    "$manager" env create --yes --quiet --prefix "$prefix" --file "$prefix.yml" >&2 </dev/null || die "could not create $prefix"
+    "$manager" env create --yes --prefix "$prefix" --file "$prefix.yml" >"$prefix.log" 2>&1 </dev/null ||
+      die "could not create $prefix: $(tail -n 20 "$prefix.log")"
     touch "$prefix/.complete"
   ) 9>"$prefix.lock" || return
   echo "$prefix"

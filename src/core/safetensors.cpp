@@ -38,6 +38,8 @@ constexpr std::array<std::pair<std::string_view, at::ScalarType>, 10> types{{{"F
 std::shared_ptr<char> map_file(const detail::File& file, size_t size, const std::string& name) {
   void* const start = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.descriptor(), 0);
   if (start == MAP_FAILED) fail<Error>("cannot map {}: {}", name, std::generic_category().message(errno));
+  // Only a hint. Decoding sweeps all the weights for each token, which small pages slow down with TLB misses.
+  ::madvise(start, size, MADV_HUGEPAGE);
   return {static_cast<char*>(start), [size](char* mapping) { ::munmap(mapping, size); }};
 }
 

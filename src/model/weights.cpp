@@ -167,6 +167,11 @@ LayerWeights adapted(const LayerWeights& weights, const Adapter& adapter, int64_
   const std::map<std::string, ops::Projection*> projections{
       {"q_proj", &query},          {"k_proj", &key},        {"v_proj", &value},         {"o_proj", &result.output},
       {"gate_proj", &result.gate}, {"up_proj", &result.up}, {"down_proj", &result.down}};
+  // In the activations' type, where the CPU keeps a small change that 16 bits would round away.
+  for (const auto& entry : projections) {
+    at::Tensor& weight = entry.second->weight;
+    weight = weight.to(activation_type(weight.scalar_type(), weight.device()));
+  }
   for (const auto& [place, factors] : adapter.factors) {
     if (place.first != layer) continue;
     const auto found = projections.find(place.second);
@@ -175,7 +180,7 @@ LayerWeights adapted(const LayerWeights& weights, const Adapter& adapter, int64_
     const at::Tensor change = at::mm(factors.up.to(weight.device()), factors.down.to(weight.device()));
     if (change.sizes() != weight.sizes())
       fail("an adapter's {} in layer {} does not fit this model", place.second, layer);
-    weight = (weight + change).to(activation_type(weight.scalar_type(), weight.device()));
+    weight = (weight + change).to(weight.scalar_type());
   }
   return result;
 }

@@ -23,6 +23,7 @@ int64_t check(std::string_view op, const at::Tensor& input, std::span<const Proj
     expect(!bias.defined() || (is_dense(bias, input.scalar_type(), 1) && bias.size(0) == weight.size(0) &&
                                bias.device() == input.device()),
            op, "a bias of [out] with the input's type and device", bias);
+    expect(weight.dtype() == projections[0].weight.dtype(), op, "weights of one type", weight);
     outputs += weight.size(0);
   }
   return outputs;

@@ -23,13 +23,14 @@ HWY_NOINLINE void weigh_pass(Reader read, const Rows& values, int64_t channel, c
                              int64_t output_stride) {
   const int64_t row_bytes = values.format.bytes();
   const int64_t count = Vectors > 1 ? lanes : values.format.dim - channel;
+  const int64_t ahead = streams * lanes * row_bytes + channel / lanes * Reader::vector_bytes;
   Vector sums[Inputs][Vectors];
   for (auto& row : sums) {
     for (Vector& sum : row) sum = hn::Zero(df);
   }
   const std::byte* row = values.data;
   for (int64_t key = 0; key < values.count; ++key, row += row_bytes) {
-    prefetch<Vectors * Reader::vector_bytes>(row + channel / lanes * Reader::vector_bytes);
+    for (int64_t line = 0; line < Vectors * Reader::vector_bytes; line += 64) hwy::Prefetch(row + ahead + line);
     for (int v = 0; v < Vectors; ++v) {
       const Vector value = read(row, channel + v * lanes, count);
       for (int i = 0; i < Inputs; ++i)
@@ -59,7 +60,6 @@ struct Chunk {
   const HeadJob* head;
   int64_t first;
   int64_t count;
-  int64_t work_before;
 };
 
 /// For each chunk and query: the weighted values, then the highest score and the sum of weights relative to it.
@@ -81,8 +81,12 @@ void attend_chunk(const AttentionJob& job, const Chunk& chunk, const Partials& l
     for (int64_t i = 0; i < layout.dim; ++i) queries[q * layout.dim + i] = query[i] * (job.scale * log2_e);
   }
   with_reader(chunk.head->keys.format, [&](auto read) HWY_ATTR {
-    for (int64_t key = 0; key < chunk.count; key += lanes) {
-      const Rows keys = chunk.head->keys.part(chunk.first + key, std::min(lanes, chunk.count - key));
+    for (int64_t key = 0; key < chunk.count; key += streams * lanes) {
+      Streams keys{.prefetch_bytes = streams * lanes * chunk.head->keys.format.bytes()};
+      for (int s = 0; s < streams; ++s) {
+        const int64_t first = std::min(key + s * lanes, chunk.count - 1);
+        keys.blocks[s] = chunk.head->keys.part(chunk.first + first, std::min(lanes, chunk.count - first));
+      }
       dot_rows(read, keys, queries, job.group, scores + key, chunk_keys);
     }
     const int64_t padded = round_up(chunk.count, lanes);
@@ -112,12 +116,11 @@ void merge(const Partials& layout, float* partials, int64_t count, int64_t strid
 
 void run_decode_attention(const AttentionJob& job) {
   std::vector<Chunk> chunks;
-  int64_t work = 0;
+
   for (const HeadJob& head : job.heads) {
     const auto [begin, end] = visible_from_token(head, 0, job.sliding_window);
     for (int64_t first = begin; first < end; first += chunk_keys) {
-      chunks.push_back({&head, first, std::min(chunk_keys, end - first), work});
-      work += chunks.back().count;
+      chunks.push_back({&head, first, std::min(chunk_keys, end - first)});
     }
   }
   const Partials layout{job.heads[0].keys.format.dim};
@@ -125,12 +128,8 @@ void run_decode_attention(const AttentionJob& job) {
   const int64_t scratch_size = job.group * (chunk_keys + layout.padded_dim);
   const Floats partials(std::ssize(chunks) * chunk_size);
   const Floats scratch(job.threads * scratch_size);
-  in_shares(work, job.threads, [&](int64_t begin, int64_t end, int thread) HWY_ATTR {
-    for (int64_t c = 0; c < std::ssize(chunks); ++c) {
-      const int64_t middle = chunks[c].work_before + chunks[c].count / 2;
-      if (middle < begin || middle >= end) continue;
-      attend_chunk(job, chunks[c], layout, scratch.data() + thread * scratch_size, partials.data() + c * chunk_size);
-    }
+  in_turns(std::ssize(chunks), job.threads, [&](int64_t c, int thread) HWY_ATTR {
+    attend_chunk(job, chunks[c], layout, scratch.data() + thread * scratch_size, partials.data() + c * chunk_size);
   });
   for (int64_t first = 0, last = 0; first < std::ssize(chunks); first = last) {
     while (last < std::ssize(chunks) && chunks[last].head == chunks[first].head) ++last;

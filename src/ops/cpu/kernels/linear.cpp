@@ -47,9 +47,10 @@ class Layout {
     return {product, index * width_, std::min(width_, product->weight.count - index * width_), column + index * width_};
   }
 
-  /// Applies bias and gate to `sums`, [tokens, products_per_block, width], and writes them to the output.
-  void finish(const Block& block, int64_t first_token, int64_t tokens, const float* sums) const {
-    for (int64_t token = 0; token < tokens; ++token, sums += products_per_block() * width_) {
+  /// Applies bias and gate to `sums`, which has [products_per_block, width] for each token, and writes them to the
+  /// output.
+  void finish(const Block& block, int64_t first_token, int64_t tokens, const float* sums, int64_t stride) const {
+    for (int64_t token = 0; token < tokens; ++token, sums += stride) {
       float* const output = job_.output + (first_token + token) * columns_ + block.first_column;
       for_vectors(block.columns, [&](int64_t i, int64_t count) KVPRESS_INLINE {
         const auto biased = [&](int64_t product) KVPRESS_INLINE {
@@ -83,26 +84,30 @@ class Layout {
 };
 
 void streamed_linear(const LinearJob& job) {
+  // Each stream takes a part of the blocks. A gated pair takes two streams, whose sums then lie side by side.
   const Layout layout(job, lanes);
-  in_shares(layout.blocks(), job.threads, [&](int64_t begin, int64_t end, int) HWY_ATTR {
-    HWY_ALIGN float sums[max_streamed_tokens * 2 * lanes];
-    for (int64_t index = begin; index < end; ++index) {
-      const Block block = layout.block(index);
-      for (int64_t product = 0; product < layout.products_per_block(); ++product) {
-        const Rows rows = block.rows(product);
-        with_float_reader(rows.format, [&](auto read) HWY_ATTR {
-          dot_rows(read, rows, job.input, job.tokens, sums + product * lanes, layout.products_per_block() * lanes);
-        });
-      }
-      layout.finish(block, 0, job.tokens, sums);
+  const int64_t products = layout.products_per_block();
+  const int64_t rounds = ceil_div(layout.blocks() * products, streams);
+  in_turns(rounds, job.threads, [&](int64_t round, int) HWY_ATTR {
+    const auto index_of = [&](int64_t stream) { return stream / products * rounds + round; };
+    Block blocks[streams];
+    Streams rows{.prefetch_bytes = 1536};
+    for (int s = 0; s < streams; ++s) {
+      blocks[s] = layout.block(index_of(s) < layout.blocks() ? index_of(s) : round);
+      rows.blocks[s] = blocks[s].rows(s % products);
     }
+    constexpr int64_t stride = streams * lanes;
+    HWY_ALIGN float sums[max_streamed_tokens * stride];
+    with_float_reader(rows.blocks[0].format,
+                      [&](auto read) HWY_ATTR { dot_rows(read, rows, job.input, job.tokens, sums, stride); });
+    for (int64_t s = 0; s < streams && index_of(s) < layout.blocks(); s += products)
+      layout.finish(blocks[s], 0, job.tokens, sums + s * lanes, stride);
   });
 }
 
 void tiled_linear(const LinearJob& job) {
   const Layout layout(job, panel_width);
-  const bool paired =
-      std::ranges::all_of(job.products, [](const Product& p) HWY_ATTR { return can_pair(p.weight.format); });
+  const bool paired = can_pair(job.products[0].weight.format);
   const int64_t dim = job.products[0].weight.format.dim;
   const int64_t words = paired ? dim / 2 : dim;
   const Floats pairs(paired ? job.tokens * words : 0);
@@ -138,7 +143,7 @@ void tiled_linear(const LinearJob& job) {
                       sums + product * panel_width, products * panel_width},
                      paired);
           }
-          layout.finish(layout.block(first + block), token, rows, sums);
+          layout.finish(layout.block(first + block), token, rows, sums, products * panel_width);
         }
       }
     }

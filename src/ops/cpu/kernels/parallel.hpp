@@ -3,8 +3,10 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 namespace kvpress::ops::cpu {
 
@@ -33,10 +35,23 @@ void in_shares(int64_t count, int threads, const auto& work) {
   }
 }
 
-/// Calls work(task, thread) for tasks of unequal size, each on the next free thread.
+/// Calls work(task, thread) for each task. A thread goes through its own contiguous share, which keeps its reads in
+/// order, and then helps with the next two, which evens out unequal tasks and unequal cores.
 void in_turns(int64_t count, int threads, const auto& work) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (count > 1 && threads > 1)
-  for (int64_t task = 0; task < count; ++task) work(task, omp_get_thread_num());
+  struct alignas(64) Cursor {
+    std::atomic<int64_t> taken = 0;
+  };
+  const int64_t shares = std::min<int64_t>(threads, count);
+  std::vector<Cursor> cursors(shares);
+  in_shares(shares, threads, [&](int64_t first, int64_t end, int thread) {
+    for (int64_t turn = first; turn < std::min(end + 2, first + shares); ++turn) {
+      const int64_t share = turn % shares;
+      const auto take = [&] {
+        return count * share / shares + cursors[share].taken.fetch_add(1, std::memory_order_relaxed);
+      };
+      for (int64_t task = take(); task < count * (share + 1) / shares; task = take()) work(task, thread);
+    }
+  });
 }
 
 }  // namespace kvpress::ops::cpu

@@ -180,10 +180,10 @@ void run_prefill_attention(const AttentionJob& job) {
   const PackedHeads packed(job, true);
   std::vector<std::pair<int64_t, int64_t>> tasks;
   for (int64_t head = 0; head < std::ssize(job.heads); ++head) {
-    // Late queries see the most, so they go first and the small tasks even out the end.
-    for (int64_t block = ceil_div(job.heads[head].tokens * job.group, task_rows) - 1; block >= 0; --block) {
-      tasks.emplace_back(head, block * task_rows);
-    }
+    // Late queries see the most. Taken in turn with early ones, any run of tasks is about as much work as another.
+    const int64_t blocks = ceil_div(job.heads[head].tokens * job.group, task_rows);
+    for (int64_t i = 0; i < blocks; ++i)
+      tasks.emplace_back(head, (i % 2 == 0 ? blocks - 1 - i / 2 : i / 2) * task_rows);
   }
   const int64_t scratch_size = QueryBlock::scratch_size(packed);
   const Floats scratch(job.threads * scratch_size);

@@ -13,8 +13,8 @@ HWY_BEFORE_NAMESPACE();
 namespace kvpress::ops::cpu::HWY_NAMESPACE {
 
 constexpr int64_t inputs_per_pass = has_32_registers ? 4 : 3;
-/// The hardware's prefetcher stops at each page's end, and loses track of rows that are read side by side.
-constexpr int64_t prefetch_distance = 8192;
+/// One core gets more from memory by reading several places at once than by reading one.
+constexpr int streams = 4;
 
 /// Calls pass(first, size) over [0, count), with sizes as compile-time constants.
 HWY_INLINE void in_passes(int64_t count, const auto& pass) {
@@ -29,11 +29,6 @@ HWY_INLINE void in_passes(int64_t count, const auto& pass) {
   }
 }
 
-template <int64_t Bytes>
-HWY_INLINE void prefetch(const std::byte* address) {
-  for (int64_t line = 0; line < Bytes; line += 64) hwy::Prefetch(address + prefetch_distance + line);
-}
-
 /// Lane i of the result is the sum of vectors[i]'s lanes, if Count is `lanes`.
 template <int64_t Count>
 HWY_INLINE Vector sum_each(const Vector* vectors) {
@@ -46,43 +41,53 @@ HWY_INLINE Vector sum_each(const Vector* vectors) {
   }
 }
 
+/// Blocks of 1 to `lanes` rows, which are read side by side.
+struct Streams {
+  Rows blocks[streams];
+  /// How far on each stream's later rows lie. The hardware's own prefetcher stops at every page's end.
+  int64_t prefetch_bytes;
+};
+
 template <int Inputs, class Reader>
-HWY_NOINLINE void dot_pass(Reader read, const Rows& rows, const float* inputs, float* output, int64_t output_stride) {
-  constexpr int together = 4;
-  const int64_t dim = rows.format.dim;
-  const int64_t row_bytes = rows.format.bytes();
-  Vector partial[Inputs][lanes];
-  for (int64_t first = 0; first < lanes; first += together) {
-    const std::byte* row[together];
-    Vector sums[together][Inputs];
-    for (int r = 0; r < together; ++r) {
-      row[r] = rows.data + std::min(first + r, rows.count - 1) * row_bytes;
-      for (Vector& sum : sums[r]) sum = hn::Zero(df);
+HWY_NOINLINE void dot_pass(Reader read, const Streams& rows, const float* inputs, float* output,
+                           int64_t output_stride) {
+  const int64_t dim = rows.blocks[0].format.dim;
+  const int64_t row_bytes = rows.blocks[0].format.bytes();
+  const int64_t ahead = rows.prefetch_bytes;
+  Vector partial[Inputs][streams][lanes];
+  for (int64_t r = 0; r < lanes; ++r) {
+    const std::byte* row[streams];
+    Vector sums[streams][Inputs];
+    for (int s = 0; s < streams; ++s) {
+      row[s] = rows.blocks[s].data + std::min(r, rows.blocks[s].count - 1) * row_bytes;
+      for (Vector& sum : sums[s]) sum = hn::Zero(df);
     }
-    const std::byte* stream = row[0];
     for_vectors(dim, [&](int64_t channel, int64_t count) KVPRESS_INLINE {
-      prefetch<together * Reader::vector_bytes>(stream);
-      stream += together * Reader::vector_bytes;
       Vector input[Inputs];
       for (int i = 0; i < Inputs; ++i) input[i] = load(df, inputs + i * dim + channel, count);
-      for (int r = 0; r < together; ++r) {
-        const Vector stored = read(row[r], channel, count);
-        for (int i = 0; i < Inputs; ++i) sums[r][i] = hn::MulAdd(stored, input[i], sums[r][i]);
+      for (int s = 0; s < streams; ++s) {
+        hwy::Prefetch(row[s] + ahead + static_cast<uint64_t>(channel) * Reader::vector_bytes / lanes);
+        const Vector stored = read(row[s], channel, count);
+        for (int i = 0; i < Inputs; ++i) sums[s][i] = hn::MulAdd(stored, input[i], sums[s][i]);
       }
     });
-    for (int r = 0; r < together; ++r) {
-      for (int i = 0; i < Inputs; ++i) partial[i][first + r] = sums[r][i];
+    for (int s = 0; s < streams; ++s) {
+      for (int i = 0; i < Inputs; ++i) partial[i][s][r] = sums[s][i];
     }
   }
-  for (int i = 0; i < Inputs; ++i) hn::StoreU(sum_each<lanes>(partial[i]), df, output + i * output_stride);
+  for (int i = 0; i < Inputs; ++i) {
+    for (int s = 0; s < streams; ++s)
+      hn::StoreU(sum_each<lanes>(partial[i][s]), df, output + i * output_stride + s * lanes);
+  }
 }
 
-/// The dot products of contiguous `inputs` with 1 to `lanes` rows: a whole vector of output for each input. Each is
-/// summed in the same order however many inputs there are, so a batch changes no bit.
-HWY_INLINE void dot_rows(auto read, const Rows& rows, const float* inputs, int64_t input_count, float* output,
+/// The dot products of contiguous `inputs` with the rows: [streams, lanes] of output for each input. Each is summed in
+/// the same order however many inputs there are, so a batch changes no bit.
+HWY_INLINE void dot_rows(auto read, const Streams& rows, const float* inputs, int64_t input_count, float* output,
                          int64_t output_stride) {
   in_passes(input_count, [&](int64_t first, auto size) HWY_ATTR {
-    dot_pass<size()>(read, rows, inputs + first * rows.format.dim, output + first * output_stride, output_stride);
+    dot_pass<size()>(read, rows, inputs + first * rows.blocks[0].format.dim, output + first * output_stride,
+                     output_stride);
   });
 }
 
