@@ -46,7 +46,12 @@ class Shape:
 
     def ours(self, tokens: int, *flags: object) -> Figures:
         command = [self.programs / "kvpress", "bench", "--model", self.folder, "--context-tokens", tokens, *flags]
-        return best([run([*command, "--new-tokens", 64, "--repeats", 1, "--device", "cpu", "--json"])[0] for _ in range(self.rounds)])
+        return best(
+            [
+                run([*command, "--new-tokens", 64, "--repeats", 1, "--device", "cpu", "--json"])[0]
+                for _ in range(self.rounds)
+            ]
+        )
 
     def llama(self, tokens: int) -> Figures:
         command = [sys.executable, PEERS / "llama_speed.py", self.folder / "model-f16.gguf", tokens]
@@ -54,7 +59,10 @@ class Shape:
 
     def python(self, *presses: str) -> list[Figures]:
         """The better of two types for each figure."""
-        types = [run([sys.executable, PEERS / "python_speed.py", self.folder, dtype, LONG, RATIO, *presses]) for dtype in ("float32", "bfloat16")]
+        types = [
+            run([sys.executable, PEERS / "python_speed.py", self.folder, dtype, LONG, RATIO, *presses])
+            for dtype in ("float32", "bfloat16")
+        ]
         return [best(list(runs)) for runs in zip(*types)]
 
     def weight_bytes(self) -> int:
@@ -90,19 +98,35 @@ def against_peers(shape: Shape, ceilings: Figures) -> Iterator[Row]:
     yield ratio(with_press, pressed[decode], "bandwidth floor", floor, "≥ 0.75")
     for name, peer in (("llama.cpp", llama[prefill]), ("Python", best(python)[prefill])):
         yield ratio("Prefill, 4,096", whole[prefill], name, peer, "≥ 1.15" if small else "≥ 1")
-    yield ratio("Prefill, 4,096", whole[prefill], "float32 FMA ceiling", ceilings["gflop_s"] * 1e9 / shape.prefill_flops(), "")
+    yield ratio(
+        "Prefill, 4,096", whole[prefill], "float32 FMA ceiling", ceilings["gflop_s"] * 1e9 / shape.prefill_flops(), ""
+    )
     yield ratio(f"Time in `{ADAKV}`", pressed["compress_s"], "Python", python[0]["compress_s"], target("≤ 0.25"), "s")
     allowed = 1.25 * (shape.weight_bytes() + whole["cache_bytes"]) / 1e6 + 400
-    yield ratio("Peak resident memory", whole["resident_bytes"] / 1e6, "weights + cache + 25% + 400", allowed, "≤ 1", "MB")
+    yield ratio(
+        "Peak resident memory", whole["resident_bytes"] / 1e6, "weights + cache + 25% + 400", allowed, "≤ 1", "MB"
+    )
     if small:
         snapkv = shape.ours(LONG, "--press", "snapkv", "--compression-ratio", RATIO)
         yield ratio("Time in `snapkv`", snapkv["compress_s"], "Python", python[1]["compress_s"], "≤ 0.25", "s")
-        yield ratio("Decode, 4,096, int8 cache", shape.ours(LONG, "--cache-dtype", "int8")[decode], "16-bit", whole[decode], "≥ 1")
+        yield ratio(
+            "Decode, 4,096, int8 cache",
+            shape.ours(LONG, "--cache-dtype", "int8")[decode],
+            "16-bit",
+            whole[decode],
+            "≥ 1",
+        )
 
 
 def against_ourselves(shape: Shape) -> Iterator[Row]:
     decode = "decode_tok_s"
-    yield ratio("Decode, batch of 8, 512 each", shape.ours(512, "--batch-size", 8)[decode], "batch of 1", shape.ours(512)[decode], "≥ 3")
+    yield ratio(
+        "Decode, batch of 8, 512 each",
+        shape.ours(512, "--batch-size", 8)[decode],
+        "batch of 1",
+        shape.ours(512)[decode],
+        "≥ 3",
+    )
     for name, spec in (
         ("dms", "dms(knorm, threshold=-3.8, decoding=true)"),
         ("decoding", "decoding(snapkv, target_size=1024, compression_interval=32)"),
@@ -111,7 +135,9 @@ def against_ourselves(shape: Shape) -> Iterator[Row]:
         pressed = shape.ours(1024, "--press", spec)
         plain = shape.ours(1024)
         size = round(1024 * pressed["final_cache_bytes"] / plain["final_cache_bytes"])
-        yield ratio(f"Decode under `{name}`", pressed[decode], "no press, same size", shape.ours(size)[decode], "≥ 0.85")
+        yield ratio(
+            f"Decode under `{name}`", pressed[decode], "no press, same size", shape.ours(size)[decode], "≥ 0.85"
+        )
 
 
 def main() -> None:

@@ -51,7 +51,9 @@ def main() -> int:
     salt = output_of(["clang-tidy", "--version"]) + "".join(settings)
     header, precompiled = build / "tidy.hpp", build / "tidy.pch"
     header.write_text("#pragma GCC system_header\n" + HEAVY_HEADERS)
-    output_of([*CLANG, *flags, "-w", "-fpch-instantiate-templates", "-x", "c++-header", str(header), "-o", str(precompiled)])
+    output_of(
+        [*CLANG, *flags, "-w", "-fpch-instantiate-templates", "-x", "c++-header", str(header), "-o", str(precompiled)]
+    )
 
     def passes(source: str) -> bool:
         stamp = cache / content_key(source, flags, salt)

@@ -39,7 +39,7 @@ std::optional<int> run(std::vector<std::string> arguments, int output) {
 
 /// The last line that speaks of an error, else the last line.
 std::string reason_in(std::FILE* log) {
-  std::rewind(log);
+  if (std::fseek(log, 0, SEEK_SET) != 0) return "its output was lost";
   std::string last;
   std::string error;
   for (std::array<char, 400> line{}; std::fgets(line.data(), line.size(), log) != nullptr;) {

@@ -5,6 +5,8 @@
 #include <kvpress/ops/detail/rowwise.hpp>
 #include <kvpress/session/step.hpp>
 
+#include "core/no_autograd.hpp"
+
 namespace kvpress::detail {
 namespace {
 
@@ -22,7 +24,7 @@ at::Tensor Decoder::embed(const Pass& pass) const {
     return pass.embeddings.to(device, type, /*non_blocking=*/false, /*copy=*/true).contiguous();
   const at::Tensor ids =
       at::tensor(at::ArrayRef(pass.tokens.data(), pass.tokens.size())).to(device, /*non_blocking=*/true);
-  const at::Tensor hidden = weights.embedding.index_select(0, ids).to(type);
+  at::Tensor hidden = weights.embedding.index_select(0, ids).to(type);
   if (!config.gemma_norms) return hidden;
   // Gemma was trained with this factor rounded to its type.
   return hidden.mul_(at::scalar_tensor(std::sqrt(config.info.hidden_size), config.info.dtype).item<double>());
@@ -65,7 +67,7 @@ void Decoder::finish_layer(const LayerWeights& layer, const at::Tensor& hidden, 
 }
 
 at::Tensor Decoder::run(Step& step, const Pass& pass, std::span<const int64_t> rows, const Progress& progress) const {
-  const c10::InferenceMode no_gradients;
+  const detail::NoAutograd no_autograd;
   const int64_t layers = std::ssize(weights.layers);
   at::Tensor hidden = embed(pass);
   for (int64_t index = 0; index < layers; ++index) {

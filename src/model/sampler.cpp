@@ -7,10 +7,11 @@ namespace {
 
 TokenId highest(std::span<const float> logits) {
   // Finding the maximum and then its place vectorises; std::max_element does not.
-  float best = logits[0];
+  const float* const values = logits.data();
+  const size_t count = logits.size();
+  float best = values[0];
 #pragma omp simd reduction(max : best)
-  for (size_t i = 0; i < logits.size(); ++i)
-    best = logits[i] > best ? logits[i] : best;  // NOLINT(modernize-loop-convert)
+  for (size_t i = 0; i < count; ++i) best = values[i] > best ? values[i] : best;
   return static_cast<TokenId>(std::ranges::find(logits, best) - logits.begin());
 }
 

@@ -15,7 +15,7 @@ namespace {
 constexpr std::array floating_types{at::kFloat, at::kBFloat16, at::kHalf};
 
 template <auto Op, class... Arguments>
-auto tuned(Arguments... arguments) {
+auto tuned(const Arguments&... arguments) {
   const KernelScope scope(Kernels::tuned);
   return Op(arguments...);
 }

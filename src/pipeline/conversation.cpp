@@ -27,11 +27,11 @@ void Conversation::feed_history(const std::string& history) {
   const std::vector<TokenId> tokens = pipeline_.tokenizer().encode(history.substr(fed_->size()));
   fed_.reset();
   if (session_.tokens_seen() > 0 && !tokens.empty() && press_ && press_->schedule().decoding) {
-    // A decoding press counts steps, and the replies were steps too, although they ran on forks.
-    const int64_t reply = std::max<int64_t>(0, std::ssize(tokens) - 1);
+    // A decoding press counts steps. The last reply's ran on a fork, so they are taken again before the user's.
+    const int64_t reply = std::min(reply_tokens_, std::ssize(tokens) - 1);
     for (int64_t i = 0; i < reply; ++i)
       pipeline_.model().forward(session_, {&tokens[i], 1}, Phase::generated, Logits::none);
-    pipeline_.model().forward(session_, std::span(tokens).last(1), Phase::question, Logits::none);
+    pipeline_.model().forward(session_, std::span(tokens).subspan(reply), Phase::question, Logits::none);
   } else {
     pipeline_.model().prefill(session_, tokens, {.chunk = options_.prefill_chunk, .progress = options_.progress});
   }
@@ -54,6 +54,7 @@ Answer Conversation::say(std::string_view text, const AnswerOptions& options) {
       options.on_text);
   messages.push_back({"assistant", options.answer_prefix + answer.text});
   messages_ = std::move(messages);
+  reply_tokens_ = answer.session.tokens_seen() + 1 - session_.tokens_seen();
   return answer;
 }
 

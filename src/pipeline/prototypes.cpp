@@ -3,6 +3,7 @@
 #include <random>
 
 #include "core/fail.hpp"
+#include "core/no_autograd.hpp"
 
 namespace kvpress {
 namespace {
@@ -67,7 +68,7 @@ at::Tensor build_prototypes(const Pipeline& pipeline, std::span<const std::strin
   }
   if (passages.empty()) detail::fail("the corpus has no text to profile");
 
-  const c10::InferenceMode no_gradients;
+  const detail::NoAutograd no_autograd;
   std::mt19937_64 random(options.seed);
   const int64_t count = std::min(options.max_passages, std::ssize(passages));
   const at::Tensor profiles = at::zeros({count, std::ssize(model->layers), model->query_heads, options.length});

@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "core/json.hpp"
+#include "core/no_autograd.hpp"
 #include "core/tensor_digest.hpp"
 #include "session/state.hpp"
 
@@ -145,7 +146,7 @@ void Session::save(const std::filesystem::path& file, const std::map<std::string
 Session Session::load(const std::filesystem::path& file, std::shared_ptr<const ModelInfo> model,
                       const std::function<AnyPress(const std::string&)>& make_press,
                       std::map<std::string, std::string>* notes) {
-  const c10::InferenceMode no_gradients;
+  const detail::NoAutograd no_autograd;
   Safetensors contents = read_verified(file, *model);
   const detail::Json document = detail::parse_json(contents.metadata["session"], file.string());
   const Field session(document, file);

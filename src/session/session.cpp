@@ -4,6 +4,7 @@
 #include <kvpress/session/step.hpp>
 
 #include "core/fail.hpp"
+#include "core/no_autograd.hpp"
 #include "core/stopwatch.hpp"
 #include "session/state.hpp"
 
@@ -91,7 +92,7 @@ State& Session::usable() const {
 
 Session Session::fork() const {
   const State& source = usable();
-  const c10::InferenceMode no_gradients;
+  const detail::NoAutograd no_autograd;
   std::unique_ptr<State> copy = copy_counters(source, source.press);
   for (size_t i = 0; i < source.layers.size(); ++i) {
     copy->layers[i] = {
@@ -106,7 +107,7 @@ Session Session::fork() const {
 
 Session Session::fork_with(const AnyPress& press) const {
   const State& source = usable();
-  const c10::InferenceMode no_gradients;
+  const detail::NoAutograd no_autograd;
   std::unique_ptr<State> copy = copy_counters(source, press);
   const std::optional<Needs>& record = source.options.record;
   if (source.press || !record || copy->needs.queries > record->queries ||
@@ -142,7 +143,7 @@ void Session::announce_context(int64_t tokens, int64_t chunk) {
     state.warnings.push_back(
         fmt::format("{} leaves the context whole, so chunks do not bound it", state.press->press_name()));
   }
-  const c10::InferenceMode no_gradients;
+  const detail::NoAutograd no_autograd;
   state.expect_length(state.tokens_seen + tokens);
 }
 
@@ -151,7 +152,7 @@ void Session::finish_context(std::span<const TokenId> tokens, const Forward& for
   if (!state.context_unfinished) return;
   if (std::ssize(tokens) != state.tokens_seen)
     fail("the context has {} tokens, not {}", state.tokens_seen, tokens.size());
-  const c10::InferenceMode no_gradients;
+  const detail::NoAutograd no_autograd;
   const detail::Stopwatch watch;
   state.in_step = true;
   SessionRunner runner(*this, state, tokens, forward, prompt);

@@ -4,6 +4,7 @@
 #include <kvpress/session/step.hpp>
 
 #include "core/fail.hpp"
+#include "core/no_autograd.hpp"
 #include "ops/checks.hpp"
 #include "session/state.hpp"
 
@@ -52,7 +53,7 @@ void Step::begin(std::span<const Sequence> sequences) {
     tokens_ += tokens;
   }
   positions_ = at::empty({tokens_}, at::kLong);
-  const c10::InferenceMode no_gradients;
+  const detail::NoAutograd no_autograd;
   for (const Member& member : members_) {
     member.state->in_step = true;
     member.state->expect_length(member.state->tokens_seen + member.tokens);
@@ -106,7 +107,7 @@ void Step::check(int64_t layer, const Activations& activations) const {
 
 at::Tensor Step::run_layer(int64_t layer, const Activations& activations, bool with_attention) {
   check(layer, activations);
-  const c10::InferenceMode no_gradients;
+  const detail::NoAutograd no_autograd;
   c10::SmallVector<Activations, 8> parts;
   c10::SmallVector<ops::AttentionSequence, 8> sequences;
   for (const Member& member : members_) {
@@ -141,7 +142,7 @@ at::Tensor Step::finish(const at::Tensor& result) {
   if (result.defined()) ops::expect(result.scalar_type() == at::kFloat, "Step::finish", "a float32 result", result);
   ++next_layer_;
 
-  const c10::InferenceMode no_gradients;
+  const detail::NoAutograd no_autograd;
   std::vector<std::pair<Session::State*, int64_t>> waiting;
   std::vector<at::Tensor> outcomes;
   for (const Member& member : members_) {

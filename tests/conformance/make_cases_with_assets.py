@@ -81,7 +81,9 @@ class OwnRun(Run):
     def hook(self, module, args, kwargs, output):
         active = self.press
         acts_at = self.next_position - kwargs["hidden_states"].shape[1]
-        if isinstance(active, (kv.FastKVzipPress, kv.KVComposePress)) or (isinstance(active, kv.FinchPress) and acts_at > 0):
+        if isinstance(active, (kv.FastKVzipPress, kv.KVComposePress)) or (
+            isinstance(active, kv.FinchPress) and acts_at > 0
+        ):
             self.press = None
         super().hook(module, args, kwargs, output)
         self.press = active
@@ -122,13 +124,28 @@ def finch_case(tokenizer, rng, spec, press):
         best = run.feed(tokens[-1:] or closing).max(0)
         tokens.append(int(best.indices))
         logprobs.append(round(float(best.values), 5))
-    return dict(group="assets", model="qwen3", press=spec, compression_ratio=0.5, context=context, question=question,
-                text=tokenizer.decode(tokens, skip_special_tokens=True), context_tokens=400, kept=[None] * LAYERS,
-                token_ids=tokens, logprobs=logprobs, kept_at_end=run.kept())
+    return dict(
+        group="assets",
+        model="qwen3",
+        press=spec,
+        compression_ratio=0.5,
+        context=context,
+        question=question,
+        text=tokenizer.decode(tokens, skip_special_tokens=True),
+        context_tokens=400,
+        kept=[None] * LAYERS,
+        token_ids=tokens,
+        logprobs=logprobs,
+        kept_at_end=run.kept(),
+    )
 
 
 def exact_cases(gates):
-    qfilter, stats, lukv = kv.QFilterPress(0.5), kv.ExpectedAttentionStatsPress(0.5), kv.LUKVPress(compression_ratio=0.5)
+    qfilter, stats, lukv = (
+        kv.QFilterPress(0.5),
+        kv.ExpectedAttentionStatsPress(0.5),
+        kv.LUKVPress(compression_ratio=0.5),
+    )
     qfilter.q_filters = load_file(ASSETS / "qfilter.safetensors")["q_filters"]
     statistics = load_file(ASSETS / "query_statistics.safetensors")
     stats.mu, stats.cov = statistics["query_mean"], statistics["query_cov"].float()
@@ -146,12 +163,21 @@ def exact_cases(gates):
         'fastkvzip(path="assets/fastkvzip.safetensors")': fast,
         'fastkvzip(path="assets/fastkvzip.safetensors", layerwise=true)': fast_by_layer,
         "kvcompose": kv.KVComposePress(compression_ratio=0.5),
-        'kvcompose(agg_task="mean", agg_group="max", agg_head="max")': kv.KVComposePress(True, 0.5, "mean", "max", "max"),
-        'cur(leverage_type="kv_avg", local_window_size=7)': kv.CURPress(0.5, leverage_type="kv_avg", local_window_size=7),
+        'kvcompose(agg_task="mean", agg_group="max", agg_head="max")': kv.KVComposePress(
+            True, 0.5, "mean", "max", "max"
+        ),
+        'cur(leverage_type="kv_avg", local_window_size=7)': kv.CURPress(
+            0.5, leverage_type="kv_avg", local_window_size=7
+        ),
         "merging(keydiff, merge_fraction=0.5)": kv.MergingPress(kv.KeyDiffPress(0.5), merge_fraction=0.5),
     }
     return [Case("assets", "qwen3", spec, press, 0.5) for spec, press in presses.items()] + [
-        Case("assets", "qwen3", "simlayerkv(lazy_threshold=0.25, n_recent=100, n_last=4)", kv.SimLayerKVPress(0.25, 4, 100)),
+        Case(
+            "assets",
+            "qwen3",
+            "simlayerkv(lazy_threshold=0.25, n_recent=100, n_last=4)",
+            kv.SimLayerKVPress(0.25, 4, 100),
+        ),
         Case("assets", "qwen3", 'restorekv(path="assets/restorekv")', Restore(0.5), 0.5, positions_known=False),
     ]
 
@@ -162,9 +188,22 @@ def distribution(tokenizer, rng, spec, press):
     case = Case("", "qwen3", spec, press, new_tokens=13 if decoding else 1)
     model, context, question = load_model(), write_context(tokenizer, case, rng), "\nWhich word?"
     runs = [OwnRun(model, case).result(*encode(tokenizer, context, question)) for _ in range(RUNS)]
-    samples = torch.tensor([run["logprobs"][-1:] if decoding else [float(token in run["kept"][-1][-1]) for token in range(400)] for run in runs])
-    return dict(press=spec, compression_ratio=None if decoding else 0.5, context=context, question=question, runs=RUNS,
-                token_ids=runs[0]["token_ids"], mean=[round(mean, 4) for mean in samples.mean(0).tolist()], variance=float(samples.var(0).mean()))
+    samples = torch.tensor(
+        [
+            run["logprobs"][-1:] if decoding else [float(token in run["kept"][-1][-1]) for token in range(400)]
+            for run in runs
+        ]
+    )
+    return dict(
+        press=spec,
+        compression_ratio=None if decoding else 0.5,
+        context=context,
+        question=question,
+        runs=RUNS,
+        token_ids=runs[0]["token_ids"],
+        mean=[round(mean, 4) for mean in samples.mean(0).tolist()],
+        variance=float(samples.var(0).mean()),
+    )
 
 
 def write_lines(name, lines):
@@ -180,15 +219,23 @@ def main():
     make_cases.Run = OwnRun
     with tempfile.TemporaryDirectory() as scratch:
         gates = write_assets(Path(scratch))
-    finch = {"finch": kv.FinchPress(0.5), "finch(normalize_scores=false, rerotate_keys=false)": kv.FinchPress(0.5, None, False, False)}
-    write_lines("cases_with_assets.jsonl", [stable_result(MODEL, case, rng) for case in exact_cases(gates)]
-                + [finch_case(tokenizer, rng, *entry) for entry in finch.items()])
+    finch = {
+        "finch": kv.FinchPress(0.5),
+        "finch(normalize_scores=false, rerotate_keys=false)": kv.FinchPress(0.5, None, False, False),
+    }
+    write_lines(
+        "cases_with_assets.jsonl",
+        [stable_result(MODEL, case, rng) for case in exact_cases(gates)]
+        + [finch_case(tokenizer, rng, *entry) for entry in finch.items()],
+    )
     random_presses = {
         "random": kv.RandomPress(0.5),
         "leverage_score": kv.LeverageScorePress(0.5),
         "compactor(chunk_size=97)": kv.CompactorPress(0.5, chunk_size=97),
         "cur(use_random_leverage=true)": kv.CURPress(0.5, use_random_leverage=True),
-        "cam(knorm, compression_interval=12, target_size=96, merge_budget=2)": kv.CAMPress(kv.KnormPress(), 12, 96, merge_budget=2),
+        "cam(knorm, compression_interval=12, target_size=96, merge_budget=2)": kv.CAMPress(
+            kv.KnormPress(), 12, 96, merge_budget=2
+        ),
     }
     write_lines("distributions.jsonl", [distribution(tokenizer, rng, *entry) for entry in random_presses.items()])
 

@@ -3,8 +3,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <catch2/catch_test_macros.hpp>
-#include <catch2/generators/catch_generators.hpp>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
@@ -13,6 +11,7 @@
 #include "cuda_on_host/emulator.hpp"
 #include "ops/cuda/ops.hpp"
 #include "ops/twin_checks.hpp"
+#include "support/errors.hpp"
 
 using kvpress::emulator::Order;
 using kvpress::emulator::settings;

@@ -71,7 +71,11 @@ def variants():
     yield "llama2", "mistral", added(normalized=True)
     yield "phi3", "mistral", added(rstrip=True, lstrip=True)
     yield "gemma3", "mistral", {"normalizer": spaces, "pre_tokenizer": split({"String": " "}, "MergedWithPrevious")}
-    yield "metaspace", "mistral", {"pre_tokenizer": known["pre_tokenizer"] | {"prepend_scheme": "always", "split": True}}
+    yield (
+        "metaspace",
+        "mistral",
+        {"pre_tokenizer": known["pre_tokenizer"] | {"prepend_scheme": "always", "split": True}},
+    )
     for behavior in ("Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"):
         yield behavior, "qwen3", before_bytes(split({"Regex": "[\\sa]"}, behavior, behavior == "Removed"))
 
@@ -88,9 +92,13 @@ def record_text():
     tokenizers = []
     for name, family, patch in variants():
         file = json.loads((HERE.parent / "conformance/models" / family / "tokenizer.json").read_text()) | patch
-        tokenizers.append({"name": name, "family": family, "patch": patch} | results(Tokenizer.from_str(json.dumps(file))))
+        tokenizers.append(
+            {"name": name, "family": family, "patch": patch} | results(Tokenizer.from_str(json.dumps(file)))
+        )
     variables = dict(messages=MESSAGES, bos_token="<s>", eos_token="</s>", enable_thinking=False, tools=None)
-    templates = [{"source": source, "rendered": _compile_jinja_template(source).render(variables)} for source in TEMPLATES]
+    templates = [
+        {"source": source, "rendered": _compile_jinja_template(source).render(variables)} for source in TEMPLATES
+    ]
     real = results(Tokenizer.from_file(hf_hub_download(REAL_MODEL, "tokenizer.json")))
     recorded = dict(texts=texts, ids=ids, tokenizers=tokenizers, real=real, messages=MESSAGES, templates=templates)
     (HERE / "text.json").write_text(json.dumps(recorded, separators=(",", ":")) + "\n")
@@ -105,20 +113,41 @@ def record_real_model():
     tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
     model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
     question = "\n\nWhat is the name of the station's cat, and how did she come to the island?"
-    context_ids, question_ids = encode(tokenizer, (HERE.parents[1] / "examples/data/handbook.txt").read_text(), question)
+    context_ids, question_ids = encode(
+        tokenizer, (HERE.parents[1] / "examples/data/handbook.txt").read_text(), question
+    )
     lines = []
-    for spec, press in (("none", kv.KnormPress(0)), ("snapkv", kv.SnapKVPress(0.5)), ("streaming_llm", kv.StreamingLLMPress(0.5))):
+    for spec, press in (
+        ("none", kv.KnormPress(0)),
+        ("snapkv", kv.SnapKVPress(0.5)),
+        ("streaming_llm", kv.StreamingLLMPress(0.5)),
+    ):
         cache, seen, tokens, logprobs = DynamicCache(), len(context_ids), [], []
         with press(model):
             model.model(torch.tensor([context_ids]), past_key_values=cache)
         while len(tokens) < 32 and tokenizer.eos_token_id not in tokens:
             fed = tokens[-1:] or question_ids
             positions = torch.arange(seen, seen := seen + len(fed))[None]
-            best = model(torch.tensor([fed]), past_key_values=cache, position_ids=positions).logits[0, -1].log_softmax(0).max(0)
+            best = (
+                model(torch.tensor([fed]), past_key_values=cache, position_ids=positions)
+                .logits[0, -1]
+                .log_softmax(0)
+                .max(0)
+            )
             tokens.append(int(best.indices))
             logprobs.append(round(float(best.values), 5))
-        lines.append(dict(model=REAL_MODEL, press=spec, compression_ratio=0.5, question=question, context_tokens=len(context_ids),
-                          token_ids=tokens, logprobs=logprobs, text=tokenizer.decode(tokens, skip_special_tokens=True)))
+        lines.append(
+            dict(
+                model=REAL_MODEL,
+                press=spec,
+                compression_ratio=0.5,
+                question=question,
+                context_tokens=len(context_ids),
+                token_ids=tokens,
+                logprobs=logprobs,
+                text=tokenizer.decode(tokens, skip_special_tokens=True),
+            )
+        )
     (HERE / "real_model.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 

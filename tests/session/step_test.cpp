@@ -153,3 +153,13 @@ TEST_CASE("misuse of the hook is refused") {
   feed(whole, activations, Phase::context);
   CHECK_REFUSED(Step(whole, 1, Phase::question), "finish_context");
 }
+
+TEST_CASE("results are ordinary tensors, and the cache records no gradients") {
+  Session session(one_layer(), make_press("key_rerotation(knorm, budget=9)"));
+  const Activations activations = random_activations(40);
+  activations.keys.requires_grad_();
+  CHECK_NOTHROW(feed(session, activations, Phase::context).mul_(2));
+  CHECK_FALSE(session.dense(0).keys.requires_grad());
+  Session other = prefilled(tiny().model(), {}, 3);
+  CHECK_NOTHROW(tiny().model().forward(other, random_tokens(1), Phase::question).div_(2));
+}

@@ -1,8 +1,9 @@
 #pragma once
 
-#include <catch2/catch_test_macros.hpp>
-#include <catch2/matchers/catch_matchers_exception.hpp>
-#include <catch2/matchers/catch_matchers_string.hpp>
+// LibTorch has a CHECK macro too, so Catch2 must come after it.
+#include <ATen/ATen.h>
+
+#include <catch2/catch_all.hpp>
 #include <kvpress/core/error.hpp>
 
 /// Checks that `expression` throws a kvpress::InputError whose message contains `cause`.

@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <catch2/catch_all.hpp>
 #include <kvpress/kvpress.hpp>
 #include <nlohmann/json.hpp>
 

@@ -3,8 +3,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <catch2/matchers/catch_matchers_string.hpp>
-
 #include "support/errors.hpp"
 #include "support/files.hpp"
 

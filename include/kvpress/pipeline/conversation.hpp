@@ -27,6 +27,7 @@ class Conversation {
   std::vector<Message> messages_;
   Session session_;
   std::optional<std::string> fed_;  ///< The text in the session; empty after a failure.
+  int64_t reply_tokens_ = 0;
 };
 
 }  // namespace kvpress

@@ -33,8 +33,8 @@ at::Tensor encode_rows(const at::Tensor& vectors, RowFormat format) {
     return at::cat({scales.flatten(-2).contiguous().view(at::kByte), codes.narrow(-1, 0, code_bytes).view(at::kByte)},
                    -1);
   }
-  const at::Tensor low = grouped(wide, format, INFINITY).amin(-1, true);
-  const at::Tensor high = grouped(wide, format, -INFINITY).amax(-1, true);
+  const at::Tensor low = grouped(wide, format, HUGE_VAL).amin(-1, true);
+  const at::Tensor high = grouped(wide, format, -HUGE_VAL).amax(-1, true);
   const at::Tensor header = at::cat({(high - low) / 15, low}, -1).to(at::kBFloat16);
   const at::Tensor rounded = header.to(at::kFloat);
   const at::Tensor codes = steps(groups - rounded.narrow(-1, 1, 1), rounded.narrow(-1, 0, 1)).clamp(0, 15) *

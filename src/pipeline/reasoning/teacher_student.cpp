@@ -83,7 +83,7 @@ StudentInput student_input(const Pipeline& pipeline, const Row& row, const Stude
 
 std::string fitted_spec(const std::string& name, int64_t mem_len) {
   const std::string method = detail::fold_name(name);
-  const std::string snapkv = fmt::format("snapkv(window_size={})", std::clamp<int64_t>(mem_len / 4, 1, 64));
+  std::string snapkv = fmt::format("snapkv(window_size={})", std::clamp<int64_t>(mem_len / 4, 1, 64));
   if (method == "snapkv") return snapkv;
   if (method == "adakv") return fmt::format("adakv({})", snapkv);
   if (method == "chunkkv")

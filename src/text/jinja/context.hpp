@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <ranges>
 #include <string>
 #include <vector>
 
@@ -18,12 +19,13 @@ struct Context {
   int line = 1;
 
   void charge(int64_t work) {
-    if ((work_left -= work) < 0) detail::fail("the template does far more work than its input explains");
+    work_left -= work;
+    if (work_left < 0) detail::fail("the template does far more work than its input explains");
   }
 
   Value find(std::string_view name) const {
-    for (auto scope = scopes.rbegin(); scope != scopes.rend(); ++scope) {
-      if (const auto found = scope->find(name); found != scope->end()) return found->second;
+    for (const auto& scope : std::views::reverse(scopes)) {
+      if (const auto found = scope.find(name); found != scope.end()) return found->second;
     }
     return {};
   }
