@@ -17,6 +17,8 @@ target_link_libraries(kvpress_text PRIVATE fmt::fmt nlohmann_json::nlohmann_json
 kvpress_sources(kernel_sources ops/cpu/kernels)
 kvpress_add_part(kvpress_cpu_kernels ${kernel_sources})
 target_link_libraries(kvpress_cpu_kernels PRIVATE hwy::hwy kvpress_openmp)
+# Unoptimised, they are far too slow, and a project that fetches kvpress may set no build type.
+target_compile_options(kvpress_cpu_kernels PRIVATE $<$<NOT:$<CONFIG:Release>>:-O3>)
 # The kernels keep tiles in arrays of vectors, which scalable targets forbid. The other omissions add nothing here.
 set(omitted_targets HWY_ALL_SVE HWY_RVV HWY_SSSE3 HWY_SSE4 HWY_AVX3_DL)
 if(hwy_VERSION VERSION_GREATER_EQUAL 1.3)

@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 
 #include "ops/checks.hpp"
+#include "ops/cpu/tensors.hpp"
 
 namespace kvpress::ops {
 namespace {
@@ -50,7 +51,7 @@ std::vector<at::Tensor> empty_planes(Planes planes, int64_t rows) {
   for (const at::Tensor& plane : planes) {
     std::vector<int64_t> shape = plane.sizes().vec();
     shape[0] = rows;
-    result.push_back(at::empty(shape, plane.options()));
+    result.push_back(plane.is_cpu() ? cpu::empty(shape, plane.scalar_type()) : at::empty(shape, plane.options()));
   }
   return result;
 }

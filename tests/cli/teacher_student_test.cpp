@@ -49,7 +49,7 @@ TEST_CASE("two ranks equal one, and a batch equals solo runs") {
   CHECK(job.texts("batch") == job.texts("solo"));
   CHECK(job.texts("two", 2) == job.texts("solo"));
   const json row = read_json_lines(job.file("solo"))[3];
-  CHECK((row["answer"] == 3 && row["student_text"] == "" && row["meta"]["truncated"] == true &&
+  CHECK((row["answer"] == 3 && row["student_text"].get<std::string>().empty() && row["meta"]["truncated"] == true &&
          row["meta"]["settings"]["top_k"] == 20));
 
   const auto student = [&](const std::string& out) {

@@ -46,7 +46,7 @@ void fuzz_template(std::string_view bytes) {
   ChatTemplate::parse(decode_text(bytes, "input"), "<s>").frame("é <think>x</think>");
 }
 
-void fuzz_records(std::string_view bytes) { detail::parse_records(decode_text(bytes, "input"), "input"); }
+void fuzz_records(std::string_view bytes) { kvpress::detail::parse_records(decode_text(bytes, "input"), "input"); }
 
 }  // namespace
 

@@ -38,7 +38,7 @@ void check_case(const Pipeline& pipeline, const json& recorded) {
   const Answer answer = answer_to(pipeline, context, recorded);
   CHECK(context.tokens() == recorded["context_tokens"]);
   CHECK(json(answer.tokens) == recorded["token_ids"]);
-  CHECK(answer.text == recorded["text"]);
+  CHECK(json(answer.text) == recorded["text"]);
   CHECK(max_difference(answer.logprobs, recorded["logprobs"].get<std::vector<float>>()) < 5e-3);
   if (recorded.contains("kept_at_end")) check_kept(answer.session, recorded["kept_at_end"]);
 }

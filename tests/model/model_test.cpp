@@ -96,7 +96,7 @@ TEST_CASE("one recorded prefill serves every press") {
     CAPTURE(spec);
     Session shared = whole.fork_with(active_press(spec));
     model.finish_context(shared, random_tokens(150));
-    CHECK(continued(model, std::move(shared), 8).session.kept() ==
+    CHECK(continued(model, shared.fork(), 8).session.kept() ==
           continued(model, prefilled(model, active_press(spec), 150), 8).session.kept());
   }
 }

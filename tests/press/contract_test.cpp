@@ -29,7 +29,7 @@ struct WindowedPress : ScorerPress<WindowedPress> {
 TEST_CASE("every built-in press keeps the contract") {
   for (const auto& [name, spec] : sample_specs()) {
     CAPTURE(spec);
-    CHECK(check_contract(builtin_presses(), spec, *tiny().model().info()) == std::vector<std::string>());
+    CHECK_THAT(check_contract(builtin_presses(), spec, *tiny().model().info()), Catch::Matchers::IsEmpty());
   }
 }
 

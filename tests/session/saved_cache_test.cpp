@@ -36,7 +36,7 @@ TEST_CASE("a damaged file is refused wherever the damage is") {
   for (size_t at = 0; at < whole.size(); at += at < 1500 ? 1 : 97) {
     CAPTURE(at);
     std::string flipped = whole;
-    flipped[at] ^= static_cast<char>(1 << at % 8);
+    flipped[at] = static_cast<char>(whole[at] ^ 1 << at % 8);
     for (const std::string& bytes : {flipped, whole.substr(0, at)}) {
       write_bytes(folder / "damaged", bytes);
       CHECK_REFUSED(load(folder / "damaged"), "checksum");

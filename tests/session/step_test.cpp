@@ -146,7 +146,7 @@ TEST_CASE("misuse of the hook is refused") {
   activations.keys.select(1, 0).mul_(9);
   step.observe(0, activations);
   step.finish();
-  CHECK(session.masked_key_indices(0).size(1) == 2 * (40 - 9));
+  CHECK(session.masked_key_indices(0).size(1) == int64_t{2} * (40 - 9));
   CHECK_REFUSED(session.dense(0), "differ in length");
 
   Session whole(one_layer(), make_press("kvzip(budget=9)"));

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 
 #include "ops/backend.hpp"
@@ -9,9 +8,7 @@
 namespace kvpress::ops::cpu {
 
 /// at::empty without the dispatcher, which would cost more than a decode step's small kernels.
-inline at::Tensor empty(at::IntArrayRef shape, at::ScalarType type = at::kFloat) {
-  return at::Tensor(at::detail::empty_cpu(shape, type));
-}
+at::Tensor empty(at::IntArrayRef shape, at::ScalarType type = at::kFloat);
 
 /// Of [tokens, heads, dim], or of [tokens, dim] as one head.
 inline Vectors vectors(const at::Tensor& tensor) {
