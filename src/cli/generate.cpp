@@ -52,7 +52,7 @@ class Generate {
                         {{"load_s", load_file_.empty() ? load_seconds : watch.seconds()},
                          {"prefill_s", context.prefill_seconds},
                          {"compress_s", context.session.compress_seconds()}}}};
-    if (!json_) summarize(context.session.stats());
+    const CacheStats after_context = context.session.stats();
     double decode_seconds = 0;
     for (size_t i = 0; i < questions_.size(); ++i) {
       const bool is_last = i + 1 == questions_.size();
@@ -67,7 +67,8 @@ class Generate {
                                    {"cache", describe(answer.session)}});
     }
     result["timing"]["decode_s"] = decode_seconds;
-    if (json_) print_json(result);
+    if (json_) return print_json(result);
+    if (bound || !load_file_.empty()) summarize("context", after_context);
   }
 
  private:
@@ -101,11 +102,14 @@ class Generate {
     Answer answer = pipeline.answer(std::move(context), question, options);
     if (!json_) print("\n");
     warn_all(answer.session);
+    const AnyPress& press = answer.session.press();
+    if (!json_ && press && (press->schedule().decoding || press->schedule().question))
+      summarize("context and answer", answer.session.stats());
     return answer;
   }
 
-  static void summarize(const CacheStats& stats) {
-    note(fmt::format("{} tokens of context, {:.0f}% evicted: the cache holds {} in place of {}", stats.tokens,
+  static void summarize(std::string_view what, const CacheStats& stats) {
+    note(fmt::format("{} tokens of {}, {:.0f}% evicted: the cache holds {} in place of {}", stats.tokens, what,
                      100 * stats.compression_ratio(), format_bytes(stats.bytes),
                      format_bytes(stats.uncompressed_bytes)));
   }

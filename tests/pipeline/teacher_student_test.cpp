@@ -153,6 +153,7 @@ TEST_CASE("grading") {
            {"math", "Add them.\n#### 72", "{}", "The answer is 72, as 2 groups show.", 1},
            {"math", "033", "{}", "We get 30 + 3 = 33.", 1},
            {"math", 3, "{}", "We get 30 + 3 = 33.", 0},
+           {"math", 18, "{}", R"(Put it within \boxed{}: 18.)", 1},
            {"math", -4, "{}", R"(\boxed{4})", 0},
            {"math", 4, "{}", "", 0},
            {"medcalc", "25", decimal, R"(\boxed{26.2 \text{ kg/m}^2})", 1},

@@ -29,7 +29,7 @@ std::string without(const Regex& pattern, std::string_view text) {
   return rest;
 }
 
-/// The contents of the last box that is closed, with its inner braces.
+/// The contents of the last box that is closed, with its inner braces. An empty one only echoes the prompt.
 std::optional<std::string> last_box(std::string_view text) {
   std::vector<size_t> open;  // Where each open brace's contents start; npos unless it is a box's.
   std::optional<std::string_view> last;
@@ -40,7 +40,7 @@ std::optional<std::string> last_box(std::string_view text) {
       const std::string_view before = detail::trim_right(text.substr(0, i));
       open.push_back(before.ends_with("\\boxed") || before.ends_with("\\fbox") ? i + 1 : text.npos);
     } else if (text[i] == '}' && !open.empty()) {
-      if (open.back() != text.npos) last = text.substr(open.back(), i - open.back());
+      if (open.back() != text.npos && open.back() < i) last = text.substr(open.back(), i - open.back());
       open.pop_back();
     }
   }
