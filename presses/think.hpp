@@ -26,7 +26,8 @@ struct ThinKPress : Press<ThinKPress> {
     layer.warn("think zeroes key channels, but frees no memory");
     for (int64_t head = 0; head < layer.heads(); ++head) {
       const LayerView view = layer.view(head);
-      const at::Tensor energy = view.queries().square().mean({0, 1, 2}) * view.keys().square().mean({0, 1});
+      const at::Tensor energy =
+          view.queries().square().mean({0, 1, 2}) * view.keys().square().mean(at::IntArrayRef{0, 1});
       layer.mask_key_channels(head, ranks(energy) < count);
     }
   }

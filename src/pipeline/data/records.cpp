@@ -109,7 +109,7 @@ Field Record::find(std::initializer_list<std::string_view> names) const {
 
 std::string Record::text(std::initializer_list<std::string_view> names) const {
   const Field field = find(names);
-  if (!field) fail("{}: the field {} is missing or empty", place, fmt::join(names, " or "));
+  if (!field) fail("{}: the field {} is missing or empty", place, fmt::join(names.begin(), names.end(), " or "));
   return field.json().is_number() ? as_text(field.json()) : field.text();
 }
 
