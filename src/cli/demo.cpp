@@ -22,7 +22,7 @@ constexpr std::array questions{
     Question{"What colour is the door of the generator shed?", "The door of the generator shed is painted"}};
 
 constexpr std::array<std::pair<const char*, double>, 5> settings{
-    {{"none", 0}, {"streaming_llm", 0.5}, {"snapkv", 0.5}, {"adakv(snapkv)", 0.5}, {"adakv(snapkv)", 0.75}}};
+    {{"none", 0}, {"streaming_llm", 0.5}, {"adakv(snapkv)", 0.5}, {"keydiff", 0.75}, {"compactor", 0.75}}};
 
 class Demo {
  public:
