@@ -3,10 +3,20 @@ set(own_cuda_flags "${CMAKE_CUDA_FLAGS}")
 find_package(Torch 2.10 REQUIRED)
 set(CMAKE_CUDA_FLAGS "${own_cuda_flags}")
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_package(fmt 10 REQUIRED)
+
 find_package(ZLIB REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(hwy 1.2 CONFIG REQUIRED)
+
+# pip's torch has fmt's headers among its own, where they would shadow those of any fmt library that is linked.
+add_library(kvpress_fmt INTERFACE IMPORTED)
+if(EXISTS ${TORCH_INSTALL_PREFIX}/include/fmt/format-inl.h AND NOT EXISTS ${TORCH_INSTALL_PREFIX}/lib/cmake/fmt)
+  target_include_directories(kvpress_fmt INTERFACE ${TORCH_INSTALL_PREFIX}/include)
+  target_compile_definitions(kvpress_fmt INTERFACE FMT_HEADER_ONLY)
+else()
+  find_package(fmt 10 REQUIRED)
+  target_link_libraries(kvpress_fmt INTERFACE fmt::fmt)
+endif()
 
 # Distributions ship these two without CMake packages.
 function(kvpress_find_library target header library)

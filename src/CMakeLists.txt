@@ -12,7 +12,7 @@ endfunction()
 # These two parts see no torch header, which keeps them quick to compile.
 kvpress_sources(text_sources text)
 kvpress_add_part(kvpress_text ${text_sources})
-target_link_libraries(kvpress_text PRIVATE fmt::fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc)
+target_link_libraries(kvpress_text PRIVATE kvpress_fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc)
 
 kvpress_sources(kernel_sources ops/cpu/kernels)
 kvpress_add_part(kvpress_cpu_kernels ${kernel_sources})
@@ -42,10 +42,14 @@ target_include_directories(kvpress
 target_link_directories(kvpress INTERFACE $<BUILD_INTERFACE:${KVPRESS_TORCH_LIBRARY_DIR}>)
 target_link_libraries(kvpress
   PUBLIC torch
-  PRIVATE fmt::fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc hwy::hwy kvpress_openmp ZLIB::ZLIB
+  PRIVATE kvpress_fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc hwy::hwy kvpress_openmp ZLIB::ZLIB
     ${CMAKE_DL_LIBS})
 target_precompile_headers(kvpress PRIVATE <ATen/ATen.h> <fmt/format.h> <nlohmann/json.hpp> <filesystem>)
 
+if(TARGET torch_cuda)
+  # The linker checks it against the toolkit's NCCL, which may be older than the one that it loads when it runs.
+  target_link_options(kvpress INTERFACE LINKER:--allow-shlib-undefined)
+endif()
 if(KVPRESS_HAS_CUDA)
   add_subdirectory(${PROJECT_SOURCE_DIR}/cuda ${PROJECT_BINARY_DIR}/cuda)
 else()

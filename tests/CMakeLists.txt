@@ -5,7 +5,7 @@ function(kvpress_configure_test target)
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   # Tests spend their time in the library, so optimising them would only slow the build.
   target_compile_options(${target} PRIVATE -O0)
-  target_link_libraries(${target} PRIVATE kvpress::kvpress Catch2::Catch2 fmt::fmt nlohmann_json::nlohmann_json)
+  target_link_libraries(${target} PRIVATE kvpress::kvpress Catch2::Catch2 kvpress_fmt nlohmann_json::nlohmann_json)
 endfunction()
 
 kvpress_sources(support_sources support)

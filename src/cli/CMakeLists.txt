@@ -16,6 +16,6 @@ target_compile_options(kvpress_cli PRIVATE -O0)
 set_source_files_properties(download.cpp PROPERTIES
   COMPILE_DEFINITIONS "KVPRESS_HF_PROGRAM=\"${KVPRESS_HF_PROGRAM}\"")
 target_include_directories(kvpress_cli PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(kvpress_cli PRIVATE kvpress CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json kvpress_openmp
+target_link_libraries(kvpress_cli PRIVATE kvpress CLI11::CLI11 kvpress_fmt nlohmann_json::nlohmann_json kvpress_openmp
   ZLIB::ZLIB)
 target_precompile_headers(kvpress_cli PRIVATE <ATen/ATen.h> <CLI/CLI.hpp> <fmt/format.h> <nlohmann/json.hpp>)
