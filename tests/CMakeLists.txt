@@ -45,4 +45,8 @@ set_tests_properties(package_fetched PROPERTIES PROCESSORS 2 TIMEOUT 3000)
 
 if(KVPRESS_EMULATOR_TESTS)
   add_subdirectory(cuda_on_host)
+  # A CUDA LibTorch has taken the dispatch key that the pretend GPU needs.
+  if(NOT TARGET torch_cuda)
+    add_subdirectory(pretend_gpu)
+  endif()
 endif()

@@ -4,10 +4,12 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <memory>
 #include <numeric>
 #include <random>
 #include <span>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 namespace kvpress::emulator {
@@ -16,10 +18,19 @@ namespace {
 constexpr unsigned warp_lanes = 32;
 constexpr size_t stack_bytes = 32 << 10;
 
+/// Where a fiber, or the scheduler, goes on.
+struct Context {
+  void* registers[5] = {};            ///< For __builtin_setjmp
+  const ucontext_t* start = nullptr;  ///< If set, it has yet to run.
+  const void* stack = nullptr;
+  size_t stack_bytes = 0;
+};
+
 struct Fiber {
   enum State { ready, at_shuffle, at_barrier, done };
 
-  ucontext_t context{};
+  Context context;
+  std::unique_ptr<ucontext_t> start = std::make_unique<ucontext_t>();
   std::vector<char> stack = std::vector<char>(stack_bytes);
   State state = ready;
   int barrier_line = 0;
@@ -32,9 +43,7 @@ struct Machine {
   const std::function<void()>* kernel = nullptr;
   Index block;
   unsigned current = 0;
-  ucontext_t scheduler{};
-  const void* scheduler_stack = nullptr;
-  size_t scheduler_stack_bytes = 0;
+  Context scheduler;
   std::mt19937 random{1};
 };
 
@@ -43,28 +52,39 @@ Machine& machine() {
   return instance;
 }
 
-/// AddressSanitizer must be told of each change of stack. Its own swapcontext would also wipe what it knows of them.
-void switch_to(ucontext_t& from, const ucontext_t& to, const void* stack, size_t bytes) {
-  volatile bool resumed = false;
-  __sanitizer_start_switch_fiber(nullptr, stack, bytes);
-  getcontext(&from);
-  if (!resumed) {
-    resumed = true;
-    setcontext(&to);
-  }
-  __sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr);
+// AddressSanitizer must be told of each change of stack.
+#ifdef __SANITIZE_ADDRESS__
+void announce_switch(const Context& to) { __sanitizer_start_switch_fiber(nullptr, to.stack, to.stack_bytes); }
+void confirm_switch(Context& from) { __sanitizer_finish_switch_fiber(nullptr, &from.stack, &from.stack_bytes); }
+#else
+void announce_switch(const Context& /*to*/) {}
+void confirm_switch(Context& /*from*/) {}
+#endif
+
+/// The compiler's own jumps, because swapcontext makes a system call each time, and the sanitizer's longjmp wipes what
+/// it knows of a stack. They may not share a function.
+[[gnu::noinline, gnu::no_sanitize_address]] void enter(Context& to) {
+  if (to.start != nullptr) setcontext(std::exchange(to.start, nullptr));
+  __builtin_longjmp(to.registers, 1);
+}
+
+/// Returns when `to` switches back.
+[[gnu::noinline, gnu::no_sanitize_address]] void switch_to(Context& from, Context& to) {
+  announce_switch(to);
+  if (__builtin_setjmp(from.registers) == 0) enter(to);
+  confirm_switch(to);
 }
 
 void park(Fiber::State state) {
   Machine& m = machine();
   m.fibers[m.current].state = state;
-  switch_to(m.fibers[m.current].context, m.scheduler, m.scheduler_stack, m.scheduler_stack_bytes);
+  switch_to(m.fibers[m.current].context, m.scheduler);
 }
 
 /// A fiber lives for good, and runs one thread of each block.
 void run_threads() {
   Machine& m = machine();
-  __sanitizer_finish_switch_fiber(nullptr, &m.scheduler_stack, &m.scheduler_stack_bytes);
+  confirm_switch(m.scheduler);
   for (;;) {
     (*m.kernel)();
     park(Fiber::done);
@@ -74,9 +94,10 @@ void run_threads() {
 void start(Fiber& fiber) {
   // One that a failed launch left waiting starts afresh.
   if (fiber.state != Fiber::done) {
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack.data(), 0, stack_bytes};
-    makecontext(&fiber.context, run_threads, 0);
+    getcontext(fiber.start.get());
+    fiber.start->uc_stack = {fiber.stack.data(), 0, stack_bytes};
+    makecontext(fiber.start.get(), run_threads, 0);
+    fiber.context = {.start = fiber.start.get(), .stack = fiber.stack.data(), .stack_bytes = stack_bytes};
   }
   fiber.state = Fiber::ready;
 }
@@ -95,8 +116,7 @@ void run_warp(unsigned first) {
   for (const std::vector<unsigned> lanes = in_order(warp_lanes);;) {
     for (const unsigned lane : lanes) {
       m.current = first + lane;
-      if (warp[lane].state == Fiber::ready)
-        switch_to(m.scheduler, warp[lane].context, warp[lane].stack.data(), stack_bytes);
+      if (warp[lane].state == Fiber::ready) switch_to(m.scheduler, warp[lane].context);
     }
     const auto shuffling = std::ranges::count(warp, Fiber::at_shuffle, &Fiber::state);
     if (shuffling == 0) return;
@@ -129,17 +149,24 @@ Settings& settings() {
   return instance;
 }
 
-void launch(Index grid, unsigned threads, const std::function<void()>& kernel) {
+Device& device() {
+  static Device instance;
+  return instance;
+}
+
+void launch(const char* name, Index grid, unsigned threads, const std::function<void()>& kernel) {
   if (threads == 0 || threads > 1024 || threads % warp_lanes != 0 || grid.x > 0x7FFFFFFF || grid.y > 65535 ||
       grid.z != 1) {
     throw std::runtime_error("emulator: invalid launch geometry");
   }
-  Machine& m = machine();
-  m.kernel = &kernel;
-  for (const unsigned block : in_order(grid.x * grid.y)) {
-    m.block = {block % grid.x, block / grid.x, 0};
-    run_block(std::span(m.fibers).first(threads));
-  }
+  device().run(name, [&] {
+    Machine& m = machine();
+    m.kernel = &kernel;
+    for (const unsigned block : in_order(grid.x * grid.y)) {
+      m.block = {block % grid.x, block / grid.x, 0};
+      run_block(std::span(m.fibers).first(threads));
+    }
+  });
 }
 
 Index thread_index() { return {machine().current, 0, 0}; }

@@ -27,8 +27,17 @@ struct Settings {
 
 Settings& settings();
 
+/// Where kernels run: by default on ordinary memory. The pretend GPU puts itself here.
+struct Device {
+  /// Calls `blocks`, which runs the whole launch.
+  void (*run)(const char* name, const std::function<void()>& blocks) = [](const char*, const auto& blocks) { blocks(); };
+  int64_t (*free_bytes)() = [] { return int64_t{0}; };
+};
+
+Device& device();
+
 /// Throws for a geometry that CUDA would refuse, and for threads that wait for each other in different places.
-void launch(Index grid, unsigned threads, const std::function<void()>& kernel);
+void launch(const char* name, Index grid, unsigned threads, const std::function<void()>& kernel);
 
 // For kernels.
 Index thread_index();

@@ -55,13 +55,14 @@ inline uint16_t float_to_half(float value) { return c10::Half(value).x; }
 
 /// Few, so that small inputs also get shares above the least size.
 inline int multiprocessors() { return 1; }
-inline int64_t free_device_bytes() { return 0; }
+inline int64_t free_device_bytes() { return emulator::device().free_bytes(); }
 
 template <class... Parameters, class... Arguments>
-void launch(const char* /*name*/, void (*kernel)(Parameters...), dim3 grid, unsigned threads, void* /*stream*/,
+void launch(const char* name, void (*kernel)(Parameters...), dim3 grid, unsigned threads, void* /*stream*/,
             const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ...) <= 4096, "CUDA's limit on a kernel's arguments");
-  emulator::launch(grid, threads, [&] { kernel(arguments...); });
+  if (grid.x == 0 || grid.y == 0) return;
+  emulator::launch(name, grid, threads, [&] { kernel(arguments...); });
 }
 
 }  // namespace kvpress::cuda

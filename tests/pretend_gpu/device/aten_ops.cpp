@@ -1,0 +1,137 @@
+// Gives every ATen op that has a CPU kernel a CUDA one, which counts it and then runs the CPU's.
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+
+#include <set>
+
+#include "pretend_gpu/device/flash_attention.hpp"
+#include "pretend_gpu/device/host_call.hpp"
+#include "pretend_gpu/device/memory.hpp"
+#include "pretend_gpu/device/state.hpp"
+
+namespace kvpress::pretend_gpu {
+namespace {
+
+using Op = c10::OperatorHandle;
+using torch::jit::Stack;
+
+/// Made of other ops on the CPU, or missing there, but one kernel on CUDA.
+const std::set<std::string> fused_on_cuda{"aten::copy_", "aten::_foreach_copy_", "aten::rms_norm",
+                                          "aten::scaled_dot_product_attention", "aten::_flash_attention_forward"};
+
+/// The host needs their result, or its size.
+const std::set<std::string> waiting_ops{"aten::nonzero",  "aten::masked_select", "aten::equal",
+                                        "aten::bincount", "aten::_unique2",      "aten::unique_consecutive"};
+
+std::span<c10::IValue> arguments_of(const Op& op, Stack& stack) {
+  return std::span(stack).last(op.schema().arguments().size());
+}
+
+void count_copy(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
+  if (to.numel() == 0) return;
+  if (to.is_cuda() && from.is_cuda()) return note_launch("aten::copy_");
+  if (to.is_cpu()) note_download(static_cast<int64_t>(to.numel() * from.element_size()));
+  if (!non_blocking) note_sync(to.is_cpu() ? "download" : "blocking upload");
+}
+
+/// `arguments` are still the device's.
+void count(const std::string& name, std::span<const c10::IValue> arguments) {
+  if (name == "aten::copy_") return count_copy(arguments[0].toTensor(), arguments[1].toTensor(), arguments[2].toBool());
+  if (name == "aten::resize_") return;
+  if (name == "aten::_local_scalar_dense") {
+    note_download(arguments[0].toTensor().element_size());
+    return note_sync("download");
+  }
+  note_launch(name);
+  if (waiting_ops.contains(name)) note_sync(name);
+  if (name == "aten::scaled_dot_product_attention") {
+    const bool has_mask = !arguments[3].isNone();
+    note_attention_shape(c10::str(arguments[0].toTensor().sizes(), arguments[1].toTensor().sizes(), has_mask));
+  }
+}
+
+/// CUDA adds with atomics, so the order of the sums, and their rounding, changes from run to run.
+void shuffle_index_add(std::span<c10::IValue> arguments) {
+  static const at::Generator random = at::detail::createCPUGenerator(1);
+  const int64_t dim = arguments[1].toInt();
+  const at::Tensor index = arguments[2].toTensor();
+  const at::Tensor source = arguments[3].toTensor();
+  if (index.dim() != 1 || source.dim() == 0 || source.size(dim) != index.size(0)) return;
+  const at::Tensor order = at::randperm(index.size(0), random, at::kLong);
+  arguments[2] = index.index_select(0, order);
+  arguments[3] = source.index_select(dim, order);
+}
+
+/// CUDA sorts the indices, so its sums repeat. The CPU's threads race unless they are told not to.
+void index_put_in_order(const Op& op, Stack& stack) {
+  at::Context& context = at::globalContext();
+  const auto restore = c10::make_scope_exit(
+      [&, was = context.deterministicAlgorithms(), warned = context.deterministicAlgorithmsWarnOnly()] {
+        context.setDeterministicAlgorithms(was, warned);
+      });
+  context.setDeterministicAlgorithms(true, /*warn_only=*/false);
+  op.callBoxed(stack);
+}
+
+void run_on_host(const Op& op, Stack* stack) {
+  const auto lock = exclusive();
+  const std::string& name = op.schema().name();
+  count(name, arguments_of(op, *stack));
+  HostCall call(op.schema(), *stack);
+  if (name == "aten::index_add" || name == "aten::index_add_") shuffle_index_add(call.values());
+  if (name == "aten::_flash_attention_forward") {
+    flash_attention(op, *stack);
+  } else if (name == "aten::_index_put_impl_") {
+    index_put_in_order(op, *stack);
+  } else {
+    op.callBoxed(stack);
+  }
+  call.finish();
+}
+
+/// A view only describes its input's memory anew, which the CPU's code does for any device.
+void make_view(const Op& op, Stack* stack) { op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack); }
+
+bool is_view(const c10::FunctionSchema& schema) {
+  const c10::AliasInfo* const aliasing = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
+  return aliasing != nullptr && !aliasing->isWrite();
+}
+
+constexpr c10::DispatchKeySet cuda_keys(c10::DispatchKey::CUDA);
+
+at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> type, std::optional<at::Layout> /*layout*/,
+                 std::optional<at::Device> device, std::optional<bool> /*pinned*/,
+                 std::optional<at::MemoryFormat> format) {
+  const c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_generic(sizes, &allocator(), cuda_keys, c10::dtype_or_default(type), format);
+}
+
+at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::optional<at::ScalarType> type,
+                         std::optional<at::Layout> /*layout*/, std::optional<at::Device> device,
+                         std::optional<bool> /*pinned*/) {
+  const c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_strided_generic(sizes, strides, &allocator(), cuda_keys, c10::dtype_or_default(type));
+}
+
+/// One by one: a fallback for the whole key would lose to composite kernels, and some of those call CUDA's own code.
+[[maybe_unused]] const bool registered = [] {
+  // Never destroyed, which would take the kernels back.
+  auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
+  library.impl("empty.memory_format", empty);
+  library.impl("empty_strided", empty_strided);
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    const std::optional<Op> op = c10::Dispatcher::singleton().findSchema(name);
+    if (!op || !name.name.starts_with("aten::") || op->hasKernelForDispatchKey(c10::DispatchKey::CUDA)) continue;
+    const std::string full_name = c10::toString(name);
+    if (!op->hasKernelForDispatchKey(c10::DispatchKey::CPU) && !fused_on_cuda.contains(full_name)) continue;
+    library.impl(full_name.c_str(), is_view(op->schema()) ? torch::CppFunction::makeFromBoxedFunction<&make_view>()
+                                                          : torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+  }
+  return true;
+}();
+
+}  // namespace
+}  // namespace kvpress::pretend_gpu

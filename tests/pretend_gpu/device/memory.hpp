@@ -1,0 +1,25 @@
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+// Device memory. Its addresses fault when the host follows them, and each new block starts with all bits set, which is
+// NaN in every floating type. ATen's CPU kernels reach it through a second mapping of the same pages.
+namespace kvpress::pretend_gpu {
+
+/// Allocates on the current device.
+c10::Allocator& allocator();
+int64_t free_bytes();
+
+/// Where the host can reach a device's address. Null stays null.
+void* host_address(const void* device_address);
+
+/// While it lives, the current device's addresses can be followed, as by a kernel. Other devices' still fault.
+class KernelAccess {
+ public:
+  KernelAccess();
+  KernelAccess(const KernelAccess&) = delete;
+  KernelAccess& operator=(const KernelAccess&) = delete;
+  ~KernelAccess();
+};
+
+}  // namespace kvpress::pretend_gpu

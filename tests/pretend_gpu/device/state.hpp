@@ -1,0 +1,34 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <mutex>
+
+#include "pretend_gpu/pretend_gpu.hpp"
+
+namespace kvpress::pretend_gpu {
+
+/// The devices do one thing at a time. Whoever touches their state holds this.
+std::unique_lock<std::recursive_mutex> exclusive();
+
+c10::DeviceIndex device_count();
+/// This thread's, as with cudaSetDevice.
+c10::DeviceIndex& current_device();
+
+/// A place in the queue. Work really runs at once, but counts as unfinished until the host has waited for it. All
+/// devices share one queue.
+struct Moment {
+  int64_t work_before = 0;
+  double seconds = 0;  ///< On the device's clock
+};
+
+Moment end_of_queue();
+bool has_passed(const Moment& moment);
+
+void note_launch(const std::string& name);
+void note_sync(const std::string& cause, const Moment& until = end_of_queue());
+void note_allocation(int64_t bytes);
+void note_download(int64_t bytes);
+void note_attention_shape(const std::string& shape);
+
+}  // namespace kvpress::pretend_gpu

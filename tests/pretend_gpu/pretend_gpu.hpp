@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+// A GPU for machines that have none. It claims the CUDA dispatch key of a CPU build of LibTorch, so that unchanged code
+// runs with `--device cuda`: ATen's CPU kernels under CUDA's rules, and our CUDA kernels in the emulator.
+//
+// Link it before libkvpress, or preload it. PRETEND_GPUS is the number of devices, and PRETEND_GPU_COUNTS names a file
+// that gets the totals at exit. This header is what tests can ask of it.
+namespace kvpress::pretend_gpu {
+
+/// How often each op or kernel did something, by its name.
+using Tally = std::map<std::string, int64_t>;
+
+int64_t total(const Tally& tally);
+
+struct Counts {
+  Tally launches;
+  Tally syncs;  ///< The host waited. Copies count as "download" and "blocking upload".
+  int64_t allocations = 0;
+  int64_t largest_allocation = 0;  ///< In bytes
+  int64_t to_host_bytes = 0;
+  int64_t attention_shapes = 0;  ///< Distinct ones given to scaled_dot_product_attention. cuDNN plans anew for each.
+};
+
+/// Returns the counts since the last call.
+Counts take_counts();
+
+/// Queues work that takes `seconds` on the device's clock, and no real time.
+void keep_busy(double seconds);
+
+/// Whether the host has waited for all the work that it queued.
+bool is_idle();
+
+}  // namespace kvpress::pretend_gpu
