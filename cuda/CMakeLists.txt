@@ -1,4 +1,4 @@
-add_library(kvpress_cuda_kernels OBJECT append.cu attention.cu select.cu threshold.cu)
+add_library(kvpress_cuda_kernels OBJECT append.cu attention.cu device.cu received.cu select.cu threshold.cu)
 set_target_properties(kvpress_cuda_kernels PROPERTIES
   CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON CUDA_ARCHITECTURES "${KVPRESS_CUDA_ARCHITECTURES}"
   POSITION_INDEPENDENT_CODE ON CUDA_VISIBILITY_PRESET hidden)

@@ -30,6 +30,4 @@ void append(std::span<const CacheHead> heads, RowFormat format, const Vectors& k
   });
 }
 
-int64_t free_bytes() { return free_device_bytes(); }
-
 }  // namespace kvpress::cuda

@@ -1,8 +1,8 @@
-// Decode attention over heads of unequal length.
+// Attention over heads of unequal length, made for one token or a few.
 //
-// All heads' keys are cut into equal shares, one for each block. A lane holds 8 channels of up to 8 queries, so a few
-// neighbouring lanes read a key, in 16-byte loads, once for all of them. Each block leaves a softmax state for each
-// query, and a second kernel merges a head's states in their order.
+// The keys that each token sees are cut into equal shares, one for each block. A lane holds 8 channels of up to 8
+// queries, so a few neighbouring lanes read a key, in 16-byte loads, once for all of them. Each block leaves a softmax
+// state for each query, and a second kernel merges a query's states in their order.
 #include <bit>
 #include <vector>
 
@@ -17,11 +17,10 @@ constexpr int lane_channels = 8;
 constexpr int max_queries = 8;
 constexpr int blocks_per_multiprocessor = 8;
 constexpr int64_t least_share = 64;
-/// Finite, so that a state that has seen nothing merges as 0 and not as NaN.
-constexpr float no_score = -3e38F;
 
-struct Head : CacheHead {
-  int64_t first_share;
+/// Its blocks go share by share, and within a share token by token, so that neighbours find their keys in the cache.
+struct Head : AttendedHead {
+  int64_t first_block;
 };
 
 struct Shape {
@@ -37,9 +36,15 @@ struct Shape {
   /// A state is the weighted values, the highest score, and the sum of the weights relative to that.
   __host__ __device__ int64_t state_floats() const { return dim + 2; }
 
-  __device__ int64_t start(const Vectors& vectors, int64_t head, int64_t query) const {
-    return head / heads_per_sequence * vectors.token_stride +
-           (head % heads_per_sequence * group + query) * vectors.head_stride;
+  /// How many of `entries` their last can see at most. Positions rise, so a window holds no more than its length.
+  __host__ __device__ int64_t within_reach(int64_t entries) const {
+    return sliding_window > 0 ? lesser(entries, sliding_window) : entries;
+  }
+
+  __host__ __device__ int64_t shares(const CacheHead& head) const { return ceil_div(within_reach(head.length), share); }
+
+  __device__ int64_t start(const Vectors& vectors, int64_t token, int64_t head, int64_t query) const {
+    return token * vectors.token_stride + (head % heads_per_sequence * group + query) * vectors.head_stride;
   }
 };
 
@@ -146,9 +151,11 @@ __global__ void __launch_bounds__(attention_threads)
   constexpr int stride = max_head_dim + 2;
   __shared__ float warp_states[attention_warps][Queries][stride];
 
-  const int64_t share = heads.items[0].first_share + blockIdx.x;
-  const int index = last_at_most(heads.count, share, [&](int h) { return heads.items[h].first_share; });
+  const int64_t block = heads.items[0].first_block + blockIdx.x;
+  const int index = last_at_most(heads.count, block, [&](int h) { return heads.items[h].first_block; });
   const Head head = heads.items[index];
+  const int share = static_cast<int>(block - head.first_block) / head.tokens;
+  const int token = static_cast<int>(block - head.first_block) % head.tokens;
   const int first_query = static_cast<int>(blockIdx.y) * Queries;
   const int query_count = lesser(Queries, shape.group - first_query);
   const int channel = static_cast<int>(threadIdx.x) % shape.key_lanes * lane_channels;
@@ -156,16 +163,18 @@ __global__ void __launch_bounds__(attention_threads)
   Softmax softmax[Queries];
 #pragma unroll
   for (int q = 0; q < Queries; ++q) {
-    const int64_t start = shape.start(queries, heads.first + index, first_query + q) + channel;
+    const int64_t start =
+        shape.start(queries, head.first_token + token, heads.first + index, first_query + q) + channel;
     for (int c = 0; c < lane_channels; ++c) {
       if (q < query_count && channel + c < shape.dim)
         softmax[q].query[c] = shape.scale * load_float(queries.data, queries.type, start + c);
     }
   }
 
-  const int64_t begin = (share - head.first_share) * shape.share;
-  const int64_t end = lesser(head.length, begin + shape.share);
-  const int64_t oldest = shape.sliding_window > 0 ? head.positions[head.length - 1] - shape.sliding_window + 1 : 0;
+  const int64_t entries = head.length - head.tokens + token + 1;  // Up to the token's own
+  const int64_t begin = entries - shape.within_reach(entries) + share * shape.share;
+  const int64_t end = lesser(entries, begin + shape.share);
+  const int64_t oldest = shape.sliding_window > 0 ? head.positions[entries - 1] - shape.sliding_window + 1 : 0;
   const int64_t keys_at_once = attention_threads / shape.key_lanes;
   for (int64_t first = begin; first < end; first += keys_in_flight * keys_at_once) {
     Channels<Type> keys[keys_in_flight];
@@ -202,7 +211,7 @@ __global__ void __launch_bounds__(attention_threads)
     const int q = item / shape.dim;
     const int c = item % shape.dim;
     const Merged merged = merge_states(&warp_states[0][q][0], attention_warps, int64_t{Queries} * stride, c, shape.dim);
-    float* const state = states + (share * shape.group + first_query + q) * shape.state_floats();
+    float* const state = states + (block * shape.group + first_query + q) * shape.state_floats();
     state[c] = merged.sum;
     if (c != 0) continue;
     state[shape.dim] = merged.peak;
@@ -210,43 +219,48 @@ __global__ void __launch_bounds__(attention_threads)
   }
 }
 
+/// A block takes one query of the head blockIdx.y.
 __global__ void merge_shares(const __grid_constant__ Table<Head> heads, Shape shape, const float* states,
                              Vectors output) {
-  const Head head = heads.items[blockIdx.x];
-  const float* const own = states + (head.first_share * shape.group + blockIdx.y) * shape.state_floats();
+  const Head head = heads.items[blockIdx.y];
+  const int token = static_cast<int>(blockIdx.x) / shape.group;
+  const int query = static_cast<int>(blockIdx.x) % shape.group;
+  if (token >= head.tokens) return;
+  const float* const own = states + (head.first_block * shape.group + blockIdx.x) * shape.state_floats();
+  const int64_t stride = shape.state_floats() * shape.group * head.tokens;
+  const int64_t start = shape.start(output, head.first_token + token, heads.first + blockIdx.y, query);
   for (int channel = static_cast<int>(threadIdx.x); channel < shape.dim; channel += attention_threads) {
-    const Merged merged =
-        merge_states(own, ceil_div(head.length, shape.share), shape.group * shape.state_floats(), channel, shape.dim);
-    store_float(output.data, output.type, shape.start(output, heads.first + blockIdx.x, blockIdx.y) + channel,
-                merged.sum / merged.total);
+    const Merged merged = merge_states(own, shape.shares(head), stride, channel, shape.dim);
+    store_float(output.data, output.type, start + channel, merged.sum / merged.total);
   }
 }
 
 struct Plan {
   Shape shape;
   std::vector<Head> heads;
-  int64_t shares = 0;
+  int64_t blocks = 0;
+  int64_t most_tokens = 0;
 
-  explicit Plan(const AttentionJob& job) {
+  explicit Plan(const AttentionJob& job)
+      : shape{.dim = static_cast<int>(job.format.dim),
+              .group = static_cast<int>(job.group),
+              .key_lanes =
+                  static_cast<int>(std::bit_ceil(static_cast<uint64_t>(ceil_div(job.format.dim, lane_channels)))),
+              .aligned = job.format.dim % lane_channels == 0,
+              .heads_per_sequence = job.heads_per_sequence,
+              .sliding_window = job.sliding_window,
+              .scale = job.scale * log2_e} {
     int64_t keys = 0;
-    bool aligned = job.format.dim % lane_channels == 0;
-    for (const CacheHead& head : job.heads) {
-      keys += head.length;
-      aligned =
-          aligned && (reinterpret_cast<uintptr_t>(head.keys) | reinterpret_cast<uintptr_t>(head.values)) % 16 == 0;
+    for (const AttendedHead& head : job.heads) {
+      keys += shape.within_reach(head.length) * head.tokens;
+      most_tokens = std::max<int64_t>(most_tokens, head.tokens);
+      if ((reinterpret_cast<uintptr_t>(head.keys) | reinterpret_cast<uintptr_t>(head.values)) % 16 != 0)
+        shape.aligned = false;
     }
-    const int64_t share = least_share * ceil_div(keys, least_share * blocks_per_multiprocessor * multiprocessors());
-    shape = {static_cast<int>(job.format.dim),
-             static_cast<int>(job.group),
-             static_cast<int>(std::bit_ceil(static_cast<uint64_t>(ceil_div(job.format.dim, lane_channels)))),
-             aligned,
-             job.heads_per_sequence,
-             share,
-             job.sliding_window,
-             job.scale * 1.44269504089F};
-    for (const CacheHead& head : job.heads) {
-      heads.push_back({head, shares});
-      shares += ceil_div(head.length, share);
+    shape.share = least_share * ceil_div(keys, least_share * blocks_per_multiprocessor * multiprocessors());
+    for (const AttendedHead& head : job.heads) {
+      heads.push_back({head, blocks});
+      blocks += shape.shares(head) * head.tokens;
     }
   }
 };
@@ -263,10 +277,10 @@ auto kernel_for(int queries) {
 
 int64_t attention_workspace_bytes(const AttentionJob& job) {
   const Plan plan(job);
-  return plan.shares * job.group * plan.shape.state_floats() * static_cast<int64_t>(sizeof(float));
+  return plan.blocks * job.group * plan.shape.state_floats() * static_cast<int64_t>(sizeof(float));
 }
 
-void decode_attention(const AttentionJob& job, std::byte* workspace, Stream stream) {
+void attention(const AttentionJob& job, std::byte* workspace, Stream stream) {
   const Plan plan(job);
   const int queries = std::min(max_queries, static_cast<int>(std::bit_ceil(static_cast<uint64_t>(job.group))));
   const auto kernel = job.format.type == RowType::float32    ? kernel_for<RowType::float32>(queries)
@@ -275,11 +289,11 @@ void decode_attention(const AttentionJob& job, std::byte* workspace, Stream stre
   auto* const states = reinterpret_cast<float*>(workspace);
   for_tables(std::span<const Head>(plan.heads), [&](const Table<Head>& table) {
     const Head& last = table.items[table.count - 1];
-    const int64_t shares = last.first_share + ceil_div(last.length, plan.shape.share) - table.items[0].first_share;
-    launch("attend_share", kernel, grid_of(shares, ceil_div(job.group, queries)), attention_threads, stream, table,
+    const int64_t blocks = last.first_block + plan.shape.shares(last) * last.tokens - table.items[0].first_block;
+    launch("attend_share", kernel, grid_of(blocks, ceil_div(job.group, queries)), attention_threads, stream, table,
            plan.shape, job.queries, states);
-    launch("merge_shares", merge_shares, grid_of(table.count, job.group), attention_threads, stream, table, plan.shape,
-           states, job.output);
+    launch("merge_shares", merge_shares, grid_of(plan.most_tokens * job.group, table.count), attention_threads, stream,
+           table, plan.shape, states, job.output);
   });
 }
 

@@ -10,6 +10,9 @@ namespace kvpress::cuda {
 constexpr unsigned all_lanes = 0xFFFFFFFF;
 constexpr int warp_lanes = 32;
 constexpr int block_threads = 256;
+constexpr float log2_e = 1.44269504089F;
+/// The highest score of a softmax that has seen nothing. It is finite, so that such a one merges as 0 and not as NaN.
+constexpr float no_score = -3e38F;
 
 __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

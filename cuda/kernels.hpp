@@ -80,9 +80,14 @@ void append(std::span<const CacheHead> heads, RowFormat format, const Vectors& k
 
 constexpr int64_t max_head_dim = 256;
 
-/// One query token for each sequence, whose entry is the last of each of its heads.
+/// A head whose last `tokens` entries belong to the queries from row `first_token` on.
+struct AttendedHead : CacheHead {
+  int32_t first_token;
+  int32_t tokens;
+};
+
 struct AttentionJob {
-  std::span<const CacheHead> heads;  ///< Sequence after sequence
+  std::span<const AttendedHead> heads;  ///< Sequence after sequence
   int64_t heads_per_sequence;
   int64_t group;
   RowFormat format;
@@ -93,9 +98,27 @@ struct AttentionJob {
 };
 
 int64_t attention_workspace_bytes(const AttentionJob& job);
-void decode_attention(const AttentionJob& job, std::byte* workspace, Stream stream);
+void attention(const AttentionJob& job, std::byte* workspace, Stream stream);
 
-/// Of the current device.
+/// As ops::received_attention, or with `peak` as ops::peak_attention.
+struct ReceivedJob {
+  std::span<const CacheHead> heads;
+  int64_t group;
+  RowFormat format;
+  Vectors queries;
+  int64_t tokens;
+  int64_t first_position;
+  float scale;
+  int64_t sliding_window;
+  bool peak;
+  float* output;  ///< [group, all heads' entries]
+};
+
+int64_t received_workspace_bytes(const ReceivedJob& job);
+void received_attention(const ReceivedJob& job, std::byte* workspace, Stream stream);
+
+// Of the current device.
 int64_t free_bytes();
+bool has_flash_attention();
 
 }  // namespace kvpress::cuda

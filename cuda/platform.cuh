@@ -27,13 +27,16 @@ void launch(const char* name, void (*kernel)(Parameters...), dim3 grid, unsigned
   check(cudaGetLastError(), name);
 }
 
-inline int multiprocessors() {
+inline int device_attribute(cudaDeviceAttr attribute) {
   int device = 0;
-  int count = 0;
+  int value = 0;
   check(cudaGetDevice(&device), "cudaGetDevice");
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "cudaDeviceGetAttribute");
-  return count;
+  check(cudaDeviceGetAttribute(&value, attribute, device), "cudaDeviceGetAttribute");
+  return value;
 }
+
+inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+inline int compute_capability() { return device_attribute(cudaDevAttrComputeCapabilityMajor); }
 
 inline int64_t free_device_bytes() {
   size_t free = 0;

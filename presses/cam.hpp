@@ -30,8 +30,7 @@ struct CAMPress : Press<CAMPress, DecodingPress> {
   }
 
   void after_attention(Layer& layer) const override {
-    const auto attention = [](const LayerView& view) { return view.with_last_queries(1).received_attention().mean(1); };
-    layer.set_column(name, layer.column(name) + layer.pack(attention));
+    layer.set_column(name, layer.column(name) + detail::attention_from_newest(layer));
     DecodingPress::after_attention(layer);
   }
 
@@ -68,11 +67,11 @@ struct CAMPress : Press<CAMPress, DecodingPress> {
     const at::Tensor counts = exists.sum(1, true).clamp_min(1);
     const at::Tensor chance =
         attention.take(sources).unsqueeze(1) * counts / (attention.take(targets) * exists).sum(1, true);
-    const at::Tensor draws = at::rand(chance.sizes(), head.generator(), at::kFloat).to(chance.device());
+    const at::Tensor draws = upload(at::rand(chance.sizes(), head.generator(), at::kFloat), chance.device());
     const at::Tensor values = head.values()[0];
     const at::Tensor shares =
         ((draws < chance) * exists / counts).unsqueeze(2) * values.index_select(0, sources).unsqueeze(1);
-    return values.index_add(0, targets.flatten(), shares.flatten(0, 1));
+    return add_rows(values, targets.flatten(), shares.flatten(0, 1));
   }
 };
 

@@ -28,10 +28,12 @@ struct CapPress : ScorerPress<CapPress> {
     const auto unit = [](const at::Tensor& vectors) { return vectors / vectors.norm(2, -1, true).clamp_min(1e-12); };
     const at::Tensor anchors = at::matmul(detail::typical_queries(view, n_sink).mean(2),
                                           detail::mean_future_rotation(view, n_future_positions));
-    const at::Tensor likeness = at::bmm(unit(anchors), unit(view.keys().slice(1, n_sink)).transpose(1, 2));
+    const LayerView rest = view.slice(n_sink, view.entries(), 0);
+    const at::Tensor likeness = rest.in_blocks(
+        [&](const LayerView& block) { return at::bmm(unit(anchors), unit(block.keys()).transpose(1, 2)); });
     const at::Tensor weights = (tau * (likeness - likeness.amax(-1, true))).exp();  // [heads, group, entries]
 
-    const at::Tensor values = view.values().slice(1, n_sink).unsqueeze(1);
+    const at::Tensor values = rest.values().unsqueeze(1);
     const at::Tensor capacity = at::matmul(values.transpose(2, 3), values * (weights + epsilon).unsqueeze(-1)) +
                                 at::eye(values.size(3), view.options());
     const at::Tensor inverse = std::get<0>(at::linalg_inv_ex(capacity.to(at::kDouble))).to(at::kFloat);

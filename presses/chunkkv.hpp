@@ -31,7 +31,7 @@ struct ChunkKVPress : Press<ChunkKVPress, Selector> {
     }
     const at::Tensor chunk = layer.positions().div(chunk_length, "floor");
     const auto by_chunk = [&](const at::Tensor& values) {
-      return at::zeros({layer.next_position() / chunk_length + 1}, values.options()).index_add_(0, chunk, values);
+      return add_rows(at::zeros({layer.next_position() / chunk_length + 1}, values.options()), chunk, values);
     };
     const at::Tensor means = by_chunk(selection.scores.where(counts > 0, 0)) / by_chunk(counts).clamp_min(1);
     const at::Tensor chunk_rank = ranks(means).index_select(0, chunk);

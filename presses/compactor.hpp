@@ -13,23 +13,26 @@ inline at::Tensor standardized(const at::Tensor& scores) {
 }
 
 inline at::Tensor non_causal_scores(const LayerView& view, int64_t chunk_size) {
-  const at::Tensor queries = view.queries();
-  const at::Tensor keys = view.keys().unsqueeze(1);
   std::vector<at::Tensor> received;
   for (int64_t first = 0; first < view.entries(); first += chunk_size) {
-    const auto chunk = [&](const at::Tensor& all) { return all.slice(2, first, first + chunk_size); };
+    const LayerView chunk = view.slice(first, std::min(view.entries(), first + chunk_size), 0);
     // Unscaled, as published.
-    received.push_back(at::matmul(chunk(queries), chunk(keys).transpose(2, 3)).softmax(-1).sum(2).mean(1));
+    received.push_back(
+        at::matmul(chunk.queries(), chunk.keys().unsqueeze(1).transpose(2, 3)).softmax(-1).sum(2).mean(1));
   }
-  return standardized(at::avg_pool1d(at::cat(received, 1) * view.values().norm(2, -1), 3, 1, 1));
+  return standardized(at::avg_pool1d(at::cat(received, 1) * view.value_norms(), 3, 1, 1));
 }
 
 inline at::Tensor leverage_scores(const LayerView& view, int64_t sketch_dimension) {
-  const at::Tensor keys = view.keys_before_rope();
-  const at::Tensor sketch = at::randn({view.heads(), keys.size(2), sketch_dimension}, view.generator(), at::kFloat);
-  // In float64, where the small ridge is enough to keep the Gram matrix definite.
-  const at::Tensor rows =
-      at::bmm(keys - keys.mean(1, true), sketch.to(keys.device()) / std::sqrt(sketch_dimension)).to(at::kDouble);
+  const at::Tensor draws =
+      at::randn({view.heads(), view.model().head_dim, sketch_dimension}, view.generator(), at::kFloat);
+  const at::Tensor sketch = upload(draws, view.options().device()) / std::sqrt(sketch_dimension);
+  const auto sketched = [&](const LayerView& block) {
+    return at::bmm(block.keys_before_rope(), sketch).transpose(1, 2);
+  };
+  // In float64, where the small ridge is enough to keep the Gram matrix definite. [heads, entries, sketch]
+  const at::Tensor rows = view.in_blocks(sketched).transpose(1, 2).to(at::kDouble);
+  rows.sub_(rows.mean(1, /*keepdim=*/true));
   const at::Tensor gram = at::bmm(rows.transpose(1, 2), rows) + 0.01 * at::eye(sketch_dimension, rows.options());
   return standardized((at::bmm(rows, std::get<0>(at::linalg_inv_ex(gram))) * rows).sum(-1).clamp_min(0));
 }

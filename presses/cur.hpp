@@ -29,20 +29,24 @@ struct CURPress : ScorerPress<CURPress> {
   Pins pins(const Extent& /*extent*/) const override { return {.sinks = num_sinks}; }
 
   at::Tensor score(const LayerView& view) const override {
-    const at::Tensor sketch =
-        use_random_leverage ? at::randn({view.model().head_dim, 20}, view.generator(), at::kFloat) : at::Tensor();
-    const auto leverage = [&](const at::Tensor& states) {
-      const at::Tensor energy =
-          (sketch.defined() ? at::matmul(states, sketch.to(states.device())) : states).square().sum(-1);
+    at::Tensor sketch;
+    if (use_random_leverage)
+      sketch = upload(at::randn({view.model().head_dim, 20}, view.generator(), at::kFloat), view.options().device());
+    const auto leverage = [&](auto keys_or_values) {
+      const at::Tensor energy = view.in_blocks([&](const LayerView& block) {
+        const at::Tensor states = std::invoke(keys_or_values, block);
+        return (sketch.defined() ? at::matmul(states, sketch) : states).square().sum(-1);
+      });
       if (!use_local_approximation) return energy.contiguous();
       const int64_t window = std::min(local_window_size, view.entries());
       const at::Tensor padded = at::constant_pad_nd(energy, {0, (window - view.entries() % window) % window});
       return shares(padded.unflatten(1, {-1, window})).flatten(1).narrow(1, 0, view.entries());
     };
-    if (leverage_type == "key") return shares(leverage(view.keys()));
-    if (leverage_type == "value") return shares(leverage(view.values()));
-    const at::Tensor of_keys = leverage(view.keys());
-    return shares(leverage_type == "kv_avg" ? of_keys + leverage(view.values()) : of_keys * leverage(view.values()));
+    if (leverage_type == "key") return shares(leverage(&LayerView::keys));
+    if (leverage_type == "value") return shares(leverage(&LayerView::values));
+    const at::Tensor of_keys = leverage(&LayerView::keys);
+    const at::Tensor of_values = leverage(&LayerView::values);
+    return shares(leverage_type == "kv_avg" ? of_keys + of_values : of_keys * of_values);
   }
 
  private:

@@ -53,14 +53,18 @@ struct ExpectedAttentionPress : ScorerPress<ExpectedAttentionPress> {
 
   at::Tensor score(const LayerView& view) const override {
     const int64_t sinks = std::min(n_sink, view.entries());
-    const auto [mean, covariance] = query_statistics(view);
-    const at::Tensor rotation = detail::mean_future_rotation(view, n_future_positions);
-    // Turning the keys back is the same as turning the statistics forward. [heads, 1, entries, dim]
-    const at::Tensor keys = at::matmul(view.keys().slice(1, sinks), rotation.t() * view.model().scale()).unsqueeze(1);
-    at::Tensor logits = at::matmul(keys, mean.unsqueeze(-1)).squeeze(-1);
-    if (use_covariance) logits += (at::matmul(keys, covariance) * keys).sum(-1) / 2;
-    at::Tensor scores = logits.softmax(-1).mean(1);
-    if (use_vnorm) scores = (scores + epsilon) * view.values().slice(1, sinks).norm(2, -1);
+    const LayerView rest = view.slice(sinks, view.entries(), 0);
+    const auto statistics = query_statistics(view);
+    // Turning the keys back is the same as turning the statistics forward.
+    const at::Tensor turn_back = detail::mean_future_rotation(view, n_future_positions).t() * view.model().scale();
+    const auto logits_of = [&](const LayerView& block) {
+      const auto& [mean, covariance] = statistics;
+      const at::Tensor keys = at::matmul(block.keys(), turn_back).unsqueeze(1);  // [heads, 1, entries, dim]
+      const at::Tensor logits = at::matmul(keys, mean.unsqueeze(-1)).squeeze(-1);
+      return use_covariance ? logits + (at::matmul(keys, covariance) * keys).sum(-1) / 2 : logits;
+    };
+    at::Tensor scores = rest.in_blocks(logits_of).softmax(-1).mean(1);
+    if (use_vnorm) scores = (scores + epsilon) * rest.value_norms();
     return at::constant_pad_nd(scores, {sinks, 0});
   }
 

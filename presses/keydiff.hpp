@@ -10,10 +10,17 @@ struct KeyDiffPress : ScorerPress<KeyDiffPress> {
   static constexpr std::string_view summary = "keeps the keys least like the average key";
 
   at::Tensor score(const LayerView& view) const override {
-    const at::Tensor keys = view.keys();
-    const at::Tensor inverse_norms = keys.norm(2, -1, /*keepdim=*/true).clamp_min_(1e-12).reciprocal_();
-    const at::Tensor anchor = at::bmm(inverse_norms.transpose(1, 2), keys).transpose(1, 2);  // [heads, dim, 1]
-    return (at::bmm(keys, anchor / -anchor.norm(2, 1, /*keepdim=*/true).clamp_min(1e-12)) * inverse_norms).squeeze(2);
+    const auto inverse = [](const at::Tensor& norms) { return norms.clamp_min(1e-12).reciprocal_(); };
+    const at::Tensor block_sums = view.in_blocks([&](const LayerView& block) {
+      const at::Tensor keys = block.keys();
+      return at::bmm(inverse(keys.norm(2, -1)).unsqueeze(1), keys).transpose(1, 2);
+    });
+    const at::Tensor anchor = block_sums.sum(2, /*keepdim=*/true);  // [heads, dim, 1]
+    const at::Tensor away = anchor / -anchor.norm(2, 1, /*keepdim=*/true).clamp_min(1e-12);
+    return view.in_blocks([&](const LayerView& block) {
+      const at::Tensor keys = block.keys();
+      return at::bmm(keys, away).squeeze(2) * inverse(keys.norm(2, -1));
+    });
   }
 };
 

@@ -11,7 +11,7 @@ struct KnormPress : ScorerPress<KnormPress> {
 
   Needs needs() const override { return {.entrywise = true}; }
 
-  at::Tensor score(const LayerView& view) const override { return -view.keys().norm(2, -1); }
+  at::Tensor score(const LayerView& view) const override { return -view.key_norms(); }
 };
 
 }  // namespace kvpress

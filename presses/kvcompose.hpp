@@ -47,7 +47,7 @@ struct KVComposePress : Press<KVComposePress, WholeContextPress> {
     const at::Tensor counts = share_out(at::stack(scores).slice(2, first.protected_entries()), first.kept(wanted, 0));
     for (int64_t i = 0; i < std::ssize(scores); ++i) {
       Layer& layer = runner.layers()[i];
-      Selection selection{.scores = scores[i].flatten().to(layer.device()), .source = name};
+      Selection selection{.scores = upload(scores[i].flatten(), layer.device()), .source = name};
       for (int64_t head = 0; head < layer.heads(); ++head) {
         selection.quotas.push_back(layer.quota(head, {}, counts[i][structured ? 0 : head].item<int64_t>()));
       }
@@ -62,16 +62,10 @@ struct KVComposePress : Press<KVComposePress, WholeContextPress> {
 
   /// [heads, length]
   at::Tensor score(const LayerView& view, int64_t length) const {
-    at::Tensor attention;
-    if (agg_task == "mean") {
-      attention = view.received_attention() / view.query_count();
-    } else {
-      view.for_attention_tiles([&](int64_t first, const at::Tensor& weights) {
-        attention = first == 0 ? weights.amax(2) : attention.maximum(weights.amax(2));
-      });
-    }
+    const at::Tensor attention =
+        agg_task == "mean" ? view.received_attention() / view.query_count() : view.peak_attention();
     at::Tensor scores = aggregate(attention.narrow(2, 0, length), 1, agg_group);
-    if (add_v_norm) scores = scores * view.values().narrow(1, 0, length).norm(2, -1);
+    if (add_v_norm) scores = scores * view.value_norms().narrow(1, 0, length);
     return add_mean_across_heads ? scores + scores.mean(0) : scores;
   }
 

@@ -28,14 +28,21 @@ struct LagKVPress : ScorerPress<LagKVPress> {
     if (count == 0) return at::zeros({view.heads(), view.entries()}, view.options());
     const int64_t size = lag(view.entries());
     const auto contrast = [&](const at::Tensor& states) {
-      const at::Tensor blocks = states.narrow(1, n_sink, count + size).unflatten(1, {-1, size});
+      const at::Tensor blocks = states.unflatten(1, {-1, size});
       const auto [low, high] = blocks.slice(1, 1).aminmax(2, /*keepdim=*/true);
       // A channel that is constant in the next block says nothing, and must not divide by zero.
       const at::Tensor scaled = (blocks.slice(1, 0, -1) - low) / (high - low).masked_fill_(high == low, INFINITY);
       return scaled.std(-1).softmax(-1);
     };
-    at::Tensor scores = (contrast(view.keys()) + contrast(view.values())) / 2;  // [heads, blocks, lag]
-    if (!cross_scoring) scores = ranks(scores) / size + 0 * scores;             // NaN stays NaN.
+    // Some blocks at a time, each run with the block after it, so that the cache is not copied whole.
+    const int64_t run_length = size * std::max<int64_t>(1, 4096 / size);
+    std::vector<at::Tensor> runs;
+    for (int64_t first = 0; first < count; first += run_length) {
+      const LayerView run = view.slice(n_sink + first, n_sink + std::min(count, first + run_length) + size, 0);
+      runs.push_back((contrast(run.keys()) + contrast(run.values())) / 2);
+    }
+    at::Tensor scores = at::cat(runs, 1);                            // [heads, blocks, lag]
+    if (!cross_scoring) scores = ranks(scores) / size + 0 * scores;  // NaN stays NaN.
     return at::constant_pad_nd(scores.flatten(1), {n_sink, view.entries() - n_sink - count});
   }
 

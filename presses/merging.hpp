@@ -56,8 +56,8 @@ struct MergingPress : Press<MergingPress, BudgetedPress> {
     const at::Tensor norms = values.norm(2, 1);
     const at::Tensor own_norms = norms.index_select(0, evicted);
     const at::Tensor weights = similarity * merges * own_norms / (own_norms + norms.index_select(0, targets) + tiny);
-    return values.index_add(0, targets, weights.unsqueeze(1) * values.index_select(0, evicted)) /
-           at::ones_like(norms).index_add_(0, targets, weights).unsqueeze(1);
+    return add_rows(values, targets, weights.unsqueeze(1) * values.index_select(0, evicted)) /
+           add_rows(at::ones_like(norms), targets, weights).unsqueeze(1);
   }
 };
 

@@ -39,7 +39,8 @@ struct ProactiveCachePress : ScorerPress<ProactiveCachePress> {
     const at::Tensor sum = centroids.select(2, 0).to(at::kDouble).sum(at::IntArrayRef{0, 1});
     // As ranks, because a running sum's late steps are too small for float32. Equal values keep equal ranks.
     const at::Tensor worth = cumulative ? sum.cumsum(0) : sum;
-    by_distance_ = at::searchsorted(std::get<0>(worth.sort()), worth).to(at::kFloat);
+    const at::Tensor ranked = at::searchsorted(std::get<0>(worth.sort()), worth).to(at::kFloat);
+    by_distance_ = Assets::by_layer(ranked.expand({std::ssize(model.layers), -1}), model);
   }
 
   Pins pins(const Extent& extent) const override {
@@ -48,8 +49,9 @@ struct ProactiveCachePress : ScorerPress<ProactiveCachePress> {
 
   at::Tensor score(const LayerView& view) const override {
     const at::Tensor distance = view.next_position() - 1 - view.positions();
-    if (!by_distance_.defined()) return -distance;
-    return by_distance_.to(distance.device()).take(distance.clamp_max(by_distance_.size(0) - 1));
+    if (by_distance_.empty()) return -distance;
+    const at::Tensor& worth = by_distance_[view.layer_index()];
+    return worth.take(distance.clamp_max(worth.size(0) - 1));
   }
 
  private:
@@ -63,7 +65,7 @@ struct ProactiveCachePress : ScorerPress<ProactiveCachePress> {
     }
   }
 
-  at::Tensor by_distance_;
+  std::vector<at::Tensor> by_distance_;  // The same for each layer, on its device
 };
 
 }  // namespace kvpress

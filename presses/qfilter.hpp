@@ -28,7 +28,8 @@ struct QFilterPress : ScorerPress<QFilterPress> {
   Needs needs() const override { return {.entrywise = true}; }
 
   at::Tensor score(const LayerView& view) const override {
-    return -at::bmm(view.keys(), view.own_heads(filters_[view.layer_index()]).unsqueeze(2)).squeeze(2);
+    const at::Tensor filters = view.own_heads(filters_[view.layer_index()]).unsqueeze(2);
+    return -view.in_blocks([&](const LayerView& block) { return at::bmm(block.keys(), filters).squeeze(2); });
   }
 
  private:

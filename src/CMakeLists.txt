@@ -32,7 +32,8 @@ list(FILTER sources EXCLUDE REGEX "/ops/(cpu/kernels|cuda)/[^/]*$")
 add_library(kvpress SHARED ${sources} $<TARGET_OBJECTS:kvpress_text> $<TARGET_OBJECTS:kvpress_cpu_kernels>)
 add_library(kvpress::kvpress ALIAS kvpress)
 kvpress_configure(kvpress)
-set_target_properties(kvpress PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 VISIBILITY_INLINES_HIDDEN ON)
+set_target_properties(kvpress PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  VISIBILITY_INLINES_HIDDEN ON)
 target_compile_features(kvpress PUBLIC cxx_std_20)
 # Tensor work happens inside LibTorch and the kernels; -O3 here would only slow the build.
 target_compile_options(kvpress PRIVATE $<$<CONFIG:Release>:-O2>)

@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 
 #include <kvpress/cache/layer_cache.hpp>
+#include <kvpress/core/upload.hpp>
 #include <kvpress/ops/rows.hpp>
 
 #include "core/fail.hpp"
@@ -28,6 +29,12 @@ at::Tensor rows_of(const at::Tensor& plane, const ops::Segment& segment) {
   return plane.narrow(0, segment.offset, segment.length);
 }
 
+std::vector<at::Tensor> rows_by_head(const at::Tensor& plane, std::span<const ops::Segment> segments) {
+  std::vector<at::Tensor> parts;
+  for (const ops::Segment& segment : segments) parts.push_back(rows_of(plane, segment));
+  return parts;
+}
+
 }  // namespace
 
 LayerCache::LayerCache(int64_t heads, RowFormat format, at::Device device)
@@ -39,7 +46,7 @@ LayerCache::LayerCache(int64_t heads, RowFormat format, at::Device device)
 
 LayerCache::LayerCache(RowFormat format, std::vector<at::Tensor> packed, std::vector<std::string> columns,
                        std::span<const int64_t> lengths)
-    : format_(format), planes_(std::move(packed)), columns_(std::move(columns)) {
+    : format_(format), planes_(std::move(packed)), columns_(std::move(columns)), consecutive_(false) {
   lay_out(lengths, 0);
   reallocate(0);
   peak_bytes_ = 0;
@@ -60,9 +67,8 @@ std::span<const ops::Segment> LayerCache::segments() const {
 int64_t LayerCache::entries() const { return ops::total_length(segments()); }
 
 at::Tensor LayerCache::packed(size_t index) const {
-  std::vector<at::Tensor> parts;
-  for (const ops::Segment& segment : segments()) parts.push_back(rows_of(planes_[index], segment));
-  return at::cat(parts);
+  const std::span<const ops::Segment> heads_now = segments();
+  return at::cat(rows_by_head(planes_[index], heads_now));
 }
 
 size_t LayerCache::find_column(std::string_view name) const {
@@ -78,11 +84,9 @@ size_t LayerCache::column(std::string_view name) {
 }
 
 void LayerCache::write_packed(size_t index, const at::Tensor& entries) {
-  int64_t start = 0;
-  for (const ops::Segment& segment : segments()) {
-    rows_of(planes_[index], segment).copy_(entries.narrow(0, start, segment.length));
-    start += segment.length;
-  }
+  const std::vector<int64_t> lengths = lengths_of(segments());
+  // One launch on a GPU.
+  at::_foreach_copy_(rows_by_head(planes_[index], segments_), upload(entries, device()).split_with_sizes(lengths));
 }
 
 void LayerCache::write_tail(size_t index, const at::Tensor& tail) {
@@ -93,7 +97,7 @@ void LayerCache::write_tail(size_t index, const at::Tensor& tail) {
     std::iota(row, row + count, segment.end() - count);
     row += count;
   }
-  planes_[index].index_copy_(0, rows.to(device(), /*non_blocking=*/true), tail.reshape({-1}));
+  planes_[index].index_copy_(0, upload(rows, device()), tail.reshape({-1}));
 }
 
 int64_t LayerCache::bytes() const { return bytes_of(planes_); }
@@ -146,6 +150,7 @@ void LayerCache::keep(const ops::TopK& top, std::string nan_message) {
   const int64_t slack = slack_for(ops::total_kept(top), heads());
   ops::Compacted result = ops::select_and_compact(planes_, top, slack);
   adopt(std::move(result.planes));
+  consecutive_ = false;
   pending_ = {result.counts, result.nan_found, std::move(nan_message), slack};
 }
 
@@ -155,6 +160,7 @@ void LayerCache::keep(const at::Tensor& mask) {
   const int64_t slack = slack_for(kept, heads());
   ops::Compacted result = ops::compact(planes_, segments(), mask, slack);
   adopt(std::move(result.planes));
+  consecutive_ = false;
   const at::Tensor counts = result.counts.cpu();
   lay_out({counts.const_data_ptr<int64_t>(), segments_.size()}, slack);
 }
@@ -162,6 +168,7 @@ void LayerCache::keep(const at::Tensor& mask) {
 void LayerCache::evict_tail(int64_t tail, const ops::MaskedKeys& masked, std::string nan_message) {
   const std::span<const ops::Segment> heads_now = segments();
   ops::evict_tail(planes_, heads_now, tail, masked);
+  consecutive_ = false;
   pending_ = {masked.counts, masked.nan_found, std::move(nan_message)};
 }
 

@@ -11,6 +11,7 @@ struct Measurement {
   double prefill_seconds = 0;
   double compress_seconds = 0;
   double decode_seconds = 0;
+  double step_seconds = 0;
   int64_t cache_bytes = 0;
   int64_t peak_bytes = 0;
   int64_t final_bytes = 0;
@@ -25,6 +26,7 @@ class Bench {
  public:
   void add_flags(CLI::App& app) {
     model_.add_to(app);
+    app.add_flag("--random-weights", random_weights_, "Read only config.json from the model's folder");
     app.add_option("--context-tokens", context_tokens_, "In each sequence")
         ->transform(at_least(0))
         ->capture_default_str();
@@ -42,7 +44,7 @@ class Bench {
 
   void run() const {
     const std::vector<SweepFlags::Setting> settings = sweep_.make();
-    const Model model = model_.load_model();
+    const Model model = random_weights_ ? model_.random_model() : model_.load_model();
     if (context_tokens_ + new_tokens_ > model.info()->max_positions) {
       detail::fail("{} + {} tokens are beyond the model's maximum length of {}", context_tokens_, new_tokens_,
                    model.info()->max_positions);
@@ -64,6 +66,7 @@ class Bench {
       line.update({{"prefill_tok_s", prefill},
                    {"compress_s", compress},
                    {"decode_tok_s", decode},
+                   {"decode_step_s", median(runs, &Measurement::step_seconds)},
                    {"cache_bytes", runs[0].cache_bytes},
                    {"peak_cache_bytes", runs[0].peak_bytes},
                    {"final_cache_bytes", runs[0].final_bytes}});
@@ -101,6 +104,8 @@ class Bench {
         model, batch_size_, [&] { return next == requests.end() ? std::nullopt : std::optional(std::move(*next++)); },
         [&](int64_t, const Generation& generation) {
           result.decode_seconds = watch.seconds();
+          // Each sequence's first token comes from a step of its own, which is left out here.
+          if (new_tokens > 1) result.step_seconds = generation.decode_seconds / static_cast<double>(new_tokens - 1);
           result.peak_bytes += generation.session.stats().peak_bytes;
           result.final_bytes += generation.session.stats().bytes;
           if (warns) warn_all(generation.session);
@@ -115,6 +120,7 @@ class Bench {
   int64_t new_tokens_ = 64;
   int64_t batch_size_ = 1;
   int64_t repeats_ = 3;
+  bool random_weights_ = false;
   bool json_ = false;
 };
 

@@ -89,6 +89,8 @@ Model ModelFlags::load_model() const {
   return with_downloads([&] { return Model::load(name, apply()); });
 }
 
+Model ModelFlags::random_model() const { return Model::with_random_weights(name, apply()); }
+
 Pipeline ModelFlags::load_pipeline() const {
   return with_downloads([&] { return Pipeline::load(name, apply()); });
 }

@@ -30,6 +30,7 @@ struct ModelFlags {
   /// The model is required unless `name` already has a default.
   void add_to(CLI::App& app);
   Model load_model() const;
+  Model random_model() const;
   Pipeline load_pipeline() const;
 
  private:

@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 
 #include <kvpress/core/rope.hpp>
+#include <kvpress/core/upload.hpp>
 
 #include "core/fail.hpp"
 
@@ -31,7 +32,7 @@ Rope Rope::standard(int64_t dim, double theta) {
 }
 
 Rope::Angles Rope::angles(const at::Tensor& positions) const {
-  const at::Tensor radians = positions.to(at::kFloat).unsqueeze(-1) * frequencies_.to(positions.device());
+  const at::Tensor radians = positions.to(at::kFloat).unsqueeze(-1) * upload(frequencies_, positions.device());
   if (attention_factor_ == 1) return {radians.cos(), radians.sin()};
   return {radians.cos() * attention_factor_, radians.sin() * attention_factor_};
 }

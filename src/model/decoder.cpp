@@ -21,9 +21,8 @@ at::Tensor Decoder::embed(const Pass& pass) const {
   const at::Device device = weights.embedding.device();
   const at::ScalarType type = activation_type(config.info.dtype, device);
   if (pass.embeddings.defined())
-    return pass.embeddings.to(device, type, /*non_blocking=*/false, /*copy=*/true).contiguous();
-  const at::Tensor ids =
-      at::tensor(at::ArrayRef(pass.tokens.data(), pass.tokens.size())).to(device, /*non_blocking=*/true);
+    return upload(pass.embeddings, device).to(type, /*non_blocking=*/false, /*copy=*/true).contiguous();
+  const at::Tensor ids = upload(at::tensor(at::ArrayRef(pass.tokens.data(), pass.tokens.size())), device);
   at::Tensor hidden = weights.embedding.index_select(0, ids).to(type);
   if (!config.gemma_norms) return hidden;
   // Gemma was trained with this factor rounded to its type.
@@ -76,15 +75,14 @@ at::Tensor Decoder::run(Step& step, const Pass& pass, std::span<const int64_t> r
     if (pass.adapter != nullptr) changed = adapted(weights.layers[index], *pass.adapter, index);
     const LayerWeights& layer = changed ? *changed : weights.layers[index];
     const bool is_last = index == layers - 1;
-    hidden = hidden.to(config.info.layers[index].device, /*non_blocking=*/true);
+    hidden = upload(hidden, config.info.layers[index].device);
     if (is_last && rows.empty()) {
       step.observe(index, project(layer, hidden, step.angles(index)));
       return {};
     }
     at::Tensor attended = step.attend(index, project(layer, hidden, step.angles(index))).view({step.tokens(), -1});
     if (is_last && std::ssize(rows) < step.tokens()) {
-      const at::Tensor wanted =
-          at::tensor(at::ArrayRef(rows.data(), rows.size())).to(hidden.device(), /*non_blocking=*/true);
+      const at::Tensor wanted = upload(at::tensor(at::ArrayRef(rows.data(), rows.size())), hidden.device());
       hidden = hidden.index_select(0, wanted);
       attended = attended.index_select(0, wanted);
     }

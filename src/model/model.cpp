@@ -5,6 +5,7 @@
 #include <kvpress/ops/rows.hpp>
 #include <kvpress/session/step.hpp>
 #include <mutex>
+#include <random>
 
 #include "core/fail.hpp"
 #include "core/tensor_digest.hpp"
@@ -57,7 +58,7 @@ void assign_devices(detail::ModelConfig& config, std::span<const at::Device> wan
 struct Model::Parts {
   std::filesystem::path folder;
   detail::Decoder decoder;
-  std::shared_ptr<const ModelInfo> info;
+  std::shared_ptr<const ModelInfo> info = std::make_shared<const ModelInfo>(decoder.config.info);
 };
 
 Model Model::load(const std::string& folder_or_name, const ModelOptions& options) {
@@ -70,8 +71,19 @@ Model Model::load(const std::string& folder_or_name, const ModelOptions& options
   config.info.fingerprint = lazy_fingerprint(folder, config.digest);
   assign_devices(config, options.devices);
   detail::Weights weights = detail::arrange_weights(tensors, folder, config);
-  auto info = std::make_shared<const ModelInfo>(config.info);
-  return Model(std::make_shared<const Parts>(Parts{folder, {std::move(config), std::move(weights)}, std::move(info)}));
+  return Model(std::make_shared<const Parts>(Parts{folder, {std::move(config), std::move(weights)}}));
+}
+
+Model Model::with_random_weights(const std::filesystem::path& folder, const ModelOptions& options) {
+  detail::ModelConfig config = detail::read_config(folder);
+  config.info.name = folder;
+  config.info.dtype = options.dtype.value_or(config.dtype.value_or(at::kBFloat16));
+  ops::row_type(config.info.dtype);  // Throws for a type without kernels.
+  // No other model may take this one's saved caches.
+  config.info.fingerprint = [draw = std::random_device()()] { return fmt::format("random-{:08x}", draw); };
+  assign_devices(config, options.devices);
+  detail::Weights weights = detail::random_weights(config);
+  return Model(std::make_shared<const Parts>(Parts{folder, {std::move(config), std::move(weights)}}));
 }
 
 const std::shared_ptr<const ModelInfo>& Model::info() const { return parts_->info; }

@@ -39,14 +39,16 @@ std::string standard_name(const std::string& name) {
 class Reader {
  public:
   Reader(const TensorMap& tensors, const std::filesystem::path& folder, const ModelConfig& config)
-      : tensors_(tensors), folder_(folder.string()), config_(config), info_(config.info) {}
+      : tensors_(&tensors), folder_(folder.string()), config_(config), info_(config.info) {}
+  /// Without a checkpoint, it draws each tensor.
+  explicit Reader(const ModelConfig& config) : config_(config), info_(config.info) {}
 
   Weights all() const {
     const at::Device first = info_.layers.front().device;
     const at::Device last = info_.layers.back().device;
-    Weights weights{.embedding = get(embedding_name, {config_.vocab_size, info_.hidden_size}).to(first, info_.dtype)};
+    Weights weights{.embedding = get(embedding_name, {config_.vocab_size, info_.hidden_size}, first, info_.dtype)};
     for (int64_t index = 0; index < std::ssize(info_.layers); ++index) weights.layers.push_back(layer(index));
-    if (tensors_.contains(fmt::format("model.layers.{}.input_layernorm.weight", info_.layers.size()))) {
+    if (is_stored(fmt::format("model.layers.{}.input_layernorm.weight", info_.layers.size()))) {
       fail("{}: the checkpoint has more layers than the {} of config.json", folder_, info_.layers.size());
     }
     weights.final_norm = norm("model.norm", info_.hidden_size, last);
@@ -56,9 +58,17 @@ class Reader {
   }
 
  private:
-  const at::Tensor& get(const std::string& name, at::IntArrayRef shape) const {
-    const auto found = tensors_.find(name);
-    if (found == tensors_.end()) fail("{}: the checkpoint lacks the tensor {}", folder_, name);
+  bool is_stored(const std::string& name) const { return tensors_ != nullptr && tensors_->contains(name); }
+
+  at::Tensor get(const std::string& name, at::IntArrayRef shape, at::Device device, at::ScalarType type) const {
+    if (tensors_ != nullptr) return stored(name, shape).to(device, type);
+    // As transformers starts a model, which keeps its activations finite.
+    return at::empty(shape, at::TensorOptions(device).dtype(type)).normal_(name.ends_with("norm.weight") ? 1 : 0, 0.02);
+  }
+
+  const at::Tensor& stored(const std::string& name, at::IntArrayRef shape) const {
+    const auto found = tensors_->find(name);
+    if (found == tensors_->end()) fail("{}: the checkpoint lacks the tensor {}", folder_, name);
     if (found->second.sizes() != shape) {
       fail("{}: {} has the shape [{}], but config.json implies [{}]", folder_, name,
            fmt::join(found->second.sizes(), ", "), fmt::join(shape, ", "));
@@ -68,15 +78,15 @@ class Reader {
   }
 
   at::Tensor norm(const std::string& name, int64_t size, at::Device device) const {
-    const at::Tensor weight = get(name + ".weight", {size}).to(device, at::kFloat);
+    const at::Tensor weight = get(name + ".weight", {size}, device, at::kFloat);
     return config_.gemma_norms ? weight + 1 : weight;
   }
 
   ops::Projection projection(const std::string& name, int64_t out, int64_t in, at::Device device,
                              bool biased = false) const {
-    ops::Projection result{get(name + ".weight", {out, in}).to(device, info_.dtype)};
-    if (biased || tensors_.contains(name + ".bias")) {
-      result.bias = get(name + ".bias", {out}).to(device, activation_type(info_.dtype, device));
+    ops::Projection result{get(name + ".weight", {out, in}, device, info_.dtype)};
+    if (biased || is_stored(name + ".bias")) {
+      result.bias = get(name + ".bias", {out}, device, activation_type(info_.dtype, device));
     }
     return result;
   }
@@ -133,7 +143,7 @@ class Reader {
     return weights;
   }
 
-  const TensorMap& tensors_;
+  const TensorMap* tensors_ = nullptr;
   std::string folder_;
   const ModelConfig& config_;
   const ModelInfo& info_;
@@ -161,6 +171,8 @@ Weights arrange_weights(const TensorMap& tensors, const std::filesystem::path& f
   return Reader(tensors, folder, config).all();
 }
 
+Weights random_weights(const ModelConfig& config) { return Reader(config).all(); }
+
 LayerWeights adapted(const LayerWeights& weights, const Adapter& adapter, int64_t layer) {
   LayerWeights result = weights;
   auto& [query, key, value] = result.query_key_value;
@@ -177,7 +189,7 @@ LayerWeights adapted(const LayerWeights& weights, const Adapter& adapter, int64_
     const auto found = projections.find(place.second);
     if (found == projections.end()) fail("an adapter changes {}, which this model does not have", place.second);
     at::Tensor& weight = found->second->weight;
-    const at::Tensor change = at::mm(factors.up.to(weight.device()), factors.down.to(weight.device()));
+    const at::Tensor change = at::mm(upload(factors.up, weight.device()), upload(factors.down, weight.device()));
     if (change.sizes() != weight.sizes())
       fail("an adapter's {} in layer {} does not fit this model", place.second, layer);
     weight = (weight + change).to(weight.scalar_type());

@@ -3,6 +3,7 @@
 #include <array>
 #include <kvpress/press/runner.hpp>
 
+#include "core/activation_type.hpp"
 #include "model/config.hpp"
 
 namespace kvpress::detail {
@@ -29,11 +30,6 @@ struct Weights {
   ops::Projection head;  ///< Shares the embedding's memory where the two are tied.
 };
 
-/// The CPU computes in float32 whatever the weights' type; a GPU computes in that type.
-inline at::ScalarType activation_type(at::ScalarType weights, at::Device device) {
-  return device.is_cpu() ? at::kFloat : weights;
-}
-
 using TensorMap = std::map<std::string, at::Tensor>;
 
 /// Maps a checkpoint's files, sharded or not. Names are as in a text-only model: "model.layers.0…".
@@ -45,6 +41,9 @@ at::ScalarType stored_type(const TensorMap& tensors, const std::filesystem::path
 /// Checks each tensor against `config`, and brings it to the type and the device that config.info gives. Matrices that
 /// need neither stay in the mapped file.
 Weights arrange_weights(const TensorMap& tensors, const std::filesystem::path& folder, const ModelConfig& config);
+
+/// Draws the weights that `config` implies, each on its device.
+Weights random_weights(const ModelConfig& config);
 
 /// A copy of a layer with the adapter's changes added in.
 LayerWeights adapted(const LayerWeights& weights, const Adapter& adapter, int64_t layer);

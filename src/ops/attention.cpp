@@ -2,6 +2,7 @@
 
 #include "ops/checks.hpp"
 #include "ops/cuda/ops.hpp"
+#include "ops/gpu_attention.hpp"
 
 namespace kvpress::ops {
 namespace {
@@ -11,6 +12,13 @@ void check_queries(std::string_view op, const at::Tensor& queries, const CachedH
   check_cache(op, cache, queries.device());
   expect(queries.size(2) == cache.format.dim && queries.size(1) > 0 && queries.size(1) % std::ssize(cache.heads) == 0,
          op, "queries with the cache's dim and a multiple of its heads", queries);
+}
+
+at::Tensor gather_attention(std::string_view op, const at::Tensor& queries, int64_t first_position,
+                            const CachedHeads& cache, const AttentionOptions& options, Gather gather) {
+  check_queries(op, queries, cache);
+  const bool fit = queries.is_cpu() ? is_cpu_float(queries) : !cache.format.quantized();
+  return ops_for(op, queries, fit).received_attention(queries, first_position, cache, options, gather);
 }
 
 }  // namespace
@@ -29,21 +37,19 @@ at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequenc
     tokens += own;
   }
   expect(tokens > 0 && queries.size(0) == tokens, "attention", "a query for each of the sequences' tokens", queries);
-  // On a GPU, several tokens at once go to the twin, which is ATen's fused attention.
-  const RowFormat format = sequences[0].cache.format;
-  const bool fit = cuda::serves(queries) ? tokens == std::ssize(sequences) && !format.quantized() &&
-                                               format.dim <= cuda::backend()->max_head_dim
-                                         : is_cpu_float(queries);
-  return ops_for("attention", queries, fit).attention(queries, sequences, options);
+  if (cuda::serves(queries) && use_kernel("attention", queries.size(2) <= cuda::backend()->max_head_dim))
+    return gpu_attention(queries, sequences, options);
+  return ops_for("attention", queries, is_cpu_float(queries)).attention(queries, sequences, options);
 }
 
 at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
                               const AttentionOptions& options) {
-  check_queries("received_attention", queries, cache);
-  if (use_kernel("received_attention", is_cpu_float(queries))) {
-    return cpu::received_attention(queries, first_position, cache, options);
-  }
-  return reference::received_attention(queries, first_position, cache, options);
+  return gather_attention("received_attention", queries, first_position, cache, options, Gather::sum);
+}
+
+at::Tensor peak_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
+                          const AttentionOptions& options) {
+  return gather_attention("peak_attention", queries, first_position, cache, options, Gather::peak);
 }
 
 }  // namespace kvpress::ops

@@ -29,6 +29,9 @@ inline int64_t row_bytes(const at::Tensor& plane) {
   return c10::multiply_integers(plane.sizes().slice(1)) * plane.element_size();
 }
 
+/// What received attention makes of the weights that a key gets from several queries.
+enum class Gather { sum, peak };
+
 /// The ops that every kind of device has kernels for.
 struct DeviceOps {
   Selected (*select)(const TopK& top);
@@ -40,6 +43,8 @@ struct DeviceOps {
   void (*append)(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& values, int64_t first_position);
   at::Tensor (*attention)(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
                           const AttentionOptions& options);
+  at::Tensor (*received_attention)(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
+                                   const AttentionOptions& options, Gather gather);
 };
 
 /// The kernels of `input`'s device if they should run, else the twins. `fit` says whether they can take the arguments.
@@ -53,7 +58,7 @@ void append(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& 
 at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
                      const AttentionOptions& options);
 at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
-                              const AttentionOptions& options);
+                              const AttentionOptions& options, Gather gather);
 Selected select(const TopK& top);
 Compacted compact(Planes planes, Heads heads, const at::Tensor& keep, int64_t slack);
 Compacted select_and_compact(Planes planes, const TopK& top, int64_t slack);
@@ -68,7 +73,7 @@ void append(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& 
 at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
                      const AttentionOptions& options);
 at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
-                              const AttentionOptions& options);
+                              const AttentionOptions& options, Gather gather);
 Selected select(const TopK& top);
 Compacted compact(Planes planes, Heads heads, const at::Tensor& keep, int64_t slack);
 Compacted select_and_compact(Planes planes, const TopK& top, int64_t slack);

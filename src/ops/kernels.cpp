@@ -45,7 +45,7 @@ bool use_kernel(std::string_view op, bool kernel_exists) {
 const DeviceOps& ops_for(std::string_view op, const at::Tensor& input, bool fit) {
   static constexpr DeviceOps on_cpu{
       cpu::select,       cpu::compact, cpu::select_and_compact, cpu::masked_key_indices, cpu::evict_tail,
-      cpu::rank_of_last, cpu::append,  cpu::attention};
+      cpu::rank_of_last, cpu::append,  cpu::attention,          cpu::received_attention};
   static constexpr DeviceOps twins{reference::select,
                                    reference::compact,
                                    reference::select_and_compact,
@@ -53,7 +53,8 @@ const DeviceOps& ops_for(std::string_view op, const at::Tensor& input, bool fit)
                                    reference::evict_tail,
                                    reference::rank_of_last,
                                    reference::append,
-                                   reference::attention};
+                                   reference::attention,
+                                   reference::received_attention};
   if (!use_kernel(op, fit && (input.is_cpu() || cuda::serves(input)))) return twins;
   return input.is_cpu() ? on_cpu : cuda::backend()->ops;
 }

@@ -1,18 +1,12 @@
 #include "ops/twin_checks.hpp"
 
-#include <ATen/ATen.h>
-#include <ATen/CPUGeneratorImpl.h>
-
-#include <kvpress/ops/kernels.hpp>
 #include <kvpress/ops/rows.hpp>
-#include <random>
 
-#include "core/fail.hpp"
+#include "ops/twin_checks_attention.hpp"
+#include "ops/twin_inputs.hpp"
 
 namespace kvpress::ops {
 namespace {
-
-constexpr std::array floating_types{at::kFloat, at::kBFloat16, at::kHalf};
 
 template <auto Op, class... Arguments>
 auto tuned(const Arguments&... arguments) {
@@ -31,54 +25,6 @@ std::vector<at::Tensor> on(at::Device device, std::vector<at::Tensor> tensors) {
   for (at::Tensor& tensor : tensors) tensor = tensor.to(device, tensor.scalar_type(), false, /*copy=*/true);
   return tensors;
 }
-
-/// Heads with `room` rows and more after each, and random contents for them.
-class Inputs {
- public:
-  Inputs(uint64_t seed, const std::vector<int64_t>& lengths, int64_t room = 0)
-      : random_(seed), generator_(at::detail::createCPUGenerator(seed)) {
-    for (const int64_t length : lengths) {
-      heads.push_back({rows + up_to(3), length});
-      rows = heads.back().end() + room;
-    }
-  }
-
-  int64_t up_to(int64_t most) { return static_cast<int64_t>(random_() % (most + 1)); }
-  at::Tensor normal(at::IntArrayRef shape) { return at::randn(shape, generator_, at::kFloat); }
-
-  at::Tensor scores(at::IntArrayRef shape, int64_t kind) {
-    if (kind % 3 == 0) return normal(shape);
-    if (kind % 3 == 1) return at::ones(shape);
-    const at::Tensor few =
-        at::tensor({-INFINITY, -1.5F, -0.0F, 0.0F, 1e-40F, 2.0F, std::nextafter(2.0F, 3.0F), INFINITY});
-    return few.take(at::randint(few.size(0), shape, generator_, at::kLong));
-  }
-
-  at::Tensor plane(int64_t dim, at::ScalarType type) {
-    const at::Tensor all = at::full({rows, dim}, NAN);
-    for (const Segment& head : heads) all.narrow(0, head.offset, head.length).copy_(normal({head.length, dim}));
-    return all.to(type);
-  }
-
-  at::Tensor positions() {
-    at::Tensor all = at::zeros({rows}, at::kInt);
-    for (const Segment& head : heads)
-      all.narrow(0, head.offset, head.length).copy_(at::randint(1, 3, {head.length}, generator_, at::kLong).cumsum(0));
-    return all;
-  }
-
-  /// With rows of 16, 4 and 2 bytes' alignment.
-  std::vector<at::Tensor> planes() {
-    return {plane(24, at::kBFloat16), plane(3, at::kFloat), plane(5, at::kHalf), positions()};
-  }
-
-  std::vector<Segment> heads;
-  int64_t rows = 0;
-
- private:
-  std::mt19937_64 random_;
-  at::Generator generator_;
-};
 
 void require_same_rows(const std::vector<at::Tensor>& got, const std::vector<at::Tensor>& expected, Heads heads) {
   for (size_t p = 0; p < expected.size(); ++p) {
@@ -173,68 +119,6 @@ void check_append(const DeviceOps& kernels, at::Device device, uint64_t seed) {
   }
 }
 
-void check_attention(const DeviceOps& kernels, at::Device device, uint64_t seed) {
-  struct Case {
-    int64_t dim, group, window;
-    std::vector<int64_t> lengths;
-  };
-  const std::vector<Case> cases{{128, 4, 0, {150, 1}}, {64, 3, 40, {70, 33}}, {7, 1, 0, std::vector<int64_t>(33, 2)},
-                                {256, 2, 0, {9}},      {44, 7, 0, {65}},      {96, 9, 5, {12}}};
-  for (size_t i = 0; i < cases.size(); ++i) {
-    const auto& [dim, group, window, lengths] = cases[i];
-    const at::ScalarType type = floating_types[(i + seed) % floating_types.size()];
-    const AttentionOptions options{2 / std::sqrt(dim), window};
-    std::array sequences{Inputs(seed, lengths), Inputs(seed + 1, {lengths.rbegin(), lengths.rend()})};
-    const int64_t query_heads = std::ssize(lengths) * group;
-    const at::Tensor queries = sequences[0].normal({2, query_heads + 1, dim}).to(device.is_cpu() ? at::kFloat : type);
-
-    const at::Tensor expected = at::empty({2, query_heads, dim});
-    std::vector<AttentionSequence> batch;
-    for (int64_t s = 0; s < 2; ++s) {
-      Inputs& inputs = sequences[s];
-      const CachedHeads cache{
-          inputs.plane(dim, type), inputs.plane(dim, type), inputs.positions(), inputs.heads, {row_type(type), dim}};
-      const AttentionSequence alone{cache};
-      expected.narrow(0, s, 1).copy_(
-          reference::attention(queries.slice(1, 1).narrow(0, s, 1).to(at::kFloat), {&alone, 1}, options));
-      batch.push_back(
-          {{cache.keys.to(device), cache.values.to(device), cache.positions.to(device), cache.heads, cache.format}});
-    }
-    const at::Tensor got = kernels.attention(queries.to(device).slice(1, 1), batch, options);
-    const double rounding = got.scalar_type() == at::kFloat ? 0 : got.scalar_type() == at::kHalf ? 0x1p-11 : 0x1p-8;
-    if (!at::allclose(got.to(at::kCPU, at::kFloat), expected, 1e-5 + rounding, 1e-5)) {
-      kvpress::detail::fail<Error>("attention differs from the twin's for {} at dim {} and group {}",
-                                   c10::toString(type), dim, group);
-    }
-  }
-}
-
-/// With bfloat16 operands, the kernels may round the other side to bfloat16 too.
-void require_near_twin(const std::function<at::Tensor()>& compute, bool may_round, std::string_view what) {
-  const auto under = [&](Kernels kernels) {
-    const KernelScope scope(kernels);
-    return compute();
-  };
-  const at::Tensor expected = under(Kernels::reference);
-  const auto error = ((under(Kernels::tuned) - expected).norm() / expected.norm()).item<double>();
-  if (!(error < (may_round ? 0x1p-7 : 1e-5))) kvpress::detail::fail<Error>("{} is off by a relative {}", what, error);
-}
-
-void check_prefill(const DeviceOps& /*kernels*/, at::Device /*device*/, uint64_t seed) {
-  for (const RowType type : {RowType::float32, RowType::bfloat16, RowType::float16, RowType::int8, RowType::int4}) {
-    Inputs inputs(seed + static_cast<uint64_t>(type), {41, 700});
-    const RowFormat format{type, std::array<int64_t, 4>{64, 128, 50, 7}[inputs.up_to(3)]};
-    const auto rows = [&] { return ops::encode_rows(inputs.plane(format.dim, at::kFloat), format); };
-    const CachedHeads cache{rows(), rows(), inputs.positions(), inputs.heads, format};
-    const at::Tensor queries = inputs.normal({42, 2 * (1 + inputs.up_to(6)), format.dim});
-    const AttentionOptions options{1 / std::sqrt(format.dim), 150 * inputs.up_to(1)};
-    const std::array<AttentionSequence, 2> batch{{{cache, 41}, {cache, 1}}};
-    require_near_twin([&] { return attention(queries, batch, options); }, type == RowType::bfloat16, "attention");
-    require_near_twin([&] { return received_attention(queries, 50, cache, options); }, type == RowType::bfloat16,
-                      "received attention");
-  }
-}
-
 void check_linear(const DeviceOps& /*kernels*/, at::Device /*device*/, uint64_t seed) {
   Inputs inputs(seed, {});
   for (const at::ScalarType type : floating_types) {
@@ -273,14 +157,21 @@ DeviceOps tuned_ops() {
           },
           [](const at::Tensor& queries, std::span<const AttentionSequence> sequences, const AttentionOptions& options) {
             return tuned<attention>(queries, sequences, options);
+          },
+          [](const at::Tensor& queries, int64_t first, const CachedHeads& cache, const AttentionOptions& options,
+             Gather gather) {
+            return gather == Gather::sum ? tuned<received_attention>(queries, first, cache, options)
+                                         : tuned<peak_attention>(queries, first, cache, options);
           }};
 }
 
 std::span<const TwinCheck> twin_checks() {
-  static constexpr std::array<TwinCheck, 6> checks{{{"select and compact", check_select},
+  static constexpr std::array<TwinCheck, 8> checks{{{"select and compact", check_select},
                                                     {"threshold and tail eviction", check_threshold},
                                                     {"append", check_append},
-                                                    {"decode attention", check_attention},
+                                                    {"decode attention", check_decode_attention},
+                                                    {"ragged prefill attention", check_ragged_prefill},
+                                                    {"received attention", check_received_attention},
                                                     {"prefill attention", check_prefill, true},
                                                     {"matrix products", check_linear, true}}};
   return checks;

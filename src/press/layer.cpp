@@ -1,3 +1,4 @@
+#include <kvpress/ops/attention.hpp>
 #include <kvpress/ops/rows.hpp>
 
 #include "core/fail.hpp"
@@ -20,6 +21,12 @@ at::Tensor joined(const at::Tensor& earlier, const at::Tensor& now) {
 }
 
 }  // namespace
+
+at::Tensor detail::attention_from_newest(const Layer& layer) {
+  return ops::received_attention(layer.activations().queries.slice(0, -1), layer.next_position() - 1,
+                                 layer.parts_.cache->rows(), attention_options(layer.model(), layer.index()))
+      .mean(0);
+}
 
 Layer::Layer(const detail::LayerParts& parts, Phase phase, Activations activations)
     : parts_(parts), phase_(phase), activations_(std::move(activations)) {}

@@ -16,6 +16,8 @@ using detail::LayerCache;
 
 /// A tile of attention weights holds about this many.
 constexpr int64_t tile_weights = int64_t{1} << 22;
+/// A block of keys holds this many floats, which a large GPU's L2 cache can keep.
+constexpr int64_t block_floats = int64_t{1} << 22;
 
 at::Tensor undo_rope(const Rope& rope, const at::Tensor& vectors, const at::Tensor& positions) {
   return Rope(rope.frequencies(), 1 / rope.attention_factor()).rotate(vectors, -positions);
@@ -61,14 +63,32 @@ at::Tensor LayerView::stored(size_t plane) const {
   return at::stack(rows);
 }
 
-at::Tensor LayerView::keys() const {
-  if (entering_) return layer_->activations_.keys.transpose(0, 1).to(at::kFloat);
-  return ops::decode_rows(stored(LayerCache::keys), layer_->parts_.cache->format());
+at::Tensor LayerView::vectors(size_t plane) const {
+  if (!entering_) return ops::decode_rows(stored(plane), layer_->parts_.cache->format());
+  const Activations& now = layer_->activations_;
+  return (plane == LayerCache::keys ? now.keys : now.values).transpose(0, 1).to(at::kFloat);
 }
 
-at::Tensor LayerView::values() const {
-  if (entering_) return layer_->activations_.values.transpose(0, 1).to(at::kFloat);
-  return ops::decode_rows(stored(LayerCache::values), layer_->parts_.cache->format());
+at::Tensor LayerView::keys() const { return vectors(LayerCache::keys); }
+at::Tensor LayerView::values() const { return vectors(LayerCache::values); }
+
+at::Tensor LayerView::norms(size_t plane) const {
+  // Only a GPU widens the numbers as it reads them.
+  if (layer_->device().is_cpu() || entering_ || layer_->parts_.cache->format().quantized())
+    return in_blocks([&](const LayerView& block) { return block.vectors(plane).norm(2, -1); });
+  return at::linalg_vector_norm(stored(plane), 2, -1, /*keepdim=*/false, at::kFloat);
+}
+
+at::Tensor LayerView::key_norms() const { return norms(LayerCache::keys); }
+at::Tensor LayerView::value_norms() const { return norms(LayerCache::values); }
+
+at::Tensor LayerView::in_blocks(const std::function<at::Tensor(const LayerView&)>& compute) const {
+  const int64_t size = std::max<int64_t>(1, block_floats / (heads_ * model().head_dim));
+  if (entering_ || entries_ <= size) return compute(*this);
+  std::vector<at::Tensor> parts;
+  for (int64_t first = 0; first < entries_; first += size)
+    parts.push_back(compute(slice(first, std::min(entries_, first + size), size)));
+  return at::cat(parts, -1);
 }
 
 at::Tensor LayerView::positions() const {
@@ -110,7 +130,10 @@ at::Tensor LayerView::queries() const {
 
 at::Tensor LayerView::queries_before_rope() const { return undo_rope(rope(), queries(), query_positions()); }
 
-at::Tensor LayerView::received_attention() const {
+at::Tensor LayerView::received_attention() const { return gathered_attention(false); }
+at::Tensor LayerView::peak_attention() const { return gathered_attention(true); }
+
+at::Tensor LayerView::gathered_attention(bool peak) const {
   const LayerCache& cache = *layer_->parts_.cache;
   ops::CachedHeads rows = cache.rows();
   std::vector<ops::Segment> segments = detail::packed_segments(std::vector(heads_, entries_));
@@ -122,9 +145,10 @@ at::Tensor LayerView::received_attention() const {
   }
   rows.heads = segments;
   const at::Tensor own = token_major_queries();
-  const at::Tensor sums = ops::received_attention(own, end_token_ - own.size(0), rows,
-                                                  {model().scale(), model().layers[layer_index()].sliding_window});
-  return sums.unflatten(1, {heads_, entries_}).transpose(0, 1);
+  const auto gather = peak ? ops::peak_attention : ops::received_attention;
+  const at::Tensor weights =
+      gather(own, end_token_ - own.size(0), rows, detail::attention_options(model(), layer_index()));
+  return weights.unflatten(1, {heads_, entries_}).transpose(0, 1);
 }
 
 void LayerView::for_attention_tiles(const std::function<void(int64_t, const at::Tensor&)>& visit) const {
@@ -155,7 +179,7 @@ at::Tensor LayerView::output_projection() const {
 }
 
 at::Tensor LayerView::own_heads(const at::Tensor& per_head) const {
-  return (heads_ == per_head.size(0) ? per_head : per_head.narrow(0, first_head_, heads_)).to(layer_->device());
+  return upload(heads_ == per_head.size(0) ? per_head : per_head.narrow(0, first_head_, heads_), layer_->device());
 }
 
 at::Generator LayerView::generator(int64_t seed) const {
@@ -183,7 +207,7 @@ at::Tensor LayerView::score(const Scorer& scorer) const {
     fail("{} must give scores of [{}, {}] in layer {}, but gave [{}]", scorer.press_name(), heads_, entries_,
          layer_index(), fmt::join(scores.defined() ? scores.sizes() : at::IntArrayRef(), ", "));
   }
-  const at::Tensor wide = scores.to(layer_->device(), at::kFloat);
+  const at::Tensor wide = upload(scores, layer_->device()).to(at::kFloat);
   return own.needs_.same_for_all_heads && heads_ > 1 ? detail::mean_by_position(wide, positions(), next_position())
                                                      : wide;
 }

@@ -28,7 +28,7 @@ void keep_best_of(std::span<Layer> layers, std::span<const at::Tensor> scores, P
       ops::select({at::cat(all_scores), detail::packed_segments(lengths), quotas, shared, at::cat(positions)}).keep;
   int64_t start = 0;
   for (size_t i = 0; i < layers.size(); start += scores[i++].size(0)) {
-    layers[i].keep(keep.narrow(0, start, scores[i].size(0)).to(layers[i].device()));
+    layers[i].keep(upload(keep.narrow(0, start, scores[i].size(0)), layers[i].device()));
   }
 }
 

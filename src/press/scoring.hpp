@@ -1,5 +1,6 @@
 #pragma once
 
+#include <kvpress/ops/attention.hpp>
 #include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress::detail {
@@ -8,9 +9,14 @@ namespace kvpress::detail {
 inline at::Tensor mean_by_position(const at::Tensor& values, const at::Tensor& positions, int64_t position_count) {
   const at::Tensor index = positions.reshape({-1});
   const at::Tensor flat = values.reshape({-1});
-  const at::Tensor sums = at::zeros({position_count}, values.options()).index_add_(0, index, flat);
-  const at::Tensor counts = at::zeros({position_count}, values.options()).index_add_(0, index, at::ones_like(flat));
-  return (sums / counts).index_select(0, index).view(values.sizes());
+  const at::Tensor zeros = at::zeros({position_count}, values.options());
+  return (add_rows(zeros, index, flat) / add_rows(zeros, index, at::ones_like(flat)))
+      .index_select(0, index)
+      .view(values.sizes());
+}
+
+inline ops::AttentionOptions attention_options(const ModelInfo& model, int64_t layer) {
+  return {model.scale(), model.layers[layer].sliding_window};
 }
 
 /// `kept` of `length` entries, after `protected_entries` that are free.

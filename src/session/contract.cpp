@@ -4,6 +4,7 @@
 #include <kvpress/session/contract.hpp>
 #include <kvpress/session/step.hpp>
 
+#include "core/activation_type.hpp"
 #include "core/fail.hpp"
 #include "core/hash.hpp"
 
@@ -42,14 +43,15 @@ class Driver {
     at::Generator random = at::detail::createCPUGenerator(detail::mix(seed, step.positions()[0].item<int64_t>()));
     std::vector<at::Tensor> outputs;
     for (int64_t layer = 0; layer < std::ssize(model.layers); ++layer) {
+      const at::Device device = model.layers[layer].device;
       const auto draw = [&](at::IntArrayRef shape) {
-        return at::randn(shape, random, at::kFloat).to(model.layers[layer].device);
+        return at::randn(shape, random, at::kFloat).to(device, detail::activation_type(model.dtype, device));
       };
       const auto heads = [&](int64_t count) { return draw({step.tokens(), count, model.head_dim}); };
       const Activations activations{heads(model.query_heads), heads(model.kv_heads), heads(model.kv_heads),
                                     draw({step.tokens(), model.hidden_size}),
                                     draw({model.hidden_size, model.query_heads * model.head_dim})};
-      outputs.push_back(step.attend(layer, activations).cpu());
+      outputs.push_back(step.attend(layer, activations).to(at::kCPU, at::kFloat));
     }
     return at::stack(outputs);
   }

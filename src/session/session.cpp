@@ -127,6 +127,8 @@ Session Session::fork_with(const AnyPress& press) const {
     }
     copy->count_bytes(layer);
   }
+  copy->wait_for_devices();
+  copy->count_press_time();
   copy->tokens_seen = tokens;
   copy->context_unfinished = copy->schedule.whole_context && tokens > 0;
   return Session(std::move(copy));
@@ -153,6 +155,7 @@ void Session::finish_context(std::span<const TokenId> tokens, const Forward& for
   if (std::ssize(tokens) != state.tokens_seen)
     fail("the context has {} tokens, not {}", state.tokens_seen, tokens.size());
   const detail::NoAutograd no_autograd;
+  state.wait_for_devices();
   const detail::Stopwatch watch;
   state.in_step = true;
   SessionRunner runner(*this, state, tokens, forward, prompt);
@@ -162,6 +165,7 @@ void Session::finish_context(std::span<const TokenId> tokens, const Forward& for
     state.trim_to_window(layer);
     state.count_bytes(layer);
   }
+  state.wait_for_devices();
   state.in_step = state.context_unfinished = false;
   state.compress_seconds += watch.seconds();
 }

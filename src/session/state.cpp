@@ -5,7 +5,6 @@
 #include <kvpress/ops/rows.hpp>
 
 #include "core/fail.hpp"
-#include "core/stopwatch.hpp"
 
 namespace kvpress {
 namespace {
@@ -29,6 +28,7 @@ Session::State::State(std::shared_ptr<const ModelInfo> info, const AnyPress& unb
   const RowFormat format{options.cache_type.value_or(ops::row_type(model->dtype)), model->head_dim};
   for (const LayerInfo& layer : model->layers) {
     layers.push_back({LayerCache(model->kv_heads, format, layer.device)});
+    press_watches.emplace_back(layer.device);
     has_full_layers = has_full_layers || layer.sliding_window == 0;
   }
   set_press(unbound);
@@ -100,7 +100,7 @@ void Session::State::after_attention(int64_t layer, int64_t next_position, Phase
         .output_projection = activations.output_projection};
   }
   if (mode == Mode::pressing && is_pressed(layer) && acts_in(phase)) {
-    const detail::Stopwatch watch;
+    press_watches[layer].start();
     Layer opened = open_layer(layer, next_position, phase, activations);
     try {
       press->observe(opened);
@@ -111,7 +111,7 @@ void Session::State::after_attention(int64_t layer, int64_t next_position, Phase
     }
     // Memory must be back before the next layer of a long context takes its own.
     if (phase == Phase::context) own.cache.settle();
-    compress_seconds += watch.seconds();
+    press_watches[layer].stop();
   }
   const bool press_still_to_come = phase == Phase::context && (schedule.whole_context || options.record);
   if (!is_pressed(layer) || !press_still_to_come) trim_to_window(layer);
@@ -130,6 +130,16 @@ void Session::State::count_bytes(int64_t layer) {
   peak_bytes = std::max(peak_bytes, others + own.cache.take_peak_bytes());
   own.counted_bytes = own.cache.bytes();
   bytes = others + own.counted_bytes;
+}
+
+void Session::State::wait_for_devices() const {
+  for (size_t i = 0; i < layers.size(); ++i) {
+    if (i == 0 || layers[i].cache.device() != layers[i - 1].cache.device()) detail::wait_for(layers[i].cache.device());
+  }
+}
+
+void Session::State::count_press_time() {
+  for (detail::DeviceStopwatch& watch : press_watches) compress_seconds += watch.take_seconds();
 }
 
 }  // namespace kvpress

@@ -2,6 +2,8 @@
 
 #include <kvpress/session/session.hpp>
 
+#include "core/device_stopwatch.hpp"
+
 namespace kvpress {
 
 struct Session::State {
@@ -32,6 +34,9 @@ struct Session::State {
   void after_attention(int64_t layer, int64_t next_position, Phase phase, const Activations& activations);
   void trim_to_window(int64_t layer);
   void count_bytes(int64_t layer);
+  void wait_for_devices() const;
+  /// Adds what the press took in after_attention() to compress_seconds. Call it once the devices have caught up.
+  void count_press_time();
 
   std::shared_ptr<const ModelInfo> model;
   SessionOptions options;
@@ -51,6 +56,7 @@ struct Session::State {
   int64_t bytes = 0;
   int64_t peak_bytes = 0;
   double compress_seconds = 0;
+  std::vector<detail::DeviceStopwatch> press_watches;  ///< One for each layer
   std::vector<std::string> warnings;
 };
 

@@ -24,7 +24,7 @@ Activations rows_of(const Activations& all, int64_t first, int64_t count) {
 std::pair<at::Tensor, at::Tensor> read_together(std::vector<at::Tensor> outcomes, const at::Tensor& result) {
   if (outcomes.empty()) return {{}, result.defined() ? result.cpu() : result};
   const at::Device device = result.defined() ? result.device() : outcomes.back().device();
-  for (at::Tensor& outcome : outcomes) outcome = outcome.to(device, /*non_blocking=*/!device.is_cpu());
+  for (at::Tensor& outcome : outcomes) outcome = upload(outcome, device);
   const at::Tensor joined = at::cat(outcomes);
   if (!result.defined()) return {joined.cpu(), result};
   const at::Tensor words = at::cat({joined.view(at::kFloat), result.reshape({-1})}).cpu();
@@ -77,8 +77,7 @@ const Rope::Angles& Step::angles(int64_t layer) {
     angles.sin.narrow(0, member.first_row, member.tokens).copy_(sin);
   }
   angles_.reserve(model.layers.size());  // References that were handed out stay valid.
-  angles_.emplace_back(&info, Rope::Angles{angles.cos.to(info.device, /*non_blocking=*/true),
-                                           angles.sin.to(info.device, /*non_blocking=*/true)});
+  angles_.emplace_back(&info, Rope::Angles{upload(angles.cos, info.device), upload(angles.sin, info.device)});
   return angles_.back().second;
 }
 
@@ -118,8 +117,13 @@ at::Tensor Step::run_layer(int64_t layer, const Activations& activations, bool w
   }
   const ModelInfo& model = *members_[0].state->model;
   at::Tensor output;
-  if (with_attention)
-    output = ops::attention(activations.queries, sequences, {model.scale(), model.layers[layer].sliding_window});
+  if (with_attention) {
+    // A window that hides nothing yet would only keep a GPU from its quickest kernels.
+    const int64_t window = model.layers[layer].sliding_window;
+    const auto outgrows = [&](const Member& member) { return member.state->tokens_seen + member.tokens > window; };
+    output = ops::attention(activations.queries, sequences,
+                            {model.scale(), std::ranges::any_of(members_, outgrows) ? window : 0});
+  }
   sequences.clear();  // They hold the old planes, which eviction is about to free.
 
   for (size_t i = 0; i < members_.size(); ++i) {
@@ -153,6 +157,8 @@ at::Tensor Step::finish(const at::Tensor& result) {
     }
   }
   const auto [numbers, host_result] = read_together(std::move(outcomes), result);
+  // Otherwise the read has waited. Whoever times a step must not leave its work to be charged to the next.
+  if (!result.defined() || result.is_cpu()) members_[0].state->wait_for_devices();
   const size_t each = 1 + members_[0].state->model->kv_heads;
   for (size_t i = 0; i < waiting.size(); ++i) {
     const auto [state, layer] = waiting[i];
@@ -162,6 +168,7 @@ at::Tensor Step::finish(const at::Tensor& result) {
   for (const auto& [state, first_row, tokens, phase] : members_) {
     if (state->mode != Mode::probing) state->tokens_seen += tokens;
     if (phase == Phase::context && state->schedule.whole_context) state->context_unfinished = true;
+    state->count_press_time();
     state->in_step = false;
   }
   return host_result;

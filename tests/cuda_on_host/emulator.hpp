@@ -30,7 +30,9 @@ Settings& settings();
 /// Where kernels run: by default on ordinary memory. The pretend GPU puts itself here.
 struct Device {
   /// Calls `blocks`, which runs the whole launch.
-  void (*run)(const char* name, const std::function<void()>& blocks) = [](const char*, const auto& blocks) { blocks(); };
+  void (*run)(const char* name, const std::function<void()>& blocks) = [](const char*, const auto& blocks) {
+    blocks();
+  };
   int64_t (*free_bytes)() = [] { return int64_t{0}; };
 };
 

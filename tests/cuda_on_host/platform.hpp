@@ -55,6 +55,7 @@ inline uint16_t float_to_half(float value) { return c10::Half(value).x; }
 
 /// Few, so that small inputs also get shares above the least size.
 inline int multiprocessors() { return 1; }
+inline int compute_capability() { return 9; }
 inline int64_t free_device_bytes() { return emulator::device().free_bytes(); }
 
 template <class... Parameters, class... Arguments>

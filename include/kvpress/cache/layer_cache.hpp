@@ -32,7 +32,9 @@ class LayerCache {
   int64_t heads() const { return std::ssize(segments_); }
   std::span<const ops::Segment> segments() const;
   int64_t entries() const;
-  ops::CachedHeads rows() const { return {planes_[keys], planes_[values], planes_[positions], segments(), format_}; }
+  ops::CachedHeads rows() const {
+    return {planes_[keys], planes_[values], planes_[positions], segments(), format_, consecutive_};
+  }
 
   const at::Tensor& plane(size_t index) const { return planes_[index]; }
   /// A copy of a plane's entries, without the slack.
@@ -85,6 +87,7 @@ class LayerCache {
   std::vector<int64_t> limits_;  ///< The row at which each head's room ends.
   Pending pending_;
   int64_t peak_bytes_ = 0;
+  bool consecutive_ = true;  ///< Until an edit may have left gaps in the positions.
 };
 
 }  // namespace kvpress::detail

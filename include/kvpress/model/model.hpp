@@ -35,6 +35,9 @@ class Model {
 
   /// Takes a folder, or a hub name that is in the local cache.
   static Model load(const std::string& folder_or_name, const ModelOptions& options = {});
+  /// A model of the shape that config.json in `folder` gives, with random weights made on its devices. It is as fast as
+  /// the real one, so a shape can be timed without its checkpoint.
+  static Model with_random_weights(const std::filesystem::path& folder, const ModelOptions& options = {});
 
   const std::shared_ptr<const ModelInfo>& info() const;
   const std::filesystem::path& folder() const;

@@ -33,4 +33,8 @@ at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequenc
 at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
                               const AttentionOptions& options);
 
+/// The same with the highest weight that any query gives a key, in place of the sum.
+at::Tensor peak_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
+                          const AttentionOptions& options);
+
 }  // namespace kvpress::ops

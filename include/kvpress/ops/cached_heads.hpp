@@ -15,6 +15,8 @@ struct CachedHeads {
   at::Tensor positions;  ///< [rows], int32, rising within a head
   std::span<const Segment> heads;
   RowFormat format;
+  /// Promises that no head's positions have gaps. A GPU then has a quicker kernel for sliding windows.
+  bool consecutive = false;
 };
 
 /// Writes `keys` and `values` ([tokens, heads, dim], of any floating type, last dimension contiguous) into the rows

@@ -35,6 +35,10 @@ struct LayerParts {
 /// The float32 column that holds, for renumbered keys, how far each was moved from its token's position.
 constexpr std::string_view rope_offset_column = "rope_offset";
 
+/// Packed: the attention that the newest token pays each entry, as the mean over its group. All heads take one op,
+/// whatever their lengths.
+at::Tensor attention_from_newest(const Layer& layer);
+
 }  // namespace detail
 
 /// One sequence's cache in one layer, as a press sees and edits it. A "packed" tensor is [entries], with the heads'
@@ -115,6 +119,7 @@ class Layer {
 
  private:
   friend class LayerView;
+  friend at::Tensor detail::attention_from_newest(const Layer& layer);
 
   ops::TopK top(const Selection& selection) const;
   std::string nan_message(std::string_view source) const;

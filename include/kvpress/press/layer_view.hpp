@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <kvpress/core/model_info.hpp>
+#include <kvpress/core/upload.hpp>
 #include <kvpress/press/activations.hpp>
 
 namespace kvpress {
@@ -47,13 +48,22 @@ class LayerView {
   at::Tensor values() const;            ///< [heads, entries, dim]
   at::Tensor positions() const;         ///< [heads, entries], int64: each entry's token. Heads may hold different ones.
 
-  // The next six need Needs::queries, and cover the last query_count() tokens.
+  // keys() and values() copy a cache that is not float32. These three need no copy of the whole.
+  at::Tensor key_norms() const;    ///< [heads, entries]
+  at::Tensor value_norms() const;  ///< [heads, entries]
+  /// Calls `compute` on one run of entries after another, for their keys, values and positions, and joins the results
+  /// along their last dimension.
+  at::Tensor in_blocks(const std::function<at::Tensor(const LayerView& block)>& compute) const;
+
+  // The next seven need Needs::queries, and cover the last query_count() tokens.
   int64_t query_count() const;
   at::Tensor query_positions() const;      ///< [queries], int64
   at::Tensor queries() const;              ///< [heads, group, queries, dim], as attention used them
   at::Tensor queries_before_rope() const;  ///< [heads, group, queries, dim]
   /// [heads, group, entries]: attention weights over this view's entries, summed over the queries.
   at::Tensor received_attention() const;
+  /// The same with the highest weight from any query, in place of the sum.
+  at::Tensor peak_attention() const;
   /// Calls `visit` with the weights ([heads, group, some queries, entries]) of one run of queries after another.
   void for_attention_tiles(const std::function<void(int64_t first_query, const at::Tensor& weights)>& visit) const;
 
@@ -81,6 +91,9 @@ class LayerView {
   LayerView(const Layer& layer, int64_t first_head, int64_t heads, int64_t entries, const Needs& needs);
 
   at::Tensor stored(size_t plane) const;
+  at::Tensor vectors(size_t plane) const;
+  at::Tensor norms(size_t plane) const;
+  at::Tensor gathered_attention(bool peak) const;
   at::Tensor recent(const at::Tensor& activations, int64_t wanted, const char* what) const;
   at::Tensor token_major_queries() const;
 

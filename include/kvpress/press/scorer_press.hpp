@@ -107,6 +107,14 @@ inline at::Tensor ranks(const at::Tensor& values, int64_t dim = -1) {
   return values.argsort(/*stable=*/true, dim).argsort(dim);
 }
 
+/// `base` with each of `rows` added to the row that `index` (int64) names. Tensor::index_add does that too, but on a
+/// GPU in any order, so that its sums differ from run to run.
+inline at::Tensor add_rows(const at::Tensor& base, const at::Tensor& index, const at::Tensor& rows) {
+  // Each is the one that keeps an order on its device.
+  return base.is_cpu() ? base.index_add(0, index, rows)
+                       : base.index_put(c10::List<std::optional<at::Tensor>>({index}), rows, /*accumulate=*/true);
+}
+
 using AnyBudgeted = Handle<BudgetedPress>;
 using AnySelector = Handle<Selector>;
 using AnyScorer = Handle<Scorer>;

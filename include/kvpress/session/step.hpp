@@ -35,7 +35,8 @@ class Step {
   /// The same without the attention, for a module that does its own.
   void observe(int64_t layer, const Activations& activations);
 
-  /// Returns `result` (float32, if given) on the CPU. This is the only read from a device that a decoding step makes.
+  /// Waits for the step's work, and returns `result` (float32, if given) on the CPU. This is the only wait for a device
+  /// that a decoding step makes.
   at::Tensor finish(const at::Tensor& result = {});
 
  private:

@@ -52,7 +52,7 @@ at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequenc
 }
 
 at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
-                              const AttentionOptions& options) {
+                              const AttentionOptions& options, Gather gather) {
   const Vectors from = vectors(queries);
   const int64_t group = from.heads / std::ssize(cache.heads);
   at::Tensor output = empty({group, total_length(cache.heads)});
@@ -62,7 +62,7 @@ at::Tensor received_attention(const at::Tensor& queries, int64_t first_position,
     heads.push_back(head_job(cache, head, from.at(0, std::ssize(heads) * group), from.tokens, next));
     next += head.length;
   }
-  received_attention(job(heads, from, group, output.size(1), options), first_position);
+  received_attention(job(heads, from, group, output.size(1), options), first_position, gather == Gather::peak);
   return output;
 }
 

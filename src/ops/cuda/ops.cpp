@@ -127,10 +127,13 @@ void append_rows(const CachedHeads& cache, const at::Tensor& keys, const at::Ten
 at::Tensor attend(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
                   const AttentionOptions& options) {
   const Scope scope(queries);
-  std::vector<launcher::CacheHead> heads;
+  std::vector<launcher::AttendedHead> heads;
+  int32_t first_token = 0;
   for (const AttentionSequence& sequence : sequences) {
+    const auto tokens = static_cast<int32_t>(sequence.tokens);
     for (const Segment& head : sequence.cache.heads)
-      heads.push_back(from_row(sequence.cache, head.offset, head.length));
+      heads.push_back({from_row(sequence.cache, head.offset, head.length), first_token, tokens});
+    first_token += tokens;
   }
   at::Tensor output = scope.empty(queries.sizes(), queries.scalar_type());
   const int64_t each = std::ssize(sequences[0].cache.heads);
@@ -143,7 +146,29 @@ at::Tensor attend(const at::Tensor& queries, std::span<const AttentionSequence> 
                                    static_cast<float>(options.scale),
                                    options.sliding_window};
   const at::Tensor workspace = scope.empty({launcher::attention_workspace_bytes(job)}, at::kByte);
-  launcher::decode_attention(job, bytes(workspace), scope.stream);
+  launcher::attention(job, bytes(workspace), scope.stream);
+  return output;
+}
+
+at::Tensor receive(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
+                   const AttentionOptions& options, Gather gather) {
+  const Scope scope(queries);
+  std::vector<launcher::CacheHead> heads;
+  for (const Segment& head : cache.heads) heads.push_back(from_row(cache, head.offset, head.length));
+  const int64_t group = queries.size(1) / std::ssize(heads);
+  at::Tensor output = scope.empty({group, total_length(cache.heads)}, at::kFloat);
+  const launcher::ReceivedJob job{.heads = heads,
+                                  .group = group,
+                                  .format = cache.format,
+                                  .queries = vectors(queries),
+                                  .tokens = queries.size(0),
+                                  .first_position = first_position,
+                                  .scale = static_cast<float>(options.scale),
+                                  .sliding_window = options.sliding_window,
+                                  .peak = gather == Gather::peak,
+                                  .output = output.data_ptr<float>()};
+  const at::Tensor workspace = scope.empty({launcher::received_workspace_bytes(job)}, at::kByte);
+  launcher::received_attention(job, bytes(workspace), scope.stream);
   return output;
 }
 
@@ -152,13 +177,19 @@ int64_t free_bytes_on(c10::Device device) {
   return launcher::free_bytes();
 }
 
+bool has_flash_attention_on(c10::Device device) {
+  const c10::DeviceGuard guard(device);
+  return launcher::has_flash_attention();
+}
+
 }  // namespace
 
 const Backend* backend() {
-  static const Backend kernels{
-      {select_mask, compact_by_mask, compact_by_top, list_masked, evict_in_place, rank_last, append_rows, attend},
-      launcher::max_head_dim,
-      free_bytes_on};
+  static const Backend kernels{{select_mask, compact_by_mask, compact_by_top, list_masked, evict_in_place, rank_last,
+                                append_rows, attend, receive},
+                               launcher::max_head_dim,
+                               free_bytes_on,
+                               has_flash_attention_on};
   return &kernels;
 }
 

@@ -21,6 +21,15 @@ at::Tensor visible(const at::Tensor& query_positions, const at::Tensor& key_posi
   return sliding_window > 0 ? (distance >= 0) & (distance < sliding_window) : distance >= 0;
 }
 
+/// All but `mask` ([queries, keys]) are [1, group, rows, dim].
+at::Tensor attend_masked(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                         const at::Tensor& mask, double scale) {
+  if (queries.is_cpu()) return at::scaled_dot_product_attention(queries, keys, values, mask, 0, false, scale);
+  // Each head and tile has a shape of its own, for which cuDNN would build a plan.
+  const at::Tensor scores = at::matmul(queries.to(at::kFloat) * scale, keys[0][0].to(at::kFloat).t());
+  return at::matmul(scores.masked_fill_(~mask, -INFINITY).softmax(-1), values[0][0].to(at::kFloat));
+}
+
 void attend_sequence(const at::Tensor& queries, const CachedHeads& cache, const AttentionOptions& options,
                      const at::Tensor& output) {
   const int64_t tokens = queries.size(0);
@@ -50,8 +59,8 @@ void attend_sequence(const at::Tensor& queries, const CachedHeads& cache, const 
           visible(positions.slice(0, end - count, end), positions.slice(0, 0, end), options.sliding_window);
       own_heads(output)
           .narrow(2, first, count)
-          .copy_(at::scaled_dot_product_attention(own_heads(queries).narrow(2, first, count), keys.slice(2, 0, end),
-                                                  values.slice(2, 0, end), mask, 0, false, options.scale));
+          .copy_(attend_masked(own_heads(queries).narrow(2, first, count), keys.slice(2, 0, end),
+                               values.slice(2, 0, end), mask, options.scale));
     }
   }
 }
@@ -70,7 +79,7 @@ at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequenc
 }
 
 at::Tensor received_attention(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
-                              const AttentionOptions& options) {
+                              const AttentionOptions& options, Gather gather) {
   const int64_t tokens = queries.size(0);
   const int64_t group = queries.size(1) / std::ssize(cache.heads);
   const at::Tensor query_positions = at::arange(first_position, first_position + tokens, cache.positions.options());
@@ -85,7 +94,8 @@ at::Tensor received_attention(const at::Tensor& queries, int64_t first_position,
       const at::Tensor hidden =
           ~visible(query_positions.slice(0, first, first + tile), positions, options.sliding_window);
       const at::Tensor scores = at::matmul(own.slice(1, first, first + tile) * options.scale, keys.t());
-      heads.back() += scores.masked_fill_(hidden, -INFINITY).softmax(-1).masked_fill_(hidden, 0).sum(1);
+      const at::Tensor weights = scores.masked_fill_(hidden, -INFINITY).softmax(-1).masked_fill_(hidden, 0);
+      heads.back() = gather == Gather::sum ? heads.back() + weights.sum(1) : heads.back().maximum(weights.amax(1));
     }
   }
   return at::cat(heads, 1);

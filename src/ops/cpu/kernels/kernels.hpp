@@ -66,7 +66,8 @@ struct AttentionJob {
 /// For heads with one token each.
 void decode_attention(const AttentionJob& job);
 void prefill_attention(const AttentionJob& job);
-void received_attention(const AttentionJob& job, int64_t first_position);
+/// Sums the weights that each key gets, or with `peak` takes the highest.
+void received_attention(const AttentionJob& job, int64_t first_position, bool peak);
 
 /// [tokens, heads, dim] with the last dimension contiguous.
 struct Vectors {

@@ -192,7 +192,12 @@ void run_prefill_attention(const AttentionJob& job) {
   });
 }
 
-void run_received_attention(const AttentionJob& job, int64_t first_position) {
+/// NaN stays NaN, which hn::Max does not promise.
+Vector higher(Vector so_far, Vector weights) {
+  return hn::IfThenElse(hn::Or(hn::Gt(weights, so_far), hn::IsNaN(weights)), weights, so_far);
+}
+
+void run_received_attention(const AttentionJob& job, int64_t first_position, bool peak) {
   const PackedHeads packed(job, false);
   int64_t stride = 0;
   for (const HeadJob& head : job.heads) stride = std::max(stride, round_up(head.keys.count, panel_width) + 16);
@@ -223,7 +228,9 @@ void run_received_attention(const AttentionJob& job, int64_t first_position) {
         const Vector share = hn::Set(df, 1 / exponentiate(own, count, highest(own, count)));
         float* const sums = output + keys.begin;
         for_vectors(visible[r].end - keys.begin, [&](int64_t i, int64_t size) KVPRESS_INLINE {
-          store(hn::MulAdd(hn::Load(df, own + i), share, load(df, sums + i, size)), df, sums + i, size);
+          const Vector powers = hn::Load(df, own + i);
+          const Vector so_far = load(df, sums + i, size);
+          store(peak ? higher(so_far, hn::Mul(powers, share)) : hn::MulAdd(powers, share, so_far), df, sums + i, size);
         });
       }
     }
@@ -242,8 +249,8 @@ HWY_EXPORT(run_received_attention);
 
 void prefill_attention(const AttentionJob& job) { HWY_DYNAMIC_DISPATCH(run_prefill_attention)(job); }
 
-void received_attention(const AttentionJob& job, int64_t first_position) {
-  HWY_DYNAMIC_DISPATCH(run_received_attention)(job, first_position);
+void received_attention(const AttentionJob& job, int64_t first_position, bool peak) {
+  HWY_DYNAMIC_DISPATCH(run_received_attention)(job, first_position, peak);
 }
 
 }  // namespace kvpress::ops::cpu

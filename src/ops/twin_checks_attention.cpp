@@ -1,0 +1,152 @@
+#include "ops/twin_checks_attention.hpp"
+
+#include <kvpress/ops/rows.hpp>
+
+#include "core/activation_type.hpp"
+#include "ops/twin_inputs.hpp"
+
+namespace kvpress::ops {
+namespace {
+
+using kvpress::detail::activation_type;
+
+CachedHeads random_cache(Inputs& inputs, int64_t dim, at::ScalarType type) {
+  return {inputs.plane(dim, type), inputs.plane(dim, type), inputs.positions(), inputs.heads, {row_type(type), dim}};
+}
+
+CachedHeads on(at::Device device, CachedHeads cache) {
+  for (at::Tensor* const plane : {&cache.keys, &cache.values, &cache.positions}) *plane = plane->to(device);
+  return cache;
+}
+
+/// Of the vectors along the last dimension, the largest error relative to the expected one's norm. NaN counts.
+double worst_row_error(const at::Tensor& got, const at::Tensor& expected) {
+  const at::Tensor errors = (got.to(at::kCPU, at::kFloat) - expected).norm(2, -1);
+  return (errors / expected.norm(2, -1).clamp_min(1e-30)).max().item<double>();
+}
+
+}  // namespace
+
+void check_decode_attention(const DeviceOps& kernels, at::Device device, uint64_t seed) {
+  struct Case {
+    int64_t dim, group, window;
+    std::vector<int64_t> lengths;
+  };
+  const std::vector<Case> cases{{128, 4, 0, {150, 1}}, {64, 3, 40, {70, 33}}, {7, 1, 0, std::vector<int64_t>(33, 2)},
+                                {256, 2, 0, {9}},      {44, 7, 0, {65}},      {96, 9, 5, {12}}};
+  for (size_t i = 0; i < cases.size(); ++i) {
+    const auto& [dim, group, window, lengths] = cases[i];
+    const at::ScalarType type = floating_types[(i + seed) % floating_types.size()];
+    const AttentionOptions options{2 / std::sqrt(dim), window};
+    std::array sequences{Inputs(seed, lengths), Inputs(seed + 1, {lengths.rbegin(), lengths.rend()})};
+    const int64_t query_heads = std::ssize(lengths) * group;
+    const at::Tensor queries = sequences[0].normal({2, query_heads + 1, dim}).to(device.is_cpu() ? at::kFloat : type);
+
+    const at::Tensor expected = at::empty({2, query_heads, dim});
+    std::vector<AttentionSequence> batch;
+    for (int64_t s = 0; s < 2; ++s) {
+      const CachedHeads cache = random_cache(sequences[s], dim, type);
+      const AttentionSequence alone{cache};
+      expected.narrow(0, s, 1).copy_(
+          reference::attention(queries.slice(1, 1).narrow(0, s, 1).to(at::kFloat), {&alone, 1}, options));
+      batch.push_back({on(device, cache)});
+    }
+    const at::Tensor got = kernels.attention(queries.to(device).slice(1, 1), batch, options);
+    const double rounding = got.scalar_type() == at::kFloat ? 0 : got.scalar_type() == at::kHalf ? 0x1p-11 : 0x1p-8;
+    if (!at::allclose(got.to(at::kCPU, at::kFloat), expected, 1e-5 + rounding, 1e-5)) {
+      kvpress::detail::fail<Error>("attention differs from the twin's for {} at dim {} and group {}",
+                                   c10::toString(type), dim, group);
+    }
+  }
+}
+
+void check_ragged_prefill(const DeviceOps& kernels, at::Device device, uint64_t seed) {
+  struct Case {
+    at::ScalarType type;
+    int64_t dim, group, tokens;
+    std::vector<int64_t> lengths;
+    int64_t window = 0;
+    bool consecutive = false;
+  };
+  const std::vector<Case> cases{
+      {.type = at::kBFloat16, .dim = 128, .group = 4, .tokens = 17, .lengths = {270, 17, 60}},
+      {.type = at::kBFloat16,
+       .dim = 64,
+       .group = 3,
+       .tokens = 20,
+       .lengths = {90, 25},
+       .window = 12,
+       .consecutive = true},
+      {.type = at::kHalf, .dim = 96, .group = 1, .tokens = 16, .lengths = {16, 140}},
+      {.type = at::kHalf, .dim = 32, .group = 2, .tokens = 18, .lengths = {150, 40}, .window = 100},
+      {.type = at::kBFloat16, .dim = 44, .group = 9, .tokens = 3, .lengths = {3, 130}},
+      {.type = at::kFloat, .dim = 64, .group = 2, .tokens = 19, .lengths = {19, 19}},
+      {.type = at::kFloat, .dim = 8, .group = 1, .tokens = 2, .lengths = std::vector<int64_t>(33, 3)}};
+  for (const auto& [type, dim, group, tokens, lengths, window, consecutive] : cases) {
+    Inputs inputs(seed++, lengths);
+    CachedHeads cache = random_cache(inputs, dim, type);
+    if (consecutive) cache.positions = at::arange(inputs.rows, at::kInt);
+    cache.consecutive = consecutive;
+    const at::Tensor queries = inputs.normal({1 + tokens, std::ssize(lengths) * group + 1, dim}).to(type);
+    const AttentionOptions options{2 / std::sqrt(dim), window};
+    // Behind a sequence that decodes, so that its rows start at an offset.
+    const auto batch = [tokens = tokens](const CachedHeads& heads) {
+      return std::array<AttentionSequence, 2>{{{heads, 1}, {heads, tokens}}};
+    };
+    const at::Tensor expected = reference::attention(queries.to(at::kFloat).slice(1, 1), batch(cache), options);
+    const at::Tensor got = kernels.attention(queries.to(device, activation_type(type, device)).slice(1, 1),
+                                             batch(on(device, cache)), options);
+    // Kernels may round the scaled queries, the weights and the result to the cache's type.
+    const double allowed = type == at::kFloat ? 2e-5 : type == at::kHalf ? 0x1p-9 : 0x1p-6;
+    if (const double error = worst_row_error(got, expected); !(error < allowed)) {
+      kvpress::detail::fail<Error>("attention of {} tokens is off by a relative {} for {} at dim {}", tokens, error,
+                                   c10::toString(type), dim);
+    }
+  }
+}
+
+void check_received_attention(const DeviceOps& kernels, at::Device device, uint64_t seed) {
+  struct Case {
+    int64_t dim, group, tokens, first_position, window;
+    std::vector<int64_t> lengths;
+  };
+  // In the second, the first queries see nothing.
+  const std::vector<Case> cases{{128, 2, 70, 150, 0, {0, 330, 1, 64, 0}},
+                                {44, 3, 131, 0, 30, {140, 70}},
+                                {7, 1, 1, 9, 0, std::vector<int64_t>(66, 3)}};
+  for (const auto& [dim, group, tokens, first_position, window, lengths] : cases) {
+    const at::ScalarType type = floating_types[++seed % floating_types.size()];
+    Inputs inputs(seed, lengths);
+    const CachedHeads cache = random_cache(inputs, dim, type);
+    const at::Tensor queries = inputs.normal({tokens, std::ssize(lengths) * group + 1, dim}).to(type);
+    const AttentionOptions options{2 / std::sqrt(dim), window};
+    for (const Gather gather : {Gather::sum, Gather::peak}) {
+      const at::Tensor expected =
+          reference::received_attention(queries.slice(1, 1), first_position, cache, options, gather);
+      const at::Tensor got = kernels.received_attention(queries.to(device, activation_type(type, device)).slice(1, 1),
+                                                        first_position, on(device, cache), options, gather);
+      const bool may_round = device.is_cpu() && type == at::kBFloat16;
+      if (!at::allclose(got.cpu(), expected, may_round ? 0x1p-5 : 1e-4, 1e-7)) {
+        kvpress::detail::fail<Error>("received attention differs from the twin's for {} at dim {}", c10::toString(type),
+                                     dim);
+      }
+    }
+  }
+}
+
+void check_prefill(const DeviceOps& /*kernels*/, at::Device /*device*/, uint64_t seed) {
+  for (const RowType type : {RowType::float32, RowType::bfloat16, RowType::float16, RowType::int8, RowType::int4}) {
+    Inputs inputs(seed + static_cast<uint64_t>(type), {41, 700});
+    const RowFormat format{type, std::array<int64_t, 4>{64, 128, 50, 7}[inputs.up_to(3)]};
+    const auto rows = [&] { return ops::encode_rows(inputs.plane(format.dim, at::kFloat), format); };
+    const CachedHeads cache{rows(), rows(), inputs.positions(), inputs.heads, format};
+    const at::Tensor queries = inputs.normal({42, 2 * (1 + inputs.up_to(6)), format.dim});
+    const AttentionOptions options{1 / std::sqrt(format.dim), 150 * inputs.up_to(1)};
+    const std::array<AttentionSequence, 2> batch{{{cache, 41}, {cache, 1}}};
+    require_near_twin([&] { return attention(queries, batch, options); }, type == RowType::bfloat16, "attention");
+    require_near_twin([&] { return received_attention(queries, 50, cache, options); }, type == RowType::bfloat16,
+                      "received attention");
+  }
+}
+
+}  // namespace kvpress::ops

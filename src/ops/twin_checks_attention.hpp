@@ -1,0 +1,15 @@
+#pragma once
+
+#include "ops/backend.hpp"
+
+// Each is a TwinCheck::run.
+namespace kvpress::ops {
+
+void check_decode_attention(const DeviceOps& kernels, at::Device device, uint64_t seed);
+/// Several tokens over heads of unequal length, by each route that a GPU has for them.
+void check_ragged_prefill(const DeviceOps& kernels, at::Device device, uint64_t seed);
+void check_received_attention(const DeviceOps& kernels, at::Device device, uint64_t seed);
+/// The CPU's kernels, in every row format.
+void check_prefill(const DeviceOps& kernels, at::Device device, uint64_t seed);
+
+}  // namespace kvpress::ops
