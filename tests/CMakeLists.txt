@@ -2,7 +2,7 @@ find_package(Catch2 3 REQUIRED)
 
 function(kvpress_configure_test target)
   kvpress_configure(${target})
-  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   # Tests spend their time in the library, so optimising them would only slow the build.
   target_compile_options(${target} PRIVATE -O0)
   target_link_libraries(${target} PRIVATE kvpress::kvpress Catch2::Catch2 kvpress_fmt nlohmann_json::nlohmann_json)

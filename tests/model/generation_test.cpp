@@ -28,6 +28,24 @@ TEST_CASE("each sequence of a batch gives what it gives alone") {
   CHECK(finished == rows.size());
 }
 
+TEST_CASE("a bfloat16 batch of contexts, questions and single tokens gives each what it gives alone") {
+  const Model& model = tiny("qwen3", at::kBFloat16).model();
+  std::vector<Session> sessions;
+  std::vector<std::vector<TokenId>> tokens;
+  std::vector<at::Tensor> alone;
+  for (const auto& [context, fed] : {std::pair{70, 1}, {0, 40}, {300, 3}, {20, 1}, {150, 25}}) {
+    sessions.push_back(prefilled(model, active_press("adakv(knorm)"), context));
+    tokens.push_back(random_tokens(fed, context));
+    Session fork = sessions.back().fork();
+    alone.push_back(model.forward(fork, tokens.back(), Phase::question)[0]);
+  }
+  std::vector<Model::Feed> batch;
+  for (size_t i = 0; i < sessions.size(); ++i) batch.push_back({&sessions[i], tokens[i], Phase::question});
+  const at::Tensor expected = at::stack(alone);
+  // A GPU rounds a batch's products otherwise, so this is the bound that bfloat16 keeps against float32.
+  CHECK(((model.forward(batch) - expected).norm(2, 1) / expected.norm(2, 1)).max().item<double>() < 0.15);
+}
+
 TEST_CASE("generation stops at a stop token, even the first, and at the model's length") {
   const TokenId first = continued(tiny().model(), prefilled(tiny().model(), {}, 20), 1).tokens[0];
   const TemporaryFolder folder;

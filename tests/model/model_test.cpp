@@ -43,6 +43,37 @@ TEST_CASE("16-bit types and quantized caches stay close to float32") {
   CHECK(error(at::kFloat, RowType::int8) < error(at::kFloat, RowType::int4) / 4);
 }
 
+TEST_CASE("a long question in float16 stays close to float32, over unequal heads and in sliding windows") {
+  for (const std::string& family : families) {
+    for (const char* const spec : {"none", "adakv(random, compression_ratio=0.5)"}) {
+      CAPTURE(family, spec);
+      const auto logits = [&](at::ScalarType type) {
+        const Model& model = tiny(family, type).model();
+        Session session = prefilled(model, make_press(spec), 150);
+        return model.forward(session, random_tokens(30, 1), Phase::question, Logits::all);
+      };
+      const at::Tensor exact = logits(at::kFloat);
+      CHECK(((logits(at::kHalf) - exact).norm() / exact.norm()).item<double>() < 0.02);
+    }
+  }
+}
+
+TEST_CASE("random weights need only a config, and take no other model's saved cache") {
+  const TemporaryFolder folder;
+  for (const std::string& family : families) {
+    CAPTURE(family);
+    write_bytes(folder / "config.json", read_bytes(tiny_model(family) / "config.json"));
+    const Model model = Model::with_random_weights(folder.path(), {.devices = {device()}});
+    CHECK(model.info()->dtype == Model::load(tiny_model(family)).info()->dtype);
+    CHECK(next_logits(model, prefilled(model, {}, 20)).std().item<double>() > 0.01);
+    prefilled(model, {}, 20).save(folder / "cache");
+    const Model other = Model::with_random_weights(folder.path(), {.devices = {device()}});
+    CHECK_REFUSED(Session::load(folder / "cache", other.info(), [](const std::string&) { return AnyPress(); }),
+                  "fingerprint");
+  }
+  CHECK_REFUSED(Model::with_random_weights(folder / "nothing"), "config.json");
+}
+
 TEST_CASE("sliding windows go by position") {
   const Model& mistral = tiny("mistral").model();
   const at::Tensor whole = next_logits(mistral, prefilled(mistral, {}, 400));

@@ -28,6 +28,44 @@ TEST_CASE("kernels equal their twins on every instruction set and thread count")
   at::set_num_threads(threads);
 }
 
+TEST_CASE("a long first prefill, which a GPU gives to cuDNN, equals the twin") {
+  constexpr int64_t tokens = 16'384;
+  const at::Device device = test::device();
+  const std::array<Segment, 2> heads{{{8, tokens}, {tokens + 40, tokens}}};
+  const auto plane = [&] {
+    const at::Tensor rows = at::full({heads[1].end() + 5, 16}, NAN, at::kBFloat16);
+    for (const Segment& head : heads) rows.narrow(0, head.offset, tokens).normal_();
+    return rows.to(device);
+  };
+  CachedHeads cache{
+      plane(), plane(), at::arange(heads[1].end() + 5, at::kInt).to(device), heads, {RowType::bfloat16, 16}};
+  const at::Tensor queries = at::randn({tokens, 5, 16}).to(at::kBFloat16).to(device);
+  const at::Tensor got = attention(queries.to(device.is_cpu() ? at::kFloat : at::kBFloat16).slice(1, 1),
+                                   std::array{AttentionSequence{cache, tokens}}, {0.5});
+
+  const KernelScope twins(Kernels::reference);
+  for (const int64_t end : {int64_t{30}, tokens / 2, tokens}) {
+    const std::array<Segment, 2> so_far{{{heads[0].offset, end}, {heads[1].offset, end}}};
+    cache.heads = so_far;
+    const at::Tensor expected = attention(queries.slice(0, end - 20, end).slice(1, 1).to(at::kFloat),
+                                          std::array{AttentionSequence{cache, 20}}, {0.5});
+    CHECK(((got.slice(0, end - 20, end) - expected).norm() / expected.norm()).item<double>() < 0x1p-7);
+  }
+}
+
+TEST_CASE("a NaN key shows in the attention that its head receives") {
+  const at::Device device = test::device();
+  const std::array<Segment, 2> heads{{{0, 100}, {100, 100}}};
+  const at::Tensor keys = at::randn({200, 8});
+  keys[70][2] = NAN;
+  const CachedHeads cache{
+      keys.to(device), keys.to(device), at::arange(100, at::kInt).repeat({2}).to(device), heads, {RowType::float32, 8}};
+  for (const auto gather : {received_attention, peak_attention}) {
+    const at::Tensor is_nan = gather(at::randn({40, 2, 8}).to(device), 60, cache, {})[0].isnan().cpu();
+    CHECK(is_nan.equal(at::arange(200) < 100));
+  }
+}
+
 TEST_CASE("of equal scores the later entry stays, and pins need no score") {
   const KernelScope scope(GENERATE(Kernels::tuned, Kernels::reference));
   const std::array<Segment, 2> heads{{{0, 5}, {6, 3}}};

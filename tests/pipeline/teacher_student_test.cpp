@@ -17,9 +17,10 @@ Row trace_in(const json& fields) {
   return read_traces(std::array{folder / "t.jsonl"}).at(0);
 }
 
-Row student_row(const Row& trace, const std::string& method, int64_t mem_len, bool compress_prompt = false) {
+Row student_row(const Row& trace, const std::string& method, int64_t mem_len, bool compress_prompt = false,
+                at::ScalarType type = at::kFloat) {
   Row result;
-  run_student(tiny(), {&trace, 1},
+  run_student(tiny("qwen3", type), {&trace, 1},
               {Method::make(builtin_presses(), method, mem_len), compress_prompt, {.max_new_tokens = 12}},
               [&](const Row& row, std::span<const std::string> warnings) {
                 CHECK(warnings.empty());
@@ -108,12 +109,33 @@ TEST_CASE("a trace needs only think, and its problem is found wherever it is") {
          stored[1].prompt.starts_with("A shelf")));
 }
 
+TEST_CASE("the teacher's traces repeat, in batches under a decoding press") {
+  const Pipeline& pipeline = tiny("qwen3", GENERATE(at::kFloat, at::kBFloat16));
+  const std::vector<Row> problems = read_problems(source_dir() / "examples/data/problems.jsonl", "");
+  const auto traces = [&] {
+    std::set<std::string> all;
+    run_teacher(pipeline, std::span(problems).first(5),
+                {.generate = {.max_new_tokens = 20, .temperature = 0.6, .ignore_stop_tokens = true},
+                 .press = make_press("decoding(adakv(keydiff), target_size=30, compression_interval=4)"),
+                 .batch_size = 3},
+                [&](const Row& row, std::span<const std::string> /*warnings*/) {
+                  CHECK(json::parse(row.meta)["kept_per_head"] < 30 + 4);
+                  all.insert(row.think);
+                });
+    return all;
+  };
+  const std::set<std::string> first = traces();
+  CHECK(first.size() == 5);
+  CHECK(traces() == first);
+}
+
 TEST_CASE("the student keeps exactly its budget, and the eight methods differ") {
+  const at::ScalarType type = GENERATE(at::kFloat, at::kBFloat16);
   std::set<std::string> answers;
   for (const std::string& method : eight) {
-    CAPTURE(method);
+    CAPTURE(method, type);
     for (const auto& [mem_len, with_prompt] : {std::pair{256, false}, {256, true}, {9, false}, {3000, false}}) {
-      const Row row = student_row(long_trace(), method, mem_len, with_prompt);
+      const Row row = student_row(long_trace(), method, mem_len, with_prompt, type);
       const json meta = json::parse(row.meta);
       const int expected =
           with_prompt ? mem_len : meta["prompt_tokens"].get<int>() + std::min(mem_len, meta["think_tokens"].get<int>());

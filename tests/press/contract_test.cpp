@@ -27,9 +27,11 @@ struct WindowedPress : ScorerPress<WindowedPress> {
 }  // namespace
 
 TEST_CASE("every built-in press keeps the contract") {
+  const at::ScalarType type = GENERATE(at::kFloat, at::kBFloat16);
   for (const auto& [name, spec] : sample_specs()) {
-    CAPTURE(spec);
-    CHECK_THAT(check_contract(builtin_presses(), spec, *tiny().model().info()), Catch::Matchers::IsEmpty());
+    CAPTURE(spec, type);
+    CHECK_THAT(check_contract(builtin_presses(), spec, *tiny("qwen3", type).model().info()),
+               Catch::Matchers::IsEmpty());
   }
 }
 

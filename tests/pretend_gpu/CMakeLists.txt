@@ -12,3 +12,33 @@ target_compile_options(pretend_gpu PRIVATE -O1)
 target_include_directories(pretend_gpu PRIVATE .. ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cuda)
 target_link_libraries(pretend_gpu PRIVATE kvpress::kvpress nlohmann_json::nlohmann_json)
 target_precompile_headers(pretend_gpu PRIVATE <ATen/ATen.h>)
+
+function(kvpress_add_pretend_test name environment)
+  add_test(NAME pretend_gpu_${name} COMMAND ${ARGN})
+  set_tests_properties(pretend_gpu_${name} PROPERTIES LABELS pretend-gpu ENVIRONMENT "${environment}")
+endfunction()
+
+# What only the pretend GPU can show.
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(pretend_gpu_tests ${sources})
+target_link_libraries(pretend_gpu_tests PRIVATE pretend_gpu)
+kvpress_configure_test(pretend_gpu_tests)
+target_link_libraries(pretend_gpu_tests PRIVATE kvpress_test_support Catch2::Catch2WithMain)
+target_precompile_headers(pretend_gpu_tests REUSE_FROM kvpress_test_support)
+set_target_properties(pretend_gpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+add_dependencies(pretend_gpu_tests kvpress_cli)
+kvpress_add_pretend_test(own "PRETEND_GPUS=2;KVPRESS_TEST_DEVICE=cuda" pretend_gpu_tests "~[program]")
+# These go through scripts/pretend-gpu, which would configure a build anew that the scripts did not set up.
+if(CMAKE_MAKE_PROGRAM STREQUAL "${CMAKE_PREFIX_PATH}/bin/ninja")
+  kvpress_add_pretend_test(program
+    "KVPRESS_ENV=${CMAKE_PREFIX_PATH};KVPRESS_BUILD_DIR=${PROJECT_BINARY_DIR};KVPRESS_LIBTORCH=cpu"
+    pretend_gpu_tests "[program]")
+endif()
+
+# The ordinary tests again, as on a real GPU. Emulated kernels are slow, so most take the twins.
+set(on_gpu LD_PRELOAD=$<TARGET_FILE_NAME:pretend_gpu> LD_LIBRARY_PATH=$<TARGET_FILE_DIR:pretend_gpu>
+  KVPRESS_TEST_DEVICE=cuda)
+kvpress_add_pretend_test(ops "${on_gpu}" ops_tests)
+foreach(area press session model pipeline)
+  kvpress_add_pretend_test(${area} "${on_gpu};KVPRESS_KERNELS=reference" ${area}_tests)
+endforeach()

@@ -1,4 +1,5 @@
 #include <kvpress/core/safetensors.hpp>
+#include <kvpress/ops/rows.hpp>
 
 #include "support/models.hpp"
 
@@ -14,15 +15,17 @@ Session load(const std::filesystem::path& file, const Model& model = tiny().mode
 }  // namespace
 
 TEST_CASE("a session saved in mid-answer goes on with the same logits, under every press") {
-  const Model& model = tiny().model();
+  const at::ScalarType type = GENERATE(at::kFloat, at::kBFloat16);
+  const RowType rows = ops::row_type(type);
+  const Model& model = tiny("qwen3", type).model();
   const TemporaryFolder folder;
   int round = 0;
   for (const auto& [name, spec] : sample_specs()) {
-    CAPTURE(spec);
-    const SessionOptions options{std::array{RowType::float32, RowType::int8, RowType::int4}[round++ % 3], 3, 99};
+    CAPTURE(spec, type);
+    const SessionOptions options{std::array{rows, RowType::int8, RowType::int4}[round++ % 3], 3, 99};
     Session original = continued(model, prefilled(model, active_press(spec), 80, options), 6).session;
     original.save(folder / "cache");
-    const Generation restored = continued(model, load(folder / "cache"), 9);
+    const Generation restored = continued(model, load(folder / "cache", model), 9);
     const Generation expected = continued(model, std::move(original), 9);
     CHECK(restored.logprobs == expected.logprobs);
     CHECK(restored.session.kept() == expected.session.kept());

@@ -81,12 +81,14 @@ void HostCall::lend(c10::IValue& argument, bool is_written) {
 at::Tensor HostCall::lend(const at::Tensor& tensor, bool may_be_on_host) {
   if (!tensor.defined()) return tensor;
   if (!tensor.is_cuda()) {
-    TORCH_CHECK(may_be_on_host, "pretend GPU: ", name_, " mixes a CPU tensor of ", tensor.sizes(), " with CUDA tensors");
+    TORCH_CHECK(may_be_on_host, "pretend GPU: ", name_, " mixes a CPU tensor of ", tensor.sizes(),
+                " with CUDA tensors");
     return tensor;
   }
   use(tensor.device());
   // Views of one storage must stay so, or ATen's checks for overlap would miss them.
-  const auto relative = std::ranges::find_if(loans_, [&](const Loan& loan) { return loan.on_device.is_alias_of(tensor); });
+  const auto relative =
+      std::ranges::find_if(loans_, [&](const Loan& loan) { return loan.on_device.is_alias_of(tensor); });
   c10::Storage storage = relative != loans_.end() ? relative->on_host.storage() : seen_from_host(tensor.storage());
   loans_.push_back({tensor, over(std::move(storage), tensor)});
   return loans_.back().on_host;

@@ -1,0 +1,124 @@
+#include <kvpress/ops/kernels.hpp>
+#include <kvpress/session/contract.hpp>
+
+#include "pretend_gpu/pretend_gpu.hpp"
+#include "support/models.hpp"
+#include "support/presses.hpp"
+
+using namespace kvpress;
+using namespace kvpress::test;
+using pretend_gpu::Counts;
+using pretend_gpu::take_counts;
+
+namespace {
+
+Counts counts_of_a_step(const Model& model, Session& session) {
+  take_counts();
+  model.forward(session, random_tokens(1), Phase::generated);
+  return take_counts();
+}
+
+}  // namespace
+
+TEST_CASE("the four wrappers give the CPU's results through the emulated kernels") {
+  const auto [spec, kernel] = GENERATE(table<std::string, std::string>(
+      {{"adakv(snapkv(window_size=8), compression_ratio=0.5)", "copy_survivors"},
+       {"decoding(snapkv(window_size=4), target_size=24, compression_interval=4)", "copy_survivors"},
+       {"prefill_decoding(knorm(budget=50), decoding(adakv(keydiff), target_size=24, compression_interval=4))",
+        "copy_survivors"},
+       {sample_specs().at("dms"), "list_masked"}}));
+  CAPTURE(spec);
+  const Model on_cpu = Model::load(tiny_model("qwen3"), {at::kFloat});
+  const Generation expected = continued(on_cpu, prefilled(on_cpu, make_press(spec), 120), 12);
+
+  take_counts();
+  const Generation got = continued(tiny().model(), prefilled(tiny().model(), make_press(spec), 120), 12);
+  CHECK(take_counts().launches[kernel] >= 3);
+  CHECK(got.session.stats().compression_ratio() > 0.2);
+  CHECK(got.session.kept() == expected.session.kept());
+  CHECK(got.tokens == expected.tokens);
+  CHECK(max_difference(got.logprobs, expected.logprobs) < 5e-3);
+}
+
+TEST_CASE("no press waits for an upload, and a decoding step waits once") {
+  const Model& model = tiny("qwen3", at::kBFloat16).model();
+  std::map<std::string, std::string> specs = sample_specs();
+  specs["cur with a sketch"] = "cur(use_random_leverage=true)";
+  specs["duo_attention on the fly"] = "duo_attention(on_the_fly_scoring=true)";
+  for (const auto& [name, spec] : specs) {
+    CAPTURE(spec);
+    const AnyPress press = active_press(spec).bound_to(model.info());
+    take_counts();
+    Session session = continued(model, prefilled(model, press, 80), 1).session;
+    CHECK_FALSE(take_counts().syncs.contains("blocking upload"));
+    for (int step = 0; step < 4; ++step) {
+      const Counts counts = counts_of_a_step(model, session);
+      CHECK_FALSE(counts.syncs.contains("blocking upload"));
+      const bool cam_compresses = name == "cam" && step == 2;
+      CHECK((cam_compresses || counts.syncs == pretend_gpu::Tally{{"download", 1}}));
+    }
+  }
+}
+
+TEST_CASE("cam's launches between compressions do not grow with the heads, even of unequal length") {
+  const auto extra_launches = [](int64_t heads) {
+    const TemporaryFolder folder;
+    copy_model("qwen3", folder.path(), {{"num_attention_heads", 2 * heads}, {"num_key_value_heads", heads}});
+    const Model model = Model::with_random_weights(folder.path(), {.devices = {device()}});
+    const auto launches = [&](const char* spec) {
+      Session session = continued(model, prefilled(model, make_press(spec), 60), 2).session;
+      return pretend_gpu::total(counts_of_a_step(model, session).launches);
+    };
+    return launches("prefill_decoding(adakv(knorm, budget=30), cam(knorm))") - launches("adakv(knorm, budget=30)");
+  };
+  CHECK(extra_launches(8) == extra_launches(2));
+  CHECK(extra_launches(8) <= 3 * 12);  // There are 3 layers.
+}
+
+TEST_CASE("scorers make no float32 copy of a layer's keys") {
+  constexpr int64_t tokens = 12'000;
+  constexpr int64_t all_keys_as_float32 = tokens * 8 * 64 * 4;
+  ModelInfo model = contract_model();
+  model.layers = {{Rope::standard(64, 1e4), 0, device()}};
+  model.query_heads = model.kv_heads = 8;
+  model.head_dim = 64;
+  model.dtype = at::kBFloat16;
+  look_at_layer(model, tokens, [&](const Layer& layer) {
+    for (const char* const spec : {"knorm", "keydiff", "cur", "lagkv", "snapkv(window_size=4)", "tova",
+                                   "non_causal_attn", "leverage_score(sketch_dimension=8)"}) {
+      CAPTURE(spec);
+      const AnyScorer scorer = make_press(spec);
+      take_counts();
+      layer.score(*scorer);
+      CHECK(take_counts().largest_allocation < all_keys_as_float32);
+    }
+  });
+}
+
+TEST_CASE("presses that score with all queries keep no attention weights in memory") {
+  const Model& model = tiny("qwen3", at::kBFloat16).model();
+  constexpr int64_t tokens = 600;
+  for (const char* const spec : {"observed_attention", "kvcompose", "kvcompose(agg_task=\"mean\")"}) {
+    CAPTURE(spec);
+    take_counts();
+    prefilled(model, active_press(spec), tokens);
+    Counts counts = take_counts();
+    CHECK(counts.launches["gather_weights"] == 3);
+    CHECK(counts.largest_allocation < tokens * tokens * 4);
+  }
+}
+
+TEST_CASE("every press gives the same bits again, although the device sums in any order") {
+  const Model& model = tiny().model();
+  const ops::KernelScope twins(ops::Kernels::reference);
+  std::map<std::string, std::string> specs = sample_specs();
+  specs["cam, with many values for each survivor"] = "cam(knorm, target_size=4, compression_interval=8)";
+  for (const auto& entry : specs) {
+    CAPTURE(entry.second);
+    const auto run = [&] { return continued(model, prefilled(model, active_press(entry.second, 0.8), 120), 10); };
+    take_counts();
+    CHECK(run().logprobs == run().logprobs);
+    // A changed last bit of a score seldom shows, so the op itself is forbidden.
+    for (const auto& launched : take_counts().launches) CHECK(launched.first.find("index_add") == std::string::npos);
+  }
+}
