@@ -96,6 +96,15 @@ void attention(benchmark::State& state, at::Device device, RowType type) {
   measure(state, device, [&] { ops::attention(queries, {&sequence, 1}, {0.09}); }, {{"vs_copy", cache.copy(0.5)}});
 }
 
+/// The scoring pass of snapkv, with 64 queries, or of observed_attention, with all.
+void received_attention(benchmark::State& state, at::Device device) {
+  const int64_t length = state.range(0);
+  const int64_t tokens = state.range(1);
+  const Cache cache(std::vector(8, length), {RowType::bfloat16, 128}, device);
+  const at::Tensor queries = at::randn({tokens, 32, 128}, device).to(device.is_cpu() ? at::kFloat : at::kBFloat16);
+  measure(state, device, [&] { ops::received_attention(queries, length - tokens, cache.rows, {0.09}); }, {});
+}
+
 void linear(benchmark::State& state, at::ScalarType type) {
   const ops::Projection projection{at::randn({12'288, 2048}).to(type)};
   const at::Tensor input = at::randn({state.range(0), 2048});
@@ -116,11 +125,15 @@ int main(int argc, char** argv) {
   add("cpu/select_and_compact", select_and_compact, cpu)->Arg(4096)->Arg(32'768);
   add("cpu/attention/bfloat16", attention, cpu, RowType::bfloat16)->Args({32'768, 1})->Args({2048, 512});
   add("cpu/attention/int8", attention, cpu, RowType::int8)->Args({32'768, 1});
+  add("cpu/received_attention", received_attention, cpu)->Args({4096, 64});
   add("cpu/linear/bfloat16", linear, at::kBFloat16)->Arg(1)->Arg(8)->Arg(256);
   add("cpu/linear/float16", linear, at::kHalf)->Arg(1)->Arg(8);
   for (const at::Device gpu : cuda_devices()) {
     add(gpu.str() + "/select_and_compact", select_and_compact, gpu)->Arg(131'072);
     add(gpu.str() + "/attention/bfloat16", attention, gpu, RowType::bfloat16)->Args({4096, 1})->Args({262'144, 1});
+    // Either side of where flash attention takes over from our kernel, and a chunk of a prefill.
+    add(gpu.str() + "/attention/bfloat16", attention, gpu, RowType::bfloat16)->ArgsProduct({{8192}, {15, 16, 512}});
+    add(gpu.str() + "/received_attention", received_attention, gpu)->Args({32'768, 64})->Args({4096, 4096});
   }
   benchmark::Initialize(&argc, argv);
   benchmark::RunSpecifiedBenchmarks();
