@@ -13,7 +13,7 @@ namespace {
 /// Flash attention does not split a head's keys among blocks, so fewer tokens than this would leave the GPU idle.
 constexpr int64_t least_flash_tokens = 16;
 /// cuDNN is the quickest on an H100, but plans for about 0.4 s for each new shape. Only a long prefill earns that back.
-constexpr int64_t least_cudnn_tokens = 16384;
+constexpr int64_t least_cudnn_tokens = 32768;
 
 enum class Route {
   own_kernel,  ///< Takes anything, but uses no tensor cores.

@@ -123,12 +123,14 @@ Session Session::fork_with(const AnyPress& press) const {
       Activations activations = source.layers[layer].recorded;
       activations.keys = entries.keys.transpose(0, 1);
       activations.values = entries.values.transpose(0, 1);
+      if (press) copy->press_watches[layer].start();
       copy->after_attention(layer, tokens, Phase::context, activations);
+      if (press) copy->press_watches[layer].stop();
     }
     copy->count_bytes(layer);
   }
   copy->wait_for_devices();
-  copy->count_press_time();
+  copy->compress_seconds = copy->take_press_seconds();
   copy->tokens_seen = tokens;
   copy->context_unfinished = copy->schedule.whole_context && tokens > 0;
   return Session(std::move(copy));

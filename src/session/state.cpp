@@ -50,6 +50,10 @@ bool Session::State::acts_in(Phase phase) const {
   return schedule.decoding || (schedule.question && phase == Phase::question);
 }
 
+bool Session::State::presses(int64_t layer, Phase phase) const {
+  return mode == Mode::pressing && is_pressed(layer) && acts_in(phase);
+}
+
 Layer Session::State::open_layer(int64_t layer, int64_t next_position, Phase phase, Activations activations) {
   return {{&layers[layer].cache, &layers[layer].press_state, &warnings, model.get(), &rope(layer), layer, next_position,
            options.protected_tokens, options.seed, needs},
@@ -99,8 +103,7 @@ void Session::State::after_attention(int64_t layer, int64_t next_position, Phase
         .hidden_states = last_rows(activations.hidden_states, options.record->hidden_states > 0 ? tokens : 0),
         .output_projection = activations.output_projection};
   }
-  if (mode == Mode::pressing && is_pressed(layer) && acts_in(phase)) {
-    press_watches[layer].start();
+  if (presses(layer, phase)) {
     Layer opened = open_layer(layer, next_position, phase, activations);
     try {
       press->observe(opened);
@@ -111,7 +114,6 @@ void Session::State::after_attention(int64_t layer, int64_t next_position, Phase
     }
     // Memory must be back before the next layer of a long context takes its own.
     if (phase == Phase::context) own.cache.settle();
-    press_watches[layer].stop();
   }
   const bool press_still_to_come = phase == Phase::context && (schedule.whole_context || options.record);
   if (!is_pressed(layer) || !press_still_to_come) trim_to_window(layer);
@@ -138,8 +140,10 @@ void Session::State::wait_for_devices() const {
   }
 }
 
-void Session::State::count_press_time() {
-  for (detail::DeviceStopwatch& watch : press_watches) compress_seconds += watch.take_seconds();
+double Session::State::take_press_seconds() {
+  double seconds = 0;
+  for (detail::DeviceStopwatch& watch : press_watches) seconds += watch.take_seconds();
+  return seconds;
 }
 
 }  // namespace kvpress

@@ -24,6 +24,8 @@ struct Session::State {
   /// False for the sliding layers of a model that has full ones too.
   bool is_pressed(int64_t layer) const;
   bool acts_in(Phase phase) const;
+  /// Whether after_attention() would call the press.
+  bool presses(int64_t layer, Phase phase) const;
   Layer open_layer(int64_t layer, int64_t next_position, Phase phase, Activations activations);
 
   /// Throws unless `tokens` more can be fed.
@@ -35,8 +37,8 @@ struct Session::State {
   void trim_to_window(int64_t layer);
   void count_bytes(int64_t layer);
   void wait_for_devices() const;
-  /// Adds what the press took in after_attention() to compress_seconds. Call it once the devices have caught up.
-  void count_press_time();
+  /// What all of press_watches have timed since the last call.
+  double take_press_seconds();
 
   std::shared_ptr<const ModelInfo> model;
   SessionOptions options;
@@ -56,7 +58,8 @@ struct Session::State {
   int64_t bytes = 0;
   int64_t peak_bytes = 0;
   double compress_seconds = 0;
-  std::vector<detail::DeviceStopwatch> press_watches;  ///< One for each layer
+  /// One for each layer. A step times the presses of its whole batch with those of its first session.
+  std::vector<detail::DeviceStopwatch> press_watches;
   std::vector<std::string> warnings;
 };
 

@@ -114,6 +114,8 @@ at::Tensor Step::run_layer(int64_t layer, const Activations& activations, bool w
     detail::LayerCache& cache = member.state->layers[layer].cache;
     cache.append(parts.back().keys, parts.back().values, member.state->tokens_seen);
     sequences.push_back({cache.rows(), member.tokens});
+    // A loaded cache does not know this.
+    if (!member.state->is_pressed(layer)) sequences.back().cache.consecutive = true;
   }
   const ModelInfo& model = *members_[0].state->model;
   at::Tensor output;
@@ -126,13 +128,33 @@ at::Tensor Step::run_layer(int64_t layer, const Activations& activations, bool w
   }
   sequences.clear();  // They hold the old planes, which eviction is about to free.
 
-  for (size_t i = 0; i < members_.size(); ++i) {
-    Session::State& state = *members_[i].state;
-    state.after_attention(layer, state.tokens_seen + members_[i].tokens, members_[i].phase, parts[i]);
-    state.count_bytes(layer);
-  }
+  press_layer(layer, {parts.data(), parts.size()});
   ++next_layer_;
   return output;
+}
+
+void Step::press_layer(int64_t layer, std::span<const Activations> by_member) {
+  const auto is_pressed = [&](const Member& member) { return member.state->presses(layer, member.phase); };
+  const bool any_pressed = std::ranges::any_of(members_, is_pressed);
+  detail::DeviceStopwatch& batch_watch = members_[0].state->press_watches[layer];
+  if (any_pressed) batch_watch.start();
+  for (size_t i = 0; i < members_.size(); ++i) {
+    Member& member = members_[i];
+    const detail::Stopwatch watch;
+    member.state->after_attention(layer, member.state->tokens_seen + member.tokens, member.phase, by_member[i]);
+    if (is_pressed(member)) member.press_seconds += watch.seconds();
+    member.state->count_bytes(layer);
+  }
+  if (any_pressed) batch_watch.stop();
+}
+
+/// Timing each sequence on a GPU would cost more than many presses do, so they share the batch's time as on the host.
+void Step::count_press_time() {
+  const double on_devices = members_[0].state->take_press_seconds();
+  double on_host = 0;
+  for (const Member& member : members_) on_host += member.press_seconds;
+  if (on_host == 0) return;
+  for (const Member& member : members_) member.state->compress_seconds += on_devices * member.press_seconds / on_host;
 }
 
 at::Tensor Step::attend(int64_t layer, const Activations& activations) { return run_layer(layer, activations, true); }
@@ -165,11 +187,12 @@ at::Tensor Step::finish(const at::Tensor& result) {
     state->layers[layer].cache.settle({numbers.const_data_ptr<int64_t>() + i * each, each});
     state->count_bytes(layer);
   }
-  for (const auto& [state, first_row, tokens, phase] : members_) {
-    if (state->mode != Mode::probing) state->tokens_seen += tokens;
-    if (phase == Phase::context && state->schedule.whole_context) state->context_unfinished = true;
-    state->count_press_time();
-    state->in_step = false;
+  count_press_time();
+  for (const Member& member : members_) {
+    Session::State& state = *member.state;
+    if (state.mode != Mode::probing) state.tokens_seen += member.tokens;
+    if (member.phase == Phase::context && state.schedule.whole_context) state.context_unfinished = true;
+    state.in_step = false;
   }
   return host_result;
 }

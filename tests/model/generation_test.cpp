@@ -28,7 +28,7 @@ TEST_CASE("each sequence of a batch gives what it gives alone") {
   CHECK(finished == rows.size());
 }
 
-TEST_CASE("a bfloat16 batch of contexts, questions and single tokens gives each what it gives alone") {
+TEST_CASE("a bfloat16 batch of contexts, questions and single tokens gives each what it gives alone", "[gpu-routes]") {
   const Model& model = tiny("qwen3", at::kBFloat16).model();
   std::vector<Session> sessions;
   std::vector<std::vector<TokenId>> tokens;

@@ -30,7 +30,7 @@ TEST_CASE("a question at once equals token by token, over unequal layers and hea
   }
 }
 
-TEST_CASE("16-bit types and quantized caches stay close to float32") {
+TEST_CASE("16-bit types and quantized caches stay close to float32", "[gpu-routes]") {
   const AnyPress press = make_press("adakv(streaming_llm, compression_ratio=0.5)");
   const at::Tensor exact = next_logits(tiny().model(), prefilled(tiny().model(), press, 300));
   const auto error = [&](at::ScalarType type, std::optional<RowType> cache) {
@@ -43,7 +43,8 @@ TEST_CASE("16-bit types and quantized caches stay close to float32") {
   CHECK(error(at::kFloat, RowType::int8) < error(at::kFloat, RowType::int4) / 4);
 }
 
-TEST_CASE("a long question in float16 stays close to float32, over unequal heads and in sliding windows") {
+TEST_CASE("a long question in float16 stays close to float32, over unequal heads and in sliding windows",
+          "[gpu-routes]") {
   for (const std::string& family : families) {
     for (const char* const spec : {"none", "adakv(random, compression_ratio=0.5)"}) {
       CAPTURE(family, spec);
@@ -74,7 +75,7 @@ TEST_CASE("random weights need only a config, and take no other model's saved ca
   CHECK_REFUSED(Model::with_random_weights(folder / "nothing"), "config.json");
 }
 
-TEST_CASE("sliding windows go by position") {
+TEST_CASE("sliding windows go by position", "[gpu-routes]") {
   const Model& mistral = tiny("mistral").model();
   const at::Tensor whole = next_logits(mistral, prefilled(mistral, {}, 400));
   CHECK(max_difference(next_logits(mistral, prefilled(mistral, make_press("streaming_llm(budget=100)"), 400)), whole) <

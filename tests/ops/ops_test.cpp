@@ -29,26 +29,28 @@ TEST_CASE("kernels equal their twins on every instruction set and thread count")
 }
 
 TEST_CASE("a long first prefill, which a GPU gives to cuDNN, equals the twin") {
-  constexpr int64_t tokens = 16'384;
+  constexpr int64_t tokens = 32'768;
+  const int64_t dim = at::globalContext().hasCuDNN() ? 128 : 8;  // Otherwise a CPU does the work.
   const at::Device device = test::device();
   const std::array<Segment, 2> heads{{{8, tokens}, {tokens + 40, tokens}}};
   const auto plane = [&] {
-    const at::Tensor rows = at::full({heads[1].end() + 5, 16}, NAN, at::kBFloat16);
+    const at::Tensor rows = at::full({heads[1].end() + 5, dim}, NAN, at::kBFloat16);
     for (const Segment& head : heads) rows.narrow(0, head.offset, tokens).normal_();
     return rows.to(device);
   };
   CachedHeads cache{
-      plane(), plane(), at::arange(heads[1].end() + 5, at::kInt).to(device), heads, {RowType::bfloat16, 16}};
-  const at::Tensor queries = at::randn({tokens, 5, 16}).to(at::kBFloat16).to(device);
+      plane(), plane(), at::arange(heads[1].end() + 5, at::kInt).to(device), heads, {RowType::bfloat16, dim}};
+  const at::Tensor queries = at::randn({tokens, 5, dim}).to(at::kBFloat16).to(device);
+  const AttentionOptions options{2 / std::sqrt(dim)};
   const at::Tensor got = attention(queries.to(device.is_cpu() ? at::kFloat : at::kBFloat16).slice(1, 1),
-                                   std::array{AttentionSequence{cache, tokens}}, {0.5});
+                                   std::array{AttentionSequence{cache, tokens}}, options);
 
   const KernelScope twins(Kernels::reference);
   for (const int64_t end : {int64_t{30}, tokens / 2, tokens}) {
     const std::array<Segment, 2> so_far{{{heads[0].offset, end}, {heads[1].offset, end}}};
     cache.heads = so_far;
     const at::Tensor expected = attention(queries.slice(0, end - 20, end).slice(1, 1).to(at::kFloat),
-                                          std::array{AttentionSequence{cache, 20}}, {0.5});
+                                          std::array{AttentionSequence{cache, 20}}, options);
     CHECK(((got.slice(0, end - 20, end) - expected).norm() / expected.norm()).item<double>() < 0x1p-7);
   }
 }

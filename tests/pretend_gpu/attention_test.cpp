@@ -61,7 +61,7 @@ TEST_CASE("no press, window, chunk or cache type makes attention shapes for cuDN
 TEST_CASE("flash attention takes a sliding window only while no entry within it can be gone") {
   const Model& model = tiny("mistral", at::kBFloat16).model();  // Its window has 96 positions.
   const auto uses_flash = [&](Session session) {
-    return counts_of_question(model, std::move(session), 20).launches.contains(flash);
+    return !counts_of_question(model, std::move(session), 20).launches.contains(own_kernel);
   };
   CHECK(uses_flash(prefilled(model, {}, 200)));
   CHECK(uses_flash(prefilled(model, active_press("knorm"), 76)));
@@ -69,7 +69,12 @@ TEST_CASE("flash attention takes a sliding window only while no entry within it 
   CHECK_FALSE(uses_flash(prefilled(model, make_press("dms(knorm, threshold=0, sliding_window_size=4)"), 200)));
   CHECK_FALSE(uses_flash(prefilled(model, active_press("merging(knorm)"), 200)));
 
-  const TemporaryFolder folder;
-  prefilled(model, active_press("knorm"), 200).save(folder / "cache");
-  CHECK_FALSE(uses_flash(Session::load(folder / "cache", model.info(), [](const std::string&) { return AnyPress(); })));
+  const auto reloaded = [](const Session& session) {
+    const TemporaryFolder folder;
+    session.save(folder / "cache");
+    return Session::load(folder / "cache", session.model(), [](const std::string&) { return AnyPress(); });
+  };
+  CHECK_FALSE(uses_flash(reloaded(prefilled(model, active_press("knorm"), 200))));
+  const Model& hybrid = tiny("gemma3_text", at::kBFloat16).model();  // No press acts on its sliding layers.
+  CHECK(counts_of_question(hybrid, reloaded(prefilled(hybrid, active_press("knorm"), 200)), 20).launches[flash] == 2);
 }

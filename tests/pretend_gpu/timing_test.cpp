@@ -47,6 +47,18 @@ TEST_CASE("a press is charged its own work on the device, and not the model's") 
   CHECK(press_hours(recorded.fork_with(SlowPress())) == 3);
 }
 
+TEST_CASE("the sequences of a batch share the time of their presses, and one without a press gets none") {
+  const Model& model = tiny().model();
+  std::array sessions{Session(model.info()), Session(model.info(), SlowPress()), Session(model.info(), SlowPress())};
+  const std::vector<TokenId> token = random_tokens(1);
+  std::vector<Model::Feed> batch;
+  for (Session& session : sessions) batch.push_back({&session, token, Phase::generated});
+  model.forward(batch);
+  CHECK(sessions[0].compress_seconds() == 0);
+  CHECK((sessions[1].compress_seconds() > 0 && sessions[2].compress_seconds() > 0));
+  CHECK(std::floor((sessions[1].compress_seconds() + sessions[2].compress_seconds()) / hour) == 6);
+}
+
 TEST_CASE("a prefill leaves no work to be charged to decoding, with any press or none") {
   const Model& model = tiny().model();
   std::map<std::string, std::string> specs = sample_specs();

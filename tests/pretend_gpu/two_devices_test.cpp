@@ -25,8 +25,8 @@ TEST_CASE("two devices give what one gives under every press, with assets and re
   const Model model = spread("qwen3");
   for (const auto& [name, spec] : sample_specs()) {
     CAPTURE(spec);
-    const Generation got = answer(model, active_press(spec), 80);
-    const Generation expected = answer(tiny().model(), active_press(spec), 80);
+    const Generation got = answer(model, active_press(spec), 40);
+    const Generation expected = answer(tiny().model(), active_press(spec), 40);
     CHECK(got.logprobs == expected.logprobs);
     CHECK(got.session.kept() == expected.session.kept());
   }

@@ -45,11 +45,14 @@ class Step {
     int64_t first_row;
     int64_t tokens;
     Phase phase;
+    double press_seconds = 0;  ///< On the host's clock
   };
 
   void begin(std::span<const Sequence> sequences);
   void check(int64_t layer, const Activations& activations) const;
   at::Tensor run_layer(int64_t layer, const Activations& activations, bool with_attention);
+  void press_layer(int64_t layer, std::span<const Activations> by_member);
+  void count_press_time();
 
   std::vector<Member> members_;
   int64_t tokens_ = 0;

@@ -1,0 +1,53 @@
+"""gpu-check and its benchmark, around a stand-in for the program."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "bench"))
+import end_to_end  # noqa: E402
+
+FAILS_UNDER_A_PRESS_IN_BATCHES = """#!/bin/sh
+case "$*" in
+  doctor* | *"--batch-size 4"*adakv*) exit 1 ;;
+esac
+echo '{"prefill_tok_s": 1234.0, "compress_s": 0.5, "decode_step_s": 0.01}'
+"""
+
+
+def test_a_failure_costs_only_its_own_row(tmp_path):
+    program = tmp_path / "bin/kvpress"
+    program.parent.mkdir()
+    program.write_text(FAILS_UNDER_A_PRESS_IN_BATCHES)
+    program.chmod(0o755)
+    settings = {"KVPRESS_BUILD_DIR": str(tmp_path), "KVPRESS_TEST_DEVICE": "cpu", "PYTHON": sys.executable}
+    done = subprocess.run(
+        [ROOT / "scripts/gpu-check", "test", "bench"], env=os.environ | settings, capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    rows = [[cell.strip() for cell in line.split("  ") if cell] for line in done.stdout.split("\n\n")[-1].splitlines()]
+    table = {row[0].split(" (")[0]: row[1:] for row in rows if row}
+    assert table["kernels against twins"] == ["FAILED"]
+    assert table["4 x 128, adakv(snapkv)"] == ["FAILED"]
+    assert table["copy bandwidth"][0].endswith("GB/s")
+    result, prefill, _, press, decode, *_ = table["4 x 256, none"]
+    assert (result, prefill, press, decode) == ("ok", "1,234", "0.125", "400")
+
+
+def test_a_late_run_keeps_what_it_printed():
+    assert end_to_end.json_lines(["sh", "-c", """echo '{"a": 1}'; printf '{"b"'; exec sleep 60"""], 2) == [{"a": 1}]
+
+
+def test_the_floor_counts_the_published_parameters():
+    config = end_to_end.json.loads((ROOT / "bench/shapes/qwen3-8b/config.json").read_text())
+
+    def step_bytes(batch, ratio):
+        return end_to_end.step_bytes(config, end_to_end.Workload(4096, batch), ratio)
+
+    # Qwen3-8B has 6.95 billion parameters besides its embedding and its head, and caches 144 KiB a token.
+    assert step_bytes(0, 0) == pytest.approx(2 * (6.95e9 + 151936 * 4096), rel=1e-3)
+    assert step_bytes(2, 0) - step_bytes(2, 0.75) == 2 * 3072 * 144 * 1024
