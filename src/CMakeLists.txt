@@ -47,6 +47,8 @@ target_link_libraries(kvpress
     ${CMAKE_DL_LIBS})
 target_precompile_headers(kvpress PRIVATE <ATen/ATen.h> <fmt/format.h> <nlohmann/json.hpp> <filesystem>)
 
+# pip's torch 2.11 exports parts of std::filesystem, of which remove_all crashes. So the C++ runtime must come first.
+target_link_options(kvpress PUBLIC LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state)
 if(TARGET torch_cuda)
   # The linker checks it against the toolkit's NCCL, which may be older than the one that it loads when it runs.
   target_link_options(kvpress INTERFACE LINKER:--allow-shlib-undefined)
