@@ -25,13 +25,10 @@ int64_t bytes_of(const std::vector<at::Tensor>& planes) {
   return bytes;
 }
 
-at::Tensor rows_of(const at::Tensor& plane, const ops::Segment& segment) {
-  return plane.narrow(0, segment.offset, segment.length);
-}
-
+/// For ops that take a list, which are one launch on a GPU however many heads there are.
 std::vector<at::Tensor> rows_by_head(const at::Tensor& plane, std::span<const ops::Segment> segments) {
   std::vector<at::Tensor> parts;
-  for (const ops::Segment& segment : segments) parts.push_back(rows_of(plane, segment));
+  for (const ops::Segment& segment : segments) parts.push_back(plane.narrow(0, segment.offset, segment.length));
   return parts;
 }
 
@@ -85,7 +82,6 @@ size_t LayerCache::column(std::string_view name) {
 
 void LayerCache::write_packed(size_t index, const at::Tensor& entries) {
   const std::vector<int64_t> lengths = lengths_of(segments());
-  // One launch on a GPU.
   at::_foreach_copy_(rows_by_head(planes_[index], segments_), upload(entries, device()).split_with_sizes(lengths));
 }
 
@@ -124,9 +120,8 @@ void LayerCache::reallocate(int64_t extra_room) {
   std::vector<at::Tensor> planes = ops::empty_planes(planes_, wanted + heads() * slack);
   const std::vector<ops::Segment> old = segments_;
   lay_out(lengths_of(old), extra_room + slack);
-  for (size_t p = 0; p < planes.size(); ++p) {
-    for (size_t h = 0; h < old.size(); ++h) rows_of(planes[p], segments_[h]).copy_(rows_of(planes_[p], old[h]));
-  }
+  for (size_t p = 0; p < planes.size(); ++p)
+    at::_foreach_copy_(rows_by_head(planes[p], segments_), rows_by_head(planes_[p], old));
   adopt(std::move(planes));
 }
 
