@@ -17,20 +17,35 @@ case "$*" in
 esac
 echo '{"prefill_tok_s": 1234.0, "compress_s": 0.5, "decode_step_s": 0.01}'
 """
+SANITIZER = """#!/bin/sh
+[ "$2" = memcheck ] || echo 'device  kernel  against its twin'
+[ "$2" != racecheck ]
+"""
+
+
+def gpu_check(build, programs, device, *steps):
+    """The exit status, and the table's cells by row. `programs` are shell scripts by name."""
+    (build / "bin").mkdir()
+    for name, script in programs.items():
+        (build / "bin" / name).write_text(script)
+        (build / "bin" / name).chmod(0o755)
+    settings = {"KVPRESS_BUILD_DIR": str(build), "KVPRESS_TEST_DEVICE": device, "PYTHON": sys.executable}
+    settings["PATH"] = f"{build}/bin:{os.environ['PATH']}"
+    done = subprocess.run(
+        [ROOT / "scripts/gpu-check", *steps], env=os.environ | settings, capture_output=True, text=True
+    )
+    rows = [[cell.strip() for cell in line.split("  ") if cell] for line in done.stdout.split("\n\n")[-1].splitlines()]
+    return done.returncode, {row[0].split(" (")[0]: row[1:] for row in rows if row}
+
+
+def test_a_sanitizer_passes_only_if_it_finds_nothing_and_the_program_ends(tmp_path):
+    status, table = gpu_check(tmp_path, {"compute-sanitizer": SANITIZER}, "cuda", "sanitize")
+    assert (status, table["memcheck"], table["racecheck"], table["synccheck"]) == (1, ["FAILED"], ["FAILED"], ["ok"])
 
 
 def test_a_failure_costs_only_its_own_row(tmp_path):
-    program = tmp_path / "bin/kvpress"
-    program.parent.mkdir()
-    program.write_text(FAILS_UNDER_A_PRESS_IN_BATCHES)
-    program.chmod(0o755)
-    settings = {"KVPRESS_BUILD_DIR": str(tmp_path), "KVPRESS_TEST_DEVICE": "cpu", "PYTHON": sys.executable}
-    done = subprocess.run(
-        [ROOT / "scripts/gpu-check", "test", "bench"], env=os.environ | settings, capture_output=True, text=True
-    )
-    assert done.returncode == 1
-    rows = [[cell.strip() for cell in line.split("  ") if cell] for line in done.stdout.split("\n\n")[-1].splitlines()]
-    table = {row[0].split(" (")[0]: row[1:] for row in rows if row}
+    status, table = gpu_check(tmp_path, {"kvpress": FAILS_UNDER_A_PRESS_IN_BATCHES}, "cpu", "test", "bench")
+    assert status == 1
     assert table["kernels against twins"] == ["FAILED"]
     assert table["4 x 128, adakv(snapkv)"] == ["FAILED"]
     assert table["copy bandwidth"][0].endswith("GB/s")
