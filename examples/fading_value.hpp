@@ -12,6 +12,6 @@ struct FadingValuePress : kvpress::ScorerPress<FadingValuePress> {
 
   at::Tensor score(const kvpress::LayerView& view) const override {  // [heads, entries]
     const auto age = view.next_position() - view.positions();
-    return view.values().norm(2, -1) * at::exp2(-age / half_life);
+    return view.value_norms() * at::exp2(-age / half_life);
   }
 };
