@@ -10,16 +10,21 @@ struct KeyDiffPress : ScorerPress<KeyDiffPress> {
   static constexpr std::string_view summary = "keeps the keys least like the average key";
 
   at::Tensor score(const LayerView& view) const override {
-    const auto inverse = [](const at::Tensor& norms) { return norms.clamp_min(1e-12).reciprocal_(); };
+    at::Tensor keys;
+    at::Tensor inverse_norms;  // [heads, entries, 1]
+    const auto read = [&](const LayerView& block) {
+      keys = block.keys();
+      inverse_norms = keys.norm(2, -1, /*keepdim=*/true).clamp_min_(1e-12).reciprocal_();
+    };
     const at::Tensor block_sums = view.in_blocks([&](const LayerView& block) {
-      const at::Tensor keys = block.keys();
-      return at::bmm(inverse(keys.norm(2, -1)).unsqueeze(1), keys).transpose(1, 2);
+      read(block);
+      return at::bmm(inverse_norms.transpose(1, 2), keys).transpose(1, 2);
     });
     const at::Tensor anchor = block_sums.sum(2, /*keepdim=*/true);  // [heads, dim, 1]
     const at::Tensor away = anchor / -anchor.norm(2, 1, /*keepdim=*/true).clamp_min(1e-12);
     return view.in_blocks([&](const LayerView& block) {
-      const at::Tensor keys = block.keys();
-      return at::bmm(keys, away).squeeze(2) * inverse(keys.norm(2, -1));
+      if (block.entries() < view.entries()) read(block);  // A single block is still on hand.
+      return (at::bmm(keys, away) * inverse_norms).squeeze(2);
     });
   }
 };
