@@ -1,6 +1,5 @@
 // Plants each mistake that the pretend GPU is there to catch.
 #include <ATen/CPUGeneratorImpl.h>
-#include <fcntl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 

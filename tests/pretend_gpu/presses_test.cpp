@@ -72,7 +72,7 @@ TEST_CASE("cam's launches between compressions do not grow with the heads, even 
     return launches("prefill_decoding(adakv(knorm, budget=30), cam(knorm))") - launches("adakv(knorm, budget=30)");
   };
   CHECK(extra_launches(8) == extra_launches(2));
-  CHECK(extra_launches(8) <= 3 * 12);  // There are 3 layers.
+  CHECK(extra_launches(8) <= 36);  // 12 in each layer
 }
 
 TEST_CASE("scorers make no float32 copy of a layer's keys") {

@@ -63,8 +63,9 @@ std::pair<at::Tensor, at::Tensor> attend(const at::Tensor& queries, const at::Te
 void flash_attention(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   // By name, because each version of LibTorch appends some.
   std::map<std::string, c10::IValue> arguments;
-  for (auto argument = op.schema().arguments().rbegin(); argument != op.schema().arguments().rend(); ++argument)
-    arguments[argument->name()] = torch::jit::pop(stack);
+  const size_t first = stack.size() - op.schema().arguments().size();
+  for (size_t i = first; i < stack.size(); ++i) arguments[op.schema().arguments()[i - first].name()] = stack[i];
+  stack.resize(first);
   const auto number = [&](const char* name) { return arguments[name].isNone() ? -1 : arguments[name].toInt(); };
 
   const at::Tensor queries = arguments["query"].toTensor();

@@ -30,7 +30,7 @@ c10::Storage seen_from_host(const c10::Storage& storage) {
 
 c10::Storage copied_to(c10::Device device, const c10::Storage& storage) {
   const c10::DeviceGuard guard(device);
-  c10::Storage copy(c10::Storage::use_byte_size_t(), storage.nbytes(), &allocator(), /*resizable=*/true);
+  c10::Storage copy(c10::Storage::use_byte_size_t(), storage.sym_nbytes(), &allocator(), /*resizable=*/true);
   if (storage.nbytes() > 0) std::memcpy(host_address(copy.data()), storage.data(), storage.nbytes());
   return copy;
 }
