@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "core/fail.hpp"
-#include "pipeline/reasoning/grading.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -90,7 +89,7 @@ Outcome Evaluator::answer(const Session& context,
   return {.text = sample_->is_text() ? "" : reply.text,
           .score = sample_->is_text()
                        ? std::reduce(reply.logprobs.begin(), reply.logprobs.end(), 0.0) / static_cast<double>(tokens)
-                       : substring_score(sample_->task, sample_->answers, reply.text),
+                       : sample_->score(reply.text),
           .cache = press && !press->schedule().context ? reply.session.stats() : context.stats(),
           .compress_seconds = context.compress_seconds() + reply.session.compress_seconds(),
           // An answer of one token has no decoding step but its question's.

@@ -1,9 +1,11 @@
 #include "pipeline/evaluation/samples.hpp"
 
 #include "core/fail.hpp"
-#include "pipeline/data/records.hpp"
+#include "pipeline/data/references.hpp"
 
 namespace kvpress::detail {
+
+double Sample::score(std::string_view reply) const { return substring_score(task, answers, reply); }
 
 std::vector<Sample> read_samples(const std::filesystem::path& file) {
   std::vector<Sample> samples;

@@ -18,6 +18,8 @@ struct Sample {
   std::vector<TokenId> text_after;
 
   bool is_text() const { return !text_after.empty(); }
+  /// From 0 to 1.
+  double score(std::string_view reply) const;
 };
 
 /// Rows with context, question, answer_prefix, answer, task and max_new_tokens.

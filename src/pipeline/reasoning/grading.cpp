@@ -4,7 +4,7 @@
 #include <kvpress/pipeline/teacher_student.hpp>
 #include <numeric>
 
-#include "pipeline/data/records.hpp"
+#include "pipeline/data/references.hpp"
 #include "text/regex.hpp"
 #include "text/unicode.hpp"
 
@@ -175,14 +175,6 @@ std::string choice_in(std::string_view response) {
 
 }  // namespace
 
-double detail::substring_score(std::string_view task, std::span<const std::string> answers, std::string_view response) {
-  const std::string text = to_lower(response);
-  const auto found = std::ranges::count_if(
-      answers, [&](const std::string& answer) { return text.find(to_lower(answer)) != std::string::npos; });
-  if (task.starts_with("qa")) return found > 0 ? 1 : 0;
-  return answers.empty() ? 0 : static_cast<double>(found) / static_cast<double>(answers.size());
-}
-
 detail::Interval detail::score_interval(std::span<const double> scores) {
   if (scores.empty()) return {0, 0, 1};
   constexpr double z = 1.959964;
@@ -215,7 +207,7 @@ std::optional<double> grade(const Row& row, std::string_view response) {
     return std::nullopt;
   }
   const detail::Record input{detail::parse_json(row.input, row.place), row.place};
-  if (row.mode == "ruler") return detail::substring_score(input.text_or_empty({"task"}), references, response);
+  if (row.mode == "ruler") return detail::text_score(input, references, response);
   return std::ranges::any_of(references, [&](const std::string& reference) {
     if (row.mode == "medcalc") return medcalc_is_right(input, detail::as_text(answer), response);
     return row.mode == "medxpertqa" ? choice_in(response) == detail::to_upper(trim(reference))

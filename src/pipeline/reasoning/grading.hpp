@@ -6,9 +6,6 @@
 
 namespace kvpress::detail {
 
-/// RULER's measure, without case: whether any of `answers` is in the response for a qa task, else the share that is.
-double substring_score(std::string_view task, std::span<const std::string> answers, std::string_view response);
-
 struct Interval {
   double mean = 0;
   double low = 0;
