@@ -23,6 +23,7 @@ struct BlockPress : Press<BlockPress, Selector> {
     if (press->needs().every_token) refuse(std::string(press->press_name()) + " needs an unbroken run of tokens");
   }
 
+  Needs needs() const override { return BasePress::needs().for_slices(); }
   Budget layer_budget(const Layer& layer, Budget wanted) const override { return press->layer_budget(layer, wanted); }
 
   Selection select(const Layer& layer, Budget wanted) const override {
@@ -35,6 +36,7 @@ struct BlockPress : Press<BlockPress, Selector> {
         const LayerView round = view.slice(0, end, view.kept()).subset(candidates, view.kept());
         Pins pins = round.pins(*press);
         pins.sinks = std::max(pins.sinks, layer.protected_entries());
+        detail::check_pins(layer, *press, pins, view.kept() - layer.protected_entries());
         survivors =
             candidates.masked_select(round.best(round.score(*press), pins, view.kept())).view({view.heads(), -1});
       }

@@ -42,12 +42,14 @@ struct CAMPress : Press<CAMPress, DecodingPress> {
     // A plain scorer decides for all heads together, as published. A head-wise press keeps its own choice.
     if (dynamic_cast<const Scorer*>(selector()) != nullptr) selection.scores = layer.mean_by_position(selection.scores);
     const at::Tensor mask = layer.mask(selection);
-    const std::vector<at::Tensor> stays = layer.unpack(mask);
+    const at::Tensor visible = layer.positions() >= layer.first_visible();
+    const std::vector<at::Tensor> stays = layer.unpack(mask & visible);
+    const std::vector<at::Tensor> goes = layer.unpack(~mask & visible);
     const std::vector<at::Tensor> scores = layer.unpack(selection.scores);
     const std::vector<at::Tensor> attention = layer.unpack(layer.column(name));
     for (int64_t head = 0; head < layer.heads(); ++head) {
       const at::Tensor kept = stays[head].nonzero().squeeze(1);
-      const at::Tensor evicted = (~stays[head]).nonzero().squeeze(1);
+      const at::Tensor evicted = goes[head].nonzero().squeeze(1);
       if (kept.numel() == 0 || evicted.numel() == 0) continue;
       const at::Tensor order = scores[head].index_select(0, evicted).argsort(/*stable=*/true, 0);
       const at::Tensor sources = evicted.index_select(0, order.slice(0, -layer.state().counter("steps")));

@@ -45,11 +45,15 @@ struct ChunkPress : Press<ChunkPress, Selector> {
     option("chunk_length", self.chunk_length, "entries in a chunk", Range::at_least(1));
   }
 
+  Needs needs() const override { return BasePress::needs().for_slices(); }
   Budget layer_budget(const Layer& layer, Budget wanted) const override { return press->layer_budget(layer, wanted); }
 
   Selection select(const Layer& layer, Budget wanted) const override {
-    const auto choose = [&](const LayerView& chunk, int64_t) {
-      return chunk.best(chunk.score(*press), chunk.pins(*press), chunk.kept());
+    const auto choose = [&](const LayerView& chunk, int64_t first) {
+      const Pins pins = chunk.pins(*press);
+      // The last chunk may be too short to say anything about the settings.
+      if (first == layer.protected_entries()) detail::check_pins(layer, *press, pins, chunk.kept());
+      return chunk.best(chunk.score(*press), pins, chunk.kept());
     };
     const auto mask_of = [&](const LayerView& view) {
       return detail::choose_by_chunk(view, layer.protected_entries(), chunk_length, choose);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
@@ -27,24 +28,47 @@ struct DMSPress : Press<DMSPress> {
 
   void validate() const override {
     if (!threshold) refuse("it needs a threshold, as in dms(kvzap, threshold=-4)");
-    if (press->pins({1 << 20, 1, 1 << 20}).recent >= 1 << 20)
-      refuse(std::string(press->press_name()) + " pins every entry");
+    if (press->pins_every_entry()) refuse(std::string(press->press_name()) + " pins every entry");
     if (decoding) press->require_judges_newest(name);
   }
 
   Schedule schedule() const override { return {.decoding = decoding}; }
 
-  void after_attention(Layer& layer) const override {
-    // [tokens, heads], for the tokens still in the window. Those are the last entries of every head.
-    const at::Tensor earlier = layer.state().tensor("window_scores");
-    const at::Tensor entering = layer.score_entering(*press).t();
-    const at::Tensor scores = earlier.defined() ? at::cat({earlier, entering}) : entering;
-    const int64_t leaving = std::max<int64_t>(0, scores.size(0) - sliding_window_size);
-    layer.state().set("window_scores",
-                      layer.tokens() > 1 ? scores.slice(0, leaving).clone() : scores.slice(0, leaving));
-    if (leaving > 0)
-      layer.evict_below(scores.slice(0, 0, leaving).t(), *threshold, scores.size(0), press->press_name());
+  void prepare(const ModelInfo& /*model*/) override {
+    // Several of these may be combined, and each has its own window.
+    state_name_ = press.spec() + " " + std::to_string(std::bit_cast<uint64_t>(*threshold)) + " " +
+                  std::to_string(sliding_window_size);
   }
+
+  void after_attention(Layer& layer) const override {
+    int64_t& scored_tokens = layer.state().counter(state_name_);
+    if (scored_tokens == layer.next_position()) return;  // An equal press came first.
+    const at::Tensor scores = with_waiting(layer, layer.score_entering(*press).t(), scored_tokens);
+    const int64_t leaving = std::max<int64_t>(0, scores.size(0) - sliding_window_size);
+    layer.state().set(state_name_, layer.tokens() > 1 ? scores.slice(0, leaving).clone() : scores.slice(0, leaving));
+    scored_tokens = layer.next_position();
+    if (leaving == 0) return;
+    detail::evict_tokens_below(layer, scores.slice(0, 0, leaving).t(), *threshold, scored_tokens - scores.size(0),
+                               press->press_name());
+  }
+
+ private:
+  /// [tokens, heads]: the scores of all tokens from the oldest that is still in the window.
+  at::Tensor with_waiting(Layer& layer, const at::Tensor& entering, int64_t scored_tokens) const {
+    PressState& state = layer.state();
+    const at::Tensor waiting = state.tensor(state_name_);
+    if (!waiting.defined()) {
+      const at::Tensor saved = state.tensor("window_scores");  // Their name in caches from kvpress 0.1
+      state.erase("window_scores");
+      return saved.defined() ? at::cat({saved, entering}) : entering;
+    }
+    // Tokens that were fed in a phase in which this press does not act have no score, and stay.
+    const int64_t unscored = layer.next_position() - layer.tokens() - scored_tokens;
+    if (unscored == 0) return at::cat({waiting, entering});
+    return at::cat({waiting, at::full({unscored, layer.heads()}, INFINITY, entering.options()), entering});
+  }
+
+  std::string state_name_;
 };
 
 }  // namespace kvpress

@@ -27,6 +27,7 @@ struct FinchPress : Press<FinchPress, BudgetedPress> {
   void compress(Layer& layer, Budget wanted) const override {
     if (!layer.exceeds(wanted)) return;
     const Pins question{.recent = layer.tokens()};
+    detail::check_pins(layer, name, question, layer.kept(wanted, 0));
     const auto mask_of = [&](const LayerView& view) {
       const at::Tensor scores = score(view);
       const auto choose = [&](const LayerView& chunk, int64_t first) {

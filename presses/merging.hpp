@@ -27,28 +27,44 @@ struct MergingPress : Press<MergingPress, BudgetedPress> {
     const Budget own = press->layer_budget(layer, wanted);
     if (!layer.exceeds(own)) return;
     const at::Tensor mask = layer.mask(press->select(layer, own));
-    const std::vector<at::Tensor> stays = layer.unpack(mask);
+    const at::Tensor visible = layer.positions() >= layer.first_visible();
+    const std::vector<at::Tensor> stays = layer.unpack(mask & visible);
+    const std::vector<at::Tensor> goes = layer.unpack(~mask & visible);
     for (int64_t head = 0; head < layer.heads(); ++head) {
       const at::Tensor kept = stays[head].nonzero().squeeze(1);
-      const at::Tensor evicted = (~stays[head]).nonzero().squeeze(1);
+      const at::Tensor evicted = goes[head].nonzero().squeeze(1);
       if (kept.numel() > 0 && evicted.numel() > 0) layer.set_values(head, merged(layer.view(head), kept, evicted));
     }
     layer.keep(mask);
   }
 
  private:
+  /// For each of `sources`, the highest product with one of `candidates`, and which. Both are [count, dim].
+  static std::pair<at::Tensor, at::Tensor> nearest_of(const at::Tensor& sources, const at::Tensor& candidates) {
+    constexpr int64_t tile = 256;
+    const int64_t count = sources.size(0);
+    const at::Tensor highest = at::empty({count}, sources.options());
+    const at::Tensor nearest = at::empty({count}, sources.options().dtype(at::kLong));
+    // One buffer for all tiles: with small results allocated between them, the heap would never reuse a freed one.
+    const at::Tensor buffer = at::empty({std::min(tile, count), candidates.size(0)}, sources.options());
+    for (int64_t first = 0; first < count; first += tile) {
+      const int64_t rows = std::min(tile, count - first);
+      at::Tensor products = buffer.narrow(0, 0, rows);
+      at::Tensor own_highest = highest.narrow(0, first, rows);
+      at::Tensor own_nearest = nearest.narrow(0, first, rows);
+      at::mm_out(products, sources.narrow(0, first, rows), candidates.t());
+      at::max_out(own_highest, own_nearest, products, 1);
+    }
+    return {highest, nearest};
+  }
+
   at::Tensor merged(const LayerView& head, const at::Tensor& kept, const at::Tensor& evicted) const {
     constexpr double tiny = 1e-6;
     const at::Tensor keys = head.keys()[0];
     const at::Tensor directions = keys / keys.norm(2, 1, true).clamp_min(tiny);
-    const at::Tensor candidates = directions.index_select(0, kept).t();
-    std::vector<at::Tensor> similarities;
-    std::vector<at::Tensor> nearest;
-    for (const at::Tensor& tile : directions.index_select(0, evicted).split(512)) {
-      std::tie(similarities.emplace_back(), nearest.emplace_back()) = at::mm(tile, candidates).max(1);
-    }
-    const at::Tensor similarity = at::cat(similarities);
-    const at::Tensor targets = kept.index_select(0, at::cat(nearest));
+    const auto [similarity, nearest] =
+        nearest_of(directions.index_select(0, evicted), directions.index_select(0, kept));
+    const at::Tensor targets = kept.index_select(0, nearest);
     at::Tensor merges = similarity >= similarity_threshold;
     if (merge_fraction < 1) merges &= similarity >= similarity.where(merges, NAN).nanquantile(1 - merge_fraction);
 

@@ -25,7 +25,7 @@ struct PyramidKVPress : Press<PyramidKVPress, SnapKVPress> {
     double own = mean;
     if (most >= least && least >= window) {
       own = most - (most - least) * depth(layer);
-    } else {
+    } else if (mean > window) {  // Otherwise the window takes all, and select() warns of that.
       layer.warn(
           "pyramidkv falls back to a flat budget, which is snapkv: a pyramid needs window_size <= budget / beta, "
           "and budget + window_size <= tokens");

@@ -42,8 +42,12 @@ LayerCache::LayerCache(int64_t heads, RowFormat format, at::Device device)
       limits_(heads) {}
 
 LayerCache::LayerCache(RowFormat format, std::vector<at::Tensor> packed, std::vector<std::string> columns,
-                       std::span<const int64_t> lengths)
-    : format_(format), planes_(std::move(packed)), columns_(std::move(columns)), consecutive_(false) {
+                       std::span<const int64_t> lengths, int64_t unbroken_tail)
+    : format_(format),
+      planes_(std::move(packed)),
+      columns_(std::move(columns)),
+      consecutive_(false),
+      unbroken_tail_(unbroken_tail) {
   lay_out(lengths, 0);
   reallocate(0);
   peak_bytes_ = 0;
@@ -136,6 +140,7 @@ void LayerCache::append(const at::Tensor& new_keys, const at::Tensor& new_values
   }
   ops::append(rows(), new_keys, new_values, first_position);
   for (ops::Segment& segment : segments_) segment.length += tokens;
+  unbroken_tail_ += tokens;
   if (columns_.empty()) return;
   const at::Tensor zeros = at::zeros({heads(), tokens}, planes_[first_column].options());
   for (size_t index = first_column; index < planes_.size(); ++index) write_tail(index, zeros);
@@ -146,6 +151,7 @@ void LayerCache::keep(const ops::TopK& top, std::string nan_message) {
   ops::Compacted result = ops::select_and_compact(planes_, top, slack);
   adopt(std::move(result.planes));
   consecutive_ = false;
+  unbroken_tail_ = 0;
   pending_ = {result.counts, result.nan_found, std::move(nan_message), slack};
 }
 
@@ -156,6 +162,7 @@ void LayerCache::keep(const at::Tensor& mask) {
   ops::Compacted result = ops::compact(planes_, segments(), mask, slack);
   adopt(std::move(result.planes));
   consecutive_ = false;
+  unbroken_tail_ = 0;
   const at::Tensor counts = result.counts.cpu();
   lay_out({counts.const_data_ptr<int64_t>(), segments_.size()}, slack);
 }
@@ -164,20 +171,41 @@ void LayerCache::evict_tail(int64_t tail, const ops::MaskedKeys& masked, std::st
   const std::span<const ops::Segment> heads_now = segments();
   ops::evict_tail(planes_, heads_now, tail, masked);
   consecutive_ = false;
+  unbroken_tail_ = std::min(unbroken_tail_, tail - masked.indices.size(1));
   pending_ = {masked.counts, masked.nan_found, std::move(nan_message)};
 }
 
-void LayerCache::keep_newest(int64_t count) {
+void LayerCache::shorten_fronts(const std::function<int64_t(const ops::Segment&)>& count) {
   settle();
-  for (ops::Segment& segment : segments_) {
-    if (segment.length > count) segment = {segment.end() - count, count};
+  for (ops::Segment& head : segments_) {
+    const int64_t dropped = std::clamp<int64_t>(count(head), 0, head.length);
+    head = {head.offset + dropped, head.length - dropped};
+    unbroken_tail_ = std::min(unbroken_tail_, head.length);
   }
   release_excess();
+}
+
+void LayerCache::keep_newest(int64_t count) {
+  shorten_fronts([&](const ops::Segment& head) { return head.length - count; });
+}
+
+void LayerCache::drop_oldest(int64_t count) {
+  shorten_fronts([&](const ops::Segment&) { return count; });
+}
+
+void LayerCache::drop_before(int64_t position) {
+  settle();
+  const at::Tensor on_host = planes_[positions].cpu();
+  shorten_fronts([&](const ops::Segment& head) {
+    const std::span own(on_host.const_data_ptr<int32_t>() + head.offset, head.length);
+    return std::ranges::lower_bound(own, position) - own.begin();
+  });
 }
 
 void LayerCache::drop_newest(int64_t count) {
   settle();
   for (ops::Segment& segment : segments_) segment.length -= count;
+  unbroken_tail_ = std::max<int64_t>(0, unbroken_tail_ - count);
   release_excess();
 }
 

@@ -39,8 +39,13 @@ class Sequence {
     result.tokens.push_back(token);
     result.logprobs.push_back(logprobs.const_data_ptr<float>()[token]);
     result.stopped = !options_.ignore_stop_tokens && std::ranges::count(model_.stop_tokens(), token) > 0;
-    finished = result.stopped || std::ssize(result.tokens) == options_.max_new_tokens ||
-               result.session.tokens_seen() >= model_.info()->max_positions;
+    const bool complete = result.stopped || std::ssize(result.tokens) == options_.max_new_tokens;
+    finished = complete || result.session.tokens_seen() >= model_.info()->max_positions;
+    if (finished && !complete) {
+      result.session.warn(
+          fmt::format("an answer is cut off at the model's maximum length of {} tokens", model_.info()->max_positions));
+    }
+    if (finished) warn_if_idle();
     if (on_token_) on_token_(token, logprobs);
   }
 
@@ -49,6 +54,16 @@ class Sequence {
   bool finished = false;
 
  private:
+  /// The session itself has warned of a press that acts on the context alone.
+  void warn_if_idle() {
+    const AnyPress& press = result.session.press();
+    if (!press || !(press->schedule().decoding || press->schedule().question)) return;
+    if (press->target() && press->target()->as_ratio() == 0.0) return;
+    const CacheStats stats = result.session.stats();
+    if (stats.entries < stats.entries_without_press) return;
+    result.session.warn(fmt::format("{} had evicted nothing by the end of an answer", press->press_name()));
+  }
+
   /// Questions run alone, so that what shares the batch cannot change how their products are rounded.
   void ask(std::span<const TokenId> question, int64_t closing_tokens) {
     if (question.empty()) fail("generation needs at least one token to continue from");

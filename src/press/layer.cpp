@@ -16,8 +16,10 @@ std::vector<int64_t> lengths_of(const Layer& layer) {
   return lengths;
 }
 
-at::Tensor joined(const at::Tensor& earlier, const at::Tensor& now) {
-  return earlier.defined() && now.defined() ? at::cat({earlier.to(now.options()), now}) : now;
+/// If `now` covers only the last of the step's `tokens`, nothing earlier adjoins it.
+at::Tensor joined(const at::Tensor& earlier, const at::Tensor& now, int64_t tokens) {
+  const bool adjoins = earlier.defined() && now.defined() && now.size(0) >= tokens;
+  return adjoins ? at::cat({earlier.to(now.options()), now}) : now;
 }
 
 }  // namespace
@@ -26,6 +28,34 @@ at::Tensor detail::attention_from_newest(const Layer& layer) {
   return ops::received_attention(layer.activations().queries.slice(0, -1), layer.next_position() - 1,
                                  layer.parts_.cache->rows(), attention_options(layer.model(), layer.index()))
       .mean(0);
+}
+
+void detail::evict_tokens_below(Layer& layer, const at::Tensor& scores, double threshold, int64_t first,
+                                std::string_view source) {
+  const int64_t tail = layer.next_position() - first;
+  if (tail <= layer.parts_.cache->unbroken_tail()) return layer.evict_below(scores, threshold, tail, source);
+
+  if (scores.isnan().any().item<bool>()) throw InputError(layer.nan_message(source));
+  // One column before the scores and one after them stand for all older and all newer tokens.
+  const at::Tensor goes = at::constant_pad_nd(scores < static_cast<float>(threshold), {1, 1});
+  std::vector<at::Tensor> masks = layer.unpack((layer.positions() - (first - 1)).clamp(0, scores.size(1) + 1));
+  for (int64_t head = 0; head < layer.heads(); ++head) masks[head] = goes[head].index_select(0, masks[head]);
+  layer.keep(~at::cat(masks));
+}
+
+void detail::check_pins(const Layer& layer, std::string_view source, Pins pins, int64_t kept) {
+  const int64_t pinned = std::max<int64_t>(0, pins.sinks - layer.protected_entries()) + pins.recent;
+  const int64_t candidates = std::min(layer.basis(0), layer.next_position() - layer.first_visible());
+  if (pinned == 0 || pinned < kept || kept >= candidates) return;
+  layer.warn(fmt::format(
+      "the sinks and the recent window that {} always keeps take its whole budget, so its scores choose nothing and "
+      "the answer may loop; raise the budget or shrink the window",
+      source));
+}
+
+void detail::check_pins(const Layer& layer, const Scorer& scorer, Pins pins, int64_t kept) {
+  if (scorer.pins_every_entry()) pins.recent = 0;
+  check_pins(layer, scorer.press_name(), pins, kept);
 }
 
 Layer::Layer(const detail::LayerParts& parts, Phase phase, Activations activations)
@@ -108,18 +138,28 @@ at::Tensor Layer::with_pins(const Scorer& scorer) const {
   return scores;
 }
 
+/// [heads, tokens]: the values of this step's tokens, and infinity for those that a head has lost.
+at::Tensor Layer::by_token(const at::Tensor& packed) const {
+  std::vector<at::Tensor> parts = unpack(packed);
+  if (tokens() <= parts_.cache->unbroken_tail()) {
+    for (at::Tensor& part : parts) part = part.slice(0, -tokens());
+    return at::stack(parts);
+  }
+  // Slot 0 takes the entries of earlier steps.
+  const std::vector<at::Tensor> slots = unpack((positions() - (next_position() - tokens() - 1)).clamp_min(0));
+  const at::Tensor table = at::full({heads(), tokens() + 1}, INFINITY, packed.options());
+  for (int64_t head = 0; head < heads(); ++head) table[head].scatter_(0, slots[head], parts[head]);
+  return table.slice(1, 1);
+}
+
 at::Tensor Layer::score_entering(const Scorer& scorer) const {
   const int64_t count = tokens();
   const Pins pinned = scorer.pins({next_position(), count, next_position()});
-  if (!scorer.needs().entrywise || pinned.recent > 0) {
-    std::vector<at::Tensor> parts = unpack(with_pins(scorer));
-    for (at::Tensor& part : parts) part = part.slice(0, -count);
-    return at::stack(parts);
-  }
+  if (!scorer.needs().entrywise || pinned.recent > 0) return by_token(with_pins(scorer));
   LayerView entering(*this, 0, heads(), count, parts_.needs);
   entering.entering_ = true;
   at::Tensor scores = entering.score(scorer);
-  const int64_t leading = std::max(pinned.sinks, protected_entries()) - (next_position() - count);
+  const int64_t leading = std::max(pinned.sinks, protected_tokens()) - (next_position() - count);
   if (leading <= 0) return scores;
   scores = scores.clone();
   scores.slice(1, 0, leading).fill_(INFINITY);
@@ -152,7 +192,7 @@ std::string Layer::nan_message(std::string_view source) const {
 }
 
 at::Tensor Layer::mask(const Selection& selection) const {
-  const ops::Selected selected = ops::select(top(selection));
+  const ops::Selected selected = ops::select(top(detail::within_window(*this, selection)));
   if (selected.nan_found.item<int64_t>() != 0) throw InputError(nan_message(selection.source));
   return selected.keep;
 }
@@ -165,15 +205,17 @@ void Layer::set_column(std::string_view name, const at::Tensor& packed) {
 
 Layer Layer::with_earlier(const at::Tensor& queries, const at::Tensor& hidden_states) const {
   Layer longer = *this;
-  longer.activations_.queries = joined(queries, activations_.queries);
-  longer.activations_.hidden_states = joined(hidden_states, activations_.hidden_states);
+  longer.activations_.queries = joined(queries, activations_.queries, tokens());
+  longer.activations_.hidden_states = joined(hidden_states, activations_.hidden_states, tokens());
   return longer;
 }
 
-void Layer::keep(const Selection& selection) { parts_.cache->keep(top(selection), nan_message(selection.source)); }
+void Layer::keep(const Selection& selection) {
+  parts_.cache->keep(top(detail::within_window(*this, selection)), nan_message(selection.source));
+}
 
 void Layer::keep(const at::Tensor& mask) {
-  parts_.cache->keep(protected_entries() > 0 ? mask | (positions() < protected_entries()) : mask.contiguous());
+  parts_.cache->keep(protected_entries() > 0 ? mask | (positions() < protected_tokens()) : mask.contiguous());
 }
 
 void Layer::evict_below(const at::Tensor& scores, double threshold, int64_t tail, std::string_view source) {

@@ -104,9 +104,17 @@ at::Tensor LayerView::keys_before_rope() const {
 /// The last `wanted` rows of `activations` that this view may see.
 at::Tensor LayerView::recent(const at::Tensor& activations, int64_t wanted, const char* what) const {
   if (wanted == 0) fail("a press that reads {0} must ask for them in needs(), as Needs::{0}", what);
-  if (!activations.defined()) fail("the press needs {}, but there are none at this point", what);
-  const int64_t first_position = next_position() - activations.size(0);
-  const int64_t first = std::max({first_position, first_token_, entering_ ? 0 : end_token_ - wanted});
+  if (layer_->tokens() == 0) fail("the press needs {}, but there are none at this point", what);
+  const int64_t first_wanted = std::max(first_token_, entering_ ? 0 : end_token_ - wanted);
+  const int64_t first_position = next_position() - (activations.defined() ? activations.size(0) : 0);
+  // Those of earlier steps are simply gone, but the step's own are missing only if they were not asked for.
+  if (first_position > std::max(first_wanted, next_position() - layer_->tokens())) {
+    fail(
+        "a press reads more {} than it asks for in needs(); a wrapper must include its inner presses' needs, and "
+        "call Needs::for_slices() if it slices a view",
+        what);
+  }
+  const int64_t first = std::max(first_position, first_wanted);
   return activations.slice(0, first - first_position, end_token_ - first_position);
 }
 
@@ -116,8 +124,8 @@ at::Tensor LayerView::token_major_queries() const {
 }
 
 int64_t LayerView::query_count() const {
-  const at::Tensor& all = layer_->activations_.queries;
-  return needs_.queries == 0 || !all.defined() ? 0 : recent(all, needs_.queries, "queries").size(0);
+  if (needs_.queries == 0 || layer_->tokens() == 0) return 0;
+  return recent(layer_->activations_.queries, needs_.queries, "queries").size(0);
 }
 
 at::Tensor LayerView::query_positions() const {

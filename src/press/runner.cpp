@@ -16,12 +16,15 @@ void keep_best_of(std::span<Layer> layers, std::span<const at::Tensor> scores, P
   for (size_t i = 0; i < layers.size(); ++i) {
     if (scores[i].isnan().any().item<bool>())
       detail::fail("{} gave a NaN score in layer {}", source, layers[i].index());
-    all_scores.push_back(scores[i].cpu());
+    Selection own{.scores = upload(scores[i], layers[i].device())};
+    for (int64_t head = 0; head < layers[i].heads(); ++head) own.quotas.push_back(layers[i].quota(head, pins, kept));
+    own = detail::within_window(layers[i], std::move(own));
+    all_scores.push_back(own.scores.cpu());
     positions.push_back(layers[i].positions().to(at::kCPU, at::kInt));
     for (int64_t head = 0; head < layers[i].heads(); ++head) {
       lengths.push_back(layers[i].length(head));
-      quotas.push_back(layers[i].quota(head, pins, kept));
-      shared += std::exchange(quotas.back().best, 0);
+      quotas.push_back({.first = own.quotas[head].first, .last = own.quotas[head].last});
+      shared += own.quotas[head].best;
     }
   }
   const at::Tensor keep =
@@ -39,6 +42,7 @@ void Runner::keep_best(std::span<const at::Tensor> scores, Pins pins, int64_t ke
   const std::span<Layer> all = layers();
   if (scores.size() != all.size())
     detail::fail("{} gave scores for {} of {} layers", source, scores.size(), all.size());
+  detail::check_pins(all.front(), source, pins, kept);
   const size_t together = layerwise ? 1 : all.size();
   for (size_t i = 0; i < all.size(); i += together) {
     keep_best_of(all.subspan(i, together), scores.subspan(i, together), pins, kept, source);

@@ -27,6 +27,18 @@ inline ops::Quota make_quota(int64_t length, int64_t protected_entries, Pins pin
   return {first, last, total - first - last};
 }
 
+/// `selection` without a budget spent on entries that have left the layer's sliding window. The sinks were first to go.
+inline Selection within_window(const Layer& layer, Selection selection) {
+  if (layer.first_visible() == 0) return selection;
+  selection.scores = selection.scores.masked_fill(layer.positions() < layer.first_visible(), -INFINITY);
+  for (ops::Quota& quota : selection.quotas) {
+    const int64_t sinks = std::max<int64_t>(0, quota.first - layer.protected_entries());
+    quota.first -= sinks;
+    quota.best += sinks;
+  }
+  return selection;
+}
+
 /// Segments of these lengths without gaps.
 inline std::vector<ops::Segment> packed_segments(std::span<const int64_t> lengths) {
   std::vector<ops::Segment> segments;

@@ -7,19 +7,21 @@
 #include "core/activation_type.hpp"
 #include "core/fail.hpp"
 #include "core/hash.hpp"
+#include "session/read_only_check.hpp"
 
 namespace kvpress {
 namespace {
 
 constexpr int64_t context_tokens = 200;
+constexpr int64_t long_context_tokens = 2000;
 
 /// Stands in for a model. Activations depend on the seed, the layer and the step's first position alone.
 class Driver {
  public:
   explicit Driver(const ModelInfo& model) : model_(std::make_shared<const ModelInfo>(model)) {}
 
-  Session context(const AnyPress& press, int64_t tokens) const {
-    Session session(model_, press);
+  Session context(const AnyPress& press, int64_t tokens, const SessionOptions& options = {}) const {
+    Session session(model_, press, options);
     if (tokens > 0) feed(session, tokens, Phase::context, 0);
     session.finish_context(std::vector<TokenId>(tokens), [&](Step& step, const Pass&) { run(step, 0); });
     return session;
@@ -87,9 +89,18 @@ void check_cache(const Session& session) {
           stats.bytes, stats.entries);
 }
 
+/// A press that names no target() may read a ratio in its own way, such as a share of heads, but it must act on it.
+void check_own_ratio(const Driver& driver, const AnyPress& aimed, double ratio) {
+  const Session session = driver.context(aimed, long_context_tokens);
+  const double removed = session.stats().compression_ratio();
+  require(removed >= ratio / 2, "it takes a ratio of {}, but removes {:.2f} of {} tokens", ratio, removed,
+          long_context_tokens);
+  check_cache(session);
+}
+
 void check_budget(const Driver& driver, const AnyPress& press, Budget budget) {
   const std::optional<AnyPress> aimed = budgeted(press, budget);
-  if (!aimed || !*aimed || !(*aimed)->target()) return;
+  if (!aimed || !*aimed) return;
   const Schedule schedule = (*aimed)->schedule();
   if (!schedule.context && schedule.decoding && budget.as_ratio())
     return;  // It may be free to never shrink the context.
@@ -97,8 +108,9 @@ void check_budget(const Driver& driver, const AnyPress& press, Budget budget) {
   if (!schedule.context) driver.answer(session, 1, budget.as_count().value_or(5), 0);
   const int64_t expected = budget.kept(schedule.context ? context_tokens : session.tokens_seen());
   const double kept = session.stats().entries_per_head();
-  require(std::abs(kept - static_cast<double>(expected)) < 1, "heads keep {} entries on average, not {}", kept,
-          expected);
+  const bool met = std::abs(kept - static_cast<double>(expected)) < 1;
+  if (!met && !(*aimed)->target() && budget.as_ratio()) return check_own_ratio(driver, *aimed, *budget.as_ratio());
+  require(met, "heads keep {} entries on average, not {}", kept, expected);
   check_cache(session);
 }
 
@@ -123,6 +135,27 @@ void check_short_inputs(const Driver& driver, const AnyPress& press) {
             tokens);
     check_cache(session);
   }
+}
+
+void check_protection(const Driver& driver, const AnyPress& press) {
+  constexpr int32_t protected_tokens = 20;
+  Session session = driver.context(press, context_tokens, {.protected_tokens = protected_tokens});
+  check_cache(session);
+  driver.answer(session, 1);
+  const KeptTokens kept = session.kept();
+  for (size_t layer = 0; layer < kept.size(); ++layer) {
+    const int64_t first = session.model()->layers[layer].first_visible(session.tokens_seen());
+    for (const std::vector<int32_t>& head : kept[layer]) {
+      const auto count =
+          std::ranges::count_if(head, [&](int32_t token) { return token >= first && token < protected_tokens; });
+      require(count >= protected_tokens - first, "a protected token is gone");
+    }
+  }
+}
+
+void check_read_only(const Driver& driver, const AnyPress& press) {
+  for (const AnyPress& check : detail::read_only_checks(press))
+    driver.context(check, context_tokens, {.cache_type = RowType::float32});
 }
 
 void check_forks(const Driver& driver, const AnyPress& press) {
@@ -169,6 +202,8 @@ std::vector<std::string> check_contract(const Registry& registry, std::string_vi
   check("ratio 0", [&] { check_ratio_zero(driver, press); });
   check("short inputs", [&] { check_short_inputs(driver, active); });
   check("forks", [&] { check_forks(driver, active); });
+  check("protected tokens", [&] { check_protection(driver, active); });
+  check("read only", [&] { check_read_only(driver, active); });
   return faults;
 }
 

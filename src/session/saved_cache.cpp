@@ -73,6 +73,19 @@ bool positions_are_sound(const at::Tensor& positions, std::span<const int64_t> l
   });
 }
 
+/// How many of the newest tokens all heads hold. `positions` are sound.
+int64_t unbroken_tail(const at::Tensor& positions, std::span<const int64_t> lengths, int64_t tokens_seen) {
+  const auto* end = positions.const_data_ptr<int32_t>();
+  int64_t shortest = tokens_seen;
+  for (const int64_t length : lengths) {
+    end += length;
+    int64_t run = 0;
+    while (run < length && end[-1 - run] == tokens_seen - 1 - run) ++run;
+    shortest = std::min(shortest, run);
+  }
+  return shortest;
+}
+
 void restore_layer(Session::State& state, int64_t layer, const Field& entry, const Safetensors& file) {
   Session::State::LayerState& own = state.layers[layer];
   std::vector<int64_t> lengths;
@@ -93,7 +106,11 @@ void restore_layer(Session::State& state, int64_t layer, const Field& entry, con
     }
     planes.push_back(found->second.to(own.cache.device()));
   }
-  own.cache = LayerCache(own.cache.format(), std::move(planes), std::move(columns), lengths);
+  const at::Tensor& positions = file.tensors.at(plane_name(layer, LayerCache::positions));
+  own.cache = LayerCache(own.cache.format(), std::move(planes), std::move(columns), lengths,
+                         unbroken_tail(positions, lengths, state.tokens_seen));
+  const int64_t protected_tokens = std::min(state.options.protected_tokens, state.tokens_seen);
+  own.protected_gone = protected_tokens - (positions.narrow(0, 0, lengths[0]) < protected_tokens).sum().item<int64_t>();
 
   for (const auto& counter : entry["counters"].json().items()) {
     own.press_state.counter(counter.key()) =

@@ -66,6 +66,39 @@ const LayerCache& cache_of(const State& state, int64_t layer) {
   return state.layers[layer].cache;
 }
 
+void press_whole_context(Session& session, State& state, std::span<const TokenId> tokens,
+                         const Session::Forward& forward, const PromptInfo& prompt) {
+  if (std::ssize(tokens) != state.tokens_seen)
+    fail("the context has {} tokens, not {}", state.tokens_seen, tokens.size());
+  const detail::NoAutograd no_autograd;
+  state.wait_for_devices();
+  const detail::Stopwatch watch;
+  state.in_step = true;
+  const size_t warnings_before = state.warnings.size();
+  SessionRunner runner(session, state, tokens, forward, prompt);
+  state.press->after_context(runner);
+  state.press_has_warned = state.press_has_warned || state.warnings.size() > warnings_before;
+  for (int64_t layer = 0; layer < std::ssize(state.layers); ++layer) {
+    state.layers[layer].cache.settle();
+    state.trim_to_window(layer, state.tokens_seen, Phase::context);
+    state.count_bytes(layer);
+  }
+  state.wait_for_devices();
+  state.in_step = state.context_unfinished = false;
+  state.compress_seconds += watch.seconds();
+}
+
+/// A press that has warned has given its own reason, and one that acts later still may evict.
+void warn_if_idle(State& state, const CacheStats& stats) {
+  if (!state.schedule.context || state.schedule.decoding || state.press_has_warned) return;
+  const std::optional<Budget> target = state.press->target();
+  if (stats.tokens == 0 || (target && target->as_ratio() == 0.0)) return;
+  const std::string message = fmt::format(
+      "{} evicted nothing: its budget, window or threshold lets the whole context stay", state.press->press_name());
+  std::erase(state.warnings, message);  // It may be from an earlier part of the context.
+  if (stats.entries >= stats.entries_without_press) state.warn(message);
+}
+
 /// `source` under `press`, with empty layers.
 std::unique_ptr<State> copy_counters(const State& source, const AnyPress& press) {
   auto copy = std::make_unique<State>(source.model, press, source.options);
@@ -95,13 +128,17 @@ Session Session::fork() const {
   const detail::NoAutograd no_autograd;
   std::unique_ptr<State> copy = copy_counters(source, source.press);
   for (size_t i = 0; i < source.layers.size(); ++i) {
-    copy->layers[i] = {
-        source.layers[i].cache.clone(), source.layers[i].press_state, {}, source.layers[i].counted_bytes};
+    const State::LayerState& layer = source.layers[i];
+    copy->layers[i] = {.cache = layer.cache.clone(),
+                       .press_state = layer.press_state,
+                       .counted_bytes = layer.counted_bytes,
+                       .protected_gone = layer.protected_gone};
   }
   copy->tokens_seen = source.tokens_seen;
   copy->bytes = source.bytes;
   copy->peak_bytes = source.peak_bytes;
   copy->warnings = source.warnings;
+  copy->press_has_warned = source.press_has_warned;
   return Session(std::move(copy));
 }
 
@@ -110,13 +147,14 @@ Session Session::fork_with(const AnyPress& press) const {
   const detail::NoAutograd no_autograd;
   std::unique_ptr<State> copy = copy_counters(source, press);
   const std::optional<Needs>& record = source.options.record;
-  if (source.press || !record || copy->needs.queries > record->queries ||
+  if (source.press || !record || copy->needs.step_queries() > record->step_queries() ||
       (copy->needs.hidden_states > 0 && record->hidden_states == 0)) {
     fail("fork_with() needs a session without a press that recorded what {} needs", press.spec());
   }
   const int64_t tokens = source.tokens_seen;
   for (int64_t layer = 0; tokens > 0 && layer < std::ssize(source.layers); ++layer) {
     copy->layers[layer].cache = source.layers[layer].cache.clone();
+    copy->layers[layer].protected_gone = source.layers[layer].protected_gone;
     if (copy->is_pressed(layer)) {
       const DenseLayer entries = dense(layer);
       if (entries.keys.size(1) != tokens) fail("fork_with() needs a session that was fed one step of context");
@@ -144,8 +182,7 @@ void Session::announce_context(int64_t tokens, int64_t chunk) {
     fail("{} needs the whole context at once, so it cannot compress it piece by piece", state.press.spec());
   }
   if (chunk > 0 && state.press && !state.schedule.context) {
-    state.warnings.push_back(
-        fmt::format("{} leaves the context whole, so chunks do not bound it", state.press->press_name()));
+    state.warn(fmt::format("{} leaves the context whole, so chunks do not bound it", state.press->press_name()));
   }
   const detail::NoAutograd no_autograd;
   state.expect_length(state.tokens_seen + tokens);
@@ -153,23 +190,8 @@ void Session::announce_context(int64_t tokens, int64_t chunk) {
 
 void Session::finish_context(std::span<const TokenId> tokens, const Forward& forward, const PromptInfo& prompt) {
   State& state = usable();
-  if (!state.context_unfinished) return;
-  if (std::ssize(tokens) != state.tokens_seen)
-    fail("the context has {} tokens, not {}", state.tokens_seen, tokens.size());
-  const detail::NoAutograd no_autograd;
-  state.wait_for_devices();
-  const detail::Stopwatch watch;
-  state.in_step = true;
-  SessionRunner runner(*this, state, tokens, forward, prompt);
-  state.press->after_context(runner);
-  for (int64_t layer = 0; layer < std::ssize(state.layers); ++layer) {
-    state.layers[layer].cache.settle();
-    state.trim_to_window(layer);
-    state.count_bytes(layer);
-  }
-  state.wait_for_devices();
-  state.in_step = state.context_unfinished = false;
-  state.compress_seconds += watch.seconds();
+  if (state.context_unfinished) press_whole_context(*this, state, tokens, forward, prompt);
+  warn_if_idle(state, stats());
 }
 
 const std::shared_ptr<const ModelInfo>& Session::model() const { return usable().model; }
@@ -177,6 +199,7 @@ const AnyPress& Session::press() const { return usable().press; }
 int64_t Session::tokens_seen() const { return usable().tokens_seen; }
 double Session::compress_seconds() const { return usable().compress_seconds; }
 const std::vector<std::string>& Session::warnings() const { return usable().warnings; }
+void Session::warn(const std::string& message) { usable().warn(message); }
 
 CacheStats Session::stats() const {
   const State& state = usable();
@@ -186,6 +209,8 @@ CacheStats Session::stats() const {
     stats.heads += layer.cache.heads();
     stats.press_state_bytes += layer.press_state.bytes();
   }
+  for (const LayerInfo& layer : state.model->layers)
+    stats.entries_without_press += state.model->kv_heads * (stats.tokens - layer.first_visible(stats.tokens));
   stats.uncompressed_bytes =
       2 * stats.tokens * stats.heads * RowFormat{ops::row_type(state.model->dtype), state.model->head_dim}.bytes();
   return stats;

@@ -12,9 +12,24 @@ namespace {
 using detail::fail;
 using detail::LayerCache;
 
+/// Finding a pressed head's expired entries costs a GPU a wait, so generation does it only once in this many tokens.
+constexpr int64_t exact_trim_interval = 32;
+
 at::Tensor last_rows(const at::Tensor& rows, int64_t count) {
-  return count > 0 && rows.defined() ? rows.slice(0, -count).clone(at::MemoryFormat::Contiguous) : at::Tensor();
+  if (count <= 0 || !rows.defined()) return {};
+  return count < rows.size(0) ? rows.slice(0, -count) : rows;
 }
+
+/// So that what a press does cannot depend on what happens to be at hand.
+Activations as_declared(const Activations& all, const Needs& needs) {
+  return {.queries = last_rows(all.queries, needs.step_queries()),
+          .keys = all.keys,
+          .values = all.values,
+          .hidden_states = last_rows(all.hidden_states, needs.step_hidden_states()),
+          .output_projection = needs.output_projection ? all.output_projection : at::Tensor()};
+}
+
+at::Tensor copy_of(const at::Tensor& rows) { return rows.defined() ? rows.clone(at::MemoryFormat::Contiguous) : rows; }
 
 }  // namespace
 
@@ -54,11 +69,19 @@ bool Session::State::presses(int64_t layer, Phase phase) const {
   return mode == Mode::pressing && is_pressed(layer) && acts_in(phase);
 }
 
-Layer Session::State::open_layer(int64_t layer, int64_t next_position, Phase phase, Activations activations) {
-  return {{&layers[layer].cache, &layers[layer].press_state, &warnings, model.get(), &rope(layer), layer, next_position,
-           options.protected_tokens, options.seed, needs},
-          phase,
-          std::move(activations)};
+Layer Session::State::open_layer(int64_t layer, int64_t next_position, Phase phase, const Activations& activations) {
+  const detail::LayerParts parts{.cache = &layers[layer].cache,
+                                 .state = &layers[layer].press_state,
+                                 .warnings = &warnings,
+                                 .model = model.get(),
+                                 .rope = &rope(layer),
+                                 .index = layer,
+                                 .next_position = next_position,
+                                 .protected_tokens = options.protected_tokens,
+                                 .seed = options.seed,
+                                 .needs = needs,
+                                 .protected_gone = layers[layer].protected_gone};
+  return {parts, phase, as_declared(activations, needs)};
 }
 
 void Session::State::check_room(int64_t tokens, Phase phase) const {
@@ -99,12 +122,13 @@ void Session::State::after_attention(int64_t layer, int64_t next_position, Phase
   }
   if (options.record && tokens_seen == 0) {
     own.recorded = {
-        .queries = last_rows(activations.queries, options.record->queries),
-        .hidden_states = last_rows(activations.hidden_states, options.record->hidden_states > 0 ? tokens : 0),
+        .queries = copy_of(last_rows(activations.queries, options.record->step_queries())),
+        .hidden_states = copy_of(last_rows(activations.hidden_states, options.record->hidden_states > 0 ? tokens : 0)),
         .output_projection = activations.output_projection};
   }
   if (presses(layer, phase)) {
     Layer opened = open_layer(layer, next_position, phase, activations);
+    const size_t warnings_before = warnings.size();
     try {
       press->observe(opened);
       if (phase != Phase::context || schedule.context) press->after_attention(opened);
@@ -112,18 +136,35 @@ void Session::State::after_attention(int64_t layer, int64_t next_position, Phase
       const std::string_view reason = error.what_without_backtrace();
       fail<Error>("{} failed in layer {}: {}", press->press_name(), layer, reason.substr(0, reason.find('\n')));
     }
+    press_has_warned = press_has_warned || warnings.size() > warnings_before;
     // Memory must be back before the next layer of a long context takes its own.
     if (phase == Phase::context) own.cache.settle();
   }
   const bool press_still_to_come = phase == Phase::context && (schedule.whole_context || options.record);
-  if (!is_pressed(layer) || !press_still_to_come) trim_to_window(layer);
+  if (is_pressed(layer) && press_still_to_come) return;
+  // Trimming would have to wait for an edit that is pending, so Step::finish() does it then.
+  if (own.cache.pending().empty()) trim_to_window(layer, next_position, phase);
 }
 
-void Session::State::trim_to_window(int64_t layer) {
-  const int64_t window = model->layers[layer].sliding_window;
-  // Presses count on protected entries and on their own tail being there.
-  const bool press_needs_all = is_pressed(layer) && press && (schedule.decoding || options.protected_tokens > 0);
-  if (window > 0 && !press_needs_all) layers[layer].cache.keep_newest(window - 1);
+void Session::State::trim_to_window(int64_t layer, int64_t next_position, Phase phase) {
+  const int64_t first_visible = model->layers[layer].first_visible(next_position);
+  if (first_visible == 0) return;
+  LayerState& own = layers[layer];
+  // Protected tokens lead every head alike, and presses must know how many are left.
+  const int64_t protected_expired = std::min(options.protected_tokens, first_visible);
+  if (protected_expired > own.protected_gone) own.cache.drop_oldest(protected_expired - own.protected_gone);
+  own.protected_gone = protected_expired;
+
+  const bool may_have_gaps = press && is_pressed(layer) && own.cache.unbroken_tail() < next_position - first_visible;
+  if (may_have_gaps && (phase != Phase::generated || next_position % exact_trim_interval == 0)) {
+    own.cache.drop_before(first_visible);
+  } else {
+    own.cache.keep_newest(next_position - first_visible);
+  }
+}
+
+void Session::State::warn(const std::string& message) {
+  if (std::ranges::count(warnings, message) == 0) warnings.push_back(message);
 }
 
 void Session::State::count_bytes(int64_t layer) {

@@ -12,6 +12,7 @@ struct Session::State {
     PressState press_state;
     Activations recorded;
     int64_t counted_bytes = 0;
+    int64_t protected_gone = 0;  ///< Protected tokens that the sliding window has left behind.
   };
 
   /// What happens to a step's entries.
@@ -26,7 +27,7 @@ struct Session::State {
   bool acts_in(Phase phase) const;
   /// Whether after_attention() would call the press.
   bool presses(int64_t layer, Phase phase) const;
-  Layer open_layer(int64_t layer, int64_t next_position, Phase phase, Activations activations);
+  Layer open_layer(int64_t layer, int64_t next_position, Phase phase, const Activations& activations);
 
   /// Throws unless `tokens` more can be fed.
   void check_room(int64_t tokens, Phase phase) const;
@@ -34,7 +35,9 @@ struct Session::State {
   void expect_length(int64_t length);
   /// Runs the press on a layer that has just taken the step's entries.
   void after_attention(int64_t layer, int64_t next_position, Phase phase, const Activations& activations);
-  void trim_to_window(int64_t layer);
+  /// Drops what the token at `next_position` and all later ones cannot see.
+  void trim_to_window(int64_t layer, int64_t next_position, Phase phase);
+  void warn(const std::string& message);
   void count_bytes(int64_t layer);
   void wait_for_devices() const;
   /// What all of press_watches have timed since the last call.
@@ -61,6 +64,7 @@ struct Session::State {
   /// One for each layer. A step times the presses of its whole batch with those of its first session.
   std::vector<detail::DeviceStopwatch> press_watches;
   std::vector<std::string> warnings;
+  bool press_has_warned = false;
 };
 
 }  // namespace kvpress

@@ -169,12 +169,12 @@ at::Tensor Step::finish(const at::Tensor& result) {
   ++next_layer_;
 
   const detail::NoAutograd no_autograd;
-  std::vector<std::pair<Session::State*, int64_t>> waiting;
+  std::vector<std::pair<const Member*, int64_t>> waiting;
   std::vector<at::Tensor> outcomes;
   for (const Member& member : members_) {
     for (int64_t layer = 0; layer < layers; ++layer) {
       const std::vector<at::Tensor> pending = member.state->layers[layer].cache.pending();
-      if (!pending.empty()) waiting.emplace_back(member.state, layer);
+      if (!pending.empty()) waiting.emplace_back(&member, layer);
       outcomes.insert(outcomes.end(), pending.begin(), pending.end());
     }
   }
@@ -183,9 +183,11 @@ at::Tensor Step::finish(const at::Tensor& result) {
   if (!result.defined() || result.is_cpu()) members_[0].state->wait_for_devices();
   const size_t each = 1 + members_[0].state->model->kv_heads;
   for (size_t i = 0; i < waiting.size(); ++i) {
-    const auto [state, layer] = waiting[i];
-    state->layers[layer].cache.settle({numbers.const_data_ptr<int64_t>() + i * each, each});
-    state->count_bytes(layer);
+    const auto [member, layer] = waiting[i];
+    Session::State& state = *member->state;
+    state.layers[layer].cache.settle({numbers.const_data_ptr<int64_t>() + i * each, each});
+    state.trim_to_window(layer, state.tokens_seen + member->tokens, member->phase);
+    state.count_bytes(layer);
   }
   count_press_time();
   for (const Member& member : members_) {

@@ -76,3 +76,23 @@ TEST_CASE("sampling follows the truncated, tempered distribution") {
   CHECK(counts.take(tokens).masked_select(expected > 0).sum().item<double>() == draws);
   CHECK(max_difference(counts.take(tokens) / static_cast<double>(draws), expected) < 4 * std::sqrt(0.25 / draws));
 }
+
+TEST_CASE("the repetition penalty lowers the answer's own tokens once each, whatever their sign") {
+  const Model& model = tiny().model();
+  const double penalty = GENERATE(0.2, 1.3, 5.0);
+  Session session = prefilled(model, {}, 20);
+  const GenerateOptions options{.max_new_tokens = 100, .repetition_penalty = penalty, .ignore_stop_tokens = true};
+  const Generation result = generate(model, {session.fork(), random_tokens(5, 1), options});
+  CHECK(result.tokens != continued(model, session.fork(), 100).tokens);
+
+  at::Tensor logits = model.forward(session, random_tokens(5, 1), Phase::question)[0];
+  const at::Tensor seen = at::zeros_like(logits, at::kBool);
+  for (size_t i = 0; i < result.tokens.size(); ++i) {
+    const TokenId token = result.tokens[i];
+    const at::Tensor lowered = at::where(logits > 0, logits / penalty, logits * penalty);
+    REQUIRE(token == at::where(seen, lowered, logits).argmax().item<int64_t>());
+    CHECK(std::abs(result.logprobs[i] - logits.log_softmax(0)[token].item<float>()) < 1e-5);
+    seen[token] = true;
+    logits = model.forward(session, {&token, 1}, Phase::generated)[0];
+  }
+}

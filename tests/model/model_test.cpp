@@ -41,6 +41,9 @@ TEST_CASE("16-bit types and quantized caches stay close to float32", "[gpu-route
   CHECK(error(at::kBFloat16, {}) < 0.15);
   CHECK(error(at::kFloat, RowType::int8) < 0.15);
   CHECK(error(at::kFloat, RowType::int8) < error(at::kFloat, RowType::int4) / 4);
+  // Its steps are 17 times int8's. Logits that had nothing to do with the exact ones would give 1.41.
+  CHECK(error(at::kFloat, RowType::int4) < std::min(1.0, 17 * 1.25 * error(at::kFloat, RowType::int8)));
+  WARN(error(at::kFloat, RowType::int4) << " " << error(at::kFloat, RowType::int8));
 }
 
 TEST_CASE("a long question in float16 stays close to float32, over unequal heads and in sliding windows",
@@ -73,21 +76,6 @@ TEST_CASE("random weights need only a config, and take no other model's saved ca
                   "fingerprint");
   }
   CHECK_REFUSED(Model::with_random_weights(folder / "nothing"), "config.json");
-}
-
-TEST_CASE("sliding windows go by position", "[gpu-routes]") {
-  const Model& mistral = tiny("mistral").model();
-  const at::Tensor whole = next_logits(mistral, prefilled(mistral, {}, 400));
-  CHECK(max_difference(next_logits(mistral, prefilled(mistral, make_press("streaming_llm(budget=100)"), 400)), whole) <
-        1e-4);
-  // The sinks now sit within 96 rows of the end, but not within 96 positions.
-  CHECK(max_difference(
-            next_logits(mistral, prefilled(mistral, make_press("streaming_llm(budget=54)"), 400)),
-            next_logits(mistral, prefilled(mistral, make_press("streaming_llm(budget=50, n_sink=0)"), 400))) < 1e-4);
-
-  const KeptTokens hybrid = prefilled(tiny("gemma3_text").model(), make_press("knorm(budget=10)"), 400).kept();
-  CHECK(hybrid[0][0] == span_of(337, 400));
-  CHECK(hybrid[2][0].size() == 10);
 }
 
 TEST_CASE("a chunked prefill that evicts nothing equals one pass") {

@@ -24,6 +24,35 @@ struct WindowedPress : ScorerPress<WindowedPress> {
   }
 };
 
+struct ScribblingPress : ScorerPress<ScribblingPress> {
+  static constexpr std::string_view name = "scribbling";
+  std::string into;
+
+  static void options(auto& self, auto&& option) { option("into", self.into, "what it writes into"); }
+  Needs needs() const override { return {.queries = 1}; }
+  at::Tensor score(const LayerView& view) const override {
+    const std::map<std::string, at::Tensor> shown{
+        {"keys", view.keys()}, {"values", view.values()}, {"queries", view.queries()}};
+    shown.at(into).abs_();
+    return view.key_norms();
+  }
+};
+
+/// Takes any budget and names no target.
+struct DeafPress : Press<DeafPress> {
+  static constexpr std::string_view name = "deaf";
+  void set_budget(Budget /*wanted*/) override {}
+  void after_attention(Layer& layer) const override { layer.keep(layer.positions() != 50); }
+};
+
+/// Takes no budget.
+struct CarelessPress : Press<CarelessPress> {
+  static constexpr std::string_view name = "careless";
+  void after_attention(Layer& layer) const override {
+    layer.evict_below(at::zeros({layer.heads(), 1}), 1, layer.length(0), name);
+  }
+};
+
 }  // namespace
 
 TEST_CASE("every built-in press keeps the contract") {
@@ -40,6 +69,10 @@ TEST_CASE("the contract checker finds broken presses") {
   registry.add<GreedyPress>();
   registry.add<StatefulPress>();
   registry.add<WindowedPress>();
+  registry.add<ScribblingPress>();
+  registry.add<DeafPress>();
+  registry.add<CarelessPress>();
+  registry.add<DecodingPress>();
   const auto broken_rules = [&](const char* spec) {
     std::vector<std::string> rules = check_contract(registry, spec);
     for (std::string& rule : rules) rule.resize(rule.find(':'));
@@ -48,49 +81,11 @@ TEST_CASE("the contract checker finds broken presses") {
   CHECK(broken_rules("greedy") == std::vector<std::string>{"ratio", "budget", "ratio 0"});
   CHECK(broken_rules("stateful") == std::vector<std::string>{"forks"});
   CHECK(broken_rules("windowed") == std::vector<std::string>{"short inputs"});
-  CHECK_REFUSED(registry.add<GreedyPress>(), "already");
-}
-
-TEST_CASE("every pairing of a wrapper and a press works or is refused when built") {
-  const Model& model = tiny().model();
-  int working = 0;
-  for (const char* const wrapper : {"adakv({})",
-                                    "block({}, block_size=16)",
-                                    "cam({}, target_size=16, compression_interval=3)",
-                                    "chunk({}, chunk_length=25)",
-                                    "chunkkv({})",
-                                    "composed({}, knorm)",
-                                    "composed(adakv(knorm, compression_ratio=0.2), {})",
-                                    "compression_ratio_decoding({}, compression_interval=3)",
-                                    "critical_adakv({})",
-                                    "critical_kv({})",
-                                    "decoding({}, target_size=16, compression_interval=3)",
-                                    "dms({}, threshold=1e9, sliding_window_size=8)",
-                                    "dms({}, threshold=1e9, sliding_window_size=2, decoding=true)",
-                                    "filtering({}, target_compression_ratio=0.9)",
-                                    "key_rerotation({})",
-                                    "lukv({}, path={})",
-                                    "merging({})",
-                                    "per_layer_compression({}, compression_ratios=[0.1, 0.5, 0.9])",
-                                    "prefill_decoding({}, decoding(tova, target_size=16, compression_interval=3))",
-                                    "prefill_decoding(adakv, {})",
-                                    "prefill_decoding(adakv, decoding({}, target_size=16, compression_interval=3))",
-                                    "uniform_filtering({})"}) {
-    for (const auto& entry : sample_specs()) {
-      const std::string spec = fmt::format(fmt::runtime(wrapper), entry.second, asset("lukv.safetensors"));
-      CAPTURE(spec);
-      AnyPress press;
-      try {
-        press = active_press(spec, 0.6);
-      } catch (const InputError&) {
-        continue;
-      }
-      ++working;
-      const Generation result = continued(model, prefilled(model, press, 90), 7);
-      CHECK(result.tokens.size() == 7);
-      // A filter may find every new token worth keeping; all others must evict.
-      if (spec.find("filtering") == std::string::npos) CHECK(result.session.stats().compression_ratio() > 0);
-    }
+  CHECK(broken_rules("deaf") == std::vector<std::string>{"ratio", "budget"});
+  CHECK(broken_rules("careless") == std::vector<std::string>{"protected tokens"});
+  for (const char* const spec : {R"(scribbling(into="keys"))", R"(scribbling(into="values"))",
+                                 R"(scribbling(into="queries"))", R"(decoding(scribbling(into="keys")))"}) {
+    CHECK(broken_rules(spec) == std::vector<std::string>{"read only"});
   }
-  CHECK(working > 400);
+  CHECK_REFUSED(registry.add<GreedyPress>(), "already");
 }

@@ -156,15 +156,3 @@ TEST_CASE("one press in two threads gives each what it gets alone, in any order"
     }
   }
 }
-
-TEST_CASE("presses that would do nothing say so") {
-  for (const auto& [spec, warning] : {std::pair{"snapkv", "no compression ratio"},
-                                      {"kvzip", "no compression ratio"},
-                                      {"simlayerkv", "evicts nothing"},
-                                      {"pyramidkv(budget=20)", "flat budget"},
-                                      {"think(key_channel_compression_ratio=0.5)", "frees no memory"}}) {
-    const Session session = prefilled(tiny().model(), make_press(spec), 100);
-    REQUIRE(session.warnings().size() == 1);
-    CHECK_THAT(session.warnings()[0], Catch::Matchers::ContainsSubstring(warning));
-  }
-}

@@ -134,6 +134,28 @@ TEST_CASE("re-rotated keys equal keys rotated afresh, round after round") {
   CHECK(max_difference(layer.keys, rope.rotate(survivors, at::arange(78, 90, device()))) < 1e-4);
 }
 
+TEST_CASE("a quantized cache is as close to exact attention as rounding to its levels allows") {
+  const RowType type = GENERATE(RowType::int8, RowType::int4);
+  const int64_t new_tokens = GENERATE(1, 40);
+  at::manual_seed(2);
+  const Activations context = random_activations(300);
+  const Activations question = random_activations(new_tokens);
+  const auto output = [&](RowType cache_type, const std::function<at::Tensor(const at::Tensor&)>& change) {
+    Session session(one_layer(), {}, {.cache_type = cache_type});
+    feed(session, {context.queries, change(context.keys), change(context.values)}, Phase::context);
+    return feed(session, {question.queries, change(question.keys), change(question.values)}, Phase::question);
+  };
+  const auto unchanged = [](const at::Tensor& vectors) { return vectors; };
+  const auto rounded = [&](const at::Tensor& vectors) {
+    const auto [low, high] = vectors.aminmax(-1, /*keepdim=*/true);
+    const at::Tensor step = (high - low) / (type == RowType::int8 ? 255 : 15);
+    return low + ((vectors - low) / step).round() * step;
+  };
+  const at::Tensor exact = output(RowType::float32, unchanged);
+  const auto error = [&](const at::Tensor& other) { return (other - exact).norm().item<double>(); };
+  CHECK(error(output(type, unchanged)) < 1.25 * error(output(RowType::float32, rounded)));
+}
+
 TEST_CASE("misuse of the hook is refused") {
   Session session(one_layer(), make_press("adakv(knorm, budget=9)"));
   CHECK_REFUSED(Step(session, 0, Phase::context), "at least one token");

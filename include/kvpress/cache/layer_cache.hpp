@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <kvpress/ops/cached_heads.hpp>
 #include <kvpress/ops/select.hpp>
 #include <kvpress/ops/threshold.hpp>
@@ -22,7 +23,7 @@ class LayerCache {
   LayerCache(int64_t heads, RowFormat format, at::Device device);
   /// From planes that hold the heads' entries one after another.
   LayerCache(RowFormat format, std::vector<at::Tensor> packed, std::vector<std::string> columns,
-             std::span<const int64_t> lengths);
+             std::span<const int64_t> lengths, int64_t unbroken_tail);
   LayerCache(LayerCache&&) = default;
   LayerCache& operator=(LayerCache&&) = default;
   LayerCache clone() const;
@@ -32,6 +33,8 @@ class LayerCache {
   int64_t heads() const { return std::ssize(segments_); }
   std::span<const ops::Segment> segments() const;
   int64_t entries() const;
+  /// Every head is known to end with at least this many of the newest tokens.
+  int64_t unbroken_tail() const { return unbroken_tail_; }
   ops::CachedHeads rows() const {
     return {planes_[keys], planes_[values], planes_[positions], segments(), format_, consecutive_};
   }
@@ -60,6 +63,9 @@ class LayerCache {
   void evict_tail(int64_t tail, const ops::MaskedKeys& masked, std::string nan_message);
   void keep_newest(int64_t count);
   void drop_newest(int64_t count);
+  void drop_oldest(int64_t count);
+  /// It waits for the device, to read the positions.
+  void drop_before(int64_t position);
 
   /// The int64 tensors that settle() needs, joined in this order. Empty if nothing is pending.
   std::vector<at::Tensor> pending() const;
@@ -79,6 +85,7 @@ class LayerCache {
   void lay_out(std::span<const int64_t> lengths, int64_t slack);
   void reallocate(int64_t extra_room);
   void release_excess();
+  void shorten_fronts(const std::function<int64_t(const ops::Segment& head)>& count);
 
   RowFormat format_;
   std::vector<at::Tensor> planes_;
@@ -88,6 +95,7 @@ class LayerCache {
   Pending pending_;
   int64_t peak_bytes_ = 0;
   bool consecutive_ = true;  ///< Until an edit may have left gaps in the positions.
+  int64_t unbroken_tail_ = 0;
 };
 
 }  // namespace kvpress::detail

@@ -14,6 +14,11 @@ struct LayerInfo {
   Rope rope;
   int64_t sliding_window = 0;  ///< 0 for full attention
   at::Device device = at::kCPU;
+
+  /// The oldest position that the token at `position` attends to.
+  int64_t first_visible(int64_t position) const {
+    return sliding_window > 0 && position >= sliding_window ? position - sliding_window + 1 : 0;
+  }
 };
 
 /// LongRoPE: a sequence of more than `after` tokens uses `rope` in every layer.

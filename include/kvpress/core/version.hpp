@@ -1,3 +1,3 @@
 #pragma once
 
-#define KVPRESS_VERSION "0.2.0"
+#define KVPRESS_VERSION "0.3.0"

@@ -19,7 +19,7 @@ struct Activations {
   at::Tensor output_projection;  ///< [hidden, query heads × dim]. Only if the press needs it.
 };
 
-/// What a press reads besides the cache. The engine keeps only this, and refuses a combination that cannot supply it.
+/// What a press reads besides the cache. It gets exactly this, and reading more is an error.
 struct Needs {
   static constexpr int64_t all = std::numeric_limits<int32_t>::max();
 
@@ -32,6 +32,8 @@ struct Needs {
   bool entrywise = false;
   /// A token's scores are averaged over the heads that hold it.
   bool same_for_all_heads = false;
+  /// Set by include(): an inner scorer is entrywise, and reads the activations of each entry as it enters.
+  bool scores_entering = false;
 
   /// What a wrapper needs on behalf of `inner`. An entrywise scorer needs activations only as entries come in.
   void include(const Needs& inner) {
@@ -40,7 +42,21 @@ struct Needs {
         std::max(hidden_states, inner.entrywise ? std::min<int64_t>(inner.hidden_states, 1) : inner.hidden_states);
     output_projection = output_projection || inner.output_projection;
     every_token = every_token || inner.every_token;
+    scores_entering = scores_entering || inner.reads_each_entry();
   }
+
+  /// What a wrapper needs that shows an inner scorer slices of the context, each with the activations of its own end.
+  Needs for_slices() const {
+    Needs sliced = *this;
+    if (queries > 0) sliced.queries = all;
+    if (hidden_states > 0) sliced.hidden_states = all;
+    return sliced;
+  }
+
+  /// For how many of a step's last tokens the press gets these activations.
+  int64_t step_queries() const { return queries > 0 && reads_each_entry() ? all : queries; }
+  int64_t step_hidden_states() const { return hidden_states > 0 && reads_each_entry() ? all : hidden_states; }
+  bool reads_each_entry() const { return scores_entering || (entrywise && queries + hidden_states > 0); }
 };
 
 /// When a press changes the cache.

@@ -30,6 +30,7 @@ struct LayerParts {
   int64_t protected_tokens;
   uint64_t seed;
   Needs needs;
+  int64_t protected_gone;  ///< Protected tokens that have left the layer's sliding window, and the cache.
 };
 
 /// The float32 column that holds, for renumbered keys, how far each was moved from its token's position.
@@ -38,6 +39,14 @@ constexpr std::string_view rope_offset_column = "rope_offset";
 /// Packed: the attention that the newest token pays each entry, as the mean over its group. All heads take one op,
 /// whatever their lengths.
 at::Tensor attention_from_newest(const Layer& layer);
+
+/// Like Layer::evict_below(), but the scores are those of tokens, from position `first` on, which heads may have lost.
+void evict_tokens_below(Layer& layer, const at::Tensor& scores, double threshold, int64_t first,
+                        std::string_view source);
+
+/// Warns if `pins` fill a budget of `kept` unprotected entries, so that the scores of `source` choose nothing.
+void check_pins(const Layer& layer, std::string_view source, Pins pins, int64_t kept);
+void check_pins(const Layer& layer, const Scorer& scorer, Pins pins, int64_t kept);
 
 }  // namespace detail
 
@@ -54,6 +63,10 @@ class Layer {
   /// In this step.
   int64_t tokens() const { return activations_.keys.defined() ? activations_.keys.size(0) : 0; }
   int64_t next_position() const { return parts_.next_position; }
+  /// The oldest position that the next token can attend to: 0, unless the layer has a sliding window. A Selection
+  /// spends no budget on older entries.
+  int64_t first_visible() const { return model().layers[index()].first_visible(next_position()); }
+  /// The step's keys and values, and as much of the rest as the press asks for in needs().
   const Activations& activations() const { return activations_; }
   PressState& state() { return *parts_.state; }
   /// Tells the user something, once for each session.
@@ -62,10 +75,10 @@ class Layer {
   int64_t heads() const { return parts_.cache->heads(); }
   int64_t length(int64_t head) const { return parts_.cache->segments()[head].length; }
   /// The leading entries of each head that the caller protects. They stay, on top of any budget.
-  int64_t protected_entries() const { return std::min(parts_.protected_tokens, next_position()); }
+  int64_t protected_entries() const { return protected_tokens() - parts_.protected_gone; }
 
   /// What a ratio is taken of: the unprotected tokens seen, unless rebase() changed it.
-  int64_t basis(int64_t head) const { return basis_.empty() ? next_position() - protected_entries() : basis_[head]; }
+  int64_t basis(int64_t head) const { return basis_.empty() ? next_position() - protected_tokens() : basis_[head]; }
   /// Makes later ratios apply to what a press with the budget `applied` has left.
   void rebase(std::optional<Budget> applied);
   /// The unprotected entries that `budget` allows a head. It may hold fewer.
@@ -87,7 +100,8 @@ class Layer {
   at::Tensor mean_by_position(const at::Tensor& packed) const;
 
   at::Tensor score(const Scorer& scorer, std::optional<Budget> budget = {}) const;  ///< Packed
-  /// [heads, tokens]: the scores of this step's entries, infinite where they are pinned or protected.
+  /// [heads, tokens]: the scores of this step's tokens, infinite where they are pinned or protected. A token that is
+  /// already evicted has some score that is not NaN.
   at::Tensor score_entering(const Scorer& scorer) const;
   /// Scores this step's entries with an entrywise scorer and stores the result. Call it on every step or on none.
   void store_scores(const Scorer& scorer);
@@ -120,7 +134,11 @@ class Layer {
  private:
   friend class LayerView;
   friend at::Tensor detail::attention_from_newest(const Layer& layer);
+  friend void detail::evict_tokens_below(Layer& layer, const at::Tensor& scores, double threshold, int64_t first,
+                                         std::string_view source);
 
+  int64_t protected_tokens() const { return std::min(parts_.protected_tokens, next_position()); }
+  at::Tensor by_token(const at::Tensor& packed) const;
   ops::TopK top(const Selection& selection) const;
   std::string nan_message(std::string_view source) const;
   at::Tensor with_pins(const Scorer& scorer) const;

@@ -81,7 +81,8 @@ class LayerView {
   Pins pins(const Scorer& scorer) const;
   /// [heads, entries], bool: the pinned entries and then the highest `scores`, `count` in each head.
   at::Tensor best(const at::Tensor& scores, Pins pins, int64_t count) const;
-  /// The entries [begin, end) with a budget of `kept`. If they are the step's own tokens, so are the activations.
+  /// The entries [begin, end) with a budget of `kept`. If they are the step's own tokens, so are the activations,
+  /// which a wrapper asks for with Needs::for_slices().
   LayerView slice(int64_t begin, int64_t end, int64_t kept) const;
   /// The entries at `indices` ([heads, count], int64, rising), with a budget of `kept`.
   LayerView subset(const at::Tensor& indices, int64_t kept) const;

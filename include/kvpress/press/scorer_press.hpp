@@ -76,7 +76,9 @@ class Scorer : public Selector {
     Selection selection{.scores = layer.score(*this, wanted), .source = press_name()};
     for (int64_t head = 0; head < layer.heads(); ++head) {
       const int64_t kept = layer.kept(wanted, head);
-      selection.quotas.push_back(layer.quota(head, layer.pins(*this, head, kept), kept));
+      const Pins pinned = layer.pins(*this, head, kept);
+      selection.quotas.push_back(layer.quota(head, pinned, kept));
+      detail::check_pins(layer, *this, pinned, kept);
     }
     return selection;
   }
@@ -91,6 +93,9 @@ class Scorer : public Selector {
     const Needs own = needs();
     return own.entrywise && (own.hidden_states > 0 || own.queries > 0);
   }
+
+  /// True of a scorer such as streaming_llm, whose window is whatever the budget allows.
+  bool pins_every_entry() const { return pins({.entries = 1 << 20, .queries = 1, .kept = 1 << 20}).recent >= 1 << 20; }
 
   /// For a wrapper that judges each generated token as it enters: throws unless this scorer can.
   void require_judges_newest(std::string_view wrapper) const {

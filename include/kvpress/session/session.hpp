@@ -11,7 +11,7 @@ class Step;
 struct SessionOptions {
   /// By default, the model's type.
   std::optional<RowType> cache_type;
-  /// The first tokens, such as a prompt. They are never evicted, and do not count against the budget.
+  /// The first tokens, such as a prompt. No press evicts them, and they do not count against the budget.
   int64_t protected_tokens = 0;
   /// For presses that draw random numbers.
   uint64_t seed = 0;
@@ -26,7 +26,8 @@ struct CacheStats {
   int64_t bytes = 0;               ///< Allocated, with slack and bookkeeping
   int64_t uncompressed_bytes = 0;  ///< Of every token's keys and values in the model's type
   int64_t peak_bytes = 0;
-  int64_t press_state_bytes = 0;  ///< Buffered queries and the like, which `bytes` leaves out
+  int64_t press_state_bytes = 0;      ///< Buffered queries and the like, which `bytes` leaves out
+  int64_t entries_without_press = 0;  ///< One for each token and head, less what sliding windows leave behind
 
   double entries_per_head() const { return static_cast<double>(entries) / static_cast<double>(heads); }
   /// The fraction of entries that is gone.
@@ -64,7 +65,8 @@ class Session {
   /// Says that a context of `tokens` more follows, in steps of `chunk` (0 for one step). Throws at once if the model or
   /// the press cannot take it. Optional for one step.
   void announce_context(int64_t tokens, int64_t chunk = 0);
-  /// Says that the context, `tokens`, is complete. Only presses whose schedule is `whole_context` need it.
+  /// Says that the context, `tokens`, is complete. Presses whose schedule is `whole_context` need it. It warns if the
+  /// press has evicted nothing.
   void finish_context(std::span<const TokenId> tokens, const Forward& forward, const PromptInfo& prompt = {});
 
   const std::shared_ptr<const ModelInfo>& model() const;
@@ -74,7 +76,10 @@ class Session {
   CacheStats stats() const;
   KeptTokens kept() const;
   double compress_seconds() const;
+  /// What may make a result other than the user expects. Forks inherit them.
   const std::vector<std::string>& warnings() const;
+  /// Adds to warnings(), unless it is there.
+  void warn(const std::string& message);
 
   /// Throws if the layer's heads differ in length.
   DenseLayer dense(int64_t layer) const;
