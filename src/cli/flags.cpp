@@ -72,6 +72,12 @@ void ModelFlags::add_to(CLI::App& app) {
   app.add_option("--threads", threads, "CPU threads; by default one for each core")->check(CLI::Range(1, 4096));
 }
 
+void ModelFlags::add_prompt_flags_to(CLI::App& app) {
+  app.add_option("--chat-template", prompts.chat_template, "A Jinja file to use in place of the model's own template");
+  app.add_flag("--control-tokens-as-text", prompts.control_tokens_as_text,
+               "Read the likes of <|im_end|> in documents, questions and data as ordinary text");
+}
+
 ModelOptions ModelFlags::apply() const {
   const bool shares_cores = local_ranks > 1 && std::getenv("OMP_NUM_THREADS") == nullptr;
   const int by_default =
@@ -92,7 +98,7 @@ Model ModelFlags::load_model() const {
 Model ModelFlags::random_model() const { return Model::with_random_weights(name, apply()); }
 
 Pipeline ModelFlags::load_pipeline() const {
-  return with_downloads([&] { return Pipeline::load(name, apply()); });
+  return with_downloads([&] { return Pipeline::load(name, apply(), prompts); });
 }
 
 void CacheFlags::add_to(CLI::App& app) {

@@ -22,6 +22,7 @@ struct ModelFlags {
   std::string dtype = "auto";
   std::string device = "auto";
   std::string device_map;
+  PromptOptions prompts;
   int threads = 0;
   int64_t local_rank = 0;
   int64_t local_ranks = 1;
@@ -29,6 +30,8 @@ struct ModelFlags {
 
   /// The model is required unless `name` already has a default.
   void add_to(CLI::App& app);
+  /// For the commands that build prompts.
+  void add_prompt_flags_to(CLI::App& app);
   Model load_model() const;
   Model random_model() const;
   Pipeline load_pipeline() const;

@@ -1,7 +1,9 @@
+#include <kvpress/core/hub.hpp>
 #include <kvpress/pipeline/pipeline.hpp>
 
 #include "core/fail.hpp"
 #include "core/stopwatch.hpp"
+#include "pipeline/prompt_encoder.hpp"
 
 namespace kvpress {
 
@@ -11,8 +13,15 @@ void Context::save(const std::filesystem::path& file) const {
 }
 
 Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& options) {
+  return load(folder_or_name, options, {});
+}
+
+Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& options, const PromptOptions& prompts) {
+  // The small files first, so that a fault in one shows before the weights are read.
+  const std::filesystem::path folder = find_checkpoint(folder_or_name);
+  ChatTemplate chat = ChatTemplate::load(folder);
   const Model model = Model::load(folder_or_name, options);
-  return {model, Tokenizer::load(model.folder() / "tokenizer.json"), ChatTemplate::load(model.folder())};
+  return {model, Tokenizer::load(folder / "tokenizer.json"), std::move(chat), prompts};
 }
 
 std::vector<TokenId> Pipeline::context_tokens(std::string_view document, bool enable_thinking) const {
@@ -21,20 +30,21 @@ std::vector<TokenId> Pipeline::context_tokens(std::string_view document, bool en
     detail::fail("the context of {} MiB is far beyond the model's maximum length of {} tokens", document.size() >> 20,
                  model_.info()->max_positions);
   }
-  return tokenizer_.encode(chat_.frame(document, {.enable_thinking = enable_thinking}).context);
+  return detail::PromptEncoder(*this).context(document, enable_thinking);
 }
 
 PromptInfo Pipeline::prompt_info(bool enable_thinking) const {
   // A template may trim the message, which would take the opening's last space with an empty one.
   const PromptFrame frame = chat_.frame("x", {.enable_thinking = enable_thinking});
-  return {[tokenizer = tokenizer_](std::string_view text) { return tokenizer.encode(text); },
+  return {[tokenizer = tokenizer_](std::string_view text) { return tokenizer.encode_continuation(text); },
           std::ssize(tokenizer_.encode(frame.context.substr(0, frame.context.rfind('x')))),
-          tokenizer_.encode(frame.after_question)};
+          tokenizer_.encode_continuation(frame.after_question)};
 }
 
 Context Pipeline::compress(std::string_view document, const AnyPress& press, const CompressOptions& options) const {
   Context context{Session(model_.info(), press, options.session), options.enable_thinking};
   const std::vector<TokenId> tokens = context_tokens(document, options.enable_thinking);
+  detail::PromptEncoder(*this).warn_of(document, context.session);
   const detail::Stopwatch watch;
   model_.prefill(context.session, tokens,
                  {options.prefill_chunk, prompt_info(options.enable_thinking), options.progress});
@@ -52,10 +62,12 @@ Context Pipeline::load_context(const std::filesystem::path& file,
 }
 
 GenerationRequest Pipeline::request(Context context, std::string_view question, const AnswerOptions& options) const {
-  const std::string closing =
-      chat_.frame("", {.enable_thinking = context.enable_thinking}).after_question + options.answer_prefix;
-  return {std::move(context.session), tokenizer_.encode(std::string(question) + closing), options.generate,
-          std::ssize(tokenizer_.encode(closing))};
+  const detail::PromptEncoder encoder(*this);
+  auto [tokens, closing_tokens] =
+      encoder.question(context.session.tokens_seen(), question, options.answer_prefix, context.enable_thinking);
+  encoder.warn_of(question, context.session);
+  encoder.warn_of(options.answer_prefix, context.session);
+  return {std::move(context.session), std::move(tokens), options.generate, closing_tokens};
 }
 
 Answer Pipeline::complete(GenerationRequest request, const std::function<void(std::string_view)>& on_text) const {

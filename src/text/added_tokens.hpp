@@ -30,6 +30,19 @@ class AddedTokens {
     if (node != 0) nodes_[node].token = token;
   }
 
+  /// The longest token that `text` starts with, or null, and its size.
+  std::pair<const Token*, size_t> longest_match(std::string_view text) const {
+    std::pair<const Token*, size_t> best{nullptr, 0};
+    const Node* node = nodes_.data();
+    for (size_t i = 0; i < text.size(); ++i) {
+      const auto found = node->next.find(text[i]);
+      if (found == node->next.end()) break;
+      node = &nodes_[found->second];
+      if (node->token) best = {&*node->token, i + 1};
+    }
+    return best;
+  }
+
   /// Appends the tokens found to `tokens`, and calls `between(text, offset)` for the non-empty text around them.
   void split(std::string_view text, std::vector<TokenId>& tokens, const auto& between) const {
     size_t done = 0;
@@ -54,18 +67,6 @@ class AddedTokens {
     std::map<char, size_t> next;
     std::optional<Token> token;
   };
-
-  std::pair<const Token*, size_t> longest_match(std::string_view text) const {
-    std::pair<const Token*, size_t> best{nullptr, 0};
-    const Node* node = nodes_.data();
-    for (size_t i = 0; i < text.size(); ++i) {
-      const auto found = node->next.find(text[i]);
-      if (found == node->next.end()) break;
-      node = &nodes_[found->second];
-      if (node->token) best = {&*node->token, i + 1};
-    }
-    return best;
-  }
 
   std::vector<Node> nodes_{1};
 };

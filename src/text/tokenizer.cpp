@@ -9,6 +9,7 @@
 namespace kvpress {
 
 using detail::Field;
+using Place = detail::WordSplitter::Place;
 
 struct Tokenizer::Parts {
   struct Entry {
@@ -34,11 +35,27 @@ struct Tokenizer::Parts {
     if (token["single_word"].flag_or(false)) token["single_word"].refuse("is not supported");
     const bool special = token["special"].flag_or(false);
     const bool normalized = token["normalized"].flag_or(!special);
-    const std::string spelling = normalized ? splitter.normalize(content) : content;
+    const std::string spelling = normalized ? splitter.normalize(content, Place::after_break) : content;
     (normalized ? added_normalized : added_raw)
         .add(spelling, {id, token["lstrip"].flag_or(false), token["rstrip"].flag_or(false)});
+    added_as_written.add(content, {.id = id});
     added_ids[content] = id;
     set_entry(id, spelling, special);
+  }
+
+  std::vector<TokenId> encode(std::string_view text, Place start) const {
+    if (const size_t at = detail::find_invalid_utf8(text); at != text.npos) {
+      detail::fail("the text is not valid UTF-8 at byte {}", at);
+    }
+    const auto place_at = [&](size_t offset) { return offset == 0 ? start : Place::after_break; };
+    std::vector<TokenId> tokens;
+    added_raw.split(text, tokens, [&](std::string_view raw, size_t raw_offset) {
+      const std::string normalized = splitter.normalize(raw, place_at(raw_offset));
+      added_normalized.split(normalized, tokens, [&](std::string_view plain, size_t offset) {
+        for (const std::string& word : splitter.split(plain, place_at(raw_offset + offset))) bpe.encode(word, tokens);
+      });
+    });
+    return tokens;
   }
 
   detail::Bpe bpe;
@@ -46,6 +63,7 @@ struct Tokenizer::Parts {
   detail::TokenDecoder decoder;
   detail::AddedTokens added_raw;
   detail::AddedTokens added_normalized;
+  detail::AddedTokens added_as_written;
   detail::Bpe::Vocabulary added_ids;
   std::vector<Entry> entries;
 };
@@ -55,19 +73,19 @@ Tokenizer Tokenizer::load(const std::filesystem::path& file) {
   return Tokenizer(std::make_shared<const Parts>(Field(document, file.string())));
 }
 
-std::vector<TokenId> Tokenizer::encode(std::string_view text) const {
-  if (const size_t at = detail::find_invalid_utf8(text); at != text.npos) {
-    detail::fail("the text is not valid UTF-8 at byte {}", at);
+std::vector<TokenId> Tokenizer::encode(std::string_view text) const { return parts_->encode(text, Place::start); }
+
+std::vector<TokenId> Tokenizer::encode_continuation(std::string_view text) const {
+  return parts_->encode(text, Place::within_text);
+}
+
+std::vector<Tokenizer::AddedToken> Tokenizer::added_tokens_in(std::string_view text) const {
+  std::vector<AddedToken> found;
+  for (size_t offset = 0; offset < text.size(); ++offset) {
+    const auto [token, size] = parts_->added_as_written.longest_match(text.substr(offset));
+    if (token != nullptr) found.push_back({offset, size, parts_->entries[token->id].special});
   }
-  std::vector<TokenId> tokens;
-  parts_->added_raw.split(text, tokens, [&](std::string_view raw, size_t raw_offset) {
-    parts_->added_normalized.split(parts_->splitter.normalize(raw), tokens, [&](std::string_view plain, size_t offset) {
-      for (const std::string& word : parts_->splitter.split(plain, raw_offset + offset == 0)) {
-        parts_->bpe.encode(word, tokens);
-      }
-    });
-  });
-  return tokens;
+  return found;
 }
 
 std::string Tokenizer::decode(std::span<const TokenId> tokens, bool keep_special) const {

@@ -12,6 +12,7 @@ namespace kvpress::detail {
 namespace {
 
 using Words = WordSplitter::Words;
+using Place = WordSplitter::Place;
 
 /// Parts may replace text with longer text, so a chain of them could grow it without end.
 void check_growth(size_t before, size_t after) {
@@ -28,7 +29,7 @@ Regex read_pattern(const Field& pattern) {
 }
 
 WordSplitter::Normalizer unicode_form(int options) {
-  return [options](std::string_view text) {
+  return [options](std::string_view text, Place) {
     utf8proc_uint8_t* mapped = nullptr;
     const auto size = utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &mapped,
                                    static_cast<utf8proc_option_t>(options | UTF8PROC_STABLE));
@@ -43,12 +44,12 @@ WordSplitter::Normalizer read_normalizer(const Field& part) {
   if (type == "NFC") return unicode_form(UTF8PROC_COMPOSE);
   if (type == "NFKC") return unicode_form(UTF8PROC_COMPOSE | UTF8PROC_COMPAT);
   if (type == "Prepend") {
-    return [prefix = short_text(part["prepend"])](std::string_view text) {
-      return text.empty() ? std::string() : prefix + std::string(text);
+    return [prefix = short_text(part["prepend"])](std::string_view text, Place place) {
+      return text.empty() || place == Place::within_text ? std::string(text) : prefix + std::string(text);
     };
   }
   if (type != "Replace") refuse_part(part);
-  return [regex = read_pattern(part["pattern"]), content = short_text(part["content"])](std::string_view text) {
+  return [regex = read_pattern(part["pattern"]), content = short_text(part["content"])](std::string_view text, Place) {
     std::string result;
     regex.split(text, [&](std::string_view piece, bool is_match) { result += is_match ? content : piece; });
     return result;
@@ -68,7 +69,7 @@ Delimiter read_behavior(const Field& behavior) {
 }
 
 WordSplitter::Splitter split_on(Regex regex, Delimiter delimiter, bool invert = false) {
-  return [regex = std::move(regex), delimiter, invert](std::string_view text, bool, Words& words) {
+  return [regex = std::move(regex), delimiter, invert](std::string_view text, Place, Words& words) {
     std::optional<bool> previous;
     regex.split(text, [&](std::string_view piece, bool is_match) {
       const bool current = is_match != invert;
@@ -86,15 +87,16 @@ WordSplitter::Splitter split_on(Regex regex, Delimiter delimiter, bool invert = 
 }
 
 WordSplitter::Splitter keep_whole() {
-  return [](std::string_view text, bool, Words& words) { words.emplace_back(text); };
+  return [](std::string_view text, Place, Words& words) { words.emplace_back(text); };
 }
 
 WordSplitter::Splitter byte_level(const Field& part) {
   constexpr std::string_view gpt2 = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
   return [split = part["use_regex"].flag_or(true) ? split_on(Regex(gpt2), Delimiter::isolated) : keep_whole(),
-          add_space = part["add_prefix_space"].flag_or(true)](std::string_view text, bool, Words& words) {
+          add_space = part["add_prefix_space"].flag_or(true)](std::string_view text, Place place, Words& words) {
+    const bool prepend = add_space && place != Place::within_text && !text.starts_with(' ');
     Words pieces;
-    split((add_space && !text.starts_with(' ') ? " " : "") + std::string(text), false, pieces);
+    split((prepend ? " " : "") + std::string(text), place, pieces);
     for (const std::string& piece : pieces) {
       std::string& word = words.emplace_back();
       for (const char byte : piece) append_utf8(word, byte_letter(byte));
@@ -107,10 +109,10 @@ WordSplitter::Splitter metaspace(const Field& part) {
   const std::string scheme =
       part["prepend_scheme"].text_or(part["add_prefix_space"].flag_or(true) ? "always" : "never");
   return [split = part["split"].flag_or(true) ? split_on(Regex::literal(mark), Delimiter::with_next) : keep_whole(),
-          mark, scheme](std::string_view text, bool starts_input, Words& words) {
+          mark, scheme](std::string_view text, Place place, Words& words) {
     const std::string marked = replace_all(text, " ", mark);
-    const bool prepend = (scheme == "always" || (scheme == "first" && starts_input)) && !marked.starts_with(mark);
-    split(prepend ? mark + marked : marked, false, words);
+    const bool wanted = scheme == "always" ? place != Place::within_text : scheme == "first" && place == Place::start;
+    split(wanted && !marked.starts_with(mark) ? mark + marked : marked, place, words);
   };
 }
 
@@ -158,20 +160,20 @@ WordSplitter::WordSplitter(const Field& tokenizer) {
   }
 }
 
-std::string WordSplitter::normalize(std::string_view text) const {
+std::string WordSplitter::normalize(std::string_view text, Place place) const {
   std::string result(text);
   for (const Normalizer& normalizer : normalizers_) {
-    result = normalizer(result);
+    result = normalizer(result, place);
     check_growth(text.size(), result.size());
   }
   return result;
 }
 
-Words WordSplitter::split(std::string_view normalized, bool starts_input) const {
+Words WordSplitter::split(std::string_view normalized, Place place) const {
   Words words{std::string(normalized)};
   for (const Splitter& splitter : splitters_) {
     Words finer;
-    for (size_t i = 0; i < words.size(); ++i) splitter(words[i], starts_input && i == 0, finer);
+    for (size_t i = 0; i < words.size(); ++i) splitter(words[i], i == 0 ? place : Place::after_break, finer);
     words = std::move(finer);
     size_t bytes = 0;
     for (const std::string& word : words) bytes += word.size();

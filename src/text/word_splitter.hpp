@@ -19,14 +19,21 @@ char32_t byte_letter(unsigned char byte);
 /// The "normalizer" and "pre_tokenizer" of a tokenizer.json.
 class WordSplitter {
  public:
+  /// Where a piece of text stands, which decides whether it gets a space in front.
+  enum class Place {
+    start,
+    after_break,  ///< After an added token or another word.
+    within_text,  ///< It goes on where other text was cut off, so it never gets one.
+  };
+
   using Words = std::vector<std::string>;
-  using Normalizer = std::function<std::string(std::string_view)>;
-  using Splitter = std::function<void(std::string_view text, bool starts_input, Words& words)>;
+  using Normalizer = std::function<std::string(std::string_view text, Place place)>;
+  using Splitter = std::function<void(std::string_view text, Place place, Words& words)>;
 
   explicit WordSplitter(const Field& tokenizer);
 
-  std::string normalize(std::string_view text) const;
-  Words split(std::string_view normalized, bool starts_input) const;
+  std::string normalize(std::string_view text, Place place) const;
+  Words split(std::string_view normalized, Place place) const;
 
  private:
   std::vector<Normalizer> normalizers_;

@@ -19,14 +19,14 @@ class Conversation {
   const Session& session() const { return session_; }
 
  private:
-  void feed_history(const std::string& history);
+  void feed_history(std::span<const TokenId> history);
 
   Pipeline pipeline_;
   AnyPress press_;
   CompressOptions options_;
   std::vector<Message> messages_;
   Session session_;
-  std::optional<std::string> fed_;  ///< The text in the session; empty after a failure.
+  std::optional<std::vector<TokenId>> fed_;  ///< The tokens in the session; empty after a failure.
   int64_t reply_tokens_ = 0;
 };
 

@@ -6,6 +6,15 @@
 
 namespace kvpress {
 
+/// How users' text becomes a prompt.
+struct PromptOptions {
+  /// A Jinja file to use in place of the checkpoint's chat template.
+  std::filesystem::path chat_template;
+  /// A control token that a document, a question or a message spells out, such as `<|im_end|>`, stays ordinary text.
+  /// Otherwise it is that token, as in transformers, and gives a warning.
+  bool control_tokens_as_text = false;
+};
+
 struct CompressOptions {
   SessionOptions session;
   /// If not 0, the press acts after every so many tokens, which bounds the cache.
@@ -40,10 +49,12 @@ struct Answer : Generation {
 class Pipeline {
  public:
   static Pipeline load(const std::string& folder_or_name, const ModelOptions& options = {});
+  static Pipeline load(const std::string& folder_or_name, const ModelOptions& options, const PromptOptions& prompts);
 
   const Model& model() const { return model_; }
   const Tokenizer& tokenizer() const { return tokenizer_; }
   const ChatTemplate& chat() const { return chat_; }
+  const PromptOptions& prompt_options() const { return prompts_; }
 
   /// Puts `document` at the start of a user's message, and feeds and compresses the prompt up to its end.
   Context compress(std::string_view document, const AnyPress& press = {}, const CompressOptions& options = {}) const;
@@ -64,12 +75,16 @@ class Pipeline {
   Answer complete(GenerationRequest request, const std::function<void(std::string_view)>& on_text = {}) const;
 
  private:
-  Pipeline(Model model, Tokenizer tokenizer, ChatTemplate chat)
-      : model_(std::move(model)), tokenizer_(std::move(tokenizer)), chat_(std::move(chat)) {}
+  Pipeline(Model model, Tokenizer tokenizer, ChatTemplate chat, PromptOptions prompts)
+      : model_(std::move(model)),
+        tokenizer_(std::move(tokenizer)),
+        chat_(std::move(chat)),
+        prompts_(std::move(prompts)) {}
 
   Model model_;
   Tokenizer tokenizer_;
   ChatTemplate chat_;
+  PromptOptions prompts_;
 };
 
 }  // namespace kvpress

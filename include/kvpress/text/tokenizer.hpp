@@ -18,6 +18,18 @@ class Tokenizer {
 
   /// Adds no special token of its own, but recognises those written in `text`, which must be valid UTF-8.
   std::vector<TokenId> encode(std::string_view text) const;
+  /// The same for text that follows other text. A SentencePiece-style tokenizer puts a space before a text's start,
+  /// and this leaves it out.
+  std::vector<TokenId> encode_continuation(std::string_view text) const;
+
+  /// A place where a text spells one of the tokens that were added to the vocabulary, such as `<|im_end|>`.
+  struct AddedToken {
+    size_t offset = 0;
+    size_t size = 0;
+    bool special = false;
+  };
+  /// In order. They may overlap.
+  std::vector<AddedToken> added_tokens_in(std::string_view text) const;
 
   /// Invalid UTF-8 decodes to U+FFFD, and ids beyond the vocabulary to nothing, as do special tokens unless kept.
   std::string decode(std::span<const TokenId> tokens, bool keep_special = false) const;

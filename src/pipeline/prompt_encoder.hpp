@@ -1,0 +1,48 @@
+#pragma once
+
+#include <kvpress/pipeline/pipeline.hpp>
+
+namespace kvpress::detail {
+
+/// Turns users' text and the template around it into tokens. The parts of a prompt are fed at different times, and
+/// together they must spell what the whole would.
+class PromptEncoder {
+ public:
+  struct Question {
+    std::vector<TokenId> tokens;
+    int64_t closing_tokens = 0;  ///< At their end: the template's, and the answer prefix.
+  };
+
+  /// `pipeline` must outlive this. Throws if its chat template cannot be used.
+  explicit PromptEncoder(const Pipeline& pipeline);
+
+  /// The template's opening and the document.
+  std::vector<TokenId> context(std::string_view document, bool enable_thinking) const;
+  /// The rest of the prompt, after a context of `context_tokens`.
+  Question question(int64_t context_tokens, std::string_view text, std::string_view answer_prefix,
+                    bool enable_thinking) const;
+  std::vector<TokenId> chat(std::vector<Message> messages, const ChatOptions& options,
+                            std::string_view answer_prefix = "") const;
+
+  /// Throws, naming `what`, unless a context and this question fit the model.
+  void check_fit(std::string_view what, int64_t context_tokens, std::string_view text, std::string_view answer_prefix,
+                 bool enable_thinking) const;
+  /// Adds a warning if the model will read `text` otherwise than its writer may expect.
+  void warn_of(std::string_view text, Session& session) const;
+
+  // For callers that build a prompt themselves: users' text goes through protect(), and the prompt through one of the
+  // other two.
+  std::string protect(std::string_view text) const;
+  std::vector<TokenId> encode(std::string_view prompt) const { return encode(prompt, false); }
+  std::vector<TokenId> encode_continuation(std::string_view prompt) const { return encode(prompt, true); }
+
+ private:
+  std::vector<Tokenizer::AddedToken> control_tokens_in(std::string_view text) const;
+  std::vector<TokenId> encode(std::string_view prompt, bool continues) const;
+
+  const Pipeline& pipeline_;
+  bool as_text_;
+  std::string template_text_;
+};
+
+}  // namespace kvpress::detail
