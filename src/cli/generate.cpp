@@ -1,8 +1,10 @@
 #include <unistd.h>
 
 #include "cli/flags.hpp"
+#include "cli/outputs.hpp"
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
+#include "pipeline/prompt_encoder.hpp"
 
 namespace kvpress::cli {
 namespace {
@@ -11,6 +13,7 @@ class Generate {
  public:
   void add_flags(CLI::App& app) {
     model_.add_to(app);
+    model_.add_prompt_flags_to(app);
     app.add_option("--context", context_file_, "A text file, or - for standard input");
     add_repeated(app, "--question", questions_, "Give it once for each question");
     app.add_option("--answer-prefix", answer_.answer_prefix, "Text that each answer continues");
@@ -36,9 +39,9 @@ class Generate {
 
     const detail::Stopwatch watch;
     const Pipeline pipeline = model_.load_pipeline();
-    for (const std::string& question : questions_)
-      pipeline.tokenizer().encode(question);  // Fails before the long part.
     const AnyPress bound = bind_press(press, pipeline.model());
+    if (!save_file_.empty())
+      Inputs().add(context_file_).add(press_.plugins.files).add(pipeline).add(bound).check_output(save_file_);
     const double load_seconds = watch.seconds();
     Context context = load_file_.empty() ? compress(pipeline, document, bound) : load(pipeline, bound);
     warn_all(context.session);
@@ -72,7 +75,18 @@ class Generate {
   }
 
  private:
+  /// Fails before the long part, and before some questions are answered and others not.
+  void check_questions(const Pipeline& pipeline, int64_t context_tokens, bool enable_thinking) const {
+    if (answer_.generate.max_new_tokens == 0) return;
+    const detail::PromptEncoder encoder(pipeline);
+    for (size_t i = 0; i < questions_.size(); ++i) {
+      encoder.check_fit(fmt::format("question {}", i + 1), context_tokens, questions_[i], answer_.answer_prefix,
+                        enable_thinking);
+    }
+  }
+
   Context compress(const Pipeline& pipeline, const std::string& document, const AnyPress& press) const {
+    check_questions(pipeline, std::ssize(pipeline.context_tokens(document, enable_thinking_)), enable_thinking_);
     ProgressBar bar("prefill");
     CompressOptions options = cache_.options();
     options.session.seed = answer_.generate.seed;
@@ -90,6 +104,7 @@ class Generate {
     });
     if (cache_.type != "auto") warn("a loaded cache keeps the type it was saved with, whatever --cache-dtype says");
     context.enable_thinking = context.enable_thinking || enable_thinking_;
+    check_questions(pipeline, context.session.tokens_seen(), context.enable_thinking);
     return context;
   }
 

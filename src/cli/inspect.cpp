@@ -1,9 +1,11 @@
 #include <unistd.h>
 
 #include "cli/flags.hpp"
+#include "cli/outputs.hpp"
 #include "cli/pages/html.hpp"
 #include "cli/terminal.hpp"
 #include "core/files.hpp"
+#include "pipeline/prompt_encoder.hpp"
 
 namespace kvpress::cli {
 namespace {
@@ -129,6 +131,7 @@ class Inspect {
  public:
   void add_flags(CLI::App& app) {
     model_.add_to(app);
+    model_.add_prompt_flags_to(app);
     app.add_option("--context", context_file_, "A text file, or - for standard input")->required();
     app.add_option("--question", question_, "Fed after the context, for presses that act only then");
     press_.add_to(app);
@@ -142,6 +145,9 @@ class Inspect {
     const std::string document = read_input(context_file_);
     const Pipeline pipeline = model_.load_pipeline();
     std::vector<TokenId> tokens = pipeline.context_tokens(document);
+    if (question_) detail::PromptEncoder(pipeline).check_fit("the question", std::ssize(tokens), *question_, "", false);
+    if (!html_file_.empty())
+      Inputs().add(context_file_).add(press_.plugins.files).add(pipeline).add(press).check_output(html_file_);
     Context context = [&] {
       ProgressBar bar("prefill");
       CompressOptions options = cache_.options();

@@ -40,6 +40,14 @@ std::vector<std::string> with_dashes(const CLI::App& program, std::vector<std::s
   return arguments;
 }
 
+std::string explain(const std::exception& error) {
+  const std::string message = error.what();
+  // LibTorch has no class for the CPU's failure to allocate.
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr || message.find("can't allocate memory") != message.npos)
+    return "out of memory; give the process more, or give it a smaller input, batch or model";
+  return message.substr(0, message.find('\n'));  // LibTorch appends a backtrace.
+}
+
 int run(int argc, char** argv) {
   CLI::App program("Compresses the KV cache of language models, and really frees the memory.", "kvpress");
   program.set_version_flag("--version", "kvpress " KVPRESS_VERSION);
@@ -58,8 +66,7 @@ int run(int argc, char** argv) {
     note(std::string("error: ") + error.what());
     return bad_input;
   } catch (const std::exception& error) {
-    const std::string message = error.what();
-    note("error: " + message.substr(0, message.find('\n')));  // LibTorch appends a backtrace.
+    note("error: " + explain(error));
     return 1;
   }
 }

@@ -1,6 +1,7 @@
 #include <kvpress/pipeline/prototypes.hpp>
 
 #include "cli/flags.hpp"
+#include "cli/outputs.hpp"
 #include "cli/terminal.hpp"
 #include "pipeline/data/records.hpp"
 
@@ -32,9 +33,11 @@ class Profile {
       }
       for (const detail::Record& record : detail::read_records(file)) texts.push_back(record.text({"text", "context"}));
     }
+    const Pipeline pipeline = model_.load_pipeline();
+    Inputs().add(files_).add(pipeline).check_output(out_);
     ProgressBar bar("profile");
     options_.progress = bar.callback();
-    save_prototypes(out_, build_prototypes(model_.load_pipeline(), texts, options_));
+    save_prototypes(out_, build_prototypes(pipeline, texts, options_));
     note(fmt::format("wrote {0}; use it as --press 'proactive(prototype_path={0:?})'", out_));
   }
 

@@ -5,10 +5,10 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <random>
 #include <system_error>
 #include <vector>
 
+#include "core/draft.hpp"
 #include "core/fail.hpp"
 
 namespace kvpress::detail {
@@ -73,20 +73,9 @@ std::string read_bytes(const std::filesystem::path& file, int64_t max_bytes) {
 }
 
 void write_atomically(const std::filesystem::path& file, std::span<const std::string_view> pieces) {
-  std::error_code error;
-  const auto existing = status(file, error);
-  if (exists(existing) && !is_regular_file(existing)) fail("cannot write {}: not a regular file", file.string());
-  const std::filesystem::path draft = fmt::format("{}.{:08x}.partial", file.string(), std::random_device()());
-  try {
-    const File output(draft, O_WRONLY | O_CREAT | O_EXCL);
-    for (const std::string_view piece : pieces) output.write(piece);
-    output.sync();
-    rename(draft, file, error);
-    if (error) fail<Error>("cannot write {}: {}", file.string(), error.message());
-  } catch (...) {
-    remove(draft, error);
-    throw;
-  }
+  const Draft draft(file);
+  for (const std::string_view piece : pieces) draft.write(piece);
+  draft.publish();
 }
 
 }  // namespace kvpress::detail

@@ -13,6 +13,11 @@ class File {
  public:
   /// `flags` are open(2)'s. Missing folders are created if the file may be.
   File(std::filesystem::path path, int flags);
+  struct Open {
+    int descriptor;
+  };
+  /// Takes over a file that is open already. `path` is for errors.
+  File(std::filesystem::path path, Open file) : path_(std::move(path)), descriptor_(file.descriptor) {}
   File(const File&) = delete;
   File& operator=(const File&) = delete;
   ~File();

@@ -1,0 +1,42 @@
+#include "cli/outputs.hpp"
+
+#include "core/draft.hpp"
+#include "core/fail.hpp"
+
+namespace kvpress::cli {
+
+namespace fs = std::filesystem;
+
+Inputs& Inputs::add(const std::string& file) {
+  if (!file.empty()) files_.emplace_back(file == "-" ? "/dev/stdin" : file);
+  return *this;
+}
+
+Inputs& Inputs::add(std::span<const std::string> files) {
+  for (const std::string& file : files) add(file);
+  return *this;
+}
+
+Inputs& Inputs::add(const Pipeline& pipeline) {
+  // People keep other files beside a checkpoint, and may write those again.
+  constexpr std::array prefixes{"config.",   "generation_config.",  "model.safetensors", "model-0",
+                                "tokenizer", "special_tokens_map.", "chat_template."};
+  for (const fs::directory_entry& entry : fs::directory_iterator(pipeline.model().folder())) {
+    const std::string name = entry.path().filename();
+    if (std::ranges::any_of(prefixes, [&](const char* prefix) { return name.starts_with(prefix); }))
+      files_.push_back(entry.path());
+  }
+  return add(pipeline.prompt_options().chat_template.string());
+}
+
+Inputs& Inputs::add(const AnyPress& press) { return *this; }
+
+void Inputs::check_output(const fs::path& output) const {
+  for (const fs::path& input : files_) {
+    if (std::error_code missing; equivalent(input, output, missing))
+      detail::fail("the output {} would overwrite the input {}", output.string(), input.string());
+  }
+  const detail::Draft trial(output);
+}
+
+}  // namespace kvpress::cli

@@ -1,0 +1,90 @@
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "support/models.hpp"
+#include "support/program.hpp"
+
+using namespace kvpress;
+using namespace kvpress::test;
+using Words = std::vector<std::string>;
+
+namespace {
+
+Words names_in(const std::filesystem::path& folder) {
+  Words names;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) names.push_back(entry.path().filename());
+  std::ranges::sort(names);
+  return names;
+}
+
+/// Its prefill fails, so any other error came before the prefill.
+const Words failing_press{"--press", "kvzip", "--budget", "9", "--prefill-chunk", "8"};
+
+}  // namespace
+
+TEST_CASE("no output overwrites an input, under any of its names") {
+  const TemporaryFolder folder;
+  const std::string model = folder / "model";
+  const std::string text = folder / "text.txt";
+  const std::string filters = folder / "filters.safetensors";
+  copy_model("qwen3", model);
+  write_bytes(text, "The boat comes on Monday.");
+  write_bytes(filters, read_bytes(source_dir() / "tests/conformance/assets/qfilter.safetensors"));
+  create_symlink(std::filesystem::path(text), folder / "link.txt");
+  const auto check = [&](const Words& command, const std::string& output) {
+    const std::string before = read_bytes(output);
+    check_refused(command + Words{output, "--model", model}, "would overwrite the input");
+    CHECK(read_bytes(output) == before);
+  };
+  check({"generate", "--context", folder / "link.txt", "--save-cache"}, text);
+  check({"generate", "--save-cache"}, model + "/model.safetensors");
+  check({"generate", "--press", fmt::format("adakv(qfilter(path={:?}))", filters), "--save-cache"}, filters);
+  check({"inspect", "--context", text, "--html"}, folder / "model/../text.txt");
+  check({"profile", "--corpus", text, "--out"}, text);
+
+  write_bytes(folder / "results.jsonl", R"({"context": "c", "question": "q", "answer": "a"})");
+  check_refused({"eval", "--model", model, "--data", folder / "results.jsonl", "--out", folder.path()},
+                "would overwrite the input");
+  write_bytes(folder / "rows.rank0.jsonl", R"({"problem": "p", "think": "t"})");
+  const Words rows{"--model", model, "--data", folder / "rows.rank0.jsonl", "--out-jsonl", folder / "rows"};
+  check_refused(Words{"teacher"} + rows, "would overwrite the input");
+  check_refused(Words{"student", "--method", "full"} + rows, "would overwrite the input");
+}
+
+TEST_CASE("an unwritable output and an over-long question are noticed before the prefill") {
+  const TemporaryFolder folder;
+  write_bytes(folder / "file", "");
+  const std::string unwritable = folder / "file/output";
+  const std::string long_question(20'000, '7');
+  const Words common = Words{"--model", tiny_model("qwen3"), "--context", "-"} + failing_press;
+  check_refused(Words{"generate"} + common, "piece by piece", "Text");
+  check_refused(Words{"generate", "--save-cache", unwritable} + common, "cannot write " + unwritable, "Text");
+  check_refused(Words{"inspect", "--html", folder.path()} + common, "cannot write", "Text");
+  check_refused(Words{"generate", "--question", "Why?", "--question", long_question} + common, "question 2", "Text");
+  check_refused(Words{"inspect", "--question", long_question} + common, "maximum length", "Text");
+}
+
+TEST_CASE("saving clears the drafts of killed writers, but not that of a live one") {
+  const TemporaryFolder folder;
+  for (const char* const name : {"cache.0123abcd.partial", "cache.89abcdef.partial", "cache.mine.partial"})
+    write_bytes(folder / name, "some");
+  const int live = ::open((folder / "cache.89abcdef.partial").c_str(), O_WRONLY | O_CLOEXEC);
+  REQUIRE(::flock(live, LOCK_EX) == 0);
+  prefilled(tiny().model(), {}, 5).save(folder / "cache");
+  ::close(live);
+  CHECK(names_in(folder.path()) == Words{"cache", "cache.89abcdef.partial", "cache.mine.partial"});
+}
+
+TEST_CASE("memory grows in proportion to the context, and running out of it is said plainly") {
+  const TemporaryFolder folder;
+  copy_model("qwen3", folder.path(), {{"max_position_embeddings", 1 << 20}});
+  const auto run = [&](const std::string& press, size_t digits) {
+    return run_program({"generate", "--model", folder.path(), "--context", "-", "--threads", "1", "--max-new-tokens",
+                        "0", "--press", press, "--compression-ratio", "0.5"},
+                       std::string(digits, '7'), "ulimit -d 700000");
+  };
+  const Outcome too_much = run("none", 1'000'000);
+  CHECK(too_much.status == 1);
+  CHECK_THAT(too_much.err, Catch::Matchers::ContainsSubstring("out of memory"));
+}
