@@ -2,35 +2,20 @@
 
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
-#include "core/fail.hpp"
 #include "core/files.hpp"
-#include "pipeline/data/records.hpp"
 #include "pipeline/reasoning/grading.hpp"
+#include "pipeline/reasoning/scoreboard.hpp"
 
 namespace kvpress::cli {
 namespace {
 
-using detail::Field;
-using detail::Json;
+using detail::RowGroup;
 
-/// The rows of one method at one budget, from all ranks.
-struct Group {
-  std::string method;
-  int64_t mem_len = 0;
-  std::string mode;
-  std::string model;
-  std::vector<std::pair<Row, std::string>> responses;
-  std::set<std::pair<std::string, std::string>> seen;
-  double kept_per_head = 0;
-  double cache_bytes = 0;
-};
-
-/// The last fenced block, or nothing.
-std::string code_in(const std::string& response) {
-  const size_t end = response.rfind("```");
-  const size_t fence = end == 0 || end == std::string::npos ? std::string::npos : response.rfind("```", end - 1);
-  const size_t start = fence == std::string::npos ? fence : response.find('\n', fence);
-  return start < end ? response.substr(start + 1, end - start - 1) : "";
+/// For messages.
+std::string name_of(const RowGroup& group) {
+  std::string name = group.method;
+  if (group.mem_len > 0) name += fmt::format(" at mem_len {}", group.mem_len);
+  return group.distinction.empty() ? name : fmt::format("{} ({})", name, group.label());
 }
 
 class Score {
@@ -43,93 +28,77 @@ class Score {
   }
 
   void run() {
-    for (const std::filesystem::path file : files_) {
-      if (std::error_code error; files_.size() > 1 && is_regular_file(file, error) && is_empty(file, error)) continue;
-      for (const Row& row : read_traces({&file, 1}, mode_)) add(row);
-    }
-    if (groups_.empty()) detail::fail("the files have no rows");
-    Table table({"method", "mem_len", "mode", "rows", "accuracy", "95% interval", "kept per head", "cache"},
-                "lrlrrrrr");
-    for (const auto& entry : groups_) report(entry.second, table);
+    const detail::Scoreboard board =
+        detail::read_scoreboard(std::vector<std::filesystem::path>(files_.begin(), files_.end()), mode_);
+    for (const std::filesystem::path& file : board.own_outputs)
+      note("skipped " + file.string() + ", which score wrote");
+    if (board.has_repeats) warn("some rows are given twice, and count once");
+
+    shows_unanswered_ = std::ranges::any_of(board.groups, [](const RowGroup& group) { return group.unanswered > 0; });
+    shows_settings_ = std::ranges::any_of(board.groups, [](const RowGroup& group) { return !group.label().empty(); });
+    std::vector<std::string> header{"method",   "mem_len",      "mode",          "rows",
+                                    "accuracy", "95% interval", "kept per head", "cache"};
+    if (shows_unanswered_) header.emplace_back("not answered");
+    if (shows_settings_) header.emplace_back("settings");
+    Table table(header, std::string("lrlrrrrr") + (shows_unanswered_ ? "r" : "") + (shows_settings_ ? "l" : ""));
+    for (const RowGroup& group : board.groups) report(group, table);
     if (!json_) table.show();
   }
 
  private:
-  void add(const Row& row) {
-    const Json document = Json::parse(row.meta);
-    const Field meta(document, row.place);
-    const bool is_student =
-        meta["role"] ? meta["role"].text() == "student" : meta["method"] || !row.student_text.empty();
-    const Field settings = meta["settings"].otherwise(meta);
-    std::string method = is_student ? meta["method"].text_or("student") : "teacher";
-    if (!is_student && settings["press"].text_or("none") != "none") method += " under " + settings["press"].text();
-    if (settings["compress_prompt_kv"].flag_or(false)) method += " with the prompt";
-    const int64_t mem_len = meta["mem_len"] ? meta["mem_len"].integer(0) : 0;
-
-    Group& group = groups_[{row.mode, is_student, mem_len, method, meta["settings"] ? settings.json().dump() : ""}];
-    if (meta["row"] && !group.seen.emplace(meta["row"].json().dump(), row.input + row.think).second) {
-      return warn("some rows are given twice, and count once");
+  void report(const RowGroup& group, Table& table) {
+    if (const std::string gaps = group.coverage.gaps(); !gaps.empty()) warn(name_of(group) + ": " + gaps);
+    if (group.unanswered > 0) {
+      warn(fmt::format("{}: {} of {} rows were not answered, as they were too long for the model; they count as wrong",
+                       name_of(group), group.unanswered, group.responses.size()));
     }
-    std::tie(group.method, group.mem_len, group.mode, group.model) =
-        std::tuple(method, mem_len, row.mode, settings["model"].text_or(""));
-    const bool all_is_trace = !meta["think_tags"].flag_or(true) && row.teacher_text.empty();
-    group.responses.emplace_back(row, is_student ? row.student_text : all_is_trace ? row.think : row.teacher_text);
-    group.kept_per_head += meta["kept_per_head"] ? meta["kept_per_head"].number() : 0;
-    group.cache_bytes += meta["cache_bytes"] ? meta["cache_bytes"].number() : 0;
-  }
-
-  void report(const Group& group, Table& table) {
     std::vector<double> scores;
     for (const auto& [row, response] : group.responses) {
       if (const auto score = grade(row, response)) scores.push_back(*score);
     }
-    const auto rows = static_cast<double>(group.responses.size());
     OrderedJson line{{"method", group.method},
                      {"mem_len", group.mem_len},
                      {"mode", group.mode},
                      {"model", group.model},
                      {"rows", group.responses.size()},
                      {"graded", scores.size()},
+                     {"unanswered", group.unanswered},
                      {"accuracy", nullptr},
-                     {"kept_per_head", group.kept_per_head / rows},
-                     {"cache_bytes", group.cache_bytes / rows}};
+                     {"kept_per_head", group.kept_per_head},
+                     {"cache_bytes", group.cache_bytes}};
     const auto [mean, low, high] = detail::score_interval(scores);
     if (!scores.empty()) line.update({{"accuracy", mean}, {"accuracy_low", low}, {"accuracy_high", high}});
-    if (group.mode == "ifeval" || group.mode == "livecodebench") {
-      line["grader_input"] = write_grader_input(group);
+    if (const std::optional<detail::GraderInput> input = detail::grader_input(group)) {
+      line["grader_input"] = write(*input, group);
     } else if (scores.size() < group.responses.size()) {
       warn("some rows have no reference answer, and are not graded");
     }
+    line.update({{"differs_in", group.distinction}, {"settings", group.settings}});
     if (json_) print_json(line);
-    table.add({group.method, group.mem_len > 0 ? std::to_string(group.mem_len) : "-", group.mode,
-               std::to_string(group.responses.size()), scores.empty() ? "-" : fmt::format("{:.1f}%", 100 * mean),
-               scores.empty() ? "-" : fmt::format("{:.1f} to {:.1f}", 100 * low, 100 * high),
-               fmt::format("{:.1f}", group.kept_per_head / rows),
-               format_bytes(std::llround(group.cache_bytes / rows))});
+
+    std::vector<std::string> cells{group.method,
+                                   group.mem_len > 0 ? std::to_string(group.mem_len) : "-",
+                                   group.mode,
+                                   std::to_string(group.responses.size()),
+                                   scores.empty() ? "-" : fmt::format("{:.1f}%", 100 * mean),
+                                   scores.empty() ? "-" : fmt::format("{:.1f} to {:.1f}", 100 * low, 100 * high),
+                                   fmt::format("{:.1f}", group.kept_per_head),
+                                   format_bytes(std::llround(group.cache_bytes))};
+    if (shows_unanswered_) cells.push_back(std::to_string(group.unanswered));
+    if (shows_settings_) cells.push_back(group.label());
+    table.add(std::move(cells));
   }
 
-  std::string write_grader_input(const Group& group) {
-    const bool is_ifeval = group.mode == "ifeval";
-    std::string lines;
-    OrderedJson programs = OrderedJson::array();
-    for (const auto& [row, response] : group.responses) {
-      const Json input = Json::parse(row.input);
-      if (is_ifeval) {
-        lines += detail::dump(
-                     {{"key", input.value("key", Json(row.index))}, {"prompt", row.prompt}, {"response", response}}) +
-                 "\n";
-      } else {
-        programs.push_back({{"question_id", input.value("question_id", Json(row.index))},
-                            {"code_list", OrderedJson::array({code_in(response)})}});
-      }
-    }
+  /// Returns the file's path.
+  std::string write(const detail::GraderInput& input, const RowGroup& group) {
     std::string name = fmt::format("{}.{}.{}", group.mode, group.method.substr(0, 100), group.mem_len);
+    if (!group.distinction.empty()) name += "." + group.label().substr(0, 60);
     std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '.'; }, '_');
     while (!written_.insert(name).second) name += '_';
     const std::filesystem::path folder =
         out_.empty() ? std::filesystem::path(files_[0]).parent_path() : std::filesystem::path(out_);
-    const std::filesystem::path file = folder / (name + (is_ifeval ? ".responses.jsonl" : ".responses.json"));
-    detail::write_atomically(file, is_ifeval ? lines : detail::dump(programs, 1) + "\n");
+    const std::filesystem::path file = folder / (name + input.suffix);
+    detail::write_atomically(file, input.text);
     note(fmt::format("wrote {} for the official {} grader", file.string(), group.mode));
     return file.string();
   }
@@ -138,7 +107,8 @@ class Score {
   std::string mode_;
   std::string out_;
   bool json_ = false;
-  std::map<std::tuple<std::string, bool, int64_t, std::string, std::string>, Group> groups_;
+  bool shows_unanswered_ = false;
+  bool shows_settings_ = false;
   std::set<std::string> written_;
 };
 

@@ -3,9 +3,22 @@
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
+#include "pipeline/data/digests.hpp"
+#include "pipeline/data/journal.hpp"
+#include "pipeline/data/run_settings.hpp"
+#include "pipeline/reasoning/roles.hpp"
+#include "pipeline/reasoning/row_meta.hpp"
 
 namespace kvpress::cli {
 namespace {
+
+using detail::Portion;
+
+bool lacks_digests(const std::filesystem::path& output) {
+  return std::ranges::any_of(detail::Journal::read(output), [](const detail::Record& line) {
+    return !detail::Field(line.fields, line.place)["meta"]["settings"]["digests"];
+  });
+}
 
 /// What the teacher and the student share: flags, ranks, resuming and progress.
 struct Job {
@@ -32,8 +45,9 @@ struct Job {
     app.add_option("--local-rank", local_rank, "Likewise; it picks the GPU")->transform(at_least(0));
   }
 
+  /// `settings` are the command's own, with its press's plugins and digests. See run_settings.hpp.
   void run(std::span<const Row> rows, OrderedJson settings, const GenerateOptions& generate,
-           const std::function<void(const Pipeline&, std::span<const Row>, const RowSink&)>& work) {
+           const std::function<void(const Pipeline&, std::span<const Row>, const RowSink&, Portion)>& work) {
     generate.validate();
     Rank own = Rank::from_environment();
     if (world_size > 1 && !rank && own.world_size == 1) detail::fail("--world-size needs --rank");
@@ -46,6 +60,7 @@ struct Job {
     parse_device(model.device_map.empty() ? model.device : model.device_map);
 
     settings.update({{"model", model.name},
+                     {"mode", mode},
                      {"dtype", model.dtype},
                      {"cache_dtype", cache.type},
                      {"prefill_chunk", cache.prefill_chunk},
@@ -55,17 +70,23 @@ struct Job {
                      {"top_k", generate.top_k},
                      {"repetition_penalty", generate.repetition_penalty},
                      {"seed", generate.seed}});
-    RowFile file(out, own, detail::dump(settings), rows);
-    if (file.pending().empty()) return note(file.path().string() + " is complete");
+    // An output that cannot be continued is refused before the model loads, unless the model's files are the reason.
+    const std::filesystem::path output = RowFile(out, own, detail::dump(settings), rows).path();
+    if (lacks_digests(output)) warn(detail::unverified_warning(output));
 
     const Pipeline pipeline = model.load_pipeline();
-    ProgressBar bar(file.path().filename().string());
+    settings["digests"].update(detail::model_digests(pipeline, ChatOptions{.enable_thinking = true}));
+    RowFile file(out, own, detail::dump(settings), rows);
+    if (file.pending().empty()) return note(output.string() + " is complete");
+
+    ProgressBar bar(output.filename().string());
     int64_t done = 0;
-    work(pipeline, file.pending(), [&](const Row& row, std::span<const std::string> warnings) {
+    const auto write = [&](const Row& row, std::span<const std::string> warnings) {
       file.write(row);
       std::ranges::for_each(warnings, warn);
       bar.update(++done, std::ssize(file.pending()));
-    });
+    };
+    work(pipeline, file.pending(), write, file.pending().size() == rows.size() ? Portion::whole_job : Portion::part);
   }
 };
 
@@ -74,7 +95,7 @@ class Teacher {
   void add_flags(CLI::App& app) {
     app.add_option("--data", data_, "Problems as JSON Lines, a JSON array or CSV")->required();
     job_.add_to(app);
-    app.add_option("--teacher-decode-tokens", options_.generate.max_new_tokens, "For each row")
+    app.add_option("--teacher-decode-tokens,--decode-tokens", options_.generate.max_new_tokens, "For each row")
         ->transform(at_least(0))
         ->capture_default_str();
     add_sampling_flags(app, options_.generate);
@@ -87,10 +108,12 @@ class Teacher {
       warn(press.spec() + " compresses only the prompt; a decoding press acts on the trace");
     options_.cache = job_.cache.options();
     options_.batch_size = job_.batch_size;
-    job_.run(read_problems(data_, job_.mode), {{"role", "teacher"}, {"press", press.spec()}}, options_.generate,
-             [&](const Pipeline& pipeline, std::span<const Row> rows, const RowSink& sink) {
+    OrderedJson settings = detail::PressFiles(press_.plugins.files).settings_of(press);
+    settings.update({{"role", "teacher"}, {"data", data_}, {"press", press.spec()}});
+    job_.run(read_problems(data_, job_.mode), settings, options_.generate,
+             [&](const Pipeline& pipeline, std::span<const Row> rows, const RowSink& sink, Portion portion) {
                options_.press = bind_press(press, pipeline.model());
-               run_teacher(pipeline, rows, options_, sink);
+               detail::teach(pipeline, rows, options_, sink, portion);
              });
   }
 
@@ -107,9 +130,9 @@ class Student {
     app.add_option("--data", data_, "One or more of the teacher's files")->required();
     job_.add_to(app);
     app.add_option("--method", method_, "A press spec, or the control full, no_trace or tail")->required();
-    app.add_option("--mem-len", mem_len_, "Entries of the trace to keep per head")->transform(at_least(1));
+    app.add_option("--mem-len", mem_len_, "Entries of the trace to keep per head")->transform(at_least(0));
     app.add_flag("--compress-prompt-kv", options_.compress_prompt_kv, "Let prompt and trace compete for mem_len");
-    app.add_option("--student-decode-tokens", options_.generate.max_new_tokens, "For each row")
+    app.add_option("--student-decode-tokens,--decode-tokens", options_.generate.max_new_tokens, "For each row")
         ->transform(at_least(0))
         ->capture_default_str();
     add_sampling_flags(app, options_.generate);
@@ -117,38 +140,50 @@ class Student {
   }
 
   void run() {
-    Method& method = options_.method = Method::make(plugins_.registry(), method_, mem_len_.value_or(1));
+    Method& method = options_.method = Method::make(plugins_.registry(), method_, std::max<int64_t>(mem_len_, 1));
     const bool uses_mem_len = method.trace == Method::Trace::tail || (method.press && !method.ignores_mem_len);
-    if (uses_mem_len && !mem_len_) detail::fail("--method {} needs --mem-len", method_);
+    if (uses_mem_len && mem_len_ == 0) detail::fail("--method {} needs --mem-len of at least 1", method_);
     if (method.ignores_mem_len) warn(method_ + " goes by its own parameters, not by mem_len");
-    method.mem_len = mem_len_.value_or(0);
+    method.mem_len = mem_len_;
     options_.cache = job_.cache.options();
     options_.batch_size = job_.batch_size;
 
-    const std::vector<Row> traces =
-        read_traces(std::vector<std::filesystem::path>(data_.begin(), data_.end()), job_.mode);
-    if (const auto bare = std::ranges::find(traces, "", &Row::prompt); bare != traces.end()) {
-      warn(bare->place + " has no problem or prompt; the student sees only the trace of such rows");
-    }
-    job_.run(traces,
-             {{"role", "student"},
-              {"method", method.name},
-              {"press", method.press.spec()},
-              {"mem_len", method.mem_len},
-              {"compress_prompt_kv", options_.compress_prompt_kv}},
-             options_.generate, [&](const Pipeline& pipeline, std::span<const Row> rows, const RowSink& sink) {
+    OrderedJson settings = detail::PressFiles(plugins_.files).settings_of(method.press);
+    settings.update({{"role", "student"},
+                     {"data", data_},
+                     {"method", method.name},
+                     {"press", method.press.spec()},
+                     {"mem_len", method.mem_len},
+                     {"compress_prompt_kv", options_.compress_prompt_kv}});
+    job_.run(read_data(), settings, options_.generate,
+             [&](const Pipeline& pipeline, std::span<const Row> rows, const RowSink& sink, Portion portion) {
                method.press = bind_press(method.press, pipeline.model());
-               run_student(pipeline, rows, options_, sink);
+               detail::study(pipeline, rows, options_, sink, portion);
              });
   }
 
  private:
+  std::vector<Row> read_data() const {
+    const std::vector<std::filesystem::path> files(data_.begin(), data_.end());
+    std::vector<Row> traces = read_traces(files, job_.mode);
+    if (const auto bare = std::ranges::find(traces, "", &Row::prompt); bare != traces.end()) {
+      warn(bare->place + " has no problem or prompt; the student sees only the trace of such rows");
+    }
+    detail::Coverage coverage(files);
+    for (const Row& row : traces) {
+      const detail::Json meta = detail::Json::parse(row.meta);
+      coverage.add(detail::Field(meta, row.place));
+    }
+    if (const std::string gaps = coverage.gaps(); !gaps.empty()) warn("of the teacher's output, " + gaps);
+    return traces;
+  }
+
   Job job_;
   PluginFlags plugins_;
   StudentOptions options_;
   std::vector<std::string> data_;
   std::string method_;
-  std::optional<int64_t> mem_len_;
+  int64_t mem_len_ = 0;  ///< 0 if not given, as the settings record it.
 };
 
 }  // namespace

@@ -162,6 +162,37 @@ TEST_CASE("the controls see what they say, and nobody sees the teacher's answer"
   CHECK(student_row(leaky, "full", 1).student_text == student_row(long_trace(), "full", 1).student_text);
 }
 
+TEST_CASE("the student's prompt has think tags exactly if the teacher's row had") {
+  const Pipeline& pipeline = tiny();
+  const PromptFrame frame = pipeline.chat().frame("Why?", {.enable_thinking = true});
+  const auto [meta, opening, closing] = GENERATE(
+      table<std::string, std::string, std::string>({{R"({"thinking": "finished"})", "<think>\n", "\n</think>\n\n"},
+                                                    {R"({"thinking": "none"})", "", "\n\nFinal answer:"},
+                                                    {"{}", "<think>\n", "\n</think>\n\n"}}));
+  std::vector<TokenId> tokens;
+  for (const std::string& part : {frame.context + frame.after_question + opening, std::string("Because"), closing})
+    std::ranges::copy(pipeline.tokenizer().encode(part), std::back_inserter(tokens));
+  const std::string expected =
+      pipeline.complete({Session(pipeline.model().info()), tokens, {.max_new_tokens = 12}}).text;
+  const Row row = student_row({.prompt = "Why?", .think = "Because", .meta = meta}, "full", 1);
+  CHECK(row.student_text == Catch::trim(expected));
+}
+
+TEST_CASE("a trace that is too long reaches the sink unanswered, unless no row fits") {
+  const Row too_long{.index = 1, .place = "line 2", .prompt = "Why?", .think = std::string(5000, '~')};
+  const std::array traces{long_trace(), too_long};
+  std::map<int64_t, std::pair<Row, size_t>> seen;
+  const StudentOptions options{Method::make(builtin_presses(), "knorm", 9), false, {.max_new_tokens = 12}};
+  const RowSink sink = [&](const Row& row, std::span<const std::string> warnings) {
+    seen[row.index] = {row, warnings.size()};
+  };
+  CHECK_REFUSED(run_student(tiny(), {&too_long, 1}, options, sink), "line 2: the row has");
+  CHECK(seen.empty());
+  run_student(tiny(), traces, options, sink);
+  CHECK(seen.at(0).first.student_text == student_row(long_trace(), "knorm", 9).student_text);
+  CHECK((json::parse(seen.at(1).first.meta)["finish_reason"] == "skipped" && seen.at(1).second == 1));
+}
+
 TEST_CASE("grading") {
   const std::string decimal = R"({"Output Type": "decimal", "Lower Limit": "23.75", "Upper Limit": "26.25"})";
   for (const auto& [mode, answer, input, response, expected] :

@@ -43,7 +43,10 @@ Report::Report(std::vector<OrderedJson> results, OrderedJson uncompressed, Order
 std::string Report::lines() const {
   std::string text;
   for (OrderedJson result : results_) {
-    result["settings"] = settings_;
+    // Last, as they are the longest.
+    OrderedJson settings = std::move(result.at("settings"));
+    result.erase("settings");
+    result["settings"] = std::move(settings);
     text += detail::dump(result) + "\n";
   }
   return text;

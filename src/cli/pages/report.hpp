@@ -4,7 +4,8 @@
 
 namespace kvpress::cli {
 
-/// The lines of an evaluation's results.jsonl, with the uncompressed model's and the settings.
+/// The lines of an evaluation's results.jsonl, each with its settings; the uncompressed model's line; and the
+/// settings that all share.
 class Report {
  public:
   /// Adds `best_trade_off` to each result: whether no other is at least as small and as good, and better in one.

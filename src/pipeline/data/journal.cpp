@@ -24,14 +24,19 @@ std::vector<Record> parse_whole_lines(std::string_view bytes, const std::filesys
 
 }  // namespace
 
-Journal::Journal(const std::filesystem::path& path) : file_(path, O_RDWR | O_CREAT | O_APPEND) {
-  if (!is_regular_file(path)) fail<Error>("cannot write {}: not a regular file", path.string());
-  // Some network file systems have no locks, which is no reason to stop.
-  if (::flock(file_.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-    fail("another process is writing {}", path.string());
-  const std::string bytes = file_.read_all(max_bytes);
+Journal::Journal(const std::filesystem::path& path) : path_(path) {
+  open();
+  const std::string bytes = file_->read_all(max_bytes);
   lines_ = parse_whole_lines(bytes, path);
   whole_bytes_ = static_cast<int64_t>(whole_lines_end(bytes));
+}
+
+void Journal::open() {
+  file_ = std::make_unique<File>(path_, O_RDWR | O_CREAT | O_APPEND);
+  if (!is_regular_file(path_)) fail<Error>("cannot write {}: not a regular file", path_.string());
+  // Some network file systems have no locks, which is no reason to stop.
+  if (::flock(file_->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    fail("another process is writing {}", path_.string());
 }
 
 std::vector<Record> Journal::read(const std::filesystem::path& path) {
@@ -39,15 +44,15 @@ std::vector<Record> Journal::read(const std::filesystem::path& path) {
 }
 
 void Journal::repair() const {
-  if (file_.size() != whole_bytes_) file_.truncate(whole_bytes_);
+  if (file_->size() != whole_bytes_) file_->truncate(whole_bytes_);
 }
 
 void Journal::append(const OrderedJson& line) {
   repair();
   const std::string text = dump(line) + '\n';
   try {
-    file_.write(text);
-    file_.sync();
+    file_->write(text);
+    file_->sync();
   } catch (const Error&) {
     repair();
     throw;
@@ -55,16 +60,12 @@ void Journal::append(const OrderedJson& line) {
   whole_bytes_ += std::ssize(text);
 }
 
-std::string first_difference(const Json& stored, const Json& wanted) {
-  if (!stored.is_object()) return "it has no settings";
-  Json both = stored;
-  both.update(wanted);
-  for (const auto& entry : both.items()) {
-    const Json was = stored.value(entry.key(), Json());
-    const Json is = wanted.value(entry.key(), Json());
-    if (was != is) return fmt::format("{} was {}, and is now {}", entry.key(), was.dump(), is.dump());
-  }
-  return "";
+void Journal::replace(std::span<const OrderedJson> lines) {
+  std::string text;
+  for (const OrderedJson& line : lines) text += dump(line) + '\n';
+  write_atomically(path_, text);
+  open();  // The lock was on the file that is gone.
+  whole_bytes_ = std::ssize(text);
 }
 
 }  // namespace kvpress::detail

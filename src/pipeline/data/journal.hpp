@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "core/files.hpp"
 #include "pipeline/data/records.hpp"
 
@@ -13,6 +15,8 @@ class Journal {
   /// The whole lines that were there. A last line that was cut off is left out, and goes with the first append().
   const std::vector<Record>& lines() const { return lines_; }
   void append(const OrderedJson& line);
+  /// Puts `lines` in the place of all that the file holds, atomically. lines() stays as it is.
+  void replace(std::span<const OrderedJson> lines);
   /// Removes a last line that was cut off.
   void repair() const;
 
@@ -20,12 +24,12 @@ class Journal {
   static std::vector<Record> read(const std::filesystem::path& path);
 
  private:
-  File file_;
+  void open();
+
+  std::filesystem::path path_;
+  std::unique_ptr<File> file_;
   std::vector<Record> lines_;
   int64_t whole_bytes_ = 0;
 };
-
-/// The first key whose values differ, with both, for an error message. Empty if the objects are equal.
-std::string first_difference(const Json& stored, const Json& wanted);
 
 }  // namespace kvpress::detail

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/fail.hpp"
+#include "pipeline/reasoning/thinking.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -17,9 +18,13 @@ double divergence(const at::Tensor& reference, const at::Tensor& other) {
 }  // namespace
 
 Evaluator::Evaluator(Pipeline pipeline, std::span<const AnyPress> presses, EvaluationOptions options)
-    : pipeline_(std::move(pipeline)),
-      options_(std::move(options)),
-      prompt_(pipeline_.prompt_info(options_.cache.enable_thinking)) {
+    : pipeline_(std::move(pipeline)), options_(std::move(options)) {
+  if (options_.uses_template) {
+    prompt_ = pipeline_.prompt_info(options_.cache.enable_thinking);
+    after_question_ = pipeline_.chat().frame("", {.enable_thinking = options_.cache.enable_thinking}).after_question;
+  } else {
+    prompt_.encode = [tokenizer = pipeline_.tokenizer()](std::string_view text) { return tokenizer.encode(text); };
+  }
   for (const AnyPress& press : presses) {
     if (press) recorded_.include(press->needs());
     Session(pipeline_.model().info(), press).announce_context(0, options_.cache.prefill_chunk);
@@ -57,14 +62,13 @@ bool Evaluator::can_share(const AnyPress& press) const {
 }
 
 Session Evaluator::compress(const AnyPress& press) const {
-  const PromptInfo prompt = sample_->is_text() ? PromptInfo{.encode = prompt_.encode} : prompt_;
   if (can_share(press)) {
     Session session = whole_->fork_with(press);
-    pipeline_.model().finish_context(session, context_, prompt);
+    pipeline_.model().finish_context(session, context_, prompt_);
     return session;
   }
   Session session(pipeline_.model().info(), press, options_.cache.session);
-  pipeline_.model().prefill(session, context_, {options_.cache.prefill_chunk, prompt});
+  pipeline_.model().prefill(session, context_, {options_.cache.prefill_chunk, prompt_});
   return session;
 }
 
@@ -83,19 +87,25 @@ Outcome Evaluator::answer(const Session& context,
                           const std::function<void(TokenId, const at::Tensor&)>& on_token) const {
   GenerationRequest asked = request(context.fork());
   asked.on_token = on_token;
-  const Answer reply = pipeline_.complete(std::move(asked));
+  const Generation reply = generate(pipeline_.model(), std::move(asked));
   const int64_t tokens = std::ssize(reply.tokens);
   const AnyPress& press = context.press();
-  return {.text = sample_->is_text() ? "" : reply.text,
-          .score = sample_->is_text()
-                       ? std::reduce(reply.logprobs.begin(), reply.logprobs.end(), 0.0) / static_cast<double>(tokens)
-                       : sample_->score(reply.text),
+  const std::string text = sample_->is_text() ? "" : reply_text(pipeline_.tokenizer(), reply.tokens, reply.stopped);
+  const double logprob = std::reduce(reply.logprobs.begin(), reply.logprobs.end(), 0.0) / static_cast<double>(tokens);
+  return {.text = text,
+          .grade = sample_->is_text() ? Grade{logprob} : grade(*sample_, text),
           .cache = press && !press->schedule().context ? reply.session.stats() : context.stats(),
           .compress_seconds = context.compress_seconds() + reply.session.compress_seconds(),
           // An answer of one token has no decoding step but its question's.
           .decode_steps = std::max<int64_t>(tokens - 1, 1),
           .decode_seconds = tokens > 1 ? reply.decode_seconds : reply.question_seconds,
           .warnings = reply.session.warnings()};
+}
+
+Grade Evaluator::grade(const Sample& sample, std::string_view reply) const {
+  const Reply parts = split_reply(reply, thinking_after(after_question_ + sample.answer_prefix));
+  if (parts.thinking == Reply::Thinking::cut_off) return {.cut_off_thinking = true};
+  return {sample.score(parts.answer)};
 }
 
 Outcome Evaluator::begin(const Sample& sample) {

@@ -4,11 +4,16 @@
 
 namespace kvpress::detail {
 
+struct Grade {
+  double score = 0;               ///< For text to predict, its mean log-probability.
+  bool cut_off_thinking = false;  ///< The reply ended before its thinking did, so it has no answer.
+};
+
 /// How one press did on one sample.
 struct Outcome {
-  std::string text;
-  double score = 0;  ///< For text to predict, its mean log-probability.
-  double kl = 0;     ///< KL(uncompressed ‖ compressed), averaged over the uncompressed model's answer.
+  std::string text;  ///< The whole reply, with any thinking.
+  Grade grade;
+  double kl = 0;  ///< KL(uncompressed ‖ compressed), averaged over the uncompressed model's answer.
   CacheStats cache;
   double compress_seconds = 0;
   int64_t decode_steps = 0;
@@ -19,6 +24,7 @@ struct Outcome {
 struct EvaluationOptions {
   CompressOptions cache;
   bool query_aware = false;
+  bool uses_template = true;  ///< False for text to predict, which then needs no working chat template.
 };
 
 /// Tries presses on samples. One prefill serves all presses that allow it, and all questions about one context in a
@@ -32,6 +38,8 @@ class Evaluator {
   /// Runs the uncompressed model, in its own cache type, on a sample that must outlive the calls of evaluate().
   Outcome begin(const Sample& sample);
   Outcome evaluate(const AnyPress& press) const;
+  /// Grades what follows the reply's thinking.
+  Grade grade(const Sample& sample, std::string_view reply) const;
 
  private:
   std::vector<TokenId> context_of(const Sample& sample) const;
@@ -44,6 +52,7 @@ class Evaluator {
   Pipeline pipeline_;
   EvaluationOptions options_;
   PromptInfo prompt_;
+  std::string after_question_;
   Needs recorded_;
 
   const Sample* sample_ = nullptr;

@@ -6,6 +6,7 @@
 #include "core/fail.hpp"
 #include "core/hash.hpp"
 #include "pipeline/data/journal.hpp"
+#include "pipeline/data/run_settings.hpp"
 
 namespace kvpress {
 namespace {
@@ -27,11 +28,45 @@ std::optional<int64_t> variable(const char* name) {
   return number;
 }
 
+/// sbatch and salloc set SLURM_PROCID and SLURM_NTASKS for the job's script too, which is a single process.
+bool is_slurm_script() {
+  constexpr int64_t first_reserved_step = 0xFFFFFFF0;  // Slurm numbers the batch and interactive steps from here.
+  if (std::getenv("SLURM_JOB_ID") == nullptr && std::getenv("SLURM_JOBID") == nullptr) return false;
+  if (const std::optional<int64_t> step = variable("SLURM_STEP_ID")) return *step >= first_reserved_step;
+  return !variable("SLURM_STEP_NUM_TASKS") && variable("SLURM_PROCID") == 0;
+}
+
 /// Of all that a row's result depends on, which its own results must not change.
 std::string source_digest(const Row& row) {
   uint64_t state = 0;
   for (const std::string* const part : {&row.prompt, &row.answer, &row.think}) state = detail::digest(state, *part);
   return fmt::format("{:016x}", state);
+}
+
+/// The first field of the data that differs. Any may be part of the reference, as MedCalc's limits are.
+std::string changed_field(const Json& stored, const Json& wanted) {
+  if (!stored.is_object() || !wanted.is_object()) return "";
+  const auto text = [](const Json& fields, const std::string& key) {
+    return fields.contains(key) && !fields.at(key).is_null() ? detail::as_text(fields.at(key)) : "";
+  };
+  for (const Json* const fields : {&stored, &wanted}) {
+    for (const auto& field : fields->items()) {
+      if (text(stored, field.key()) != text(wanted, field.key())) return field.key();
+    }
+  }
+  return "";
+}
+
+/// Why a stored line does not belong to `row`. Empty if it does.
+std::string row_difference(const Field& line, const Row& row) {
+  const Field meta = line["meta"];
+  const Json input = detail::parse_json(row.input, row.place);
+  const std::string field = changed_field(meta["input"] ? meta["input"].json() : Json(), input);
+  if (!field.empty()) return fmt::format("its field {:?} changed", field);
+  if (meta["mode"].text_or("") != row.mode)
+    return fmt::format("its mode was {}, and is now {}", meta["mode"].text_or(""), row.mode);
+  if (meta["source_digest"].text() == source_digest(row)) return "";
+  return meta["prompt"].text_or("") != row.prompt ? "its prompt changed" : "its trace or its reference changed";
 }
 
 std::filesystem::path rank_path(const std::filesystem::path& out, int64_t rank) {
@@ -50,6 +85,7 @@ Rank Rank::from_environment() {
        {"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"}}};
   for (const auto& [rank, size, local_rank, local_size] : launchers) {
     if (!variable(rank) || !variable(size)) continue;
+    if (std::string_view(rank) == "SLURM_PROCID" && is_slurm_script()) break;
     const int64_t local = variable(local_rank).value_or(variable("SLURM_LOCALID").value_or(0));
     return {*variable(rank), *variable(size), local, std::max(variable(local_size).value_or(1), local + 1)};
   }
@@ -64,20 +100,24 @@ struct RowFile::Parts {
   std::vector<Row> pending;
   std::optional<detail::Journal> journal;
 
+  /// Why the line cannot be kept. Empty if it can.
+  std::string difference(const Field& line, const std::map<int64_t, const Row*>& rows) const {
+    const Field meta = line["meta"];
+    std::string setting = detail::settings_difference(meta["settings"] ? meta["settings"].json() : Json(), settings);
+    if (!setting.empty()) return setting;
+    if (meta["world_size"].integer(1) != rank.world_size)
+      return fmt::format("the world size was {}, and is now {}", meta["world_size"].integer(1), rank.world_size);
+    const int64_t index = meta["row"].integer(0);
+    const std::string change = rows.contains(index) ? row_difference(line, *rows.at(index)) : "it is gone";
+    return change.empty() ? "" : fmt::format("row {} of the data is not the same: {}", index, change);
+  }
+
   /// Returns the line's row.
-  int64_t check(const detail::Record& line) const {
-    const Field meta = Field(line.fields, line.place)["meta"];
-    std::string difference = detail::first_difference(meta["settings"] ? meta["settings"].json() : Json(), settings);
-    if (difference.empty() && meta["world_size"].integer(1) != rank.world_size) {
-      difference = fmt::format("the world size was {}, and is now {}", meta["world_size"].integer(1), rank.world_size);
-    }
-    const auto source = difference.empty() ? digests.find(meta["row"].integer(0)) : digests.end();
-    if (difference.empty() && (source == digests.end() || source->second != meta["source_digest"].text())) {
-      difference = fmt::format("row {} of the data is not the same", meta["row"].integer(0));
-    }
-    if (!difference.empty())
-      fail("{} was made under other settings: {}. Choose another output, or remove it", line.place, difference);
-    return source->first;
+  int64_t check(const detail::Record& record, const std::map<int64_t, const Row*>& rows) const {
+    const Field line(record.fields, record.place);
+    if (const std::string reason = difference(line, rows); !reason.empty())
+      fail("{} was made under other settings: {}. Choose another output, or remove it", record.place, reason);
+    return line["meta"]["row"].integer(0);
   }
 };
 
@@ -86,14 +126,19 @@ RowFile::RowFile(const std::filesystem::path& out, const Rank& rank, const std::
     : parts_(std::make_unique<Parts>(rank_path(out, rank.rank), rank, detail::parse_json(settings, "the settings"))) {
   if (rank.rank < 0 || rank.rank >= rank.world_size)
     fail("rank {} is outside a world of size {}", rank.rank, rank.world_size);
-  for (const Row& row : rows) parts_->digests[row.index] = source_digest(row);
+  std::map<int64_t, const Row*> by_index;
+  for (const Row& row : rows) {
+    by_index[row.index] = &row;
+    parts_->digests[row.index] = source_digest(row);
+  }
   // Rank 0 is in every run, and the next rank's file would be left over from a larger one.
   for (const int64_t other : {int64_t{0}, rank.world_size}) {
     if (other == rank.rank || !is_regular_file(rank_path(out, other))) continue;
-    for (const detail::Record& line : detail::Journal::read(rank_path(out, other))) parts_->check(line);
+    for (const detail::Record& line : detail::Journal::read(rank_path(out, other))) parts_->check(line, by_index);
   }
   std::set<int64_t> written;
-  for (const detail::Record& line : parts_->journal.emplace(parts_->path).lines()) written.insert(parts_->check(line));
+  for (const detail::Record& line : parts_->journal.emplace(parts_->path).lines())
+    written.insert(parts_->check(line, by_index));
   parts_->journal->repair();
   for (int64_t i = rank.rank; i < std::ssize(rows); i += rank.world_size) {
     if (!written.contains(rows[i].index)) parts_->pending.push_back(rows[i]);
@@ -110,6 +155,7 @@ void RowFile::write(const Row& row) {
   line["meta"].update({{"settings", parts_->settings},
                        {"rank", parts_->rank.rank},
                        {"world_size", parts_->rank.world_size},
+                       {"total_rows", parts_->digests.size()},
                        {"source_digest", parts_->digests.at(row.index)}});
   parts_->journal->append(line);
 }

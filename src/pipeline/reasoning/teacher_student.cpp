@@ -3,6 +3,9 @@
 #include "core/fail.hpp"
 #include "core/hash.hpp"
 #include "core/json.hpp"
+#include "pipeline/reasoning/roles.hpp"
+#include "pipeline/reasoning/row_meta.hpp"
+#include "pipeline/reasoning/thinking.hpp"
 #include "press/spec.hpp"
 #include "text/unicode.hpp"
 
@@ -10,40 +13,49 @@ namespace kvpress {
 namespace {
 
 using detail::fail;
+using detail::Field;
+using detail::Json;
 using detail::OrderedJson;
+using detail::Portion;
+using detail::PromptThinking;
+using detail::Reply;
 using detail::trim;
 
-constexpr std::string_view think_open = "<think>";
-constexpr std::string_view think_close = "</think>";
-
-bool has_think_tags(const Pipeline& pipeline) {
-  return pipeline.tokenizer().find(think_close) ||
-         pipeline.chat().frame("").after_question.find(think_open) != std::string::npos;
+const char* name_of(Reply::Thinking thinking) {
+  if (thinking == Reply::Thinking::none) return "none";
+  return thinking == Reply::Thinking::finished ? "finished" : "cut_off";
 }
 
-/// Without its tags, and without whatever follows them.
-std::string bare_trace(std::string_view text) {
-  text = trim(text.substr(0, text.find(think_close)));
-  return std::string(trim(text.substr(text.starts_with(think_open) ? think_open.size() : 0)));
+/// Why a row of so many tokens cannot run. Empty if it can.
+std::string length_problem(const Model& model, size_t tokens) {
+  const int64_t limit = model.info()->max_positions;
+  if (static_cast<int64_t>(tokens) <= limit) return "";
+  return fmt::format("the row has {} tokens, but the model's maximum length is {}", tokens, limit);
 }
 
-/// What comes before and after the closing tag; no second part if there is none.
-std::pair<std::string, std::optional<std::string>> split_reply(const Tokenizer& tokenizer,
-                                                               std::span<const TokenId> tokens) {
-  // As a special token, the tag would decode to nothing.
-  const auto tag = std::ranges::find(tokens, tokenizer.find(think_close).value_or(-1));
-  if (tag != tokens.end()) return {tokenizer.decode({tokens.begin(), tag}), tokenizer.decode({tag + 1, tokens.end()})};
-  const std::string text = tokenizer.decode(tokens);
-  const size_t end = text.find(think_close);
-  if (end == std::string::npos) return {text, std::nullopt};
-  return {text.substr(0, end), text.substr(end + think_close.size())};
-}
-
-void check_length(const Model& model, const Row& row, size_t tokens) {
-  if (static_cast<int64_t>(tokens) > model.info()->max_positions) {
-    fail("{}: the row has {} tokens, but the model's maximum length is {}", row.place, tokens,
-         model.info()->max_positions);
+/// Returns the rows that have no `problem`. Each other one goes to the sink at once, with `meta` and no reply.
+std::vector<const Row*> runnable_rows(std::span<const Row> rows, const std::function<std::string(const Row&)>& problem,
+                                      const OrderedJson& meta, const RowSink& sink, Portion portion) {
+  std::vector<const Row*> runnable;
+  std::vector<std::pair<const Row*, std::string>> skipped;
+  for (const Row& row : rows) {
+    if (std::string reason = problem(row); reason.empty()) {
+      runnable.push_back(&row);
+    } else {
+      skipped.emplace_back(&row, std::move(reason));
+    }
   }
+  if (portion == Portion::whole_job && runnable.empty() && !skipped.empty())
+    fail("{}: {}", skipped[0].first->place, skipped[0].second);
+  for (const auto& [source, reason] : skipped) {
+    OrderedJson own = meta;
+    own.update({{"generated_tokens", 0}, {"finish_reason", "skipped"}, {"skip_reason", reason}});
+    Row row = *source;
+    row.student_text.clear();
+    row.meta = detail::dump(own);
+    sink(row, std::array{fmt::format("{}: {}, so it is not answered", row.place, reason)});
+  }
+  return runnable;
 }
 
 void run_rows(const Model& model, size_t count, int64_t batch_size,
@@ -57,21 +69,35 @@ void run_rows(const Model& model, size_t count, int64_t batch_size,
 struct StudentInput {
   std::vector<TokenId> context;
   int64_t prompt_tokens = 0;  ///< In `context`
+  std::vector<TokenId> closing;
   OrderedJson meta;
 };
 
-StudentInput student_input(const Pipeline& pipeline, const Row& row, const StudentOptions& options, bool tagged) {
+/// As the teacher's row shows. Only for a row that does not say does the student's vocabulary decide.
+bool wants_think_tags(const Pipeline& pipeline, const Row& row) {
+  const Json meta = detail::parse_json(row.meta, row.place);
+  return detail::had_think_tags(row, Field(meta, row.place))
+      .value_or(pipeline.tokenizer().find(detail::think_close).has_value());
+}
+
+StudentInput student_input(const Pipeline& pipeline, const Row& row, const StudentOptions& options) {
   const PromptFrame frame = pipeline.chat().frame(row.prompt, {.enable_thinking = true});
   // A prompt that was recovered from the teacher's text may carry the template already.
   const bool templated = pipeline.chat().exists() && !trim(frame.after_question).empty() &&
                          row.prompt.ends_with(trim(frame.after_question));
   std::string prompt = templated ? row.prompt + "\n" : frame.context + frame.after_question;
-  if (tagged && !trim(prompt).ends_with(think_open)) prompt += fmt::format("{}\n", think_open);
+  const bool is_opened = detail::thinking_after(frame.after_question) == PromptThinking::opened ||
+                         trim(prompt).ends_with(detail::think_open);
+  const bool tagged = is_opened || wants_think_tags(pipeline, row);
+  if (tagged && !is_opened) prompt += fmt::format("{}\n", detail::think_open);
 
-  StudentInput input{pipeline.tokenizer().encode(prompt)};
-  const std::vector<TokenId> trace = pipeline.tokenizer().encode(bare_trace(row.think));
+  const Tokenizer& tokenizer = pipeline.tokenizer();
+  StudentInput input{tokenizer.encode(prompt)};
+  // A trace from elsewhere may come with its tags, and with the answer after them.
+  const std::vector<TokenId> trace = tokenizer.encode(detail::split_reply(row.think, PromptThinking::opened).thought);
   input.prompt_tokens = std::ssize(input.context);
-  input.meta = {{"prompt_tokens", input.prompt_tokens}, {"think_tokens", trace.size()}};
+  input.closing = tokenizer.encode(tagged ? "\n</think>\n\n" : "\n\nFinal answer:");
+  input.meta = {{"prompt_tokens", input.prompt_tokens}, {"think_tokens", trace.size()}, {"think_tags", tagged}};
   if (options.method.trace != Method::Trace::none)
     input.context.insert(input.context.end(), trace.begin(), trace.end());
   if (options.method.trace == Method::Trace::tail) {
@@ -112,81 +138,98 @@ Method Method::make(const Registry& registry, const std::string& name, int64_t m
 
 void run_teacher(const Pipeline& pipeline, std::span<const Row> problems, const TeacherOptions& options,
                  const RowSink& sink) {
+  detail::teach(pipeline, problems, options, sink, Portion::whole_job);
+}
+
+void run_student(const Pipeline& pipeline, std::span<const Row> traces, const StudentOptions& options,
+                 const RowSink& sink) {
+  detail::study(pipeline, traces, options, sink, Portion::whole_job);
+}
+
+void detail::teach(const Pipeline& pipeline, std::span<const Row> problems, const TeacherOptions& options,
+                   const RowSink& sink, Portion portion) {
   options.generate.validate();
-  const AnyPress press = options.press.bound_to(pipeline.model().info());
-  const bool tagged = has_think_tags(pipeline);
+  const Model& model = pipeline.model();
+  const AnyPress press = options.press.bound_to(model.info());
+  const PromptThinking prompt = thinking_after(pipeline.chat().frame("", {.enable_thinking = true}).after_question);
   const size_t closing = pipeline.prompt_info(true).closing.size();
-  std::vector<size_t> prompt_tokens;
-  for (const Row& row : problems) {
-    prompt_tokens.push_back(pipeline.context_tokens(row.prompt, true).size() + closing);
-    check_length(pipeline.model(), row, prompt_tokens.back());
-  }
+  std::map<const Row*, size_t> prompt_tokens;
+  const auto problem = [&](const Row& row) -> std::string {
+    // Beyond this, the pipeline refuses even to count the tokens.
+    if (std::ssize(row.prompt) / 1024 > model.info()->max_positions)
+      return fmt::format("the row is far beyond the model's maximum length of {} tokens", model.info()->max_positions);
+    prompt_tokens[&row] = pipeline.context_tokens(row.prompt, true).size() + closing;
+    return length_problem(model, prompt_tokens[&row]);
+  };
+  const std::vector<const Row*> rows = runnable_rows(problems, problem, {{"role", "teacher"}}, sink, portion);
 
   const auto start = [&](size_t i) {
     CompressOptions cache = options.cache;
     AnswerOptions answer{options.generate};
     cache.enable_thinking = true;
-    cache.session.seed = answer.generate.seed = detail::mix(options.generate.seed, problems[i].index);
-    return pipeline.request(pipeline.compress(problems[i].prompt, press, cache), "", answer);
+    cache.session.seed = answer.generate.seed = mix(options.generate.seed, rows[i]->index);
+    return pipeline.request(pipeline.compress(rows[i]->prompt, press, cache), "", answer);
   };
-  run_rows(pipeline.model(), problems.size(), options.batch_size, start, [&](int64_t i, const Generation& reply) {
-    const auto tokens = std::span(reply.tokens).first(reply.tokens.size() - (reply.stopped ? 1 : 0));
-    const auto [thought, answer] = split_reply(pipeline.tokenizer(), tokens);
-    Row row = problems[i];
-    row.think = bare_trace(thought);
-    row.teacher_text = trim(answer.value_or(""));
-    row.meta = detail::dump({{"role", "teacher"},
-                             {"prompt_tokens", prompt_tokens[i]},
-                             {"think_tokens", pipeline.tokenizer().encode(row.think).size()},
-                             {"generated_tokens", reply.tokens.size()},
-                             {"finish_reason", reply.stopped ? "stop" : "length"},
-                             {"think_tags", tagged},
-                             {"truncated", !answer && (tagged || !reply.stopped)},
-                             {"kept_per_head", reply.session.stats().entries_per_head()},
-                             {"cache_bytes", reply.session.stats().bytes},
-                             {"batch_size", options.batch_size}});
+  run_rows(model, rows.size(), options.batch_size, start, [&](int64_t i, const Generation& reply) {
+    const Reply parts = split_reply(reply_text(pipeline.tokenizer(), reply.tokens, reply.stopped), prompt);
+    const bool tagged = parts.thinking != Reply::Thinking::none;
+    Row row = *rows[i];
+    row.think = tagged ? parts.thought : std::string(trim(parts.answer));
+    row.teacher_text = tagged ? trim(parts.answer) : "";
+    row.meta = dump({{"role", "teacher"},
+                     {"prompt_tokens", prompt_tokens.at(rows[i])},
+                     {"think_tokens", pipeline.tokenizer().encode(row.think).size()},
+                     {"generated_tokens", reply.tokens.size()},
+                     {"finish_reason", reply.stopped ? "stop" : "length"},
+                     {"thinking", name_of(parts.thinking)},
+                     {"think_tags", tagged},
+                     {"truncated", tagged ? parts.thinking == Reply::Thinking::cut_off : !reply.stopped},
+                     {"kept_per_head", reply.session.stats().entries_per_head()},
+                     {"cache_bytes", reply.session.stats().bytes},
+                     {"batch_size", options.batch_size}});
     sink(row, reply.session.warnings());
   });
 }
 
-void run_student(const Pipeline& pipeline, std::span<const Row> traces, const StudentOptions& options,
-                 const RowSink& sink) {
+void detail::study(const Pipeline& pipeline, std::span<const Row> traces, const StudentOptions& options,
+                   const RowSink& sink, Portion portion) {
   options.generate.validate();
   const Model& model = pipeline.model();
   const AnyPress press = options.method.press.bound_to(model.info());
-  const bool tagged = has_think_tags(pipeline);
-  const std::vector<TokenId> closing = pipeline.tokenizer().encode(tagged ? "\n</think>\n\n" : "\n\nFinal answer:");
-  for (const Row& row : traces)
-    check_length(model, row, student_input(pipeline, row, options, tagged).context.size() + closing.size());
+  const OrderedJson role{{"role", "student"}, {"method", options.method.name}, {"mem_len", options.method.mem_len}};
+  const auto problem = [&](const Row& row) -> std::string {
+    if (const Json meta = parse_json(row.meta, row.place); was_skipped(Field(meta, row.place)))
+      return "the row was too long for the teacher";
+    const StudentInput input = student_input(pipeline, row, options);
+    return length_problem(model, input.context.size() + input.closing.size());
+  };
+  const std::vector<const Row*> rows = runnable_rows(traces, problem, role, sink, portion);
 
   std::map<int64_t, OrderedJson> metas;
   const auto record_cache = [](OrderedJson& meta, const Session& session) {
     meta.update({{"kept_per_head", session.stats().entries_per_head()}, {"cache_bytes", session.stats().bytes}});
   };
   const auto start = [&](size_t i) {
-    StudentInput input = student_input(pipeline, traces[i], options, tagged);
+    StudentInput input = student_input(pipeline, *rows[i], options);
     SessionOptions settings = options.cache.session;
     GenerateOptions generate = options.generate;
     settings.protected_tokens = options.compress_prompt_kv ? 0 : input.prompt_tokens;
-    settings.seed = generate.seed = detail::mix(options.generate.seed, traces[i].index);
+    settings.seed = generate.seed = mix(options.generate.seed, rows[i]->index);
     Session session(model.info(), press, settings);
     model.prefill(session, input.context, {.chunk = options.cache.prefill_chunk, .prompt = pipeline.prompt_info(true)});
     record_cache(metas[static_cast<int64_t>(i)] = std::move(input.meta), session);
-    return GenerationRequest{std::move(session), closing, generate};
+    return GenerationRequest{std::move(session), std::move(input.closing), generate};
   };
-  run_rows(model, traces.size(), options.batch_size, start, [&](int64_t i, const Generation& reply) {
+  run_rows(model, rows.size(), options.batch_size, start, [&](int64_t i, const Generation& reply) {
     OrderedJson meta = std::move(metas.extract(i).mapped());
     if (press && !press->schedule().context) record_cache(meta, reply.session);  // It compressed only later.
-    meta.update({{"role", "student"},
-                 {"method", options.method.name},
-                 {"mem_len", options.method.mem_len},
-                 {"generated_tokens", reply.tokens.size()},
+    meta.update(role);
+    meta.update({{"generated_tokens", reply.tokens.size()},
                  {"finish_reason", reply.stopped ? "stop" : "length"},
                  {"batch_size", options.batch_size}});
-    Row row = traces[i];
-    row.student_text =
-        trim(pipeline.tokenizer().decode(std::span(reply.tokens).first(reply.tokens.size() - (reply.stopped ? 1 : 0))));
-    row.meta = detail::dump(meta);
+    Row row = *rows[i];
+    row.student_text = trim(reply_text(pipeline.tokenizer(), reply.tokens, reply.stopped));
+    row.meta = dump(meta);
     sink(row, reply.session.warnings());
   });
 }

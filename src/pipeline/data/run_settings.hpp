@@ -1,0 +1,26 @@
+#pragma once
+
+#include "core/json.hpp"
+
+// The settings that eval, teacher and student store with their results: the flags' values, and under "digests" the
+// contents of the files that the flags name. A setting that is absent equals one that is null, false or empty, so a
+// new flag with such a default leaves older results valid.
+namespace kvpress::detail {
+
+/// The first key whose values differ, with both, for an error message. Empty if the objects are equal.
+std::string first_difference(const Json& stored, const Json& wanted);
+
+/// The flags that shape the results. It leaves out those that only say where a file is, if its contents are checked.
+Json deciding_flags(const Json& settings);
+
+/// Names the digests that both objects have, with different values. Empty if there are none.
+std::string changed_digests(const Json& stored, const Json& wanted);
+
+/// Why results that were made under `stored` cannot be continued under `wanted`. Empty if they can. If `wanted` has
+/// no digests, it is a library user's own object, in which every key counts.
+std::string settings_difference(const Json& stored, const Json& wanted);
+
+/// A warning for results that were stored without digests.
+std::string unverified_warning(const std::filesystem::path& results);
+
+}  // namespace kvpress::detail
