@@ -1,0 +1,44 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+// Where in a reply its answer stands. docs/grading.md has the rules.
+namespace kvpress::detail {
+
+struct Reply {
+  std::string_view text;
+  bool is_student = false;  ///< It was prompted to begin with its answer.
+  bool is_cut_off = false;  ///< It reached the limit on tokens.
+};
+
+/// Knows one kind of answer, such as a number or a letter. Each function gives an empty text if it finds none.
+class AnswerReader {
+ public:
+  virtual ~AnswerReader() = default;
+
+  /// From the contents of a box.
+  virtual std::string boxed(std::string_view contents) const { return std::string(contents); }
+  /// If the text opens with a bare answer.
+  virtual std::string opening(std::string_view text) const = 0;
+  /// From the line that follows "the answer is" or the like.
+  virtual std::string stated(std::string_view line) const = 0;
+  /// From a student's first line, which an explanation follows.
+  virtual std::string headline(std::string_view /*line*/) const { return ""; }
+  /// The last resort, for a reply that is complete but marks nothing as its answer.
+  virtual std::string concluded(std::string_view text) const = 0;
+};
+
+/// The answer that a reply gives, or an empty text.
+std::string find_answer(const Reply& reply, const AnswerReader& reader);
+
+/// The contents of the last \boxed{} that is closed and not blank, or an empty text.
+std::string_view last_box(std::string_view text);
+
+/// The start of a text, up to the first line break and of at most 2,000 bytes.
+std::string_view first_line(std::string_view text);
+
+/// With invalid UTF-8 replaced and plain line breaks, as patterns need it.
+std::string searchable(std::string_view text);
+
+}  // namespace kvpress::detail
