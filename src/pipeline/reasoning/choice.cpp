@@ -21,7 +21,8 @@ std::string leading_letter(std::string_view text) {
   static const Regex letter(R"((?x) ^(?i:either\ )? (?i:(?:option|choice|letter):?\ )?
       (?: [(\[] \K [A-Za-j] (?=[)\]])
         | \K [a-j] (?=[.)]?$)
-        | \K [A-Z] (?= $ | [):,;] | \ [-–—(] | /[A-Z]\b | \ (?:because|since|as|and|or|is\ (?:the\ )?(?:correct|best|right))\b
+        | \K [A-Z] (?= $ | [):,;] | \ [-–—(] | /[A-Z]\b
+                     | \ (?:because|since|as|and|or|is\ (?:the\ )?(?:correct|best|right))\b
                      | \. (?! [A-Z]\. | \ ?(?:coli|diff|pylori|aureus|albicans|pneumoniae|influenzae|fragilis) ) ) ))");
   static const Regex second_letter(R"(^[)\]]?(,\ ?|/|,?\ (and|or)\ )[(\[]?(?!I\ )[A-Z]([)\].,]|$|\ (and|or|are)\b))");
   static const Regex dismissal(R"(^[)\]]?\ is\ (not|wrong|incorrect|false|unlikely))");
@@ -32,8 +33,9 @@ std::string leading_letter(std::string_view text) {
 
 /// The letter that a text names as an option, if it names only one.
 std::string only_letter(std::string_view text) {
-  static const Regex label(
-      R"((?<![\w)])\(\K[A-Z](?=\))|\b(?i:option|choice)\ \K[A-Z]\b|\b(is|be|choose|pick)\ \K[A-Z](?=\.?$|\)))");
+  // Letters after J are more often symbols, as in "the pressure (P)".
+  static const Regex label(R"((?x) (?<![\w)])\( \K [A-J] (?=\)) | \b(?i:option|choice)\ \K [A-Z] \b
+                                 | \b(?:is|be|choose|pick)\ \K [A-J] (?=\.?$|\)) )");
   const std::vector<std::string_view> letters = matches(label, text);
   const bool is_one = !letters.empty() && std::ranges::count(letters, letters[0]) == std::ssize(letters);
   return is_one ? std::string(letters[0]) : "";

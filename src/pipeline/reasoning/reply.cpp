@@ -36,9 +36,10 @@ std::string stated_answer(const Reply& reply, const AnswerReader& reader) {
   static const Regex cue(
       R"((?ixm)
         # Neither a plan nor a supposition states anything.
-        \b(?: if | whether | suppose | assume | assuming | determine | find | calculate | compute | to\ get | check | verify )
+        \b(?: if|whether|suppose|assume|assuming|determine|find|calculate|compute|to\ get|check|verify )
           \ (?:that\ )? (?:the|our|my) \ (?:final\ |correct\ )? answer \b (*SKIP)(*FAIL)
-        | \b answer\ is\ (?:not|indeed\ correct|correct|incorrect|wrong|consistent|reasonable|helpful|useful) \b (*SKIP)(*FAIL)
+        | \b answer\ is\ (?:not|indeed\ correct|correct|incorrect|wrong|consistent|reasonable|helpful|useful) \b
+          (*SKIP)(*FAIL)
         | (?: \b(?: answer | (?:correct|best|right|final)\ (?:choice|option) )
               (?: \ to\ (?:the|this|your)\ (?:question|problem) )? [*_]{0,2}
               (?: \ (?: is | are | (?:would|should|must|will)\ be ) \b [*_]{0,2} \ ?:? | \ ?[:=：] )
@@ -72,7 +73,8 @@ std::string headline_answer(std::string_view lead, const AnswerReader& reader) {
 /// Empty if the text has no explanation under a heading or in a list.
 std::string_view before_explanation(std::string_view text) {
   static const Regex heading(
-      R"((?im)^[#*\ ]{0,8}(1[.)]\ |(explanation|reasoning|solution|here's\ (how|why))\b|step(\ [0-9]|.by.step))|\ Step\ 1:)");
+      R"((?imx) ^[\#*\ ]{0,8} (?: 1[.)]\  | (?:explanation|reasoning|solution|here's\ (?:how|why))\b
+                                | step(?:\ [0-9]|.by.step) ) | \ Step\ 1: )");
   const std::string_view found = first_match(heading, text);
   return found.empty() ? "" : trim(before(found, text));
 }
