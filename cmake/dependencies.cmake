@@ -5,6 +5,7 @@ set(CMAKE_CUDA_FLAGS "${own_cuda_flags}")
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 find_package(ZLIB REQUIRED)
+find_package(ICU REQUIRED COMPONENTS uc i18n)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(hwy 1.2 CONFIG REQUIRED)
 

@@ -12,7 +12,8 @@ endfunction()
 # These two parts see no torch header, which keeps them quick to compile.
 kvpress_sources(text_sources text)
 kvpress_add_part(kvpress_text ${text_sources})
-target_link_libraries(kvpress_text PRIVATE kvpress_fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc)
+target_link_libraries(kvpress_text PRIVATE kvpress_fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc
+  ICU::uc ICU::i18n)
 
 kvpress_sources(kernel_sources ops/cpu/kernels)
 kvpress_add_part(kvpress_cpu_kernels ${kernel_sources})
@@ -44,7 +45,7 @@ target_link_directories(kvpress INTERFACE $<BUILD_INTERFACE:${KVPRESS_TORCH_LIBR
 target_link_libraries(kvpress
   PUBLIC torch
   PRIVATE kvpress_fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc hwy::hwy kvpress_openmp ZLIB::ZLIB
-    ${CMAKE_DL_LIBS})
+    ICU::uc ICU::i18n ${CMAKE_DL_LIBS})
 target_precompile_headers(kvpress PRIVATE <ATen/ATen.h> <fmt/format.h> <nlohmann/json.hpp> <filesystem>)
 
 # pip's torch 2.11 exports parts of std::filesystem, of which remove_all crashes. So the C++ runtime must come first.

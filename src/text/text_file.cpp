@@ -1,81 +1,100 @@
+#include <unicode/ucnv.h>
+#include <unicode/ucsdet.h>
+
 #include <algorithm>
+#include <array>
 #include <kvpress/text/text_file.hpp>
+#include <map>
+#include <span>
 
 #include "core/fail.hpp"
 #include "core/files.hpp"
-#include "text/unicode.hpp"
 
 namespace kvpress {
 namespace {
 
-using namespace std::string_view_literals;
+using detail::fail;
 
-struct Encoding {
-  size_t unit_bytes = 1;
-  bool big_endian = false;
-};
+constexpr std::string_view advice = "save the file as UTF-8, or name its encoding with --encoding";
 
-Encoding detect(std::string_view bytes) {
-  if (bytes.starts_with("\xFF\xFE\0\0"sv)) return {4, false};
-  if (bytes.starts_with("\0\0\xFE\xFF"sv)) return {4, true};
-  if (bytes.starts_with("\xFF\xFE")) return {2, false};
-  if (bytes.starts_with("\xFE\xFF")) return {2, true};
-  // UTF-16 without a mark shows by its NULs, which lie on one side of the units.
-  const std::string_view sample = bytes.substr(0, 4096);
-  size_t even = 0;
-  size_t odd = 0;
-  for (size_t i = 0; i < sample.size(); ++i) (i % 2 == 0 ? even : odd) += sample[i] == '\0' ? 1 : 0;
-  const bool wide =
-      bytes.size() % 2 == 0 && std::max(even, odd) > std::max(sample.size() / 32, 4 * std::min(even, odd));
-  return wide ? Encoding{2, even > odd} : Encoding{};
+/// UTF-8 or UTF-16, by ICU's detector. It judges UTF-16 by some 30 bytes, so it is asked about each such piece.
+std::string unmarked_encoding(std::string_view start) {
+  constexpr size_t piece_bytes = 32;
+  constexpr int32_t no_evidence = 10;  // What any bytes score as UTF-16
+  UErrorCode status = U_ZERO_ERROR;
+  const icu::LocalUCharsetDetectorPointer detector(ucsdet_open(&status));
+  std::map<std::string, int32_t> evidence{{"UTF-8", no_evidence}, {"UTF-16LE", 0}, {"UTF-16BE", 0}};
+  for (size_t at = 0; at < start.size(); at += piece_bytes) {
+    const std::string_view piece = start.substr(at, piece_bytes);
+    ucsdet_setText(detector.getAlias(), piece.data(), static_cast<int32_t>(piece.size()), &status);
+    int32_t count = 0;
+    const UCharsetMatch** const matches = ucsdet_detectAll(detector.getAlias(), &count, &status);
+    for (const UCharsetMatch* const match : std::span(matches, count)) {
+      const auto entry = evidence.find(ucsdet_getName(match, &status));
+      if (entry != evidence.end()) entry->second += ucsdet_getConfidence(match, &status) - no_evidence;
+    }
+  }
+  return std::ranges::max_element(evidence, {}, [](const auto& entry) { return entry.second; })->first;
 }
 
-[[noreturn]] void refuse(std::string_view source, std::string_view text_before, std::string_view reason) {
-  detail::fail("{}, line {}: {}", source, std::ranges::count(text_before, '\n') + 1, reason);
+std::string choose_encoding(std::string_view bytes, const std::string& named) {
+  const std::string_view start = bytes.substr(0, 4096);
+  UErrorCode status = U_ZERO_ERROR;
+  const char* const marked =
+      ucnv_detectUnicodeSignature(start.data(), static_cast<int32_t>(start.size()), nullptr, &status);
+  if (marked != nullptr) return marked;
+  return named.empty() ? unmarked_encoding(start) : named;
 }
 
-std::string transcode(std::string_view bytes, Encoding encoding, std::string_view source) {
+std::string to_utf8(std::string_view bytes, const std::string& encoding, std::string_view source) {
+  UErrorCode status = U_ZERO_ERROR;
+  const icu::LocalUConverterPointer from(ucnv_open(encoding.c_str(), &status));
+  const icu::LocalUConverterPointer to(ucnv_open("UTF-8", &status));
+  ucnv_setToUCallBack(from.getAlias(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr, &status);
+  if (U_FAILURE(status)) fail("unknown encoding {:?}; names are like windows-1252, gb18030 or shift_jis", encoding);
+  if (bytes.empty()) return "";
+
   std::string text;
-  const auto next_unit = [&] {
-    if (bytes.size() < encoding.unit_bytes) refuse(source, text, "the text ends inside a character");
-    char32_t unit = 0;
-    for (size_t i = 0; i < encoding.unit_bytes; ++i) {
-      unit = unit << 8 | static_cast<unsigned char>(bytes[encoding.big_endian ? i : encoding.unit_bytes - 1 - i]);
-    }
-    bytes.remove_prefix(encoding.unit_bytes);
-    return unit;
-  };
-  while (!bytes.empty()) {
-    char32_t code = next_unit();
-    if (encoding.unit_bytes == 2 && code >> 10 == 0xD800 >> 10) {
-      const char32_t low = next_unit();
-      if (low >> 10 == 0xDC00 >> 10) code = 0x10000 + ((code & 0x3FF) << 10 | (low & 0x3FF));
-    }
-    if (code > 0x10FFFF || code >> 11 == 0xD800 >> 11) {
-      refuse(source, text, fmt::format("invalid UTF-{}", 8 * encoding.unit_bytes));
-    }
-    detail::append_utf8(text, code);
+  text.reserve(bytes.size());
+  std::array<char, 1 << 14> block{};
+  std::array<UChar, 1 << 12> pivot{};
+  UChar* waiting = pivot.data();
+  UChar* waiting_end = waiting;
+  const char* next = bytes.data();
+  do {
+    status = U_ZERO_ERROR;
+    char* filled = block.data();
+    ucnv_convertEx(to.getAlias(), from.getAlias(), &filled, block.data() + block.size(), &next,
+                   bytes.data() + bytes.size(), pivot.data(), &waiting, &waiting_end, pivot.data() + pivot.size(),
+                   /*reset=*/false, /*flush=*/true, &status);
+    text.append(block.data(), filled);
+  } while (status == U_BUFFER_OVERFLOW_ERROR);
+  if (U_FAILURE(status)) {
+    fail("{}, line {}: invalid {}{}; {}", source,
+         std::ranges::count(text, '\n') + std::count(waiting, waiting_end, u'\n') + 1, encoding,
+         status == U_TRUNCATED_CHAR_FOUND ? ", as the text ends inside a character" : "", advice);
   }
   return text;
 }
 
 }  // namespace
 
-std::string decode_text(std::string_view bytes, std::string_view source) {
-  const Encoding encoding = detect(bytes);
-  std::string text = encoding.unit_bytes == 1 ? std::string(bytes) : transcode(bytes, encoding, source);
+std::string decode_text(std::string_view bytes, std::string_view source, const std::string& encoding) {
+  std::string text = to_utf8(bytes, choose_encoding(bytes, encoding), source);
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  if (const size_t at = text.find('\0'); at != std::string::npos) {
-    refuse(source, text.substr(0, at), "a NUL byte; this is not a text file");
-  }
-  if (const size_t at = detail::find_invalid_utf8(text); at != std::string::npos) {
-    refuse(source, text.substr(0, at), "invalid UTF-8; save the file as UTF-8 or UTF-16");
+  if (const auto nul = std::ranges::find(text, '\0'); nul != text.end()) {
+    fail("{}, line {}: a NUL byte, so this is not a text file; or else {}", source,
+         std::count(text.begin(), nul, '\n') + 1, advice);
   }
   return text;
 }
 
-std::string read_text_file(const std::filesystem::path& file) {
-  return decode_text(detail::read_bytes(file, int64_t{4} << 30), file.string());
+std::string decode_text(std::string_view bytes, std::string_view source) { return decode_text(bytes, source, ""); }
+
+std::string read_text_file(const std::filesystem::path& file, const std::string& encoding) {
+  return decode_text(detail::read_bytes(file, int64_t{4} << 30), file.string(), encoding);
 }
+
+std::string read_text_file(const std::filesystem::path& file) { return read_text_file(file, ""); }
 
 }  // namespace kvpress

@@ -131,3 +131,42 @@ TEST_CASE("text files read alike in every encoding") {
                             "f"),
                 "not a text file");
 }
+
+TEST_CASE("UTF-16 opens without a mark, whatever its script and length") {
+  for (const auto& [units, text] : std::vector<std::pair<std::u16string, std::string>>{
+           {u"a\n", "a\n"},
+           {u"Привет, мир! Это текст.\n", "Привет, мир! Это текст.\n"},
+           {u"北京是中国的首都，它有很长的历史和很多的人口，是一座大城市。(2024)\n",
+            "北京是中国的首都，它有很长的历史和很多的人口，是一座大城市。(2024)\n"},
+           {u"x👩 y", "x👩 y"}}) {
+    std::string little;
+    std::string big;
+    for (const char16_t unit : units) {
+      little += {static_cast<char>(unit & 0xFF), static_cast<char>(unit >> 8)};
+      big += {static_cast<char>(unit >> 8), static_cast<char>(unit & 0xFF)};
+    }
+    for (const int count : {1, 20'000}) {
+      CAPTURE(text, count);
+      for (const std::string& bytes : {little, big, text})
+        CHECK((decode_text(repeated(bytes, count), "f") == repeated(text, count)));
+    }
+  }
+  for (const char* const empty : {"", "\xEF\xBB\xBF", "\xFF\xFE"}) CHECK(decode_text(empty, "f").empty());
+  CHECK(decode_text("a", "f") == "a");
+}
+
+TEST_CASE("other encodings are never guessed, and open by name") {
+  for (const auto& [bytes, encoding, text] :
+       std::vector<std::array<std::string, 3>>{{"caf\xE9 \x80", "windows-1252", "café €"},
+                                               {"\xCC\xE8\xF0", "cp1251", "Мир"},
+                                               {"\xB1\xB1\xBE\xA9", "gb18030", "北京"},
+                                               {"\x93\x8C\x8B\x9E", "Shift_JIS", "東京"}}) {
+    CHECK_REFUSED(decode_text(repeated(bytes, 500), "f"), "--encoding");
+    CHECK_REFUSED(decode_text(repeated("line\n", 9999) + bytes, "f"), "f, line 10000: invalid UTF-8");
+    CHECK((decode_text(repeated(bytes, 9999), "f", encoding) == repeated(text, 9999)));
+  }
+  CHECK(decode_text("\xEF\xBB\xBFé", "f", "windows-1252") == "é");
+  CHECK_REFUSED(decode_text("a", "f", "klingon"), "unknown encoding \"klingon\"");
+  CHECK_REFUSED(decode_text("a\0\n\0\n\0\0\xDCz\0"s, "f", "utf-16le"), "line 3");
+  CHECK_REFUSED(decode_text("A plain line with one\0 NUL in it"s, "f"), "a NUL byte");
+}
