@@ -3,6 +3,8 @@
 #include <utf8proc.h>
 
 #include <array>
+#include <cstring>
+#include <span>
 
 namespace kvpress::detail {
 namespace {
@@ -75,6 +77,31 @@ std::string_view trim_right(std::string_view text) {
 
 std::string to_lower(std::string_view text) { return map_characters(text, utf8proc_tolower); }
 std::string to_upper(std::string_view text) { return map_characters(text, utf8proc_toupper); }
+
+std::string fold_text(std::string_view text) {
+  constexpr auto options =
+      static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | UTF8PROC_COMPAT | UTF8PROC_CASEFOLD | UTF8PROC_IGNORE);
+  std::array<utf8proc_int32_t, 32> parts{};  // The longest decomposition has 18.
+  std::string result;
+  for (text = trim(text); !text.empty();) {
+    const Character character = first_character(text);
+    text.remove_prefix(character.size);
+    const auto count = utf8proc_decompose_char(static_cast<utf8proc_int32_t>(character.code), parts.data(),
+                                               std::ssize(parts), options, nullptr);
+    for (const utf8proc_int32_t part : std::span(parts).first(count)) {
+      if (!is_space(part)) {
+        append_utf8(result, part);
+      } else if (!result.ends_with(' ')) {
+        result += ' ';
+      }
+    }
+  }
+  return result;
+}
+
+bool contains(std::string_view text, std::string_view part) {
+  return part.empty() || (!text.empty() && ::memmem(text.data(), text.size(), part.data(), part.size()) != nullptr);
+}
 
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
   std::string result;

@@ -27,6 +27,10 @@ inline std::string_view trim(std::string_view text) { return trim_left(trim_righ
 
 std::string to_lower(std::string_view text);
 std::string to_upper(std::string_view text);
+/// For comparing: without case, with full-width forms made plain, accents as marks, and white space as single spaces.
+std::string fold_text(std::string_view text);
+/// In linear time, which std::string::find does not promise.
+bool contains(std::string_view text, std::string_view part);
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 
 }  // namespace kvpress::detail

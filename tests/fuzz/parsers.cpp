@@ -9,6 +9,7 @@
 #include <kvpress/text/tokenizer.hpp>
 
 #include "pipeline/data/records.hpp"
+#include "pipeline/data/words.hpp"
 
 namespace {
 
@@ -46,7 +47,13 @@ void fuzz_template(std::string_view bytes) {
   ChatTemplate::parse(decode_text(bytes, "input"), "<s>").frame("é <think>x</think>");
 }
 
-void fuzz_records(std::string_view bytes) { kvpress::detail::parse_records(decode_text(bytes, "input"), "input"); }
+void fuzz_records(std::string_view bytes) {
+  for (const kvpress::detail::Record& record : kvpress::detail::read_records(as_file(bytes))) {
+    for (const auto& cell : record.fields) {
+      for (const std::string& text : kvpress::detail::as_texts(cell)) kvpress::detail::Words(text).hold(text);
+    }
+  }
+}
 
 }  // namespace
 

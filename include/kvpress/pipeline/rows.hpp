@@ -30,9 +30,13 @@ struct Row {
 /// Reads and checks a whole set of problems: JSON Lines, a JSON array or CSV. Without a `mode`, the fields decide, and
 /// then the file's name.
 std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode = "");
+/// From a file that is not Unicode. `encoding` is as for read_text_file().
+std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode, const std::string& encoding);
 
 /// Reads rows that have at least `think`. Rank files come back merged, in the order of their problems.
 std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const std::string& mode = "");
+std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const std::string& mode,
+                             const std::string& encoding);
 
 /// One of several processes that share the rows.
 struct Rank {

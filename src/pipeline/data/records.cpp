@@ -5,6 +5,8 @@
 #include <kvpress/text/text_file.hpp>
 
 #include "core/fail.hpp"
+#include "pipeline/data/decimal_marks.hpp"
+#include "pipeline/data/literals.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::detail {
@@ -54,7 +56,9 @@ class ObjectScanner {
 
   Record object() {
     const std::string start = place();
-    if (!rest_.starts_with('{')) fail("{}: expected a JSON object", start);
+    if (!rest_.starts_with('{'))
+      fail("{}: expected a JSON object, but found {:?}", start,
+           rest_.substr(0, std::min<size_t>(rest_.find('\n'), 30)));
     std::string text;
     bool in_string = false;
     size_t at = 0;
@@ -93,14 +97,33 @@ bool is_blank(const Json& value) {
   return value.is_null() || (value.is_string() && trim(value.get_ref<const std::string&>()).empty());
 }
 
+/// In place, since the text may be most of the memory.
+std::string with_plain_line_ends(std::string text) {
+  size_t kept = 0;
+  bool after_return = false;
+  for (const char c : text) {
+    if (c != '\n' || !after_return) text[kept++] = c == '\r' ? '\n' : c;
+    after_return = c == '\r';
+  }
+  text.resize(kept);
+  return text;
+}
+
 }  // namespace
+
+std::string column_key(std::string_view name) {
+  std::string key = fold_text(name);
+  std::erase_if(key, [](char c) { return c == ' ' || c == '_' || c == '-' || c == '.'; });
+  return key;
+}
 
 Field Record::find(std::initializer_list<std::string_view> names) const {
   const Field all(fields, place);
   for (const std::string_view name : names) {
     if (fields.contains(name) && !is_blank(fields.at(name))) return all[name];
+    const std::string wanted = column_key(name);
     for (const auto& [key, value] : fields.items()) {
-      if (to_lower(trim(key)) == to_lower(name) && !is_blank(value)) return all[key];
+      if (column_key(key) == wanted && !is_blank(value)) return all[key];
     }
   }
   static const Json nothing;
@@ -114,36 +137,42 @@ std::string Record::text(std::initializer_list<std::string_view> names) const {
 }
 
 std::vector<Record> parse_records(std::string_view text, const std::string& source) {
-  const std::string lines = replace_all(replace_all(text, "\r\n", "\n"), "\r", "\n");
-  const std::string_view start = trim_left(lines);
+  if (contains(text, "\r")) return parse_records(with_plain_line_ends(std::string(text)), source);
+  const std::string_view start = trim_left(text);
+  if (start.starts_with("```")) fail("{} starts with a Markdown code fence; remove its lines of ```", source);
   const std::string extension = to_lower(std::filesystem::path(source).extension().string());
-  const bool is_json = extension.starts_with(".json") || (extension != ".csv" && start.find_first_of("{[") == 0);
-  std::vector<Record> records = is_json ? ObjectScanner(lines, source).all() : parse_csv(lines, source);
+  const bool named_as_table = extension == ".csv" || extension == ".tsv";
+  const bool is_json =
+      extension.starts_with(".json") || (!named_as_table && (start.starts_with('{') || start.starts_with('[')));
+  std::vector<Record> records = is_json ? ObjectScanner(text, source).all() : parse_csv(text, source);
   if (records.empty()) fail("{} has no rows", source);
   return records;
 }
 
-std::vector<Record> read_records(const std::filesystem::path& file) {
-  if (file.extension() == ".parquet") fail("{}: Parquet is not read; convert it to JSON Lines", file.string());
-  return parse_records(read_text_file(file), file.string());
+std::vector<Record> read_records(const std::filesystem::path& file, const std::string& encoding) {
+  const std::string extension = to_lower(file.extension().string());
+  if (extension == ".parquet") fail("{}: Parquet is not read; convert it to JSON Lines", file.string());
+  if (extension == ".xlsx" || extension == ".xls") fail("{}: workbooks are not read; save it as CSV", file.string());
+  std::vector<Record> records = parse_records(with_plain_line_ends(read_text_file(file, encoding)), file.string());
+  settle_decimal_marks(records);
+  return records;
 }
 
 std::string as_text(const Json& value) { return value.is_string() ? value.get<std::string>() : value.dump(); }
 
 std::vector<std::string> as_texts(const Json& value) {
+  if (value.is_string()) {
+    const std::string_view text = trim(value.get_ref<const std::string&>());
+    const std::optional<Json> list = parse_literal(text);
+    const bool has_strings = text.find_first_of("'\"") != text.npos;
+    if (list && list->is_array() && (list->size() < 2 || (has_strings && !text.starts_with('('))))
+      return as_texts(*list);
+  }
   std::vector<std::string> texts;
-  if (value.is_array()) {
-    for (const Json& item : value) texts.push_back(as_text(item));
-    return texts;
+  for (const Json& item : value.is_array() ? value : Json::array({value})) {
+    if (!is_blank(item)) texts.push_back(as_text(item));
   }
-  const std::string text = as_text(value);
-  if ((text.starts_with("[\"") || text.starts_with("['")) && text.ends_with(']') &&
-      std::ranges::count(text, '[') < max_json_depth) {
-    const Json list =
-        Json::parse(text[1] == '"' ? text : replace_all(text, "'", "\""), nullptr, /*allow_exceptions=*/false);
-    if (list.is_array()) return as_texts(list);
-  }
-  return {text};
+  return texts;
 }
 
 }  // namespace kvpress::detail

@@ -3,15 +3,33 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "pipeline/data/records.hpp"
 
 namespace kvpress::detail {
 
-/// RULER's measure, without case: whether any of `answers` is in the response for a qa task, else the share that is.
-double substring_score(std::string_view task, std::span<const std::string> answers, std::string_view response);
+/// How a response in free text is held against a row's references. Case and white space never matter.
+struct Matching {
+  enum class By {
+    words,      ///< Whole words and numbers
+    substring,  ///< RULER's measure
+    letter      ///< That of the choice which the response makes
+  };
+  By by = By::words;
+  bool any = false;         ///< The references are alternatives. Else the score is the share that is found.
+  bool first_line = false;  ///< After worked examples, a model goes on to make up more.
 
-/// From 0 to 1, for a response in free text to the data row `input`.
+  /// From 0 to 1. A blank reference is never found.
+  double score(std::span<const std::string> references, std::string_view response) const;
+};
+
+/// The references of a task in free text. Unlike as_texts(), it takes "[1, 2]" and "('a', 'b')" for lists.
+std::vector<std::string> text_references(const Json& answer);
+/// Throws for what holds no plain references: a dict, nested lists, or a list that is cut short.
+void check_references(const Field& answer);
+
+/// From 0 to 1, for a response in free text to the data row `input`. `answers` are as_texts() of its reference.
 double text_score(const Record& input, std::span<const std::string> answers, std::string_view response);
 
 }  // namespace kvpress::detail

@@ -1,28 +1,49 @@
 #include "pipeline/evaluation/samples.hpp"
 
 #include "core/fail.hpp"
-#include "pipeline/data/references.hpp"
+#include "pipeline/data/layouts.hpp"
 
 namespace kvpress::detail {
+namespace {
 
-double Sample::score(std::string_view reply) const { return substring_score(task, answers, reply); }
+std::vector<std::string> answers_of(const Record& record) {
+  const Field field = record.find({"answer", "answers", "outputs", "gt", "label"});
+  if (!field) field.refuse("is missing or empty, so the row cannot be scored");
+  check_references(field);
+  std::vector<std::string> answers = text_references(field.json());
+  if (answers.empty()) field.refuse("is an empty list, or holds only blanks, so the row cannot be scored");
+  return answers;
+}
 
-std::vector<Sample> read_samples(const std::filesystem::path& file) {
+/// A table holds it as text, and pandas writes 41 as 41.0.
+int64_t token_limit(const Field& limit, const std::string& place) {
+  if (!limit.is_text()) return limit.integer(1);
+  const Json number = Json::parse(limit.text(), nullptr, /*allow_exceptions=*/false);
+  return Field(number, place + ", max_new_tokens").integer(1);
+}
+
+Sample read_sample(Record record, const std::filesystem::path& file) {
+  auto [context, question] = passage_of(record);
+  Sample sample{.place = record.place,
+                .task = task_of(record),
+                .context = std::move(context),
+                .question = std::move(question),
+                .answer_prefix = record.text_or_empty({"answer_prefix"}),
+                .answers = answers_of(record)};
+  if (const Field limit = record.find({"max_new_tokens"})) sample.max_new_tokens = token_limit(limit, record.place);
+  // Only now, since `task` is in the digest by which stored results resume.
+  adopt_folder_task(record, file);
+  sample.matching = matching_of(record, sample.answers);
+  return sample;
+}
+
+}  // namespace
+
+double Sample::score(std::string_view reply) const { return matching.score(answers, reply); }
+
+std::vector<Sample> read_samples(const std::filesystem::path& file, const std::string& encoding) {
   std::vector<Sample> samples;
-  for (const Record& record : read_records(file)) {
-    Sample sample{.place = record.place,
-                  .task = record.text_or_empty({"task"}),
-                  .context = record.text({"context", "input"}),
-                  .question = record.text_or_empty({"question"}),
-                  .answer_prefix = record.text_or_empty({"answer_prefix"}),
-                  .answers = as_texts(record.find({"answer", "answers", "outputs"}).json())};
-    if (sample.answers.empty()) fail("{}: answer is an empty list", record.place);
-    if (const Field limit = record.find({"max_new_tokens"})) {
-      const Json number = limit.is_text() ? parse_json(limit.text(), record.place + ", max_new_tokens") : limit.json();
-      sample.max_new_tokens = Field(number, record.place + ", max_new_tokens").integer(1);
-    }
-    samples.push_back(std::move(sample));
-  }
+  for (Record& record : read_records(file, encoding)) samples.push_back(read_sample(std::move(record), file));
   return samples;
 }
 

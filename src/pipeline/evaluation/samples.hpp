@@ -2,6 +2,8 @@
 
 #include <kvpress/pipeline/pipeline.hpp>
 
+#include "pipeline/data/references.hpp"
+
 namespace kvpress::detail {
 
 /// A question about a context, or else a stretch of text to predict.
@@ -13,6 +15,7 @@ struct Sample {
   std::string answer_prefix;
   std::vector<std::string> answers;
   int64_t max_new_tokens = 64;
+  Matching matching;
 
   std::vector<TokenId> text_before;  ///< For perplexity, without any template.
   std::vector<TokenId> text_after;
@@ -22,8 +25,9 @@ struct Sample {
   double score(std::string_view reply) const;
 };
 
-/// Rows with context, question, answer_prefix, answer, task and max_new_tokens.
-std::vector<Sample> read_samples(const std::filesystem::path& file);
+/// Rows with context, question, answer_prefix, answer, task and max_new_tokens, or those of RULER or LongBench.
+/// `encoding` is as for read_text_file().
+std::vector<Sample> read_samples(const std::filesystem::path& file, const std::string& encoding = "");
 
 /// Up to `count` windows of `text` that do not overlap; a short text gives one shorter window.
 std::vector<Sample> text_samples(const Pipeline& pipeline, std::string_view text, int64_t context_tokens,

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "core/fail.hpp"
+#include "pipeline/data/layouts.hpp"
 #include "press/spec.hpp"
 #include "text/unicode.hpp"
 
@@ -31,43 +32,23 @@ std::string medcalc_prompt(const Record& record) {
 }
 
 std::string medxpertqa_prompt(const Record& record) {
-  std::string prompt = problem_of(record);
-  const Field field = record.find({"options"});
-  // CSV holds them as text.
-  const Json document = field.is_text() ? parse_json(field.text(), record.place + ", options")
-                        : field         ? field.json()
-                                        : Json::array();
-  const Field options(document, record.place + ", options");
-  std::vector<std::pair<std::string, std::string>> choices;
-  if (options.is_object()) {
-    for (const auto& [letter, content] : document.items()) choices.emplace_back(letter, as_text(content));
-  } else {
-    for (const Field& option : options.items()) {
-      const std::string by_place(1, static_cast<char>('A' + choices.size() % 26));
-      choices.emplace_back(option.is_object() ? option["letter"].text() : by_place,
-                           as_text((option.is_object() ? option["content"] : option).json()));
-    }
-  }
-  // A stem may mention an option's words, so its letter must stand before them too.
-  const auto is_listed = [&](const auto& choice) {
-    return std::ranges::any_of(std::array{") ", ". ", ": "}, [&](const char* mark) {
-      return prompt.find(choice.first + mark + choice.second) != std::string::npos;
-    });
-  };
-  if (!std::ranges::all_of(choices, is_listed)) {
-    prompt += "\n\nAnswer choices:";
-    for (const auto& [letter, content] : choices) prompt += fmt::format("\n({}) {}", letter, content);
-  }
-  return prompt + "\n\nThink step by step, and put the letter of the best choice within \\boxed{}.";
+  const std::string context = record.text_or_empty({"context"});
+  const std::string question = context.empty() ? problem_of(record) : record.text({"problem", "question", "input"});
+  return fmt::format("{}{}\n\nThink step by step, and put the letter of the best choice within \\boxed{{}}.",
+                     contains(question, context) ? "" : context + "\n\n", with_choices(question, record));
+}
+
+std::string passage_prompt(const Record& record) {
+  if (!record.find({"context", "input"})) return problem_in(record, "input");
+  const auto [context, question] = passage_of(record);
+  std::string input = record.text_or_empty({"input"});
+  const bool input_has_it_all = contains(input, trim(context)) && contains(input, trim(question));
+  return input_has_it_all ? std::move(input) : context + "\n" + question;
 }
 
 std::string ruler_prompt(const Record& record) {
-  std::string prompt = record.text_or_empty({"input"});
-  if (prompt.empty() && record.find({"context"}))
-    prompt = record.text({"context"}) + "\n" + record.text_or_empty({"question"});
-  if (prompt.empty()) prompt = problem_in(record, "input");
   const std::string prefix = record.text_or_empty({"answer_prefix"});
-  return prefix.empty() ? prompt : fmt::format("{}\n{}", prompt, trim(prefix));
+  return prefix.empty() ? passage_prompt(record) : fmt::format("{}\n{}", passage_prompt(record), trim(prefix));
 }
 
 std::string livecodebench_prompt(const Record& record) {
@@ -90,9 +71,8 @@ std::string choose_mode(const std::string& wanted, const Record& record, const s
   if (record.find({"Patient Note", "Lower Limit"})) return "medcalc";
   if (record.find({"options"})) return "medxpertqa";
   if (record.find({"question_content"})) return "livecodebench";
-  if ((record.find({"input"}) && record.find({"outputs"})) ||
-      (record.find({"context"}) && record.find({"question", "task"})))
-    return "ruler";
+  if (is_passage(record)) return "ruler";
+  if (record.find({"choice_A"})) return "medxpertqa";
   const std::string name = fold_name(file.filename().string());
   for (const std::string_view mode : modes) {
     if (mode != "math" && name.find(mode.substr(0, 8)) != std::string::npos) return std::string(mode);
@@ -117,8 +97,14 @@ std::string make_prompt(const std::string& mode, const Record& record) {
 
 Json reference_answer(const std::string& mode, const Record& record) {
   const std::string_view own = mode == "medxpertqa" ? "label" : mode == "ruler" ? "outputs" : "answer";
-  const Field field = record.find({own, "answer", "gt", "Ground Truth Answer"});
+  Field field = record.find({own, "answer", "gt", "Ground Truth Answer"});
+  if (!field && mode == "ruler" && can_be_matched(record)) field = record.find({"answers"});
   if (field.is_object()) field.refuse("must be text, a number or a list");
+  if (field && mode == "ruler") {
+    // Better now than when the model has run.
+    check_references(field);
+    matching_of(record, text_references(field.json()));
+  }
   return field ? field.json() : Json();
 }
 

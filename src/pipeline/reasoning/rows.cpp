@@ -2,6 +2,8 @@
 #include <set>
 
 #include "core/fail.hpp"
+#include "pipeline/data/layouts.hpp"
+#include "pipeline/data/literals.hpp"
 #include "pipeline/reasoning/prompts.hpp"
 #include "text/unicode.hpp"
 
@@ -15,6 +17,7 @@ using detail::OrderedJson;
 using detail::Record;
 
 constexpr int64_t format_version = 1;
+constexpr std::array output_fields{"think", "teacher_text", "student_text", "meta"};
 
 std::string answer_json(const Json& answer) { return answer.is_null() ? R"("")" : answer.dump(); }
 
@@ -34,7 +37,24 @@ std::optional<Record> find_problem(const Record& record) {
   return std::nullopt;
 }
 
-Row read_trace(const Record& record, const std::filesystem::path& file, const std::string& wanted_mode) {
+/// Undoes what a spreadsheet or pandas did to a trace: other spellings of its columns, and `meta` as text.
+void restore_outputs(Record& record) {
+  auto& fields = record.fields.get_ref<Json::object_t&>();
+  for (const char* const name : output_fields) {
+    if (fields.contains(name)) continue;
+    const auto spelled = std::ranges::find(fields, detail::column_key(name),
+                                           [](const auto& field) { return detail::column_key(field.first); });
+    if (spelled != fields.end()) fields[name] = std::move(fields.extract(spelled).mapped());
+  }
+  if (const Field meta = record.find({"meta"}); meta.is_text() && meta.text().starts_with('{')) {
+    std::optional<Json> literal = detail::parse_literal(meta.text());
+    if (!literal) meta.refuse("starts like a dict, but is none; is it cut short?");
+    fields["meta"] = std::move(*literal);
+  }
+}
+
+Row read_trace(Record record, const std::filesystem::path& file, const std::string& wanted_mode) {
+  restore_outputs(record);
   const Field fields(record.fields, record.place);
   const Json no_meta = Json::object();
   const Field meta = fields["meta"].is_object() ? fields["meta"] : Field(no_meta, record.place);
@@ -47,9 +67,10 @@ Row read_trace(const Record& record, const std::filesystem::path& file, const st
           .student_text = fields["student_text"].text_or(""),
           .meta = meta.json().dump()};
 
-  const std::optional<Record> problem = find_problem(record);
+  std::optional<Record> problem = find_problem(record);
   const bool ours = meta["format_version"] && (wanted_mode.empty() || wanted_mode == meta["mode"].text_or(""));
   row.mode = choose_mode(ours ? meta["mode"].text() : wanted_mode, problem.value_or(record), file);
+  if (problem && row.mode == "ruler" && !meta["format_version"]) adopt_folder_task(*problem, file);
   if (ours) {
     row.prompt = meta["prompt"].text_or("");
   } else if (problem) {
@@ -57,12 +78,16 @@ Row read_trace(const Record& record, const std::filesystem::path& file, const st
   } else if (const size_t opening = row.teacher_text.find("<think>"); opening != std::string::npos) {
     row.prompt = detail::trim(std::string_view(row.teacher_text).substr(0, opening));
   }
+  if (record.separator != '\0' && row.prompt.empty() && row.think.empty() && row.teacher_text.empty() &&
+      row.student_text.empty())
+    fail("{}: the row has no problem, no trace and no reply", record.place);
   Json input = meta["format_version"] ? meta["input"].json() : problem ? problem->fields : Json::object();
   if (problem && !meta["format_version"]) {
-    for (const char* const output : {"think", "teacher_text", "student_text", "meta"}) input.erase(output);
+    for (const char* const output : output_fields) input.erase(output);
   }
   row.input = input.dump();
   const Json answer = reference_answer("", record);
+  if (!answer.is_null() && row.mode == "ruler") check_references(Field(answer, record.place + ", answer"));
   row.answer = answer_json(answer.is_null() && problem ? reference_answer(row.mode, *problem) : answer);
   return row;
 }
@@ -81,20 +106,34 @@ std::string Row::json() const {
 }
 
 std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode) {
+  return read_problems(file, mode, "");
+}
+
+std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode,
+                               const std::string& encoding) {
   std::vector<Row> rows;
-  for (const Record& record : detail::read_records(file)) {
+  for (Record& unread : detail::read_records(file, encoding)) {
+    Record record = std::move(unread);  // So that its memory goes as the rows grow
     const std::string own = choose_mode(mode, record, file);
+    if (own == "ruler") adopt_folder_task(record, file);
     rows.push_back({.index = std::ssize(rows),
                     .place = record.place,
                     .mode = own,
                     .prompt = make_prompt(own, record),
                     .answer = answer_json(reference_answer(own, record)),
                     .input = record.fields.dump()});
+    rows.back().prompt.shrink_to_fit();
+    rows.back().input.shrink_to_fit();
   }
   return rows;
 }
 
 std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const std::string& mode) {
+  return read_traces(files, mode, "");
+}
+
+std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const std::string& mode,
+                             const std::string& encoding) {
   std::vector<Row> rows;
   std::set<int64_t> indices;
   std::set<std::filesystem::path> seen;
@@ -102,8 +141,8 @@ std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const
     // A rank that had no rows leaves an empty file.
     if (std::error_code error; files.size() > 1 && is_regular_file(file, error) && is_empty(file, error)) continue;
     if (!seen.insert(absolute(file).lexically_normal()).second) continue;
-    for (const Record& record : detail::read_records(file)) {
-      rows.push_back(read_trace(record, file, mode));
+    for (Record& record : detail::read_records(file, encoding)) {
+      rows.push_back(read_trace(std::move(record), file, mode));
       indices.insert(rows.back().index);
     }
   }
