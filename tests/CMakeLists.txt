@@ -34,6 +34,7 @@ endforeach()
 target_include_directories(ops_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ops_tests PRIVATE hwy::hwy)
 add_dependencies(cli_tests kvpress_cli)
+add_dependencies(pipeline_tests kvpress_cli)
 
 foreach(way installed fetched)
   add_test(NAME package_${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${way} ${PROJECT_BINARY_DIR}

@@ -1,6 +1,7 @@
 #include <ATen/Parallel.h>
 
 #include "cli/flags.hpp"
+#include "cli/outputs.hpp"
 #include "cli/pages/report.hpp"
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
@@ -24,7 +25,9 @@ class Eval {
  public:
   void add_flags(CLI::App& app) {
     model_.add_to(app);
+    model_.add_prompt_flags_to(app);
     app.add_option("--data", data_, "Rows with context, question and answer; or, for perplexity, a text");
+    add_encoding_flag(app, encoding_);
     app.add_option("--task,--tasks", tasks_,
                    "needle, multi_key, multi_value, variable_tracking, frequent_words; or perplexity")
         ->delimiter(',');
@@ -58,6 +61,10 @@ class Eval {
     options_.uses_template = !is_text_;
     detail::Evaluator evaluator(pipeline, presses, options_);
     for (const Sample& sample : samples) evaluator.check(sample);
+    Inputs inputs;
+    inputs.add(data_).add(pipeline);
+    for (const char* const name : {"samples.jsonl", "settings.json", "results.jsonl", "report.html", "quality.svg"})
+      inputs.check_output(out_ / name);
 
     const OrderedJson machine{{"device", pipeline.model().info()->layers[0].device.str()},
                               {"threads", at::get_num_threads()},
@@ -85,8 +92,8 @@ class Eval {
     if (is_text_ && (data_.empty() || tasks_.size() > 1))
       detail::fail("perplexity needs a text as --data, and no other task");
     if (!is_text_ && data_.empty() == tasks_.empty()) detail::fail("give either --data or --task");
-    if (is_text_) text_ = read_input(data_);
-    if (!is_text_ && !data_.empty()) rows_ = detail::read_samples(data_);
+    if (is_text_) text_ = read_input(data_, encoding_);
+    if (!is_text_ && !data_.empty()) rows_ = detail::read_samples(data_, encoding_);
   }
 
   std::vector<Sample> make_samples(const Pipeline& pipeline) {
@@ -114,18 +121,21 @@ class Eval {
   /// Each value is one that its flag takes. See run_settings.hpp for how they are compared.
   OrderedJson describe(const Pipeline& pipeline, std::span<const Sample> samples) const {
     const std::optional<ChatOptions> chat = is_text_ ? std::nullopt : std::optional(ChatOptions());
-    return {{"model", model_.name},
-            {"dtype", dtype_flag(pipeline.model().info()->dtype)},
-            {"cache_dtype", cache_.type},
-            {"prefill_chunk", cache_.prefill_chunk},
-            {"query_aware", options_.query_aware},
-            {"tasks", tasks_},
-            {"data", data_},
-            {"context_tokens", is_text_ || data_.empty() ? Json(context_tokens_) : Json()},
-            {"samples", samples.size() / std::max<size_t>(tasks_.size(), 1)},
-            {"max_new_tokens", max_new_tokens_ ? Json(*max_new_tokens_) : Json()},
-            {"seed", seed_},
-            {"digests", detail::model_digests(pipeline, chat)}};
+    OrderedJson settings{{"model", model_.name},
+                         {"dtype", dtype_flag(pipeline.model().info()->dtype)},
+                         {"cache_dtype", cache_.type},
+                         {"prefill_chunk", cache_.prefill_chunk},
+                         {"query_aware", options_.query_aware},
+                         {"tasks", tasks_},
+                         {"data", data_},
+                         {"encoding", encoding_},
+                         {"context_tokens", is_text_ || data_.empty() ? Json(context_tokens_) : Json()},
+                         {"samples", samples.size() / std::max<size_t>(tasks_.size(), 1)},
+                         {"max_new_tokens", max_new_tokens_ ? Json(*max_new_tokens_) : Json()},
+                         {"seed", seed_}};
+    settings.update(model_.prompt_settings());
+    settings["digests"] = detail::model_digests(pipeline, chat);
+    return settings;
   }
 
   static void measure(detail::Evaluator& evaluator, std::span<const Sample> samples, std::span<const AnyPress> presses,
@@ -155,6 +165,7 @@ class Eval {
   CacheFlags cache_;
   detail::EvaluationOptions options_;
   std::string data_;
+  std::string encoding_;
   std::vector<std::string> tasks_;
   int64_t context_tokens_ = 2048;
   std::optional<int64_t> samples_;

@@ -47,8 +47,12 @@ void add_sampling_flags(CLI::App& app, GenerateOptions& options) {
   app.add_option("--seed", options.seed, "For sampling and for random presses")->capture_default_str();
 }
 
-std::string read_input(const std::string& file) {
-  if (file != "-") return read_text_file(file);
+void add_encoding_flag(CLI::App& app, std::string& encoding) {
+  app.add_option("--encoding", encoding, "Of input files that are not Unicode, such as windows-1252 or gb18030");
+}
+
+std::string read_input(const std::string& file, const std::string& encoding) {
+  if (file != "-") return read_text_file(file, encoding);
   std::string bytes;
   std::vector<char> block(1 << 16);
   while (const size_t count = std::fread(block.data(), 1, block.size(), stdin)) {
@@ -56,7 +60,7 @@ std::string read_input(const std::string& file) {
       detail::fail("standard input is over the limit of 4 GiB");
   }
   if (std::ferror(stdin) != 0) detail::fail("cannot read standard input");
-  return decode_text(bytes, "standard input");
+  return decode_text(bytes, "standard input", encoding);
 }
 
 void ModelFlags::add_to(CLI::App& app) {
@@ -76,6 +80,11 @@ void ModelFlags::add_prompt_flags_to(CLI::App& app) {
   app.add_option("--chat-template", prompts.chat_template, "A Jinja file to use in place of the model's own template");
   app.add_flag("--control-tokens-as-text", prompts.control_tokens_as_text,
                "Read the likes of <|im_end|> in documents, questions and data as ordinary text");
+}
+
+OrderedJson ModelFlags::prompt_settings() const {
+  return {{"chat_template", prompts.chat_template.string()},
+          {"control_tokens_as_text", prompts.control_tokens_as_text}};
 }
 
 ModelOptions ModelFlags::apply() const {
@@ -105,7 +114,8 @@ void CacheFlags::add_to(CLI::App& app) {
   app.add_option("--cache-dtype", type, "auto is --dtype")
       ->check(CLI::IsMember({"auto", "int8", "int4", "float32", "bfloat16", "float16"}))
       ->capture_default_str();
-  app.add_option("--prefill-chunk", prefill_chunk, "Compress after every N tokens of context")->transform(at_least(1));
+  app.add_option("--prefill-chunk", prefill_chunk, "Compress after every N tokens of context; 0 for one pass")
+      ->transform(at_least(0));
 }
 
 CompressOptions CacheFlags::options() const {
@@ -119,7 +129,9 @@ CompressOptions CacheFlags::options() const {
   return result;
 }
 
-void PluginFlags::add_to(CLI::App& app) { add_repeated(app, "--plugin", files, "A shared library with more presses"); }
+void PluginFlags::add_to(CLI::App& app) {
+  add_repeated(app, "--plugin,--plugins", files, "A shared library with more presses");
+}
 
 Registry PluginFlags::registry() const {
   Registry presses = builtin_presses();

@@ -14,8 +14,10 @@ void add_repeated(CLI::App& app, const std::string& name, std::vector<std::strin
 
 void add_sampling_flags(CLI::App& app, GenerateOptions& options);
 
+void add_encoding_flag(CLI::App& app, std::string& encoding);
+
 /// A file's text, or standard input's for "-".
-std::string read_input(const std::string& file);
+std::string read_input(const std::string& file, const std::string& encoding);
 
 struct ModelFlags {
   std::string name;
@@ -32,6 +34,7 @@ struct ModelFlags {
   void add_to(CLI::App& app);
   /// For the commands that build prompts.
   void add_prompt_flags_to(CLI::App& app);
+  OrderedJson prompt_settings() const;
   Model load_model() const;
   Model random_model() const;
   Pipeline load_pipeline() const;

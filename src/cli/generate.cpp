@@ -15,6 +15,7 @@ class Generate {
     model_.add_to(app);
     model_.add_prompt_flags_to(app);
     app.add_option("--context", context_file_, "A text file, or - for standard input");
+    add_encoding_flag(app, encoding_);
     add_repeated(app, "--question", questions_, "Give it once for each question");
     app.add_option("--answer-prefix", answer_.answer_prefix, "Text that each answer continues");
     press_.add_to(app);
@@ -34,7 +35,7 @@ class Generate {
   void run() {
     answer_.generate.validate();
     const AnyPress press = press_.make();
-    const std::string document = context_file_.empty() ? "" : read_input(context_file_);
+    const std::string document = context_file_.empty() ? "" : read_input(context_file_, encoding_);
     if (questions_.empty()) questions_.emplace_back();
 
     const detail::Stopwatch watch;
@@ -146,6 +147,7 @@ class Generate {
   CacheFlags cache_;
   AnswerOptions answer_;
   std::string context_file_;
+  std::string encoding_;
   std::vector<std::string> questions_;
   std::string save_file_;
   std::string load_file_;

@@ -133,6 +133,7 @@ class Inspect {
     model_.add_to(app);
     model_.add_prompt_flags_to(app);
     app.add_option("--context", context_file_, "A text file, or - for standard input")->required();
+    add_encoding_flag(app, encoding_);
     app.add_option("--question", question_, "Fed after the context, for presses that act only then");
     press_.add_to(app);
     cache_.add_to(app);
@@ -142,7 +143,7 @@ class Inspect {
 
   void run() const {
     const AnyPress press = press_.make();
-    const std::string document = read_input(context_file_);
+    const std::string document = read_input(context_file_, encoding_);
     const Pipeline pipeline = model_.load_pipeline();
     std::vector<TokenId> tokens = pipeline.context_tokens(document);
     if (question_) detail::PromptEncoder(pipeline).check_fit("the question", std::ssize(tokens), *question_, "", false);
@@ -173,6 +174,7 @@ class Inspect {
   PressFlags press_;
   CacheFlags cache_;
   std::string context_file_;
+  std::string encoding_;
   std::optional<std::string> question_;
   std::string html_file_;
   std::string colour_ = "auto";

@@ -2,6 +2,7 @@
 
 #include "core/draft.hpp"
 #include "core/fail.hpp"
+#include "pipeline/data/digests.hpp"
 
 namespace kvpress::cli {
 
@@ -29,7 +30,10 @@ Inputs& Inputs::add(const Pipeline& pipeline) {
   return add(pipeline.prompt_options().chat_template.string());
 }
 
-Inputs& Inputs::add(const AnyPress& press) { return *this; }
+Inputs& Inputs::add(const AnyPress& press) {
+  std::ranges::move(detail::asset_files(press), std::back_inserter(files_));
+  return *this;
+}
 
 void Inputs::check_output(const fs::path& output) const {
   for (const fs::path& input : files_) {

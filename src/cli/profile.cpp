@@ -13,6 +13,7 @@ class Profile {
   void add_flags(CLI::App& app) {
     model_.add_to(app);
     app.add_option("--corpus,--data", files_, "Text files, or JSON Lines with a text or context field")->required();
+    add_encoding_flag(app, encoding_);
     app.add_option("--out", out_, "The safetensors file to write")->required();
     app.add_option("--length", options_.length, "Tokens in a passage")->transform(at_least(2))->capture_default_str();
     app.add_option("--passages", options_.max_passages, "The most to sample")
@@ -28,10 +29,11 @@ class Profile {
     std::vector<std::string> texts;
     for (const std::string& file : files_) {
       if (!file.ends_with(".jsonl")) {
-        texts.push_back(read_input(file));
+        texts.push_back(read_input(file, encoding_));
         continue;
       }
-      for (const detail::Record& record : detail::read_records(file)) texts.push_back(record.text({"text", "context"}));
+      for (const detail::Record& record : detail::read_records(file, encoding_))
+        texts.push_back(record.text({"text", "context"}));
     }
     const Pipeline pipeline = model_.load_pipeline();
     Inputs().add(files_).add(pipeline).check_output(out_);
@@ -45,6 +47,7 @@ class Profile {
   ModelFlags model_;
   ProfileOptions options_;
   std::vector<std::string> files_;
+  std::string encoding_;
   std::string out_;
 };
 

@@ -23,13 +23,14 @@ class Score {
   void add_flags(CLI::App& app) {
     app.add_option("files", files_, "Output of teacher or student, from any number of ranks and methods")->required();
     app.add_option("--mode", mode_, "For files that do not state theirs");
+    add_encoding_flag(app, encoding_);
     app.add_option("--out", out_, "The folder for the official graders' input; by default that of the first file");
     app.add_flag("--json", json_, "Print one JSON line for each method and budget");
   }
 
   void run() {
     const detail::Scoreboard board =
-        detail::read_scoreboard(std::vector<std::filesystem::path>(files_.begin(), files_.end()), mode_);
+        detail::read_scoreboard(std::vector<std::filesystem::path>(files_.begin(), files_.end()), mode_, encoding_);
     for (const std::filesystem::path& file : board.own_outputs)
       note("skipped " + file.string() + ", which score wrote");
     if (board.has_repeats) warn("some rows are given twice, and count once");
@@ -51,6 +52,11 @@ class Score {
     if (group.unanswered > 0) {
       warn(fmt::format("{}: {} of {} rows were not answered, as they were too long for the model; they count as wrong",
                        name_of(group), group.unanswered, group.responses.size()));
+    }
+    if (detail::lacks_ruler_tasks(group)) {
+      warn(
+          "some rows have several outputs and name no task, so all are required; those of RULER's qa tasks need a "
+          "task, or a folder, such as qa_1");
     }
     std::vector<double> scores;
     for (const auto& [row, response] : group.responses) {
@@ -105,6 +111,7 @@ class Score {
 
   std::vector<std::string> files_;
   std::string mode_;
+  std::string encoding_;
   std::string out_;
   bool json_ = false;
   bool shows_unanswered_ = false;

@@ -1,6 +1,7 @@
 #include <kvpress/pipeline/teacher_student.hpp>
 
 #include "cli/flags.hpp"
+#include "cli/outputs.hpp"
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
 #include "pipeline/data/digests.hpp"
@@ -26,6 +27,8 @@ struct Job {
   CacheFlags cache;
   std::string out;
   std::string mode;
+  std::string encoding;
+  Inputs inputs;
   int64_t batch_size = 8;
   std::optional<int64_t> rank;
   std::optional<int64_t> world_size;
@@ -33,6 +36,8 @@ struct Job {
 
   void add_to(CLI::App& app) {
     model.add_to(app);
+    model.add_prompt_flags_to(app);
+    add_encoding_flag(app, encoding);
     cache.add_to(app);
     app.add_option("--out-jsonl", out, "Each rank writes OUT.rank{rank}.jsonl, and resumes it")->required();
     app.add_option("--mode", mode,
@@ -61,6 +66,7 @@ struct Job {
 
     settings.update({{"model", model.name},
                      {"mode", mode},
+                     {"encoding", encoding},
                      {"dtype", model.dtype},
                      {"cache_dtype", cache.type},
                      {"prefill_chunk", cache.prefill_chunk},
@@ -70,9 +76,11 @@ struct Job {
                      {"top_k", generate.top_k},
                      {"repetition_penalty", generate.repetition_penalty},
                      {"seed", generate.seed}});
+    settings.update(model.prompt_settings());
+    const std::filesystem::path output = detail::rank_path(out, own.rank);
+    inputs.check_output(output);
     // An output that cannot be continued is refused before the model loads, unless the model's files are the reason.
-    const std::filesystem::path output = RowFile(out, own, detail::dump(settings), rows).path();
-    if (lacks_digests(output)) warn(detail::unverified_warning(output));
+    if (lacks_digests(RowFile(out, own, detail::dump(settings), rows).path())) warn(detail::unverified_warning(output));
 
     const Pipeline pipeline = model.load_pipeline();
     settings["digests"].update(detail::model_digests(pipeline, ChatOptions{.enable_thinking = true}));
@@ -110,7 +118,8 @@ class Teacher {
     options_.batch_size = job_.batch_size;
     OrderedJson settings = detail::PressFiles(press_.plugins.files).settings_of(press);
     settings.update({{"role", "teacher"}, {"data", data_}, {"press", press.spec()}});
-    job_.run(read_problems(data_, job_.mode), settings, options_.generate,
+    job_.inputs.add(data_);
+    job_.run(read_problems(data_, job_.mode, job_.encoding), settings, options_.generate,
              [&](const Pipeline& pipeline, std::span<const Row> rows, const RowSink& sink, Portion portion) {
                options_.press = bind_press(press, pipeline.model());
                detail::teach(pipeline, rows, options_, sink, portion);
@@ -155,6 +164,7 @@ class Student {
                      {"press", method.press.spec()},
                      {"mem_len", method.mem_len},
                      {"compress_prompt_kv", options_.compress_prompt_kv}});
+    job_.inputs.add(data_);
     job_.run(read_data(), settings, options_.generate,
              [&](const Pipeline& pipeline, std::span<const Row> rows, const RowSink& sink, Portion portion) {
                method.press = bind_press(method.press, pipeline.model());
@@ -165,7 +175,7 @@ class Student {
  private:
   std::vector<Row> read_data() const {
     const std::vector<std::filesystem::path> files(data_.begin(), data_.end());
-    std::vector<Row> traces = read_traces(files, job_.mode);
+    std::vector<Row> traces = read_traces(files, job_.mode, job_.encoding);
     if (const auto bare = std::ranges::find(traces, "", &Row::prompt); bare != traces.end()) {
       warn(bare->place + " has no problem or prompt; the student sees only the trace of such rows");
     }

@@ -19,7 +19,8 @@ Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& o
 Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& options, const PromptOptions& prompts) {
   // The small files first, so that a fault in one shows before the weights are read.
   const std::filesystem::path folder = find_checkpoint(folder_or_name);
-  ChatTemplate chat = ChatTemplate::load(folder);
+  ChatTemplate chat =
+      prompts.chat_template.empty() ? ChatTemplate::load(folder) : ChatTemplate::load(folder, prompts.chat_template);
   const Model model = Model::load(folder_or_name, options);
   return {model, Tokenizer::load(folder / "tokenizer.json"), std::move(chat), prompts};
 }

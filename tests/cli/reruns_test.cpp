@@ -102,7 +102,7 @@ Words student(const std::string& out = "out/student", const std::string& method 
 Words as_flags(const json& settings, const std::set<std::string>& records) {
   Words flags;
   for (const auto& [key, value] : settings.items()) {
-    if (records.contains(key) || value.empty() || value == false || (key == "prefill_chunk" && value == 0)) continue;
+    if (records.contains(key) || value.empty() || value == false) continue;
     flags.push_back("--" + key);
     for (const json& item : value.is_array() ? value : json::array({value})) {
       if (!item.is_boolean()) flags.push_back(item.is_string() ? item.get<std::string>() : item.dump());

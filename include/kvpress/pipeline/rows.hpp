@@ -45,7 +45,7 @@ struct Rank {
   int64_t local_rank = 0;
   int64_t local_size = 1;
 
-  /// From the variables of torchrun, Open MPI, MPICH or Slurm.
+  /// From the variables of torchrun, Open MPI, MPICH or Slurm's srun.
   static Rank from_environment();
 };
 

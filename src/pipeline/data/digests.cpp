@@ -31,7 +31,33 @@ std::string rendered_probe(const ChatTemplate& chat, const ChatOptions& options)
   return without_dates(dump({frame.context, frame.after_question}));
 }
 
+/// The names of the presses in a spec, or its strings.
+std::vector<std::string> texts_in(const AnyPress& press, SpecNode::Kind kind) {
+  const std::string spec = press.spec();
+  const SpecNode root = parse_spec(spec);
+  std::vector<std::string> texts;
+  for (std::vector<const SpecNode*> waiting{&root}; !waiting.empty();) {
+    const SpecNode& node = *waiting.back();
+    waiting.pop_back();
+    if (node.kind == kind) texts.push_back(node.text);
+    for (const SpecNode& item : node.items) waiting.push_back(&item);
+  }
+  return texts;
+}
+
 }  // namespace
+
+std::vector<std::filesystem::path> asset_files(const AnyPress& press) {
+  std::vector<std::filesystem::path> files;
+  for (const std::filesystem::path place : texts_in(press, SpecNode::string)) {
+    std::error_code error;  // Most strings in a spec are not paths.
+    if (is_regular_file(place, error)) files.push_back(place);
+    for (const std::filesystem::path& file : std::filesystem::directory_iterator(place, error)) {
+      if (file.extension() == ".safetensors" || file.filename() == "adapter_config.json") files.push_back(file);
+    }
+  }
+  return files;
+}
 
 OrderedJson model_digests(const Pipeline& pipeline, const std::optional<ChatOptions>& chat) {
   const Model& model = pipeline.model();
@@ -55,15 +81,9 @@ PressFiles::PressFiles(std::span<const std::string> plugins) {
 
 OrderedJson PressFiles::settings_of(const AnyPress& press) {
   OrderedJson settings{{"plugins", OrderedJson::array()}, {"digests", OrderedJson::object()}};
-  const std::string spec = press.spec();
-  const SpecNode root = parse_spec(spec);
-  for (std::vector<const SpecNode*> waiting{&root}; !waiting.empty();) {
-    const SpecNode& node = *waiting.back();
-    waiting.pop_back();
-    if (node.kind == SpecNode::call) add_plugin_of(node.text, settings);
-    if (node.kind == SpecNode::string) add_assets_at(node.text, settings);
-    for (const SpecNode& item : node.items) waiting.push_back(&item);
-  }
+  for (const std::string& name : texts_in(press, SpecNode::call)) add_plugin_of(name, settings);
+  for (const std::filesystem::path& file : asset_files(press))
+    settings["digests"]["asset " + file.lexically_normal().string()] = digest_of(file);
   return settings;
 }
 
@@ -75,18 +95,6 @@ void PressFiles::add_plugin_of(const std::string& press, OrderedJson& settings) 
   if (std::find(plugins.begin(), plugins.end(), plugin) == plugins.end()) plugins.push_back(plugin);
   // By the press's name and not the path, as a plugin may move.
   settings["digests"]["plugin of " + press] = digest_of(found->second);
-}
-
-void PressFiles::add_assets_at(const std::filesystem::path& place, OrderedJson& settings) {
-  const auto add = [&](const std::filesystem::path& file) {
-    settings["digests"]["asset " + file.lexically_normal().string()] = digest_of(file);
-  };
-  std::error_code error;  // Most strings in a spec are not paths.
-  if (is_regular_file(place, error)) add(place);
-  if (!is_directory(place, error)) return;
-  for (const std::filesystem::path& file : std::filesystem::directory_iterator(place, error)) {
-    if (file.extension() == ".safetensors" || file.filename() == "adapter_config.json") add(file);
-  }
 }
 
 const std::string& PressFiles::digest_of(const std::filesystem::path& file) {

@@ -12,8 +12,10 @@ namespace kvpress::detail {
 /// template. It reads all the weights once.
 OrderedJson model_digests(const Pipeline& pipeline, const std::optional<ChatOptions>& chat);
 
-/// Finds the files behind a press: the plugins that hold it and its inner presses, and the assets that its spec names
-/// by a local path.
+/// The assets that a press's spec names by a local path.
+std::vector<std::filesystem::path> asset_files(const AnyPress& press);
+
+/// Finds the files behind a press: the plugins that hold it and its inner presses, and its assets.
 class PressFiles {
  public:
   explicit PressFiles(std::span<const std::string> plugins);
@@ -23,7 +25,6 @@ class PressFiles {
 
  private:
   void add_plugin_of(const std::string& press, OrderedJson& settings);
-  void add_assets_at(const std::filesystem::path& place, OrderedJson& settings);
   const std::string& digest_of(const std::filesystem::path& file);
 
   std::map<std::string, std::string> plugin_by_press_;

@@ -11,7 +11,7 @@ bool is_unset(const Json& value) {
 
 Json without_places(Json settings, bool has_digests) {
   // Rows and samples are compared one by one, with their modes.
-  for (const char* const key : {"data", "mode", "plugins", "digests"}) settings.erase(key);
+  for (const char* const key : {"data", "encoding", "mode", "plugins", "digests"}) settings.erase(key);
   if (has_digests) {
     for (const char* const key : {"model", "chat_template"}) settings.erase(key);
   }
@@ -72,7 +72,7 @@ std::string settings_difference(const Json& stored, const Json& wanted) {
 std::string unverified_warning(const std::filesystem::path& results) {
   return results.string() +
          " has results of an earlier kvpress, which are kept. They have no digests, so a change to the model's files "
-         "or to a plugin since then cannot be noticed";
+         "or to a plugin since then cannot be noticed, and they may show faults that are mended since";
 }
 
 }  // namespace kvpress::detail

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/fail.hpp"
+#include "pipeline/prompt_encoder.hpp"
 #include "pipeline/reasoning/thinking.hpp"
 
 namespace kvpress::detail {
@@ -23,7 +24,9 @@ Evaluator::Evaluator(Pipeline pipeline, std::span<const AnyPress> presses, Evalu
     prompt_ = pipeline_.prompt_info(options_.cache.enable_thinking);
     after_question_ = pipeline_.chat().frame("", {.enable_thinking = options_.cache.enable_thinking}).after_question;
   } else {
-    prompt_.encode = [tokenizer = pipeline_.tokenizer()](std::string_view text) { return tokenizer.encode(text); };
+    prompt_.encode = [tokenizer = pipeline_.tokenizer()](std::string_view text) {
+      return tokenizer.encode_continuation(text);
+    };
   }
   for (const AnyPress& press : presses) {
     if (press) recorded_.include(press->needs());
@@ -38,20 +41,20 @@ std::vector<TokenId> Evaluator::context_of(const Sample& sample) const {
 }
 
 void Evaluator::check(const Sample& sample) const {
-  const std::string rest = (options_.query_aware ? "" : sample.question) + sample.answer_prefix;
-  const size_t after =
-      sample.is_text() ? sample.text_after.size() : pipeline_.tokenizer().encode(rest).size() + prompt_.closing.size();
-  const auto tokens = static_cast<int64_t>(context_of(sample).size() + after);
-  if (tokens > pipeline_.model().info()->max_positions) {
-    fail("{}: with its question it has {} tokens, but the model's maximum length is {}", sample.place, tokens,
-         pipeline_.model().info()->max_positions);
+  const int64_t context_tokens = std::ssize(context_of(sample));
+  if (!sample.is_text()) {
+    return PromptEncoder(pipeline_).check_fit(sample.place, context_tokens, options_.query_aware ? "" : sample.question,
+                                              sample.answer_prefix, options_.cache.enable_thinking);
   }
+  const int64_t tokens = context_tokens + std::ssize(sample.text_after);
+  const int64_t limit = pipeline_.model().info()->max_positions;
+  if (tokens > limit) fail("{}: it has {} tokens, but the model's maximum length is {}", sample.place, tokens, limit);
 }
 
 bool Evaluator::records_fit() const {
   const ModelInfo& model = *pipeline_.model().info();
   const int64_t tokens = std::ssize(context_);
-  const int64_t floats = std::min(recorded_.queries, tokens) * model.query_heads * model.head_dim +
+  const int64_t floats = std::min(recorded_.step_queries(), tokens) * model.query_heads * model.head_dim +
                          (recorded_.hidden_states > 0 ? tokens * model.hidden_size : 0);
   return 4 * floats * std::ssize(model.layers) <= max_recorded_bytes;
 }
@@ -79,6 +82,9 @@ GenerationRequest Evaluator::request(Session session) const {
             .question = {sample_->text_before.back()},
             .options = generate,
             .forced = sample_->text_after};
+  const PromptEncoder encoder(pipeline_);
+  encoder.warn_of(sample_->context, session);
+  encoder.warn_of(sample_->question, session);
   return pipeline_.request({std::move(session), options_.cache.enable_thinking},
                            options_.query_aware ? "" : sample_->question, {generate, sample_->answer_prefix});
 }
@@ -119,10 +125,15 @@ Outcome Evaluator::begin(const Sample& sample) {
   }
   reference_tokens_.clear();
   reference_logprobs_.clear();
-  return reference_ = answer(*whole_, [&](TokenId token, const at::Tensor& logprobs) {
-           reference_tokens_.push_back(token);
-           reference_logprobs_.push_back(logprobs);
-         });
+  const auto remember = [&](TokenId token, const at::Tensor& logprobs) {
+    reference_tokens_.push_back(token);
+    reference_logprobs_.push_back(logprobs);
+  };
+  // For the presses' sake, the recording session keeps what sliding windows leave behind. The model alone would not.
+  const CacheStats recorded = whole_->stats();
+  const bool keeps_more = recorded.entries > recorded.entries_without_press;
+  reference_ = keeps_more ? answer(whole_->fork_with({}), remember) : answer(*whole_, remember);
+  return reference_;
 }
 
 Outcome Evaluator::evaluate(const AnyPress& press) const {

@@ -7,6 +7,7 @@
 #include "core/hash.hpp"
 #include "pipeline/data/journal.hpp"
 #include "pipeline/data/run_settings.hpp"
+#include "pipeline/reasoning/row_meta.hpp"
 
 namespace kvpress {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 using detail::fail;
 using detail::Field;
 using detail::Json;
+using detail::rank_path;
 
 std::optional<int64_t> variable(const char* name) {
   const char* const value = std::getenv(name);
@@ -51,6 +53,8 @@ std::string changed_field(const Json& stored, const Json& wanted) {
   };
   for (const Json* const fields : {&stored, &wanted}) {
     for (const auto& field : fields->items()) {
+      // kvpress 0.1 did not store the task that only a file's folder names.
+      if (field.key() == "task" && !stored.contains("task")) continue;
       if (text(stored, field.key()) != text(wanted, field.key())) return field.key();
     }
   }
@@ -67,10 +71,6 @@ std::string row_difference(const Field& line, const Row& row) {
     return fmt::format("its mode was {}, and is now {}", meta["mode"].text_or(""), row.mode);
   if (meta["source_digest"].text() == source_digest(row)) return "";
   return meta["prompt"].text_or("") != row.prompt ? "its prompt changed" : "its trace or its reference changed";
-}
-
-std::filesystem::path rank_path(const std::filesystem::path& out, int64_t rank) {
-  return fmt::format("{}.rank{}.jsonl", out.string(), rank);
 }
 
 }  // namespace

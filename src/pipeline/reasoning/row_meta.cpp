@@ -21,6 +21,10 @@ std::optional<bool> had_think_tags(const Row& row, const Field& meta) {
   return !row.teacher_text.empty() || (meta["think_tags"].flag_or(false) && !stopped_without_closing);
 }
 
+std::filesystem::path rank_path(const std::filesystem::path& out, int64_t rank) {
+  return fmt::format("{}.rank{}.jsonl", out.string(), rank);
+}
+
 std::pair<std::string, std::optional<int64_t>> split_rank_path(const std::filesystem::path& file) {
   constexpr std::string_view mark = ".rank";
   const std::string path = file.lexically_normal();

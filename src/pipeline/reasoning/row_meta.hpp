@@ -16,6 +16,8 @@ bool was_skipped(const Field& meta);
 /// Whether the trace stood between think tags. If not, it is the teacher's whole reply. Empty if the row does not say.
 std::optional<bool> had_think_tags(const Row& row, const Field& meta);
 
+/// The file that RowFile writes.
+std::filesystem::path rank_path(const std::filesystem::path& out, int64_t rank);
 /// A path without the `.rank{rank}.jsonl` that RowFile adds, and that rank.
 std::pair<std::string, std::optional<int64_t>> split_rank_path(const std::filesystem::path& file);
 

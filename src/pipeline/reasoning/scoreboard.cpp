@@ -11,8 +11,8 @@ namespace kvpress::detail {
 namespace {
 
 /// A grader's input, or what `score --json` printed.
-bool is_own_output(const std::filesystem::path& file) {
-  const Json first = read_records(file).front().fields;
+bool is_own_output(const std::filesystem::path& file, const std::string& encoding) {
+  const Json first = read_records(file, encoding).front().fields;
   const auto has = [&](const char* one, const char* other) { return first.contains(one) && first.contains(other); };
   const bool is_ifeval_input = has("prompt", "response") && first.contains("key") && first.size() == 3;
   return !first.contains("think") && (is_ifeval_input || has("question_id", "code_list") || has("graded", "accuracy"));
@@ -175,7 +175,8 @@ std::string RowGroup::label() const {
   return fmt::to_string(fmt::join(parts, " "));
 }
 
-Scoreboard read_scoreboard(std::span<const std::filesystem::path> files, const std::string& mode) {
+Scoreboard read_scoreboard(std::span<const std::filesystem::path> files, const std::string& mode,
+                           const std::string& encoding) {
   struct Source {
     std::string output;
     Row row;
@@ -186,12 +187,12 @@ Scoreboard read_scoreboard(std::span<const std::filesystem::path> files, const s
   for (const std::filesystem::path& file : files) {
     if (std::error_code error; files.size() > 1 && is_regular_file(file, error) && is_empty(file, error)) continue;
     try {
-      for (Row& row : read_traces({&file, 1}, mode)) {
+      for (Row& row : read_traces({&file, 1}, mode, encoding)) {
         Json meta = Json::parse(row.meta);
         sources.push_back({split_rank_path(file).first, std::move(row), std::move(meta)});
       }
     } catch (const InputError&) {
-      if (std::error_code error; !is_regular_file(file, error) || !is_own_output(file)) throw;
+      if (std::error_code error; !is_regular_file(file, error) || !is_own_output(file, encoding)) throw;
       board.own_outputs.push_back(file);
     }
   }
@@ -205,6 +206,14 @@ Scoreboard read_scoreboard(std::span<const std::filesystem::path> files, const s
   }
   board.groups = grouping.finish();
   return board;
+}
+
+bool lacks_ruler_tasks(const RowGroup& group) {
+  return group.mode == "ruler" && std::ranges::any_of(group.responses, [](const auto& response) {
+           const Record input{Json::parse(response.first.input), response.first.place};
+           const Field outputs = input.find({"outputs"});
+           return outputs && as_texts(outputs.json()).size() > 1 && !input.find({"task"});
+         });
 }
 
 std::optional<GraderInput> grader_input(const RowGroup& group) {

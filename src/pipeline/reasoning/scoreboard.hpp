@@ -31,7 +31,11 @@ struct Scoreboard {
   bool has_repeats = false;                        ///< Some rows were given twice, and count once.
 };
 
-Scoreboard read_scoreboard(std::span<const std::filesystem::path> files, const std::string& mode);
+Scoreboard read_scoreboard(std::span<const std::filesystem::path> files, const std::string& mode,
+                           const std::string& encoding);
+
+/// Whether some rows are laid out as RULER's own, and only their task could say if their outputs are alternatives.
+bool lacks_ruler_tasks(const RowGroup& group);
 
 /// For a mode that has an official grader: that program's input, and the ending of its file's name.
 struct GraderInput {

@@ -3,6 +3,7 @@
 #include "core/fail.hpp"
 #include "core/hash.hpp"
 #include "core/json.hpp"
+#include "pipeline/prompt_encoder.hpp"
 #include "pipeline/reasoning/roles.hpp"
 #include "pipeline/reasoning/row_meta.hpp"
 #include "pipeline/reasoning/thinking.hpp"
@@ -70,6 +71,7 @@ struct StudentInput {
   std::vector<TokenId> context;
   int64_t prompt_tokens = 0;  ///< In `context`
   std::vector<TokenId> closing;
+  std::string thought;
   OrderedJson meta;
 };
 
@@ -80,23 +82,27 @@ bool wants_think_tags(const Pipeline& pipeline, const Row& row) {
       .value_or(pipeline.tokenizer().find(detail::think_close).has_value());
 }
 
+/// A prompt that was recovered from the teacher's text may have it already.
+bool carries_template(const Pipeline& pipeline, const Row& row) {
+  const std::string closing = pipeline.chat().frame("", {.enable_thinking = true}).after_question;
+  return pipeline.chat().exists() && !trim(closing).empty() && row.prompt.ends_with(trim(closing));
+}
+
 StudentInput student_input(const Pipeline& pipeline, const Row& row, const StudentOptions& options) {
-  const PromptFrame frame = pipeline.chat().frame(row.prompt, {.enable_thinking = true});
-  // A prompt that was recovered from the teacher's text may carry the template already.
-  const bool templated = pipeline.chat().exists() && !trim(frame.after_question).empty() &&
-                         row.prompt.ends_with(trim(frame.after_question));
-  std::string prompt = templated ? row.prompt + "\n" : frame.context + frame.after_question;
+  const detail::PromptEncoder encoder(pipeline);
+  const PromptFrame frame = pipeline.chat().frame(encoder.protect(row.prompt), {.enable_thinking = true});
+  std::string prompt = carries_template(pipeline, row) ? row.prompt + "\n" : frame.context + frame.after_question;
   const bool is_opened = detail::thinking_after(frame.after_question) == PromptThinking::opened ||
                          trim(prompt).ends_with(detail::think_open);
   const bool tagged = is_opened || wants_think_tags(pipeline, row);
   if (tagged && !is_opened) prompt += fmt::format("{}\n", detail::think_open);
 
-  const Tokenizer& tokenizer = pipeline.tokenizer();
-  StudentInput input{tokenizer.encode(prompt)};
+  StudentInput input{encoder.encode(prompt)};
   // A trace from elsewhere may come with its tags, and with the answer after them.
-  const std::vector<TokenId> trace = tokenizer.encode(detail::split_reply(row.think, PromptThinking::opened).thought);
+  input.thought = detail::split_reply(row.think, PromptThinking::opened).thought;
+  const std::vector<TokenId> trace = encoder.encode_continuation(encoder.protect(input.thought));
   input.prompt_tokens = std::ssize(input.context);
-  input.closing = tokenizer.encode(tagged ? "\n</think>\n\n" : "\n\nFinal answer:");
+  input.closing = encoder.encode_continuation(tagged ? "\n</think>\n\n" : "\n\nFinal answer:");
   input.meta = {{"prompt_tokens", input.prompt_tokens}, {"think_tokens", trace.size()}, {"think_tags", tagged}};
   if (options.method.trace != Method::Trace::none)
     input.context.insert(input.context.end(), trace.begin(), trace.end());
@@ -178,7 +184,7 @@ void detail::teach(const Pipeline& pipeline, std::span<const Row> problems, cons
     row.teacher_text = tagged ? trim(parts.answer) : "";
     row.meta = dump({{"role", "teacher"},
                      {"prompt_tokens", prompt_tokens.at(rows[i])},
-                     {"think_tokens", pipeline.tokenizer().encode(row.think).size()},
+                     {"think_tokens", pipeline.tokenizer().encode_continuation(row.think).size()},
                      {"generated_tokens", reply.tokens.size()},
                      {"finish_reason", reply.stopped ? "stop" : "length"},
                      {"thinking", name_of(parts.thinking)},
@@ -216,6 +222,9 @@ void detail::study(const Pipeline& pipeline, std::span<const Row> traces, const 
     settings.protected_tokens = options.compress_prompt_kv ? 0 : input.prompt_tokens;
     settings.seed = generate.seed = mix(options.generate.seed, rows[i]->index);
     Session session(model.info(), press, settings);
+    const PromptEncoder encoder(pipeline);
+    encoder.warn_of(input.thought, session);
+    if (!carries_template(pipeline, *rows[i])) encoder.warn_of(rows[i]->prompt, session);
     model.prefill(session, input.context, {.chunk = options.cache.prefill_chunk, .prompt = pipeline.prompt_info(true)});
     record_cache(metas[static_cast<int64_t>(i)] = std::move(input.meta), session);
     return GenerationRequest{std::move(session), std::move(input.closing), generate};
