@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "core/hash.hpp"
+#include "core/special_tokens.hpp"
 #include "model/rope_config.hpp"
 
 namespace kvpress::detail {
@@ -99,9 +100,13 @@ std::vector<TokenId> read_stop_tokens(const std::filesystem::path& folder, const
   const Json document = exists(file) ? read_json(file) : Json::object();
   const Field field = Field(document, file)["eos_token_id"].otherwise(from_config);
   std::vector<TokenId> tokens;
-  if (!field) return tokens;
-  for (const Field& id : field.is_list() ? field.items() : std::vector{field})
-    tokens.push_back(static_cast<TokenId>(id.integer(-1)));
+  if (field) {
+    for (const Field& id : field.is_list() ? field.items() : std::vector{field})
+      tokens.push_back(static_cast<TokenId>(id.integer(-1)));
+  }
+  // Fine-tuning often changes the tokenizer's end token, and leaves the base model's in the configs.
+  const std::optional<TokenId> own = read_end_token(folder);
+  if (own && std::ranges::count(tokens, *own) == 0) tokens.push_back(*own);
   return tokens;
 }
 

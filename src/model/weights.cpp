@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
 
+#include <cstring>
 #include <kvpress/core/safetensors.hpp>
 #include <set>
 
@@ -13,6 +14,7 @@ namespace kvpress::detail {
 namespace {
 
 constexpr const char* embedding_name = "model.embed_tokens.weight";
+constexpr const char* head_name = "lm_head.weight";
 
 std::set<std::string> shard_names(const std::filesystem::path& folder) {
   const std::filesystem::path index = folder / "model.safetensors.index.json";
@@ -46,19 +48,35 @@ class Reader {
   Weights all() const {
     const at::Device first = info_.layers.front().device;
     const at::Device last = info_.layers.back().device;
-    Weights weights{.embedding = get(embedding_name, {config_.vocab_size, info_.hidden_size}, first, info_.dtype)};
+    // Of two tied matrices, a checkpoint may hold either.
+    const bool only_head = config_.tied_embeddings && is_stored(head_name) && !is_stored(embedding_name);
+    Weights weights{.embedding = get(only_head ? head_name : embedding_name, {config_.vocab_size, info_.hidden_size},
+                                     first, info_.dtype)};
     for (int64_t index = 0; index < std::ssize(info_.layers); ++index) weights.layers.push_back(layer(index));
     if (is_stored(fmt::format("model.layers.{}.input_layernorm.weight", info_.layers.size()))) {
       fail("{}: the checkpoint has more layers than the {} of config.json", folder_, info_.layers.size());
     }
     weights.final_norm = norm("model.norm", info_.hidden_size, last);
-    weights.head = config_.tied_embeddings ? ops::Projection{weights.embedding.to(last)}
-                                           : projection("lm_head", config_.vocab_size, info_.hidden_size, last);
+    weights.head = only_head || serves_as_head(weights.embedding)
+                       ? ops::Projection{weights.embedding.to(last)}
+                       : projection("lm_head", config_.vocab_size, info_.hidden_size, last);
     return weights;
   }
 
  private:
   bool is_stored(const std::string& name) const { return tensors_ != nullptr && tensors_->contains(name); }
+
+  /// As in transformers, a stored head counts even where the config says that it is tied.
+  bool serves_as_head(const at::Tensor& embedding) const {
+    if (!config_.tied_embeddings) return false;
+    if (!is_stored(head_name)) return true;
+    const at::Tensor& original = tensors_->at(embedding_name);
+    // Of an embedding that stays in the mapped file only the rows in use are read, so sharing it would save nothing.
+    if (embedding.is_same(original)) return false;
+    const at::Tensor& head = stored(head_name, original.sizes());
+    return head.scalar_type() == original.scalar_type() &&
+           std::memcmp(head.const_data_ptr(), original.const_data_ptr(), head.nbytes()) == 0;
+  }
 
   at::Tensor get(const std::string& name, at::IntArrayRef shape, at::Device device, at::ScalarType type) const {
     if (tensors_ != nullptr) return stored(name, shape).to(device, type);
@@ -162,9 +180,10 @@ TensorMap map_checkpoint(const std::filesystem::path& folder) {
 }
 
 at::ScalarType stored_type(const TensorMap& tensors, const std::filesystem::path& folder) {
-  if (!tensors.contains(embedding_name))
-    fail("{}: the checkpoint lacks the tensor {}", folder.string(), embedding_name);
-  return tensors.at(embedding_name).scalar_type();
+  for (const char* const name : {embedding_name, head_name}) {
+    if (tensors.contains(name)) return tensors.at(name).scalar_type();
+  }
+  fail("{}: the checkpoint lacks the tensor {}", folder.string(), embedding_name);
 }
 
 Weights arrange_weights(const TensorMap& tensors, const std::filesystem::path& folder, const ModelConfig& config) {

@@ -10,14 +10,15 @@ namespace kvpress {
 class NotDownloaded : public InputError {
  public:
   explicit NotDownloaded(std::string repository);
+  NotDownloaded(std::string repository, const std::string& missing_file);
   const std::string& repository() const { return repository_; }
 
  private:
   std::string repository_;
 };
 
-/// The folder itself if there is one of this name, else the main snapshot of "owner/name" in the Hugging Face cache
-/// (HF_HUB_CACHE, HF_HOME, XDG_CACHE_HOME or ~/.cache). Never touches the network.
+/// The folder itself if there is one of this name, else the main snapshot of "owner/name" in the Hugging Face cache,
+/// which is found as huggingface_hub finds it. Never touches the network.
 std::filesystem::path find_checkpoint(const std::string& folder_or_name);
 
 }  // namespace kvpress

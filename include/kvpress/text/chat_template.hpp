@@ -28,8 +28,12 @@ struct PromptFrame {
 /// A model's own Jinja chat template, rendered as transformers renders it. Immutable and cheap to copy.
 class ChatTemplate {
  public:
-  /// Reads chat_template.jinja or tokenizer_config.json in a checkpoint's folder. A model may have no template.
+  /// The first template among chat_template.jinja, tokenizer_config.json and chat_template.json in a checkpoint's
+  /// folder. A model may have none. One that cannot be read or parsed throws only when it is used.
   static ChatTemplate load(const std::filesystem::path& folder);
+  /// The template in `template_file`, which is Jinja or JSON with a "chat_template", and the special tokens of the
+  /// checkpoint in `folder`. Throws at once if it cannot be read or parsed.
+  static ChatTemplate load(const std::filesystem::path& folder, const std::filesystem::path& template_file);
   static ChatTemplate parse(std::string_view source, std::string bos_token = "", std::string eos_token = "");
 
   /// False for a base model: render() then throws, and frame() falls back.
