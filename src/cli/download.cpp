@@ -1,21 +1,36 @@
 #include "cli/download.hpp"
 
 #include <fcntl.h>
+#include <fmt/ranges.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
+#include "core/snapshot.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::cli {
 namespace {
 
-bool is_offline() {
-  const char* const value = std::getenv("HF_HUB_OFFLINE");
-  const std::string setting = detail::to_lower(value != nullptr ? value : "");
-  return setting == "1" || setting == "true" || setting == "yes" || setting == "on";
+std::string variable(const char* name) {
+  const char* const value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+/// The variable that forbids downloads, if one does.
+std::optional<std::string> offline_switch() {
+  const char* const name = variable("HF_HUB_OFFLINE").empty() ? "TRANSFORMERS_OFFLINE" : "HF_HUB_OFFLINE";
+  const std::string setting = detail::to_lower(variable(name));
+  if (setting == "1" || setting == "true" || setting == "yes" || setting == "on") return name;
+  return std::nullopt;
+}
+
+/// The client that kvpress was built with goes before the PATH's, which may be too old to take several patterns.
+std::string hf_program() {
+  if (std::string chosen = variable("KVPRESS_HF_PROGRAM"); !chosen.empty()) return chosen;
+  return access(KVPRESS_HF_PROGRAM, X_OK) == 0 ? KVPRESS_HF_PROGRAM : "hf";
 }
 
 /// Runs a program without a shell, with all its output going to `output`. Empty if it could not be started.
@@ -49,28 +64,52 @@ std::string reason_in(std::FILE* log) {
   return error.empty() ? last : error;
 }
 
-}  // namespace
-
-void download(const NotDownloaded& missing) {
-  if (is_offline()) detail::fail("{} (HF_HUB_OFFLINE is set)", missing.what());
-  std::vector<std::string> arguments{"hf", "download", missing.repository()};
-  for (const char* const pattern : {"*.json", "*.safetensors", "*.jinja"})
-    arguments.insert(arguments.end(), {"--include", pattern});
+/// Fetches the repository's JSON and Jinja files, with `options` for `hf download`. Returns why it could not, if so.
+std::optional<std::string> fetch(const std::string& repository, const std::vector<std::string>& options) {
+  std::vector<std::string> arguments{hf_program(), "download", repository};
+  arguments.insert(arguments.end(), options.begin(), options.end());
+  for (const char* const pattern : {"*.json", "*.jinja"}) arguments.insert(arguments.end(), {"--include", pattern});
   for (const char* const pattern : {"*/*", "consolidated*"}) arguments.insert(arguments.end(), {"--exclude", pattern});
 
   const bool interactive = isatty(STDERR_FILENO) != 0;
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> log(interactive ? nullptr : std::tmpfile(), std::fclose);
-  const int output = log ? fileno(log.get()) : STDERR_FILENO;
-  if (interactive) note("fetching " + missing.repository());
-  std::optional<int> status = run(arguments, output);
-  if (!status) {
-    arguments[0] = KVPRESS_HF_PROGRAM;
-    status = run(arguments, output);
+  if (interactive) note("fetching " + repository);
+  const std::optional<int> status = run(arguments, log ? fileno(log.get()) : STDERR_FILENO);
+  if (!status) return arguments[0] + " could not be run; the hf client comes with `pip install huggingface_hub`";
+  if (*status != 0) return "`hf download` could not fetch it" + (log ? ": " + reason_in(log.get()) : "");
+  if (const auto snapshot = detail::Snapshot::find(repository)) snapshot->settle_doubts();
+  return std::nullopt;
+}
+
+}  // namespace
+
+void download(const NotDownloaded& missing) {
+  if (const auto name = offline_switch()) detail::fail("{} ({} is set)", missing.what(), *name);
+  if (const auto failure = fetch(missing.repository(), {"--include", "*.safetensors"})) {
+    detail::fail("{} is neither a folder nor whole in the Hugging Face cache, and {}", missing.repository(), *failure);
   }
-  if (!status) detail::fail("{}; the hf client comes with `pip install huggingface_hub`", missing.what());
-  if (*status != 0) {
-    detail::fail("{} is not a folder, and `hf download` could not fetch it{}", missing.repository(),
-                 log ? ": " + reason_in(log.get()) : "");
+}
+
+void refuse_incomplete(const NotDownloaded& missing) {
+  const auto snapshot = detail::Snapshot::find(missing.repository());
+  const auto file = snapshot ? snapshot->missing_file() : std::nullopt;
+  if (!file) detail::fail("`hf download` did not put {} into the Hugging Face cache", missing.repository());
+  detail::fail("{} has no {}, even after a download; other formats are not read", missing.repository(), *file);
+}
+
+void complete_snapshot(const std::string& folder_or_name) {
+  std::error_code error;
+  if (std::filesystem::exists(folder_or_name, error)) return;
+  const auto snapshot = detail::Snapshot::find(folder_or_name);
+  if (!snapshot || snapshot->missing_file()) return;  // Loading it leads to a full download.
+  const std::vector<std::string> files = snapshot->doubtful_files();
+  if (files.empty()) return;
+  const auto offline = offline_switch();
+  // The same commit, since a newer one could bring other weights.
+  const auto failure = offline ? *offline + " is set" : fetch(folder_or_name, {"--revision", snapshot->commit()});
+  if (failure) {
+    warn(fmt::format("the cached {} has no {}, so its download may be incomplete ({})", folder_or_name,
+                     fmt::join(files, " or "), *failure));
   }
 }
 
