@@ -1,91 +1,138 @@
 #include <kvpress/text/chat_template.hpp>
 #include <kvpress/text/text_file.hpp>
+#include <mutex>
 
 #include "core/fail.hpp"
+#include "core/files.hpp"
 #include "core/json.hpp"
+#include "core/special_tokens.hpp"
 #include "text/jinja/template.hpp"
+#include "text/unicode.hpp"
 
 namespace kvpress {
 namespace {
 
+namespace fs = std::filesystem;
 using detail::Field;
 using jinja::Value;
 
-std::string token_text(const Field& token) { return token.is_object() ? token["content"].text() : token.text_or(""); }
+/// A template as it was found, not yet parsed.
+struct Source {
+  std::string origin;
+  std::string text;
+  std::string problem;  ///< Why it could not be read, if so.
+};
 
-/// A config holds one template, or a list of named ones.
-std::optional<std::string> default_template(const Field& field) {
-  if (!field.is_list()) return field ? std::optional(field.text()) : std::nullopt;
+std::string read_text(const fs::path& file) { return decode_text(detail::read_bytes(file, 64 << 20), file.string()); }
+
+/// The "chat_template" of a JSON file is one template, or several with names.
+std::optional<Source> source_in_json(std::string_view text, const fs::path& file) {
+  const detail::Json document = detail::parse_json(text, file.string());
+  const Field field = Field(document, file)["chat_template"];
+  if (!field) return std::nullopt;
+  const std::string origin = "the chat template in " + file.string();
+  if (!field.is_list()) return Source{origin, (field.is_object() ? field["default"] : field).text()};
   for (const Field& entry : field.items()) {
-    if (entry["name"].text() == "default") return entry["template"].text();
+    if (entry["name"].text() == "default") return Source{origin, entry["template"].text()};
   }
   field.refuse("has no template named \"default\"");
 }
 
-detail::Json read_optional(const std::filesystem::path& file) {
-  return exists(file) ? detail::read_json(file) : detail::Json::object();
+bool is_json(std::string_view text, const fs::path& file) {
+  if (file.extension() == ".json" || file.extension() == ".jinja") return file.extension() == ".json";
+  text = detail::trim_left(text);
+  return text.starts_with('{') && detail::trim_left(text.substr(1)).starts_with('"');
 }
 
-auto naming_errors(const std::string& origin, const auto& work) {
-  try {
-    return work();
-  } catch (const InputError& error) {
-    detail::fail("{}, {}", origin, error.what());
+std::optional<Source> read_source(const fs::path& file) {
+  std::string text = read_text(file);
+  return is_json(text, file) ? source_in_json(text, file) : Source{file.string(), std::move(text)};
+}
+
+/// In the order of transformers' tokenizers. The last file is a processor's, and may be written for images.
+std::optional<Source> find_source(const fs::path& folder) {
+  for (const char* const name : {"chat_template.jinja", "tokenizer_config.json", "chat_template.json"}) {
+    if (!exists(symlink_status(folder / name))) continue;
+    try {
+      if (auto source = read_source(folder / name)) return source;
+    } catch (const InputError& error) {
+      return Source{.problem = error.what()};
+    }
   }
+  return std::nullopt;
 }
 
 }  // namespace
 
 struct ChatTemplate::Parts {
-  std::optional<jinja::Template> program;
-  std::string origin;
-  std::string bos_token;
-  std::string eos_token;
-
-  Parts(const std::optional<std::string>& source, std::string place, std::string bos, std::string eos)
-      : origin(std::move(place)), bos_token(std::move(bos)), eos_token(std::move(eos)) {
-    if (source) program = naming_errors(origin, [&] { return jinja::Template(*source); });
+  Parts(std::optional<Source> found, detail::SpecialTokens special, std::string advice_on_errors = "")
+      : source(std::move(found)), tokens(std::move(special)), advice(std::move(advice_on_errors)) {
+    for (const char* const name : {"bos_token", "eos_token"}) tokens.try_emplace(name);
   }
+
+  /// Parses on first use, so that work without a template never fails because of one.
+  const jinja::Template& program() const {
+    if (!source->problem.empty()) detail::fail("{}{}", source->problem, advice);
+    const std::lock_guard lock(parsing);
+    if (!parsed) parsed = naming_errors([&] { return jinja::Template(source->text); });
+    return *parsed;
+  }
+
+  template <class Work>
+  std::invoke_result_t<Work> naming_errors(const Work& work) const {
+    try {
+      return work();
+    } catch (const InputError& error) {
+      detail::fail("{}, {}{}", source->origin, error.what(), advice);
+    }
+  }
+
+  std::optional<Source> source;
+  detail::SpecialTokens tokens;
+  std::string advice;
+  mutable std::mutex parsing;
+  mutable std::optional<jinja::Template> parsed;
 };
 
-ChatTemplate ChatTemplate::load(const std::filesystem::path& folder) {
-  const auto config_file = folder / "tokenizer_config.json";
-  const auto tokens_file = folder / "special_tokens_map.json";
-  const auto template_file = folder / "chat_template.jinja";
-  const detail::Json config_json = read_optional(config_file);
-  const detail::Json tokens_json = read_optional(tokens_file);
-  const Field config(config_json, config_file);
-  const auto token = [&](const char* key) {
-    return token_text(config[key].otherwise(Field(tokens_json, tokens_file)[key]));
-  };
-  const bool own_file = std::filesystem::exists(template_file);
-  return ChatTemplate(std::make_shared<const Parts>(
-      own_file ? read_text_file(template_file) : default_template(config["chat_template"]),
-      own_file ? template_file.string() : "the chat template in " + config_file.string(), token("bos_token"),
-      token("eos_token")));
+ChatTemplate ChatTemplate::load(const fs::path& folder) {
+  return ChatTemplate(std::make_shared<const Parts>(find_source(folder), detail::read_special_tokens(folder),
+                                                    "; --chat-template FILE gives the model another template"));
+}
+
+ChatTemplate ChatTemplate::load(const fs::path& folder, const fs::path& template_file) {
+  std::optional<Source> source = read_source(template_file);
+  if (!source) detail::fail("{} has no \"chat_template\"", template_file.string());
+  auto parts = std::make_shared<const Parts>(std::move(source), detail::read_special_tokens(folder));
+  parts->program();
+  return ChatTemplate(std::move(parts));
 }
 
 ChatTemplate ChatTemplate::parse(std::string_view source, std::string bos_token, std::string eos_token) {
-  return ChatTemplate(std::make_shared<const Parts>(std::string(source), "the chat template", std::move(bos_token),
-                                                    std::move(eos_token)));
+  auto parts = std::make_shared<const Parts>(
+      Source{"the chat template", std::string(source)},
+      detail::SpecialTokens{{"bos_token", std::move(bos_token)}, {"eos_token", std::move(eos_token)}});
+  parts->program();
+  return ChatTemplate(std::move(parts));
 }
 
-bool ChatTemplate::exists() const { return parts_->program.has_value(); }
-const std::string& ChatTemplate::bos_token() const { return parts_->bos_token; }
-const std::string& ChatTemplate::eos_token() const { return parts_->eos_token; }
+bool ChatTemplate::exists() const { return parts_->source.has_value(); }
+const std::string& ChatTemplate::bos_token() const { return parts_->tokens.at("bos_token"); }
+const std::string& ChatTemplate::eos_token() const { return parts_->tokens.at("eos_token"); }
 
 std::string ChatTemplate::render(std::span<const Message> messages, const ChatOptions& options) const {
-  if (!exists()) detail::fail("this model has no chat template");
+  if (!exists()) detail::fail("this model has no chat template{}", parts_->advice);
+  const jinja::Template& program = parts_->program();
   Value::List list;
-  for (const auto& [role, content] : messages) list.emplace_back(Value::Map{{"role", role}, {"content", content}});
-  Value::Map variables{{"messages", std::move(list)},
-                       {"add_generation_prompt", options.add_generation_prompt},
-                       {"enable_thinking", options.enable_thinking},
-                       {"tools", nullptr},
-                       {"documents", nullptr}};
-  if (!bos_token().empty()) variables.emplace_back("bos_token", bos_token());
-  if (!eos_token().empty()) variables.emplace_back("eos_token", eos_token());
-  return naming_errors(parts_->origin, [&] { return parts_->program->render(variables); });
+  for (const auto& [role, content] : messages) list.emplace_back(Value::Entries{{"role", role}, {"content", content}});
+  jinja::Variables variables{{"messages", std::move(list)},
+                             {"add_generation_prompt", options.add_generation_prompt},
+                             {"enable_thinking", options.enable_thinking},
+                             {"tools", nullptr},
+                             {"documents", nullptr}};
+  for (const auto& [name, text] : parts_->tokens) {
+    if (!text.empty()) variables.emplace(name, text);
+  }
+  return parts_->naming_errors([&] { return program.render(std::move(variables)); });
 }
 
 PromptFrame ChatTemplate::frame(std::string_view context, const ChatOptions& options) const {
@@ -95,7 +142,9 @@ PromptFrame ChatTemplate::frame(std::string_view context, const ChatOptions& opt
   const Message message{"user", std::string(context) + marker};
   const std::string text = render({&message, 1}, options);
   const size_t split = text.rfind(marker);
-  if (split == std::string::npos) detail::fail("{} does not show the user's message as it is", parts_->origin);
+  if (split == std::string::npos) {
+    detail::fail("{} does not show the user's message as it is{}", parts_->source->origin, parts_->advice);
+  }
   return {text.substr(0, split), text.substr(split + marker.size())};
 }
 

@@ -1,39 +1,62 @@
 #include "text/jinja/value.hpp"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
+#include <map>
 
 #include "core/fail.hpp"
-#include "core/json.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::jinja {
+namespace {
 
 using detail::fail;
 
-Value::Value(List items) {
+/// The same text for keys that are equal, such as 1, 1.0 and true.
+std::string key_identity(const Value& key) {
+  if (key.is_text()) return '"' + key.text();
+  if (key.is_number()) return key.is_real() ? fmt::to_string(key.real()) : fmt::to_string(key.integer());
+  if (key.is_given()) key.refuse("a string or a number as a key");
+  return key.is_none() ? "none" : "undefined";
+}
+
+}  // namespace
+
+struct Value::Sequence {
+  List items;
+  mutable bool was_read = false;  ///< Only for generators, which belong to one rendering.
+};
+
+struct Value::Mapping {
+  Entries entries;
+  std::map<std::string, size_t> places;
+};
+
+Value::Value(std::string text, Flavor flavor)
+    : data_(std::make_shared<const std::string>(std::move(text))), flavor_(flavor) {}
+
+Value::Value(List items, Flavor flavor) : flavor_(flavor) {
   for (const Value& item : items) account_for(item);
-  data_ = std::make_shared<const List>(std::move(items));
+  data_ = std::make_shared<const Sequence>(Sequence{std::move(items)});
 }
 
-Value::Value(Map entries) {
+Value::Value(const Entries& entries) {
+  Mapping result;
   for (const auto& [key, value] : entries) {
+    account_for(key);
     account_for(value);
-    members_weight_ += std::ssize(key);
+    const auto [place, is_new] = result.places.emplace(key_identity(key), result.entries.size());
+    if (is_new) result.entries.emplace_back(key, Value());
+    result.entries[place->second].second = value;
   }
-  data_ = std::make_shared<Map>(std::move(entries));
+  data_ = std::make_shared<const Mapping>(std::move(result));
 }
 
-Value Value::make_namespace(Map entries) {
-  Value result(std::move(entries));
-  result.is_namespace_ = true;
-  return result;
+void Value::require_storable() const {
+  if (is_object()) fail("a namespace, a loop or a function cannot be stored in another value");
 }
 
 void Value::account_for(const Value& member) {
-  // Namespaces are the only values that change, so keeping them out of others rules out cycles.
-  if (member.is_namespace_) fail("a namespace cannot be stored in another value");
+  member.require_storable();
   depth_ = std::max(depth_, member.depth_ + 1);
   members_weight_ += member.weight();
   if (depth_ > max_depth) fail("a value is nested deeper than {} levels", max_depth);
@@ -41,18 +64,25 @@ void Value::account_for(const Value& member) {
 }
 
 void Value::refuse(std::string_view expected) const {
-  fail("expected {}, but got {}", expected,
-       !is_defined() ? "an undefined value"
-       : is_text()   ? "a string"
-       : is_list()   ? "a list"
-       : is_map()    ? "a mapping"
-                     : str());
+  const auto description = [&] {
+    if (!is_given()) return is_none() ? "none" : "an undefined value";
+    if (is_number()) return is_flag() ? "a boolean" : "a number";
+    if (is_text()) return "a string";
+    if (is_map()) return "a mapping";
+    if (is_sequence()) return flavor_ == Flavor::plain || flavor_ == Flavor::tuple ? "a list" : "an iterator";
+    return "a namespace, a loop or a function";
+  };
+  fail("expected {}, but got {}", expected, description());
 }
 
 int64_t Value::integer() const {
-  if (is_flag()) return std::get<bool>(data_) ? 1 : 0;
-  if (!is_integer()) refuse("a number");
-  return std::get<int64_t>(data_);
+  if (!is_integer()) refuse("a whole number");
+  return is_flag() ? static_cast<int64_t>(std::get<bool>(data_)) : std::get<int64_t>(data_);
+}
+
+double Value::real() const {
+  if (!is_number()) refuse("a number");
+  return is_real() ? std::get<double>(data_) : static_cast<double>(integer());
 }
 
 const std::string& Value::text() const {
@@ -60,16 +90,33 @@ const std::string& Value::text() const {
   return *std::get<std::shared_ptr<const std::string>>(data_);
 }
 
-const Value::Map& Value::map() const {
+const Value::List& Value::list() const {
+  if (!is_list()) refuse("a list");
+  return sequence().items;
+}
+
+const Value::Mapping& Value::mapping() const {
   if (!is_map()) refuse("a mapping");
-  return *std::get<std::shared_ptr<Map>>(data_);
+  return *std::get<std::shared_ptr<const Mapping>>(data_);
+}
+
+const Value::Entries& Value::entries() const { return mapping().entries; }
+
+Object& Value::object() const {
+  if (!is_object()) refuse("a namespace or a function");
+  return *std::get<std::shared_ptr<Object>>(data_);
 }
 
 Value::List Value::items() const {
-  if (is_list()) return list();
+  if (flavor_ == Flavor::generator) {
+    // Jinja would go on wherever the first reading stopped.
+    if (sequence().was_read) fail("the result of a filter is read twice, which is not supported; add `| list` to it");
+    sequence().was_read = true;
+  }
+  if (is_sequence()) return sequence().items;
   List result;
   if (is_map()) {
-    for (const auto& entry : map()) result.emplace_back(entry.first);
+    for (const auto& entry : entries()) result.push_back(entry.first);
   } else if (is_text()) {
     for (std::string_view rest = text(); !rest.empty(); rest.remove_prefix(result.back().text().size())) {
       result.emplace_back(std::string(rest.substr(0, detail::first_character(rest).size)));
@@ -82,86 +129,41 @@ Value::List Value::items() const {
 
 int64_t Value::length() const {
   if (is_text()) return std::ranges::count_if(text(), [](char byte) { return (byte & 0xC0) != 0x80; });
-  return is_list() ? std::ssize(list()) : std::ssize(items());
+  if (is_sequence()) return std::ssize(sequence().items);
+  if (is_map()) return std::ssize(entries());
+  if (is_defined()) refuse("something to loop over");
+  return 0;
 }
 
-int64_t Value::weight() const {
-  int64_t total = 16 + (is_text() ? std::ssize(text()) : 0);
-  if (!is_namespace_) return total + members_weight_;
-  for (const auto& entry : map()) total += std::ssize(entry.first) + entry.second.weight();
-  return total;
+const Value* Value::find(const Value& key) const {
+  const auto found = mapping().places.find(key_identity(key));
+  return found == mapping().places.end() ? nullptr : &entries()[found->second].second;
 }
 
-Value Value::at(const Value& key) const {
-  if (!is_defined()) fail("cannot look up {:?} in an undefined value", key.is_text() ? key.text() : "an item");
-  if (is_map() && key.is_text()) {
-    const auto found = std::ranges::find(map(), key.text(), &Map::value_type::first);
-    return found == map().end() ? Value() : found->second;
-  }
-  if (!key.is_integer() || !(is_list() || is_text())) return {};
-  const int64_t index = key.integer() < 0 ? key.integer() + length() : key.integer();
-  if (index < 0 || index >= length()) return {};
-  return is_list() ? list()[index] : items()[index];
-}
-
-void Value::assign(const std::string& attribute, const Value& value) const {
-  if (!is_namespace_) refuse("a namespace");
-  Value().account_for(value);
-  Map& entries = *std::get<std::shared_ptr<Map>>(data_);
-  std::erase_if(entries, [&](const auto& entry) { return entry.first == attribute; });
-  entries.emplace_back(attribute, value);
-}
+int64_t Value::weight() const { return 16 + (is_text() ? std::ssize(text()) : members_weight_); }
 
 bool Value::truth() const {
-  if (is_flag() || is_integer()) return integer() != 0;
+  if (is_number()) return real() != 0;
   if (is_text()) return !text().empty();
-  return is_namespace_ || (is_map() && !map().empty()) || (is_list() && !list().empty());
-}
-
-std::string Value::repr() const {
-  if (!is_text()) return str();
-  const bool double_quoted = text().find('\'') != std::string::npos && text().find('"') == std::string::npos;
-  std::string body = detail::replace_all(detail::replace_all(text(), "\\", "\\\\"), "\n", "\\n");
-  return double_quoted ? '"' + body + '"' : "'" + detail::replace_all(body, "'", "\\'") + "'";
-}
-
-std::string Value::str() const {
-  if (is_text()) return text();
-  if (is_flag()) return truth() ? "True" : "False";
-  if (is_integer()) return std::to_string(integer());
-  std::vector<std::string> parts;
-  if (is_list()) {
-    for (const Value& item : list()) parts.push_back(item.repr());
-    return fmt::format("[{}]", fmt::join(parts, ", "));
-  }
-  if (!is_map()) return is_none() ? "None" : "";
-  for (const auto& [key, value] : map()) parts.push_back(Value(key).repr() + ": " + value.repr());
-  return fmt::format("{{{}}}", fmt::join(parts, ", "));
-}
-
-std::string Value::json(int64_t indent, int64_t level) const {
-  if (is_text()) return detail::dump(text());
-  if (is_flag()) return truth() ? "true" : "false";
-  if (is_integer()) return str();
-  if (is_none()) return "null";
-  std::vector<std::string> parts;
-  if (is_list()) {
-    for (const Value& item : list()) parts.push_back(item.json(indent, level + 1));
-  } else {
-    for (const auto& [key, value] : map()) parts.push_back(detail::dump(key) + ": " + value.json(indent, level + 1));
-  }
-  const bool flat = indent < 0 || parts.empty();
-  const auto line = [&](int64_t depth) { return flat ? "" : "\n" + std::string(depth * indent, ' '); };
-  return fmt::format("{}{}{}{}{}", is_list() ? '[' : '{', line(level + 1),
-                     fmt::join(parts, flat ? ", " : "," + line(level + 1)), line(level), is_list() ? ']' : '}');
+  if (is_object() || flavor_ == Flavor::generator) return true;
+  return is_given() && length() > 0;
 }
 
 bool Value::operator==(const Value& other) const {
-  if ((is_flag() || is_integer()) && (other.is_flag() || other.is_integer())) return integer() == other.integer();
+  if (is_integer() && other.is_integer()) return integer() == other.integer();
+  if (is_number() && other.is_number()) return real() == other.real();
   if (data_.index() != other.data_.index()) return false;
   if (is_text()) return text() == other.text();
-  if (is_list()) return list() == other.list();
-  return !is_map() || std::ranges::is_permutation(map(), other.map());
+  if (is_object()) return &object() == &other.object();
+  if (is_sequence()) {
+    if (flavor_ != other.flavor_) return false;
+    return flavor_ == Flavor::generator ? &sequence() == &other.sequence() : list() == other.list();
+  }
+  if (!is_map()) return true;
+  return length() == other.length() && std::ranges::all_of(entries(), [&](const auto& entry) {
+           const Value* const value = other.find(entry.first);
+           return value != nullptr && *value == entry.second;
+         });
 }
 
 }  // namespace kvpress::jinja
