@@ -1,5 +1,5 @@
 find_package(CLI11 2.3 REQUIRED)
-# Where the program looks for the Hugging Face client if it is not on the PATH.
+# The Hugging Face client that the program prefers to one on the PATH.
 find_program(KVPRESS_HF_PROGRAM hf)
 
 set(document ${PROJECT_SOURCE_DIR}/examples/data/handbook.txt)

@@ -101,12 +101,14 @@ ModelOptions ModelFlags::apply() const {
 }
 
 Model ModelFlags::load_model() const {
+  complete_snapshot(name);
   return with_downloads([&] { return Model::load(name, apply()); });
 }
 
 Model ModelFlags::random_model() const { return Model::with_random_weights(name, apply()); }
 
 Pipeline ModelFlags::load_pipeline() const {
+  complete_snapshot(name);
   return with_downloads([&] { return Pipeline::load(name, apply(), prompts); });
 }
 

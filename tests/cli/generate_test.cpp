@@ -79,11 +79,33 @@ TEST_CASE("a missing model is fetched with the hf client") {
                           "mkdir refs snapshots && printf abc > refs/main && cp -r '{}' snapshots/abc\n",
                           tiny_model("qwen3").string()));
   permissions(home / "hf", std::filesystem::perms::owner_all);
-  const std::string mocked =
-      fmt::format("unset HF_HUB_OFFLINE HF_HUB_CACHE; export HF_HOME='{0}' PATH='{0}':$PATH", home.path().string());
+  const std::string mocked = fmt::format(
+      "export HF_HUB_OFFLINE=0 HF_HUB_CACHE='{0}/hub' HF_HOME='{0}' KVPRESS_HF_PROGRAM='{0}/hf'", home.path().string());
   CHECK(run_program({"generate", "--model", "owner/tiny", "--max-new-tokens", "1"}, "", mocked).status == 0);
   const Outcome unknown = run_program({"generate", "--model", "owner/other"}, "", mocked);
   CHECK((unknown.status == 2 && unknown.err.ends_with("Error: not found\n")));
+}
+
+TEST_CASE("the hub is asked once whether a cached model has a template, and offline there is a warning") {
+  const TemporaryFolder cache;
+  const std::filesystem::path repository = cache / "models--owner--tiny";
+  write_bytes(repository / "refs/main", "abc");
+  create_directories(repository / "snapshots");
+  copy_model("gemma3_text", repository / "snapshots/abc");
+  remove(repository / "snapshots/abc/chat_template.jinja");
+  write_bytes(cache / "hf", "#!/bin/sh\necho \"$1 $2 $3 $4\" >> \"$HF_HUB_CACHE/calls\"\n");
+  permissions(cache / "hf", std::filesystem::perms::owner_all);
+  const auto warns = [&](int offline) {
+    const Outcome outcome =
+        run_program({"generate", "--model", "owner/tiny", "--max-new-tokens", "1"}, "",
+                    fmt::format("export HF_HUB_OFFLINE={0} HF_HUB_CACHE='{1}' KVPRESS_HF_PROGRAM='{1}/hf'", offline,
+                                cache.path().string()));
+    CHECK(outcome.status == 0);
+    return outcome.err.find("may be incomplete") != std::string::npos;
+  };
+  CHECK(warns(1));
+  for (const int offline : {0, 0, 1}) CHECK(!warns(offline));
+  CHECK(read_bytes(cache / "calls") == "download owner/tiny --revision abc\n");
 }
 
 TEST_CASE("bench gives a line for each press and ratio") {

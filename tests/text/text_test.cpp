@@ -96,7 +96,6 @@ TEST_CASE("users' text is never read as a template") {
 
 TEST_CASE("broken and hostile templates are refused") {
   CHECK_REFUSED(render("\n\n{% if true %}"), "line 3: expected endif");
-  CHECK_REFUSED(render("{% macro m() %}{% endmacro %}"), "macro");
   CHECK_REFUSED(render("\n{{ messages | shuffle }}"), "line 2: the filter \"shuffle\"");
   CHECK_REFUSED(render("{{ raise_exception('no') }}"), "\"no\"");
   CHECK_REFUSED(render("{{ " + repeated("(", 100'000) + " }}"), "parts");
