@@ -1,3 +1,4 @@
+#include <kvpress/presses/decoding.hpp>
 #include <kvpress/session/contract.hpp>
 
 #include "support/models.hpp"

@@ -1,3 +1,5 @@
+#include <kvpress/presses/snapkv.hpp>
+
 #include "support/models.hpp"
 
 using namespace kvpress;
