@@ -12,10 +12,15 @@ namespace detail {
 /// [heads, group, entries]: the `order`-norm of each value after the output projection.
 inline at::Tensor projected_norms(const LayerView& view, int order) {
   const at::Tensor projection = view.output_projection();
-  std::vector<at::Tensor> parts;
-  for (const at::Tensor& values : view.values().unsqueeze(1).split(256, 2))
-    parts.push_back(at::matmul(values, projection).norm(order, -1));
-  return at::cat(parts, 2);
+  const at::Tensor values = view.values().unsqueeze(1);
+  // Made beforehand: small results that were kept between the large products would stop the heap from reusing those.
+  at::Tensor norms = at::empty({view.heads(), view.model().group_size(), view.entries()}, view.options());
+  constexpr int64_t tile = 256;
+  for (int64_t first = 0; first < view.entries(); first += tile) {
+    norms.slice(2, first, first + tile)
+        .copy_(at::matmul(values.slice(2, first, first + tile), projection).norm(order, -1));
+  }
+  return norms;
 }
 
 inline at::Tensor two_stage_scores(const LayerView& view, const at::Tensor& scores, Pins pins, int64_t first_stage,

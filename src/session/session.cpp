@@ -93,8 +93,9 @@ void warn_if_idle(State& state, const CacheStats& stats) {
   if (!state.schedule.context || state.schedule.decoding || state.press_has_warned) return;
   const std::optional<Budget> target = state.press->target();
   if (stats.tokens == 0 || (target && target->as_ratio() == 0.0)) return;
-  const std::string message = fmt::format(
-      "{} evicted nothing: its budget, window or threshold lets the whole context stay", state.press->press_name());
+  const std::string message =
+      fmt::format("{} evicted nothing from a context: its budget, window or threshold let all of it stay",
+                  state.press->press_name());
   std::erase(state.warnings, message);  // It may be from an earlier part of the context.
   if (stats.entries >= stats.entries_without_press) state.warn(message);
 }

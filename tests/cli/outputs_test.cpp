@@ -2,6 +2,8 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <kvpress/core/safetensors.hpp>
+
 #include "support/models.hpp"
 #include "support/program.hpp"
 
@@ -78,12 +80,19 @@ TEST_CASE("saving clears the drafts of killed writers, but not that of a live on
 
 TEST_CASE("memory grows in proportion to the context, and running out of it is said plainly") {
   const TemporaryFolder folder;
-  copy_model("qwen3", folder.path(), {{"max_position_embeddings", 1 << 20}});
+  copy_model("qwen3", folder.path(), {{"max_position_embeddings", 1 << 20}, {"num_hidden_layers", 1}});
+  Safetensors weights = read_safetensors(tiny_model("qwen3") / "model.safetensors");
+  std::erase_if(weights.tensors, [](const auto& entry) {
+    return entry.first.starts_with("model.layers.") && !entry.first.starts_with("model.layers.0.");
+  });
+  write_safetensors(folder / "model.safetensors", weights);
   const auto run = [&](const std::string& press, size_t digits) {
     return run_program({"generate", "--model", folder.path(), "--context", "-", "--threads", "1", "--max-new-tokens",
                         "0", "--press", press, "--compression-ratio", "0.5"},
                        std::string(digits, '7'), "ulimit -d 700000");
   };
+  // All pairs of an evicted and a kept entry would take 900 MB.
+  CHECK(run("merging(knorm)", 30'000).status == 0);
   const Outcome too_much = run("none", 1'000'000);
   CHECK(too_much.status == 1);
   CHECK_THAT(too_much.err, Catch::Matchers::ContainsSubstring("out of memory"));

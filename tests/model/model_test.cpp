@@ -41,9 +41,8 @@ TEST_CASE("16-bit types and quantized caches stay close to float32", "[gpu-route
   CHECK(error(at::kBFloat16, {}) < 0.15);
   CHECK(error(at::kFloat, RowType::int8) < 0.15);
   CHECK(error(at::kFloat, RowType::int8) < error(at::kFloat, RowType::int4) / 4);
-  // Its steps are 17 times int8's. Logits that had nothing to do with the exact ones would give 1.41.
-  CHECK(error(at::kFloat, RowType::int4) < std::min(1.0, 17 * 1.25 * error(at::kFloat, RowType::int8)));
-  WARN(error(at::kFloat, RowType::int4) << " " << error(at::kFloat, RowType::int8));
+  // Logits that had nothing to do with the exact ones would give 1.41.
+  CHECK(error(at::kFloat, RowType::int4) < 0.2);
 }
 
 TEST_CASE("a long question in float16 stays close to float32, over unequal heads and in sliding windows",

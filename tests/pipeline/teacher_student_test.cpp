@@ -23,7 +23,8 @@ Row student_row(const Row& trace, const std::string& method, int64_t mem_len, bo
   run_student(tiny("qwen3", type), {&trace, 1},
               {Method::make(builtin_presses(), method, mem_len), compress_prompt, {.max_new_tokens = 12}},
               [&](const Row& row, std::span<const std::string> warnings) {
-                CHECK(warnings.empty());
+                const bool has_room = mem_len >= json::parse(row.meta)["think_tokens"] && method != "full";
+                CHECK(warnings.size() == (has_room ? 1 : 0));
                 result = row;
               });
   return result;

@@ -20,7 +20,7 @@ bool is_own_output(const std::filesystem::path& file, const std::string& encodin
 
 std::string response_of(const Row& row, const Field& meta, bool is_student) {
   if (is_student) return split_reply(row.student_text, PromptThinking::closed).answer;
-  if (had_think_tags(row, meta) == false) return row.think;
+  if (row.teacher_text.empty() && had_think_tags(row, meta) == false) return row.think;
   // Other tools keep the thinking in teacher_text.
   return meta["format_version"] ? row.teacher_text : split_reply(row.teacher_text, PromptThinking::unmentioned).answer;
 }
