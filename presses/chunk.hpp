@@ -6,12 +6,20 @@ namespace kvpress {
 
 namespace detail {
 
-/// [heads, entries], bool: `kept` of the entries from `first` on, shared among chunks by their length. `choose` gives
-/// such a mask for one chunk's view.
-inline at::Tensor choose_by_chunk(const LayerView& view, int64_t first, int64_t chunk_length, const auto& choose) {
+/// How many leading entries are out of the sliding window in all of the view's heads.
+inline int64_t expired_entries(const Layer& layer, const LayerView& view) {
+  if (layer.first_visible() == 0) return 0;
+  return (view.positions() < layer.first_visible()).sum(1).min().item<int64_t>();
+}
+
+/// [heads, entries], bool: the protected entries, and the rest of the view's budget shared among chunks by their
+/// length. `choose` gives such a mask for one chunk's view and its first entry.
+inline at::Tensor choose_by_chunk(const Layer& layer, const LayerView& view, int64_t chunk_length, const auto& choose) {
+  const int64_t first = std::max(layer.protected_entries(), expired_entries(layer, view));
   const int64_t entries = view.entries() - first;
-  const int64_t kept = view.kept() - first;
-  std::vector<at::Tensor> masks{at::ones({view.heads(), first}, view.options().dtype(at::kBool))};
+  const int64_t kept = std::min(entries, view.kept() - layer.protected_entries());
+  const at::Tensor leading = at::arange(first, view.options().dtype(at::kLong)) < layer.protected_entries();
+  std::vector<at::Tensor> masks{leading.expand({view.heads(), first})};
   for (int64_t begin = 0; begin < entries; begin += chunk_length) {
     const int64_t end = std::min(entries, begin + chunk_length);
     // Rounding the running total meets the budget exactly, and rounding it up gives the sinks' chunk its share first.
@@ -49,14 +57,16 @@ struct ChunkPress : Press<ChunkPress, Selector> {
   Budget layer_budget(const Layer& layer, Budget wanted) const override { return press->layer_budget(layer, wanted); }
 
   Selection select(const Layer& layer, Budget wanted) const override {
-    const auto choose = [&](const LayerView& chunk, int64_t first) {
+    bool is_first = true;
+    const auto choose = [&](const LayerView& chunk, int64_t /*first*/) {
       const Pins pins = chunk.pins(*press);
       // The last chunk may be too short to say anything about the settings.
-      if (first == layer.protected_entries()) detail::check_pins(layer, *press, pins, chunk.kept());
+      if (is_first) detail::check_pins(layer, *press, pins, chunk.kept());
+      is_first = false;
       return chunk.best(chunk.score(*press), pins, chunk.kept());
     };
     const auto mask_of = [&](const LayerView& view) {
-      return detail::choose_by_chunk(view, layer.protected_entries(), chunk_length, choose);
+      return detail::choose_by_chunk(layer, view, chunk_length, choose);
     };
     return detail::selection_of(layer, layer.pack(mask_of, wanted), wanted, name);
   }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <bit>
 #include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
@@ -34,41 +33,41 @@ struct DMSPress : Press<DMSPress> {
 
   Schedule schedule() const override { return {.decoding = decoding}; }
 
-  void prepare(const ModelInfo& /*model*/) override {
-    // Several of these may be combined, and each has its own window.
-    state_name_ = press.spec() + " " + std::to_string(std::bit_cast<uint64_t>(*threshold)) + " " +
-                  std::to_string(sliding_window_size);
-  }
-
   void after_attention(Layer& layer) const override {
-    int64_t& scored_tokens = layer.state().counter(state_name_);
-    if (scored_tokens == layer.next_position()) return;  // An equal press came first.
-    const at::Tensor scores = with_waiting(layer, layer.score_entering(*press).t(), scored_tokens);
+    PressState& state = layer.state();
+    const std::string own = state_name(layer);
+    const at::Tensor scores = with_waiting(layer, own, layer.score_entering(*press).t());
     const int64_t leaving = std::max<int64_t>(0, scores.size(0) - sliding_window_size);
-    layer.state().set(state_name_, layer.tokens() > 1 ? scores.slice(0, leaving).clone() : scores.slice(0, leaving));
-    scored_tokens = layer.next_position();
+    state.set(own, layer.tokens() > 1 ? scores.slice(0, leaving).clone() : scores.slice(0, leaving));
+    state.counter(own) = layer.next_position();
     if (leaving == 0) return;
-    detail::evict_tokens_below(layer, scores.slice(0, 0, leaving).t(), *threshold, scored_tokens - scores.size(0),
-                               press->press_name());
+    const int64_t first = layer.next_position() - scores.size(0);
+    detail::evict_tokens_below(layer, scores.slice(0, 0, leaving).t(), *threshold, first, press->press_name());
   }
 
  private:
+  /// Of the waiting scores, and of the count of tokens that they reach up to. Several of these presses may be combined,
+  /// so it is the first that no other has used in this step.
+  std::string state_name(Layer& layer) const {
+    std::string own = "dms " + press.spec();
+    while (layer.state().counter(own) == layer.next_position()) own += '+';
+    return own;
+  }
+
   /// [tokens, heads]: the scores of all tokens from the oldest that is still in the window.
-  at::Tensor with_waiting(Layer& layer, const at::Tensor& entering, int64_t scored_tokens) const {
+  static at::Tensor with_waiting(Layer& layer, const std::string& own, const at::Tensor& entering) {
     PressState& state = layer.state();
-    const at::Tensor waiting = state.tensor(state_name_);
+    const at::Tensor waiting = state.tensor(own);
     if (!waiting.defined()) {
-      const at::Tensor saved = state.tensor("window_scores");  // Their name in caches from kvpress 0.1
+      const at::Tensor saved = state.tensor("window_scores");  // Their name in caches saved before kvpress 0.3
       state.erase("window_scores");
       return saved.defined() ? at::cat({saved, entering}) : entering;
     }
     // Tokens that were fed in a phase in which this press does not act have no score, and stay.
-    const int64_t unscored = layer.next_position() - layer.tokens() - scored_tokens;
+    const int64_t unscored = layer.next_position() - layer.tokens() - state.counter(own);
     if (unscored == 0) return at::cat({waiting, entering});
     return at::cat({waiting, at::full({unscored, layer.heads()}, INFINITY, entering.options()), entering});
   }
-
-  std::string state_name_;
 };
 
 }  // namespace kvpress

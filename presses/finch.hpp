@@ -34,7 +34,7 @@ struct FinchPress : Press<FinchPress, BudgetedPress> {
         const int64_t after = view.entries() - first - chunk.entries();
         return chunk.best(scores.narrow(1, first, chunk.entries()), {.recent = question.recent - after}, chunk.kept());
       };
-      return detail::choose_by_chunk(view, layer.protected_entries(), chunk_length.value_or(view.entries()), choose);
+      return detail::choose_by_chunk(layer, view, chunk_length.value_or(view.entries()), choose);
     };
     // The question stays even where its chunk's share is too small for it.
     Selection selection{.scores = layer.pack(mask_of, wanted).to(at::kFloat), .source = name};

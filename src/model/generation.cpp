@@ -11,6 +11,20 @@ namespace {
 
 using detail::fail;
 
+bool has_lost_entries(const Session& session) {
+  const CacheStats stats = session.stats();
+  if (stats.entries < stats.entries_without_press) return true;
+  if (stats.entries == stats.tokens * stats.heads) return false;
+  // For a few steps, entries that have left a sliding window may stay in the room that evictions made.
+  const KeptTokens kept = session.kept();
+  for (size_t layer = 0; layer < kept.size(); ++layer) {
+    const int64_t first_visible = session.model()->layers[layer].first_visible(stats.tokens);
+    const auto is_stale = [&](const auto& head) { return !head.empty() && head.front() < first_visible; };
+    if (std::ranges::any_of(kept[layer], is_stale)) return true;
+  }
+  return false;
+}
+
 class Sequence {
  public:
   Sequence(const Model& model, int64_t request_index, GenerationRequest request)
@@ -59,8 +73,7 @@ class Sequence {
     const AnyPress& press = result.session.press();
     if (!press || !(press->schedule().decoding || press->schedule().question)) return;
     if (press->target() && press->target()->as_ratio() == 0.0) return;
-    const CacheStats stats = result.session.stats();
-    if (stats.entries < stats.entries_without_press) return;
+    if (has_lost_entries(result.session)) return;
     result.session.warn(fmt::format("{} had evicted nothing by the end of an answer", press->press_name()));
   }
 

@@ -44,12 +44,13 @@ void detail::evict_tokens_below(Layer& layer, const at::Tensor& scores, double t
 }
 
 void detail::check_pins(const Layer& layer, std::string_view source, Pins pins, int64_t kept) {
-  const int64_t pinned = std::max<int64_t>(0, pins.sinks - layer.protected_entries()) + pins.recent;
+  const int64_t sinks = layer.first_visible() > 0 ? 0 : std::max<int64_t>(0, pins.sinks - layer.protected_entries());
+  const int64_t pinned = sinks + pins.recent;
   const int64_t candidates = std::min(layer.basis(0), layer.next_position() - layer.first_visible());
   if (pinned == 0 || pinned < kept || kept >= candidates) return;
   layer.warn(fmt::format(
-      "the sinks and the recent window that {} always keeps take its whole budget, so its scores choose nothing and "
-      "the answer may loop; raise the budget or shrink the window",
+      "the sinks and the recent window that {} always keeps took its whole budget in a compression, so its scores "
+      "chose nothing and the answer may loop; raise the budget or shrink the window",
       source));
 }
 

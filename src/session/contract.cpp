@@ -93,8 +93,8 @@ void check_cache(const Session& session) {
 void check_own_ratio(const Driver& driver, const AnyPress& aimed, double ratio) {
   const Session session = driver.context(aimed, long_context_tokens);
   const double removed = session.stats().compression_ratio();
-  require(removed >= ratio / 2, "it takes a ratio of {}, but removes {:.2f} of {} tokens", ratio, removed,
-          long_context_tokens);
+  require(removed >= ratio / 2 && 1 - removed >= (1 - ratio) / 2,
+          "it takes a ratio of {}, but removes {:.2f} of {} tokens", ratio, removed, long_context_tokens);
   check_cache(session);
 }
 

@@ -151,6 +151,7 @@ void Session::save(const std::filesystem::path& file, const std::map<std::string
       {"seed", state.options.seed},
       {"long_rope", state.long_range},
       {"layers", layers},
+      {"warnings", state.warnings},
       {"notes", notes}};
   contents.metadata = {{"format", std::string(format_name)},
                        {"version", std::string(format_version)},
@@ -180,6 +181,9 @@ Session Session::load(const std::filesystem::path& file, std::shared_ptr<const M
   const std::vector<Field> layers = session["layers"].items();
   if (layers.size() != state->layers.size()) session["layers"].refuse("must have an entry for each layer");
   for (int64_t layer = 0; layer < std::ssize(layers); ++layer) restore_layer(*state, layer, layers[layer], contents);
+  if (session["warnings"]) {
+    for (const Field& warning : session["warnings"].items()) state->warnings.push_back(warning.text());
+  }
   if (notes != nullptr) {
     for (const auto& note : session["notes"].json().items()) (*notes)[note.key()] = session["notes"][note.key()].text();
   }

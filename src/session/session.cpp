@@ -93,11 +93,13 @@ void warn_if_idle(State& state, const CacheStats& stats) {
   if (!state.schedule.context || state.schedule.decoding || state.press_has_warned) return;
   const std::optional<Budget> target = state.press->target();
   if (stats.tokens == 0 || (target && target->as_ratio() == 0.0)) return;
-  const std::string message =
-      fmt::format("{} evicted nothing from a context: its budget, window or threshold let all of it stay",
-                  state.press->press_name());
-  std::erase(state.warnings, message);  // It may be from an earlier part of the context.
-  if (stats.entries >= stats.entries_without_press) state.warn(message);
+  const std::string opening = fmt::format("{} evicted nothing from a context", state.press->press_name());
+  // It may have been said of an earlier part of this one.
+  std::erase_if(state.warnings, [&](const std::string& warning) { return warning.starts_with(opening); });
+  if (stats.entries < stats.entries_without_press) return;
+  const bool slides = stats.entries < stats.tokens * stats.heads;
+  state.warn(opening + (slides ? ", beyond what the model's sliding window drops by itself"
+                               : ": its budget, window or threshold let all of it stay"));
 }
 
 /// `source` under `press`, with empty layers.

@@ -56,6 +56,19 @@ TEST_CASE("a budget is spent only on entries within the sliding window") {
   CHECK(at::tensor(prefilled(model, make_press("knorm(budget=40)"), 400).kept()[0][0]).equal(expected));
 }
 
+TEST_CASE("wrappers that should change nothing change nothing in a sliding window either") {
+  const Model& model = tiny("mistral").model();
+  const auto kept = [&](const char* spec, int64_t protected_tokens) {
+    return prefilled(model, make_press(spec, Budget::count(40)), 400, {.protected_tokens = protected_tokens}).kept();
+  };
+  CHECK(kept("critical_kv(knorm, first_stage_ratio=1)", 0) == kept("knorm", 0));
+  for (const int64_t protected_tokens : {0, 10, 320}) {
+    CAPTURE(protected_tokens);
+    CHECK(kept("block(knorm, block_size=50)", protected_tokens) == kept("knorm", protected_tokens));
+    CHECK(kept("chunk(knorm, chunk_length=100)", protected_tokens) == kept("knorm", protected_tokens));
+  }
+}
+
 TEST_CASE("no press makes a sliding layer's cache larger than it is without one") {
   const Model& model = tiny("mistral").model();
   const int64_t protected_tokens = GENERATE(0, 150);

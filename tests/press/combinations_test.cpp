@@ -153,6 +153,16 @@ TEST_CASE("dms with a scorer of whole heads judges the survivors of another pres
   CHECK(evicted > 0);
 }
 
+TEST_CASE("two equal dms presses both act") {
+  const auto kept = [](const char* second_threshold) {
+    const std::string spec =
+        fmt::format("composed({0}-0.2), {0}{1}))", "dms(keydiff, sliding_window_size=8, threshold=", second_threshold);
+    return prefilled(tiny("llama").model(), make_press(spec), 100, {}, 30).kept();
+  };
+  CHECK(kept("-0.2") == kept("-0.2000001"));
+  CHECK(kept("-0.2") != kept("-1e9"));
+}
+
 TEST_CASE("dms does not take a question's tokens for those that wait in its window") {
   const Model& model = tiny("llama").model();
   Session session = prefilled(model, make_press("dms(knorm, threshold=0, sliding_window_size=4)"), 20);

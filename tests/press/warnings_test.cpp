@@ -48,6 +48,21 @@ TEST_CASE("a press that evicts, or is asked not to, gives no warning of that") {
   CHECK(growing.warnings().empty());
 }
 
+TEST_CASE("a sliding window does not hide that a press evicts while decoding") {
+  const Model& model = tiny("mistral").model();
+  const AnyPress press = make_press("dms(random, threshold=0.02, sliding_window_size=2, decoding=true)");
+  for (const int64_t new_tokens : {1, 12, 24})
+    CHECK(continued(model, prefilled(model, press, 220), new_tokens).session.warnings().empty());
+}
+
+TEST_CASE("a saved cache keeps its warnings") {
+  const TemporaryFolder folder;
+  const Session saved = prefilled(tiny().model(), make_press("snapkv(budget=10)"), 100);
+  saved.save(folder / "cache");
+  const auto remake = [](const std::string& spec) { return make_press(spec); };
+  CHECK(count_with(Session::load(folder / "cache", saved.model(), remake), "whole budget") == 1);
+}
+
 TEST_CASE("pins that take the whole budget give a warning") {
   const Model& model = tiny().model();
   for (const auto& [spec, pinned] :
