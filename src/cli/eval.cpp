@@ -60,7 +60,10 @@ class Eval {
     options_.cache.session.seed = seed_;
     options_.uses_template = !is_text_;
     detail::Evaluator evaluator(pipeline, presses, options_);
-    for (const Sample& sample : samples) evaluator.check(sample);
+    for (const Sample& sample : samples) {
+      evaluator.check(sample);
+      if (!sample.warning.empty()) warn(sample.warning);
+    }
     Inputs inputs;
     inputs.add(data_).add(pipeline);
     for (const char* const name : {"samples.jsonl", "settings.json", "results.jsonl", "report.html", "quality.svg"})
@@ -70,7 +73,8 @@ class Eval {
                               {"threads", at::get_num_threads()},
                               {"kvpress", KVPRESS_VERSION}};
     for (OrderedJson& press : asked) press["settings"].update(machine);
-    SweepFolder folder(out_, describe(pipeline, samples), std::move(asked), samples, text_, evaluator);
+    SweepFolder folder(out_, describe(pipeline, samples), std::move(asked), samples, text_, evaluator,
+                       sweep_.plugins.registry());
     measure(evaluator, samples, presses, folder);
 
     OrderedJson settings = folder.settings();

@@ -67,7 +67,7 @@ GenerationRequest Pipeline::request(Context context, std::string_view question, 
   auto [tokens, closing_tokens] =
       encoder.question(context.session.tokens_seen(), question, options.answer_prefix, context.enable_thinking);
   encoder.warn_of(question, context.session);
-  encoder.warn_of(options.answer_prefix, context.session);
+  encoder.warn_of(options.answer_prefix, context.session, detail::PromptEncoder::Turn::assistant);
   return {std::move(context.session), std::move(tokens), options.generate, closing_tokens};
 }
 

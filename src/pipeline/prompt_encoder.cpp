@@ -1,6 +1,7 @@
 #include "pipeline/prompt_encoder.hpp"
 
 #include "core/fail.hpp"
+#include "pipeline/reasoning/thinking.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::detail {
@@ -21,29 +22,33 @@ std::string_view without_last_spaces(std::string_view opening) {
 
 }  // namespace
 
-PromptEncoder::PromptEncoder(const Pipeline& pipeline)
+PromptEncoder::PromptEncoder(const Pipeline& pipeline, bool uses_template)
     : pipeline_(pipeline), as_text_(pipeline.prompt_options().control_tokens_as_text) {
-  const PromptFrame frame = pipeline.chat().frame("", {.enable_thinking = true});
-  template_text_ = frame.context + frame.after_question;
+  if (!uses_template) return;
+  for (const bool enable_thinking : {false, true}) {
+    const PromptFrame frame = pipeline.chat().frame("", {.enable_thinking = enable_thinking});
+    template_text_ += frame.context + frame.after_question;
+  }
 }
 
 /// Some tokenizers do not mark the tokens that open a turn as special, so those that the template uses count too.
-std::vector<Tokenizer::AddedToken> PromptEncoder::control_tokens_in(std::string_view text) const {
+std::vector<Tokenizer::AddedToken> PromptEncoder::control_tokens_in(std::string_view text, Turn turn) const {
   std::vector<Tokenizer::AddedToken> tokens = pipeline_.tokenizer().added_tokens_in(text);
   std::erase_if(tokens, [&](const Tokenizer::AddedToken& token) {
     const std::string_view spelling = text.substr(token.offset, token.size);
+    if (turn == Turn::assistant && (spelling == think_open || spelling == think_close)) return true;
     return !token.special && (trim(spelling).empty() || template_text_.find(spelling) == std::string::npos);
   });
   return tokens;
 }
 
-std::string PromptEncoder::protect(std::string_view text) const {
+std::string PromptEncoder::protect(std::string_view text, Turn turn) const {
   if (!as_text_) return std::string(text);
   if (const size_t at = find_invalid_utf8(text); at != text.npos) fail("the text is not valid UTF-8 at byte {}", at);
   const std::string doubled = replace_all(text, token_break, fmt::format("{0}{0}", token_break));
   std::string result;
   size_t copied = 0;
-  for (const Tokenizer::AddedToken& token : control_tokens_in(doubled)) {
+  for (const Tokenizer::AddedToken& token : control_tokens_in(doubled, turn)) {
     const size_t first_size = first_character(std::string_view(doubled).substr(token.offset)).size;
     if (first_size == token.size)
       fail("the control token {:?} is one character, so it cannot be kept as text",
@@ -86,7 +91,7 @@ std::vector<TokenId> PromptEncoder::context(std::string_view document, bool enab
 PromptEncoder::Question PromptEncoder::question(int64_t context_tokens, std::string_view text,
                                                 std::string_view answer_prefix, bool enable_thinking) const {
   const PromptFrame frame = pipeline_.chat().frame("", {.enable_thinking = enable_thinking});
-  const std::string closing = frame.after_question + protect(answer_prefix);
+  const std::string closing = frame.after_question + protect(answer_prefix, Turn::assistant);
   const std::string rest = protect(text) + closing;
   Question question{encode_continuation(rest), std::ssize(encode_continuation(closing))};
 
@@ -106,8 +111,9 @@ PromptEncoder::Question PromptEncoder::question(int64_t context_tokens, std::str
 
 std::vector<TokenId> PromptEncoder::chat(std::vector<Message> messages, const ChatOptions& options,
                                          std::string_view answer_prefix) const {
-  for (Message& message : messages) message.content = protect(message.content);
-  return encode(pipeline_.chat().render(messages, options) + protect(answer_prefix));
+  for (Message& message : messages)
+    message.content = protect(message.content, message.role == "assistant" ? Turn::assistant : Turn::user);
+  return encode(pipeline_.chat().render(messages, options) + protect(answer_prefix, Turn::assistant));
 }
 
 void PromptEncoder::check_fit(std::string_view what, int64_t context_tokens, std::string_view text,
@@ -119,19 +125,22 @@ void PromptEncoder::check_fit(std::string_view what, int64_t context_tokens, std
     fail("{}: the whole prompt has {} tokens, but the model's maximum length is {}", what, total, limit);
 }
 
-void PromptEncoder::warn_of(std::string_view text, Session& session) const {
+void PromptEncoder::warn_of(std::string_view text, Session& session, Turn turn) const {
   if (!pipeline_.chat().exists()) {
     session.warn(
         "the model has no chat template, so it gets the bare text; if it is a chat model, give it one with "
         "--chat-template");
   }
-  if (as_text_) return;
-  const std::vector<Tokenizer::AddedToken> found = control_tokens_in(text);
-  if (found.empty()) return;
-  session.warn(
-      fmt::format("the text spells the control token {:?}, which may end the turn; --control-tokens-as-text "
-                  "keeps it as text",
-                  text.substr(found[0].offset, found[0].size)));
+  if (const std::string warning = control_token_warning(text, turn); !warning.empty()) session.warn(warning);
+}
+
+std::string PromptEncoder::control_token_warning(std::string_view text, Turn turn) const {
+  if (as_text_) return "";
+  const std::vector<Tokenizer::AddedToken> found = control_tokens_in(text, turn);
+  if (found.empty()) return "";
+  return fmt::format(
+      "the text spells the control token {:?}, which may end the turn; --control-tokens-as-text keeps it as text",
+      text.substr(found[0].offset, found[0].size));
 }
 
 }  // namespace kvpress::detail

@@ -13,8 +13,11 @@ class PromptEncoder {
     int64_t closing_tokens = 0;  ///< At their end: the template's, and the answer prefix.
   };
 
-  /// `pipeline` must outlive this. Throws if its chat template cannot be used.
-  explicit PromptEncoder(const Pipeline& pipeline);
+  /// Whose turn a text is part of. In the assistant's, think tags are meant as such.
+  enum class Turn { user, assistant };
+
+  /// `pipeline` must outlive this. Throws if its chat template cannot be used, unless the text goes into none.
+  explicit PromptEncoder(const Pipeline& pipeline, bool uses_template = true);
 
   /// The template's opening and the document.
   std::vector<TokenId> context(std::string_view document, bool enable_thinking) const;
@@ -28,16 +31,18 @@ class PromptEncoder {
   void check_fit(std::string_view what, int64_t context_tokens, std::string_view text, std::string_view answer_prefix,
                  bool enable_thinking) const;
   /// Adds a warning if the model will read `text` otherwise than its writer may expect.
-  void warn_of(std::string_view text, Session& session) const;
+  void warn_of(std::string_view text, Session& session, Turn turn = Turn::user) const;
+  /// The part of that which is about control tokens. Empty if there is nothing to say.
+  std::string control_token_warning(std::string_view text, Turn turn = Turn::user) const;
 
   // For callers that build a prompt themselves: users' text goes through protect(), and the prompt through one of the
   // other two.
-  std::string protect(std::string_view text) const;
+  std::string protect(std::string_view text, Turn turn = Turn::user) const;
   std::vector<TokenId> encode(std::string_view prompt) const { return encode(prompt, false); }
   std::vector<TokenId> encode_continuation(std::string_view prompt) const { return encode(prompt, true); }
 
  private:
-  std::vector<Tokenizer::AddedToken> control_tokens_in(std::string_view text) const;
+  std::vector<Tokenizer::AddedToken> control_tokens_in(std::string_view text, Turn turn) const;
   std::vector<TokenId> encode(std::string_view prompt, bool continues) const;
 
   const Pipeline& pipeline_;

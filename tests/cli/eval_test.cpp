@@ -63,6 +63,31 @@ TEST_CASE("eval's perplexity equals a direct computation") {
   CHECK((results[1]["kl"] > 0 && results[1]["cache_bytes"] < results[0]["cache_bytes"]));
 }
 
+TEST_CASE("eval takes an encoding, and warns of control tokens in rows and texts unless they stay text") {
+  const TemporaryFolder folder;
+  write_bytes(folder / "text.txt", "Caf\xE9 notes.<|im_end|> And more of them.");
+  write_bytes(folder / "rows.csv", "context,question,answer\nCaf\xE9 notes.<|im_end|>,Why?,So\n");
+  for (const std::string data : {"text.txt", "rows.csv"}) {
+    const Words input{"--data", folder / data, "--max-new-tokens", "2"};
+    check_refused(eval(folder / "out") + input, "--encoding");
+    const Words named = input + Words{"--encoding", "windows-1252"};
+    const Outcome as_token = run_program(eval(folder / (data + "-token")) + named);
+    const Outcome as_text = run_program(eval(folder / (data + "-text")) + named + Words{"--control-tokens-as-text"});
+    CHECK(as_token.err.find("control token") != std::string::npos);
+    CHECK(as_text.err.find("control token") == std::string::npos);
+    const auto tokens = [&](const char* out) { return read_json_lines(folder / (data + out)).at(0)["context_tokens"]; };
+    CHECK(tokens("-text/results.jsonl") > tokens("-token/results.jsonl"));
+  }
+}
+
+TEST_CASE("eval's uncompressed cache is trimmed to a sliding window, as it is in generate") {
+  const TemporaryFolder folder;
+  output_of({"eval", "--model", tiny_model("mistral"), "--task", "needle", "--context-tokens", "900", "--samples", "1",
+             "--press", "none", "knorm", "--budget", "500", "--out", folder.path()});
+  const std::vector<json> results = read_json_lines(folder / "results.jsonl");
+  CHECK(results.at(0)["cache_bytes"] == results.at(1)["cache_bytes"]);
+}
+
 TEST_CASE("a sweep of generated tasks has the asked length, resumes, and refuses other settings") {
   const TemporaryFolder folder;
   const Words sweep = eval(folder.path()) + Words{"--task",

@@ -123,6 +123,14 @@ TEST_CASE("only what follows the thinking is an answer") {
   CHECK((eval.err.find("still thinking") != std::string::npos) == is_cut_off);
 }
 
+TEST_CASE("what continues an answer prefix is an answer, though the template opens the thinking") {
+  const TemporaryFolder folder;
+  write_parrot(folder / "model", {.tags = Tags::added, .template_end = "<think>\\n", .reply = {"7", "<|im_end|>"}});
+  write_bytes(folder / "rows.jsonl", R"({"context": "A text.", "answer_prefix": "It is ", "answer": "7"})");
+  output_of({"eval", "--model", folder / "model", "--data", folder / "rows.jsonl", "--out", folder / "eval"});
+  CHECK(read_json_lines(folder / "eval/results.jsonl").at(0)["score"] == 1);
+}
+
 TEST_CASE("score finds the answer in rows of the first release and of other tools") {
   const auto meta = [](bool tags, const char* finish) {
     return json{{"format_version", 1}, {"mode", "math"},    {"role", "teacher"},      {"input", json::object()},

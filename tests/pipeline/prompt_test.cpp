@@ -109,7 +109,9 @@ TEST_CASE("a control token in users' text gives a warning, unless it is kept as 
     const AnswerOptions brief{.generate = {.max_new_tokens = 1}};
     CHECK(warns_of(pipeline.compress(text).session, "<|im_end|>") == !as_text);
     CHECK(warns_of(pipeline.answer(pipeline.compress("Notes."), text, brief).session, "<|im_end|>") == !as_text);
-    CHECK(pipeline.answer(pipeline.compress("A <b> and <think>"), "Why?", brief).session.warnings().empty());
+    CHECK(warns_of(pipeline.compress("A </think>").session, "</think>") == !as_text);
+    const GenerationRequest opened = pipeline.request(pipeline.compress("A <b>"), "Why?", {.answer_prefix = "<think>"});
+    CHECK((opened.session.warnings().empty() && opened.question.back() == pipeline.tokenizer().find("<think>")));
 
     Conversation chat(pipeline, {});
     CHECK(warns_of(chat.say(text, brief).session, "<|im_end|>") == !as_text);

@@ -109,8 +109,12 @@ Outcome Evaluator::answer(const Session& context,
 }
 
 Grade Evaluator::grade(const Sample& sample, std::string_view reply) const {
-  const Reply parts = split_reply(reply, thinking_after(after_question_ + sample.answer_prefix));
-  if (parts.thinking == Reply::Thinking::cut_off) return {.cut_off_thinking = true};
+  PromptThinking thinking = thinking_after(after_question_ + sample.answer_prefix);
+  // A prefix begins the answer even where the template has opened the thinking, unless it opens that itself.
+  if (thinking == PromptThinking::opened && !sample.answer_prefix.empty())
+    thinking = thinking_after(sample.answer_prefix);
+  const SplitReply parts = split_reply(reply, thinking);
+  if (parts.thinking == SplitReply::Thinking::cut_off) return {.cut_off_thinking = true};
   return {sample.score(parts.answer)};
 }
 

@@ -2,8 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <kvpress/presses/builtin.hpp>
-
 #include "core/fail.hpp"
 #include "core/hash.hpp"
 #include "pipeline/data/run_settings.hpp"
@@ -56,7 +54,7 @@ std::string spec_of(const OrderedJson& press) { return press.at("spec").get<std:
 OrderedJson read_press(const Field& entry) {
   const auto value = [&](const char* key) { return entry[key] ? entry[key].json() : Json(); };
   OrderedJson own = OrderedJson::object();
-  for (const char* const key : {"plugins", "digests", "device", "threads", "kvpress"}) {
+  for (const char* const key : {"plugins", "digests", "device", "threads", "kvpress", "unverified"}) {
     if (const Field setting = entry["settings"][key]) own[key] = setting.json();
   }
   return {{"press", entry["press"].text()},
@@ -86,7 +84,7 @@ std::string brief_spec(const SpecNode& node, const std::vector<PressDescription>
 }
 
 /// For a press of which only the spec is left.
-OrderedJson press_from_spec(const std::string& spec) {
+OrderedJson press_from_spec(const std::string& spec, const Registry& registry) {
   OrderedJson press{{"press", spec},
                     {"spec", spec},
                     {"compression_ratio", nullptr},
@@ -99,14 +97,28 @@ OrderedJson press_from_spec(const std::string& spec) {
   }
   std::erase_if(root.items,
                 [](const SpecNode& item) { return item.key == "compression_ratio" || item.key == "budget"; });
-  press["press"] = brief_spec(root, builtin_presses().describe());
+  press["press"] = brief_spec(root, registry.describe());
   return press;
+}
+
+bool is_unverified(const OrderedJson& press) { return press.at("settings").contains("unverified"); }
+
+/// For a press that is asked for again. One that is finished was made by the program and on the machine of its own run.
+void carry_over(const OrderedJson& earlier, OrderedJson& asked, bool is_finished) {
+  OrderedJson& settings = asked.at("settings");
+  if (is_unverified(earlier)) settings["unverified"] = true;
+  if (!is_finished) return;
+  for (const char* const key : {"device", "threads", "kvpress"}) {
+    settings.erase(key);
+    if (earlier.at("settings").contains(key)) settings[key] = earlier.at("settings").at(key);
+  }
 }
 
 }  // namespace
 
 SweepFolder::SweepFolder(const std::filesystem::path& folder, OrderedJson settings, std::vector<OrderedJson> presses,
-                         std::span<const Sample> samples, std::string_view text, const Evaluator& evaluator)
+                         std::span<const Sample> samples, std::string_view text, const Evaluator& evaluator,
+                         const Registry& registry)
     : folder_(folder),
       settings_(std::move(settings)),
       presses_(std::move(presses)),
@@ -115,7 +127,7 @@ SweepFolder::SweepFolder(const std::filesystem::path& folder, OrderedJson settin
   settings_["samples_digest"] = samples_digest(samples, text);
   const std::filesystem::path settings_file = folder / "settings.json";
   if (!journal_.lines().empty()) {
-    resume(in_flag_form(read_json(settings_file), settings_file));
+    resume(in_flag_form(read_json(settings_file), settings_file), registry);
     grade_again(evaluator);
   }
   OrderedJson all = settings_;
@@ -127,15 +139,14 @@ void SweepFolder::refuse(const std::string& difference) const {
   fail("{} was made under other settings: {}. Choose another folder, or remove it", folder_.string(), difference);
 }
 
-void SweepFolder::resume(const Json& stored) {
+void SweepFolder::resume(const Json& stored, const Registry& registry) {
   const std::string difference = sweep_difference(stored, Json::parse(dump(settings_)));
   if (!difference.empty()) refuse(difference);
   for (const Record& line : journal_.lines()) {
     const Field fields(line.fields, line.place);
     lines_[fields["spec"].text()][fields["sample"].integer(0, std::ssize(samples_) - 1)] = line.fields;
   }
-  is_unverified_ = !stored.contains("digests");
-  if (!stored.contains("presses")) return keep_earlier(presses_without_list());
+  if (!stored.contains("presses")) return keep_earlier(presses_without_list(registry));
   std::vector<OrderedJson> earlier;
   for (const Field& entry : Field(stored, folder_ / "settings.json")["presses"].items())
     earlier.push_back(read_press(entry));
@@ -143,7 +154,7 @@ void SweepFolder::resume(const Json& stored) {
 }
 
 /// results.jsonl names the presses of the last run that finished, and samples.jsonl has the specs of all.
-std::vector<OrderedJson> SweepFolder::presses_without_list() const {
+std::vector<OrderedJson> SweepFolder::presses_without_list(const Registry& registry) const {
   std::map<std::string, std::vector<OrderedJson>> named;
   if (const std::filesystem::path file = folder_ / "results.jsonl"; is_regular_file(file)) {
     for (const Record& line : Journal::read(file)) {
@@ -156,9 +167,10 @@ std::vector<OrderedJson> SweepFolder::presses_without_list() const {
   for (const Record& line : journal_.lines()) {
     const std::string spec = line.fields.at("spec").get<std::string>();
     if (!listed.insert(spec).second) continue;
-    if (!named.contains(spec)) named[spec].push_back(press_from_spec(spec));
+    if (!named.contains(spec)) named[spec].push_back(press_from_spec(spec, registry));
     std::ranges::move(named[spec], std::back_inserter(presses));
   }
+  for (OrderedJson& press : presses) press["settings"]["unverified"] = true;  // Such a folder has no digests either.
   return presses;
 }
 
@@ -180,12 +192,7 @@ void SweepFolder::keep_earlier(const std::vector<OrderedJson>& earlier) {
     if (const std::string changed = changed_digests(digests_of(press), digests); !changed.empty()) refuse(changed);
     const auto [first, last] = asked.equal_range(spec_of(press));
     if (first == last) kept.push_back(press);
-    // A press that is finished was timed on the device and the threads of its own run.
-    for (auto again = first; again != last && stored == std::ssize(samples_); ++again) {
-      for (const char* const key : {"device", "threads", "kvpress"}) {
-        if (press.at("settings").contains(key)) again->second->at("settings")[key] = press.at("settings").at(key);
-      }
-    }
+    for (auto again = first; again != last; ++again) carry_over(press, *again->second, stored == std::ssize(samples_));
   }
   presses_.insert(presses_.begin(), kept.begin(), kept.end());
 }
@@ -274,6 +281,7 @@ std::vector<OrderedJson> SweepFolder::results() const {
     result.update(summary(spec_of(press)));
     result["settings"] = settings_;
     result["settings"].update(press.at("settings"), /*merge_objects=*/true);
+    if (is_unverified(press)) result["settings"].erase("digests");
   }
   return results;
 }
@@ -286,7 +294,7 @@ OrderedJson SweepFolder::uncompressed_result() const {
 
 std::vector<std::string> SweepFolder::warnings() const {
   std::vector<std::string> warnings;
-  if (is_unverified_) warnings.push_back(unverified_warning(folder_));
+  if (std::ranges::any_of(presses_, is_unverified)) warnings.push_back(unverified_warning(folder_));
   int64_t replies = 0;
   int64_t cut_off = 0;
   for (const auto& [spec, lines] : lines_) {
@@ -300,7 +308,7 @@ std::vector<std::string> SweepFolder::warnings() const {
   }
   if (cut_off > 0) {
     warnings.push_back(fmt::format(
-        "{} of {} replies ended while the model was still thinking, and score 0; give it more --max-new-tokens",
+        "{} of {} replies ended while the model was still thinking, and score 0; it may need more --max-new-tokens",
         cut_off, replies));
   }
   return warnings;

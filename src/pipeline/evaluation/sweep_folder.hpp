@@ -1,5 +1,7 @@
 #pragma once
 
+#include <kvpress/press/registry.hpp>
+
 #include "pipeline/data/journal.hpp"
 #include "pipeline/evaluation/evaluator.hpp"
 
@@ -16,7 +18,8 @@ class SweepFolder {
   /// Throws, and changes nothing, if the folder's results would be stale. Stored replies are graded again, as the rules
   /// may have changed. `samples` must outlive the object; `text` is what they were cut from, if any.
   SweepFolder(const std::filesystem::path& folder, OrderedJson settings, std::vector<OrderedJson> presses,
-              std::span<const Sample> samples, std::string_view text, const Evaluator& evaluator);
+              std::span<const Sample> samples, std::string_view text, const Evaluator& evaluator,
+              const Registry& registry);
 
   bool has(const std::string& spec, int64_t sample) const;
   /// Does nothing if that outcome is stored already.
@@ -31,10 +34,10 @@ class SweepFolder {
   std::vector<std::string> warnings() const;
 
  private:
-  void resume(const Json& stored);
+  void resume(const Json& stored, const Registry& registry);
   void keep_earlier(const std::vector<OrderedJson>& earlier);
   void grade_again(const Evaluator& evaluator);
-  std::vector<OrderedJson> presses_without_list() const;
+  std::vector<OrderedJson> presses_without_list(const Registry& registry) const;
   int64_t stored_samples(const std::string& spec) const;
   OrderedJson summary(const std::string& spec) const;
   [[noreturn]] void refuse(const std::string& difference) const;
@@ -45,7 +48,6 @@ class SweepFolder {
   std::span<const Sample> samples_;
   Journal journal_;
   std::map<std::string, std::map<int64_t, Json>> lines_;  ///< By spec and sample
-  bool is_unverified_ = false;
 };
 
 }  // namespace kvpress::detail

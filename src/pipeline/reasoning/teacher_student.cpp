@@ -19,12 +19,12 @@ using detail::Json;
 using detail::OrderedJson;
 using detail::Portion;
 using detail::PromptThinking;
-using detail::Reply;
+using detail::SplitReply;
 using detail::trim;
 
-const char* name_of(Reply::Thinking thinking) {
-  if (thinking == Reply::Thinking::none) return "none";
-  return thinking == Reply::Thinking::finished ? "finished" : "cut_off";
+const char* name_of(SplitReply::Thinking thinking) {
+  if (thinking == SplitReply::Thinking::none) return "none";
+  return thinking == SplitReply::Thinking::finished ? "finished" : "cut_off";
 }
 
 /// Why a row of so many tokens cannot run. Empty if it can.
@@ -177,8 +177,8 @@ void detail::teach(const Pipeline& pipeline, std::span<const Row> problems, cons
     return pipeline.request(pipeline.compress(rows[i]->prompt, press, cache), "", answer);
   };
   run_rows(model, rows.size(), options.batch_size, start, [&](int64_t i, const Generation& reply) {
-    const Reply parts = split_reply(reply_text(pipeline.tokenizer(), reply.tokens, reply.stopped), prompt);
-    const bool tagged = parts.thinking != Reply::Thinking::none;
+    const SplitReply parts = split_reply(reply_text(pipeline.tokenizer(), reply.tokens, reply.stopped), prompt);
+    const bool tagged = parts.thinking != SplitReply::Thinking::none;
     Row row = *rows[i];
     row.think = tagged ? parts.thought : std::string(trim(parts.answer));
     row.teacher_text = tagged ? trim(parts.answer) : "";
@@ -189,7 +189,7 @@ void detail::teach(const Pipeline& pipeline, std::span<const Row> problems, cons
                      {"finish_reason", reply.stopped ? "stop" : "length"},
                      {"thinking", name_of(parts.thinking)},
                      {"think_tags", tagged},
-                     {"truncated", tagged ? parts.thinking == Reply::Thinking::cut_off : !reply.stopped},
+                     {"truncated", tagged ? parts.thinking == SplitReply::Thinking::cut_off : !reply.stopped},
                      {"kept_per_head", reply.session.stats().entries_per_head()},
                      {"cache_bytes", reply.session.stats().bytes},
                      {"batch_size", options.batch_size}});

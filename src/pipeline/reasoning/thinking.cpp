@@ -38,7 +38,7 @@ PromptThinking thinking_after(std::string_view closing) {
   return close == nowhere ? PromptThinking::unmentioned : PromptThinking::closed;
 }
 
-Reply split_reply(std::string_view text, PromptThinking prompt) {
+SplitReply split_reply(std::string_view text, PromptThinking prompt) {
   const bool has_tag = text.find(think_open) != nowhere || text.find(think_close) != nowhere;
   if (!has_tag && prompt != PromptThinking::opened) return {.answer = std::string(text)};
   if (prompt == PromptThinking::closed && !trim_left(text).starts_with(think_open))
@@ -47,7 +47,7 @@ Reply split_reply(std::string_view text, PromptThinking prompt) {
   const Cut closing = cut_at(think_close, text);
   const Cut opening = cut_at(think_open, closing.before);
   const std::string thought = std::string(opening.before).append(opening.after.value_or(""));
-  return {.thinking = closing.after ? Reply::Thinking::finished : Reply::Thinking::cut_off,
+  return {.thinking = closing.after ? SplitReply::Thinking::finished : SplitReply::Thinking::cut_off,
           .thought = std::string(trim(thought)),
           .answer = outside_thinking(closing.after.value_or(""))};
 }

@@ -19,7 +19,7 @@ enum class PromptThinking {
 /// `closing` is what follows the user's message, up to the reply.
 PromptThinking thinking_after(std::string_view closing);
 
-struct Reply {
+struct SplitReply {
   enum class Thinking { none, finished, cut_off };
 
   Thinking thinking = Thinking::none;
@@ -27,7 +27,7 @@ struct Reply {
   std::string answer;   ///< The whole reply if there is no thinking, and nothing if that was cut off.
 };
 
-Reply split_reply(std::string_view text, PromptThinking prompt);
+SplitReply split_reply(std::string_view text, PromptThinking prompt);
 
 /// The text of generated tokens, without the stop token that ends them if `stopped`. It has the think tags even where
 /// they are special tokens.
