@@ -237,8 +237,7 @@ TEST_CASE("grading: what a student adds after its answer changes nothing") {
     for (const char* const ramble :
          {"\n\nStep 1: Find the number of ducks that", "\nStep 1: Add 3 + 4 = 7\nStep 2",
           "\r\n\r\n### Step 1\r\n\r\nThere are 7", "\n\nExplanation:\n1. She has 7 ducks.\n2.",
-          "\n\n1. She has 7 ducks.\n2. She", "\n\nQuestion 2: What is 3 + 4?\nThe answer is 7.",
-          "\n\n**Problem:** What is 3 + 4?\n\\boxed{7}"}) {
+          "\n\n1. She has 7 ducks.\n2. She", "\n\nQuestion 2: What is 3 + 4?\nIt is 7."}) {
       CAPTURE(ramble);
       for (const char* const meta : {student, cut_student}) {
         CHECK(score(45, answer + ramble, meta) == 1);
@@ -249,11 +248,113 @@ TEST_CASE("grading: what a student adds after its answer changes nothing") {
   CHECK(score(45, "45 dollars\n\nStep 1: Find the number of ducks that") == 1);
 }
 
+TEST_CASE("grading: a problem's heading ends the reply only after a marked answer") {
+  for (const std::string heading :
+       {"\n\nQuestion: ", "\n\n**Question:** ", "\n\n### Problem\n", "\nQuestion 2: ", "\nQ: "}) {
+    for (const char* const ending : {"How much?\n9*2=18. So \\boxed{18}.", "How much?\nThe answer is 18."}) {
+      const std::string problem = heading + ending;
+      CAPTURE(problem);
+      for (const char* const given : {"Janet has 16 eggs.", "She has 16 eggs. So 9 are left.", "16 eggs per day.",
+                                      "Patient is 65 years old.", "16 - 7 = 9"}) {
+        CAPTURE(given);
+        for (const char* const meta : {student, teacher}) {
+          for (const char* const mode : {"math", "medcalc"}) CHECK(score(18, given + problem, meta, mode) == 1);
+        }
+      }
+      for (const char* const marked : {"45", "**45** dollars.", "45, because 9 * 5 is that", "So it is \\boxed{45}.",
+                                       "She has 9.\nThe answer is 45.", "She has 9 * 5.\n#### 45"}) {
+        CAPTURE(marked);
+        for (const char* const meta : {student, cut_student}) CHECK(score(45, marked + problem, meta) == 1);
+      }
+    }
+    CHECK(letters_accepted("(A) Lupus is tempting." + heading + "Which?\n\\boxed{C}", student) == "C");
+    CHECK(letters_accepted("C" + heading + "Which?\n\\boxed{B}", student) == "C");
+  }
+}
+
+TEST_CASE("grading: only a bare opening goes before a finished student's last statement") {
+  for (const std::string opening : {"16 eggs per day.", "16 eggs in total", "16 eggs, which she sells.",
+                                    "16 (eggs laid) less 3 is 13.", "Answer: Janet has 16 eggs."}) {
+    CAPTURE(opening);
+    const std::string reply = opening + "\nShe eats 3...\nFinal answer: 18\nTo check";
+    CHECK(score(18, reply, student) == 1);
+    CHECK(score(16, reply, cut_student) == 1);
+  }
+  for (const std::string opening : {"45", "45 dollars", "**$45**.", "The answer is 45."}) {
+    CAPTURE(opening);
+    for (const char* const step : {"They wait 10 minutes.", "She actually pays 10.", "Wait time is 10."})
+      CHECK(score(45, opening + "\n\nStep 1: " + step + " The answer is 10 for part one", student) == 1);
+    for (const char* const retraction :
+         {"\nWait, no.", "\nShe has 9. But wait!", "\n**Actually**, no.", "\nI made a mistake."})
+      CHECK(score(10, opening + retraction + " The answer is 10.", student) == 1);
+  }
+  for (const char* const reply :
+       {"(A) Lupus is tempting, but does not fit.\nThe answer is (C).",
+        "A. Lupus: unlikely\nC. Gout: fits\n\nThe answer is C.", "Option A: no.\nThe answer is C",
+        "(C)\n\nWith a rash, the answer would be A.", "The answer is C. With a rash, the answer would be A."}) {
+    CAPTURE(reply);
+    CHECK(letters_accepted(reply, student) == "C");
+  }
+  CHECK(score("Evelyn", "First, compare them.\nThe answer is Evelyn.", student) == 1);
+  CHECK(score("Evelyn", "## Solution\nThe answer is Evelyn.", student) == 1);
+  CHECK(score("03/07/2021", "06/01/2020: her last period.\nThe answer is 03/07/2021.", student, "medcalc") == 1);
+}
+
+TEST_CASE("grading: a statement's value is told from the numbers around it") {
+  for (const char* const reply :
+       {"**Final Answer:** After 3 weeks, she has 18 apples.", "Answer: In 3 days Janet earns $18.",
+        "Answer: After week 3, she has 18.", "Answer: If she works 3 days, she earns $18 in 3 parts.",
+        "Answer: The 3 friends pay $18.", "Answer: After 18 days, she is done.",
+        "Answer: After 18 days, when she has 3.", "Answer: In total 18 apples, from 3 trees.",
+        "Answer: At 18 mph for 3 hours.", "The answer is 18 dollars for 3 eggs.", R"({"answer": 18, "steps": 3})",
+        R"({"steps": 3, "final_answer": "18", "note": "x = 3"})",
+        "```json\n{\n  \"answer\": 18,\n  \"steps\": 3\n}\n```", "{'answer': '18', 'steps': 3}",
+        R"({"answer": "\\frac{36}{2}", "steps": 3})", R"(\boxed{\textbf{(C) }18})", R"(\boxed{\text{(C)}\ 18})",
+        R"(\boxed{\text{(C) 18}})", "The answer is (C) 18."}) {
+    CAPTURE(reply);
+    for (const char* const meta : {student, teacher}) {
+      CHECK(score(18, reply, meta) == 1);
+      CHECK(score(3, reply, meta) == 0);
+    }
+  }
+  CHECK(score("C", R"(\boxed{\textbf{(C) }5})") == 1);
+  CHECK(score(R"(\textbf{(C) }5)", R"(\boxed{\textbf{(C)}\ 5})") == 1);
+}
+
+TEST_CASE("grading: a minus sign may be a dash or a word") {
+  for (const char* const reply :
+       {"The answer is –5.", "The answer is negative 5.", "The answer is minus 5.", "–5", "Negative 5",
+        "So it is **–5**.", "It is negative **5**.", R"(\boxed{\text{negative } 5})"}) {
+    CAPTURE(reply);
+    CHECK(score(-5, reply, student) == 1);
+    CHECK(score(5, reply, student) == 0);
+  }
+  for (const char* const reply : {"The total – 5 eggs.", "The answer is 8 minus 3 = 5.", "She has 8–3 = 5."}) {
+    CAPTURE(reply);
+    CHECK(score(5, reply, student) == 1);
+  }
+}
+
+TEST_CASE("grading: boxes side by side are one list") {
+  for (const std::string between :
+       {" and ", " or ", ", ", ", and ", "$ and $", R"(\) or \()", R"( \quad\text{and}\quad )"}) {
+    const std::string reply = "Not \\boxed{1}. It is $\\boxed{3}" + between + "\\boxed{5}$.";
+    CAPTURE(reply);
+    CHECK(score("5, 3", reply) == 1);
+    CHECK(score(reply, "\\boxed{3, 5}") == 1);
+    for (const int alone : {3, 5}) CHECK(score(alone, reply) == 0);
+    CHECK(letters_accepted("\\boxed{(A) 3}" + between + "\\boxed{(C) 5}", student).empty());
+  }
+  for (const std::string between : {"\n\n", " or rather ", ", and so ", ". "})
+    CHECK(score(5, "\\boxed{3}" + between + "\\boxed{5}") == 1);
+  CHECK(score(5, R"(\boxed{\boxed{5}})") == 1);
+}
+
 TEST_CASE("grading: the answer is found among working, lists and corrections") {
   for (const auto& [reference, reply] :
        Pairs{{"45", "45. Step 1: Count 7"},
              {"45", "The answer is 45. Question 2: What is 3 + 4? The answer is 7."},
-             {"45", "So she has 45.\nShe is 3.\nThus 45 remain.\n\nQ: What is 3 + 4?\nA: 7"},
+             {"45", "So she has 45.\nShe is 3.\nThus 45 remain.\n\nQ: What is 3 + 4?\nIt is 7"},
              {"1", "1\n\nStep 2: Count 7"},
              {"1", "The answer is 1. We saw 7 of them."},
              {"45", "1. She has 9 ducks.\n2. She gets 45 eggs.\n3. Done."},
@@ -322,6 +423,8 @@ TEST_CASE("grading: multiple choice") {
                                   "C.",
                                   "C. Sam",
                                   "C.Sam",
+                                  "(C) 2",
+                                  R"({"answer": "C", "other": "A"})",
                                   "(C)",
                                   "**C**",
                                   "C) Gout",
@@ -350,12 +453,16 @@ TEST_CASE("grading: multiple choice") {
   for (const char* const reply :
        {"", "A patient came in.", "I think so.", "E. coli is rare.", "U.S. data are few.", "B cells make it.",
         R"(\boxed{\text{Vitamin D}})", "The answer is A or B.", R"(\boxed{A, C})", "The answer is not (A).",
-        "Answer: A fever of unknown origin", "A. Sam is too old.\nB. Ann is too young.", "(A) is wrong."}) {
+        "Answer: A fever of unknown origin", "A. Sam is too old.\nB. Ann is too young.", "(A) is wrong.",
+        "Answer: A CT scan", "Answer: A Gram-negative rod"}) {
     CAPTURE(reply);
     CHECK(letters_accepted(reply, student).empty());
   }
   CHECK(letters_accepted("C\n\nLet us see. Is it (A)? Or else (B)", cut_student) == "C");
   CHECK(letters_accepted("Let us see. It may be (A). Or else (B)", cut_student).empty());
+  CHECK(letters_accepted("Answer: A Gout", student) == "A");
+  CHECK(letters_accepted("Answer: A Pap smear (C)", student) == "C");
+  for (const char* const reply : {"B", "(B) 2", "B. Paris"}) CHECK(letters_accepted(reply, "{}") == "B");
   CHECK(score(" (c) ", "C", student, "medxpertqa") == 1);
 }
 
@@ -400,7 +507,7 @@ TEST_CASE("grading: MedCalc") {
 TEST_CASE("grading: endless and broken replies are wrong, and soon") {
   const auto start = std::chrono::steady_clock::now();
   for (const char* const piece : {"(", "{", "\\boxed{", "\\sqrt", "9", "9,", "9^", "-", " ", "\n", "*", "\\[", "\xFF",
-                                  "é", "The answer is ", "Question: 9\n", "9!"}) {
+                                  "é", "The answer is ", "Question: 9\n", "9!", "\\boxed{9}, ", "\"answer\": \""}) {
     for (const size_t size : {1500, 200'000}) {
       std::string text;
       while (text.size() < size) text += piece;

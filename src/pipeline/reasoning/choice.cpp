@@ -45,26 +45,32 @@ class ChoiceReader : public AnswerReader {
  public:
   std::string boxed(std::string_view contents) const override { return stated(contents); }
 
-  std::string opening(std::string_view text) const override {
+  Opening opening(std::string_view text) const override {
     // A reply that goes through the options starts with A, and has B and no other A on later lines.
     static const Regex later_a(R"(\n[-*(\ ]{0,6}(Option\ )?A[.):])");
     static const Regex later_b(R"(\n[-*(\ ]{0,6}(Option\ )?B[.):])");
     static const Regex small_label(R"(^[(\[][a-z])");
+    static const Regex letter_alone(
+        R"((?i)^((option|choice|letter):?\ )?[(\[]?[a-z][)\]]?(\.?$|[.,]?\ (because|since|step\ 1)\b))");
     const std::string line = without_markup(text);
     const std::string letter = leading_letter(line);
     const bool is_review = letter == "A" && line.size() > 4 && has_match(later_b, text) && !has_match(later_a, text);
     const bool is_part_of_question = line.size() > 4 && has_match(small_label, line);
-    return is_review || is_part_of_question || letter == several ? "" : letter;
+    if (letter.empty() || letter == several || is_review || is_part_of_question) return {};
+    return {.answer = letter, .is_bare = has_match(letter_alone, line)};
   }
 
   std::string stated(std::string_view line) const override {
     // After "the answer is", only A and I can be words.
     static const Regex before_words(R"(^[B-HJ](?=\ (?!cell|lymph)))");
+    // As words, they are seldom followed by a capital: "A Gout", but "A fever", "A CT scan" and "A Gram-negative rod".
+    static const Regex before_name(R"(^[AI](?=\ \p{Lu}\p{Ll}++(?!-)))");
     static const Regex sentence_end(R"(\.\ )");
     const std::string plain = without_markup(line);
     if (std::string letter = leading_letter(plain); !letter.empty()) return letter;
     if (has_match(before_words, plain)) return plain.substr(0, 1);
-    return only_letter(before(first_match(sentence_end, plain), plain));
+    const std::string named = only_letter(before(first_match(sentence_end, plain), plain));
+    return named.empty() ? std::string(first_match(before_name, plain)) : named;
   }
 
   std::string concluded(std::string_view text) const override {
@@ -75,7 +81,7 @@ class ChoiceReader : public AnswerReader {
     if (const std::string_view letter = last_match(verdict, text); !letter.empty()) return std::string(letter);
     const bool has_list = matches(list_item, text).size() > 1;
     const std::string_view last_line = text.substr(text.rfind('\n') + 1);
-    std::string letter = has_list && last_line.size() > 4 ? "" : opening(last_line);
+    std::string letter = has_list && last_line.size() > 4 ? "" : opening(last_line).answer;
     if (!letter.empty()) return letter;
 
     for (const std::string_view part : matches(sentence, text)) {
@@ -90,7 +96,7 @@ class ChoiceReader : public AnswerReader {
 
 std::string choice_in(const Reply& reply) {
   const std::string letter = find_answer(reply, ChoiceReader());
-  return letter == several ? "" : letter;
+  return letter.size() == 1 ? letter : "";
 }
 
 std::string choice_in(std::string_view response) { return choice_in(Reply{.text = response}); }

@@ -16,6 +16,13 @@ std::string without_markdown(std::string_view text) {
   return std::string(trim(replaced(emphasis, text, "")));
 }
 
+/// An en dash or a word may stand for the sign of a number.
+std::string with_minus_signs(std::string_view text) {
+  static const Regex sign(R"((?imx) (?: (?<![\w)%]) – | (?<![\w-]) negative\  | (?<=^|\bis\ |:\ |\{) minus\  )
+                                    (?= (?:\}\ ?)? [*$]{0,3} (?: \.?[0-9] | [π√] | \\(?:d?frac|sqrt|pi) ) ))");
+  return replaced(sign, text, "-");
+}
+
 /// Up to the end of the sentence, or to where it starts to give reasons.
 std::string_view first_clause(std::string_view line) {
   static const Regex end(R"((?ix) (?<![ap]\.m) [.!](?:\s|$) | ;\ [a-z]{2} | (?<=[0-9]),\ (?!and|or)[a-z]{3,}\s
@@ -82,6 +89,25 @@ std::string value_in_clause(std::string_view clause) {
   return result == formulas.end() ? "" : value_of(*result);
 }
 
+/// The words that set the scene for an answer, as in "After 3 weeks, she has 18" or "In 2 days Janet earns 18".
+std::string_view lead_in(std::string_view sentence) {
+  static const Regex phrase(R"((?ix)
+      (?(DEFINE) (?<preposition> (?:after|at|before|by|during|for|from|in|on|out\ of|over|with|within) \b )
+                 (?<conjunction> (?:and|as|because|but|if|or|since|so|when|which) \b ) )
+      ^ (?: (?:so|thus|therefore),?\ )?
+      (?: (?: (?&preposition) | if | when | since | given ) \ (?!total|all\b|least|most)
+          (?: [^.] | \.[0-9] ){1,80}? ,\ (?!(?&conjunction))
+        | (?: (?&preposition)\ (?:the\ )? | (?:each\ of\ )?the\ ) \$?[0-9][0-9.,]{0,20} \ [a-z]{1,20} \s
+          (?!(?&conjunction)|(?&preposition)) (?=[a-z]) ))");
+  return first_match(phrase, sentence);
+}
+
+/// The value of a sentence's main clause, or else the one in its lead-in: "After 18 days, she is done."
+std::string value_in_sentence(std::string_view sentence) {
+  const std::string value = value_in_clause(first_clause(after(lead_in(sentence), sentence)));
+  return value.empty() ? value_in_clause(first_clause(sentence)) : value;
+}
+
 /// "1. Add them" starts a list. "45. Add them" does so only if 46 follows.
 bool opens_with_list(std::string_view text) {
   static const Regex marker(R"(^[#*(\ ]{0,8}\K[0-9]{1,3}(?=[.):]\**\ +\S))");
@@ -94,41 +120,44 @@ bool opens_with_list(std::string_view text) {
 
 class ValueReader : public AnswerReader {
  public:
-  std::string opening(std::string_view text) const override {
+  Opening opening(std::string_view text) const override {
     static const Regex short_unit(R"(^\ ?[\p{L}/²³]{0,20}$)");
     static const Regex long_unit(R"(^(\ [\p{L}/²³]{1,20}){1,3}$)");
     static const Regex compound_unit(
         R"(^\ \p{L}{1,20}\ ((of|per|an?|in|each|every)\ \p{L}{1,20}|left|total|altogether)$)");
     static const Regex roughly(R"((?i)^(about|approximately|exactly)\ )");
+    static const Regex ends_answer(R"((?i)^([.!]|,?\ (because|since|step)\b))");
     static const Regex ends_paragraph(R"(^\n\ *\n)");
     static const Regex calculation(
         R"([0-9)]\ ?[+*×÷]\ ?\$?[0-9(]|[0-9]\ [-/x]\ \$?[0-9]|[0-9].*=|\\(times|cdot|div)|^-\ |:$)");
-    if (opens_with_list(text)) return "";
+    if (opens_with_list(text)) return {};
     const std::string line = without_markdown(first_line(text));
     const std::string_view clause = first_clause(after(first_match(roughly, line), line));
     const std::vector<std::string_view> formulas = formulas_in(clause);
-    if (formulas.empty() || !before(formulas[0], clause).empty() || has_match(calculation, clause)) return "";
+    if (formulas.empty() || !before(formulas[0], clause).empty() || has_match(calculation, clause)) return {};
     // "x = 3" may be the first line of the working.
     const std::string_view rest = after(first_line(text), text);
-    if (clause.find('=') != clause.npos && rest.find('=') != rest.npos) return "";
+    if (clause.find('=') != clause.npos && rest.find('=') != rest.npos) return {};
 
     const std::string_view unit = after(formulas[0], clause);
     const bool stands_alone = has_match(ends_paragraph, rest) && clause.size() + 1 >= line.size();
-    const bool is_bare = unit.empty() || has_match(short_unit, unit) || has_match(compound_unit, unit) ||
-                         (stands_alone && has_match(long_unit, unit));
-    return is_bare && math::is_readable(formulas[0]) ? std::string(formulas[0]) : "";
+    const bool has_short_unit = unit.empty() || has_match(short_unit, unit);
+    const bool has_long_unit = has_match(compound_unit, unit) || (stands_alone && has_match(long_unit, unit));
+    if (!(has_short_unit || has_long_unit) || !math::is_readable(formulas[0])) return {};
+    const std::string_view sequel = after(clause, line);
+    return {.answer = std::string(formulas[0]),
+            .is_bare = has_short_unit && (sequel.empty() || has_match(ends_answer, sequel))};
   }
 
   std::string stated(std::string_view line) const override {
     const std::string emphasized = emphasized_value(line);
     const std::string plain = without_markdown(line);
-    const std::string_view clause = first_clause(plain);
-    if (clause.ends_with(':')) return "";
-    return emphasized.empty() ? value_in_clause(clause) : emphasized;
+    if (first_clause(plain).ends_with(':')) return "";
+    return emphasized.empty() ? value_in_sentence(plain) : emphasized;
   }
 
   std::string headline(std::string_view line) const override {
-    return opens_with_list(line) ? "" : value_in_clause(first_clause(without_markdown(line)));
+    return opens_with_list(line) ? "" : value_in_sentence(without_markdown(line));
   }
 
   std::string concluded(std::string_view text) const override {
@@ -150,7 +179,7 @@ class ValueReader : public AnswerReader {
  private:
   /// The one value in bold.
   static std::string emphasized_value(std::string_view line) {
-    static const Regex bold(R"((?<![\w)])\*\*[^*]{1,100}\*\*)");
+    static const Regex bold(R"((?<![\w)-])\*\*[^*]{1,100}\*\*)");
     const std::vector<std::string_view> spans = matches(bold, line);
     if (spans.size() != 1) return "";
     const std::string contents = without_markdown(spans[0]);
@@ -168,9 +197,13 @@ class ValueReader : public AnswerReader {
 
 class WordsReader : public AnswerReader {
  public:
-  std::string opening(std::string_view text) const override {
+  Opening opening(std::string_view text) const override {
     static const Regex few_words(R"(^\p{L}{1,30}(?=,|$)|^\p{L}{1,30}\ \p{L}{1,30}$)");
-    return std::string(first_match(few_words, stated(first_line(text))));
+    static const Regex preamble(R"((?i)^(solution|explanation|reasoning|(final\ )?answer|okay|sure)$)");
+    const std::string line = without_markdown(first_line(text));
+    const std::string_view words = first_match(few_words, first_clause(line));
+    if (words.empty() || has_match(preamble, words)) return {};
+    return {.answer = std::string(words), .is_bare = after(words, line).size() <= 1};
   }
   std::string stated(std::string_view line) const override { return std::string(first_clause(without_markdown(line))); }
   std::string concluded(std::string_view text) const override { return text == first_line(text) ? stated(text) : ""; }
@@ -178,7 +211,10 @@ class WordsReader : public AnswerReader {
 
 }  // namespace
 
-std::string final_value(const Reply& reply) { return find_answer(reply, ValueReader()); }
+std::string final_value(const Reply& reply) {
+  const std::string text = with_minus_signs(searchable(reply.text));
+  return find_answer({.text = text, .is_student = reply.is_student, .is_cut_off = reply.is_cut_off}, ValueReader());
+}
 
 std::string final_words(const Reply& reply) { return find_answer(reply, WordsReader()); }
 

@@ -16,12 +16,13 @@ class PatternReader : public AnswerReader {
  public:
   explicit PatternReader(const Regex& pattern) : pattern_(pattern) {}
 
-  std::string opening(std::string_view text) const override {
+  Opening opening(std::string_view text) const override {
     static const Regex prose(R"([\p{L}0-9])");
     const std::string line = plain(first_line(text));
     const std::string_view found = first_match(pattern_, line);
-    const bool is_bare = !has_match(prose, before(found, line)) && !after(found, line).starts_with(' ');
-    return is_bare ? std::string(found) : "";
+    const std::string_view sequel = after(found, line);
+    if (found.empty() || has_match(prose, before(found, line)) || sequel.starts_with(' ')) return {};
+    return {.answer = std::string(found), .is_bare = sequel.starts_with('.') || !has_match(prose, sequel)};
   }
   std::string stated(std::string_view line) const override { return std::string(first_match(pattern_, plain(line))); }
   std::string concluded(std::string_view text) const override { return std::string(last_match(pattern_, plain(text))); }

@@ -1,6 +1,10 @@
 #include "pipeline/reasoning/reply.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <memory>
 #include <ranges>
 
 #include "pipeline/reasoning/matching.hpp"
@@ -31,8 +35,45 @@ std::string with_inline_formulas(std::string_view text) {
   return result;
 }
 
-/// The answer of the last statement that has one.
-std::string stated_answer(const Reply& reply, const AnswerReader& reader) {
+/// The contents of every box that is closed and not blank, in the order in which they close.
+std::vector<std::string_view> boxes_in(std::string_view text) {
+  std::vector<size_t> open;  // Where each open brace's contents start; npos unless it is a box's.
+  std::vector<std::string_view> boxes;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '\\' && i + 1 < text.size() && (text[i + 1] == '{' || text[i + 1] == '}' || text[i + 1] == '\\')) {
+      if (!text.substr(i + 1).starts_with("\\boxed")) ++i;
+    } else if (text[i] == '{') {
+      const std::string_view lead = trim_right(text.substr(0, i));
+      open.push_back(lead.ends_with("\\boxed") || lead.ends_with("\\fbox") ? i + 1 : text.npos);
+    } else if (text[i] == '}' && !open.empty()) {
+      const std::string_view contents = open.back() == text.npos ? "" : trim(text.substr(open.back(), i - open.back()));
+      if (!contents.empty()) boxes.push_back(contents);
+      open.pop_back();
+    }
+  }
+  return boxes;
+}
+
+/// Whether only a comma, "and" or "or" stands between the contents of two boxes of one text.
+bool are_listed_together(std::string_view first, std::string_view second) {
+  constexpr std::ptrdiff_t max_gap_size = 80;
+  static const Regex separator(R"((?x) ^\s*\}
+      (?<markup> (?: [\s$*~{}] | \\[()\[\]\ ,;] | \\(?:text|q?quad) )*+ )
+      (?: , (?&markup) (?:and|or)? | and | or ) (?&markup) \\(?:boxed|fbox) \s*\{\s* \z )");
+  const std::ptrdiff_t gap_size = second.data() - std::to_address(first.end());
+  return gap_size > 0 && gap_size <= max_gap_size && has_match(separator, {first.end(), second.begin()});
+}
+
+std::string boxed_answer(std::string_view text, const AnswerReader& reader) {
+  std::vector<std::string> items;
+  for (const std::string_view box : last_boxes(text)) {
+    if (std::string item = reader.boxed(box); !item.empty()) items.push_back(std::move(item));
+  }
+  return fmt::to_string(fmt::join(items, ", "));
+}
+
+/// What announces an answer, such as "the answer is".
+const Regex& statement_cue() {
   static const Regex cue(
       R"((?ixm)
         # Neither a plan nor a supposition states anything.
@@ -44,19 +85,33 @@ std::string stated_answer(const Reply& reply, const AnswerReader& reader) {
               (?: \ to\ (?:the|this|your)\ (?:question|problem) )? [*_]{0,2}
               (?: \ (?: is | are | (?:would|should|must|will)\ be ) \b [*_]{0,2} \ ?:? | \ ?[:=：] )
             | ^[\#*\ ]{0,8} (?:final\ )? answer [*\ ]{0,4} $
+            | ["'] (?:final[_\ ]?)? answer ["'] \ ?: (?=\ ?[^\s{])
             | <answer> | \\boxed\ (?=[0-9]) | 答案[是为：:]{1,2}
             | (?<!\#) \#{4} (?=\ ?[-$\\(]{0,2}[0-9a-z]) (?!\ ?(?:[0-9.]{1,8}[.):]\ |[a-z]{2}))
             | ^(?-i:A): (?=\ [-$]{0,2}[0-9][0-9,./]{0,30}$) )
           (?: \*{1,2} (?=[:\s]) :? )? \s{0,20} )");
+  return cue;
+}
+
+/// What a cue announces: the rest of its line, XML element or JSON field.
+std::string announced_by(std::string_view cue, std::string_view line) {
+  static const Regex json_value(R"re(^"\K(?:[^"\\]|\\.)*+|^'\K[^']*+|^\[\K[^\]]*+|^[^,}]++)re");
+  const bool is_json_key = cue.starts_with('"') || cue.starts_with('\'');
+  if (is_json_key) return replace_all(first_match(json_value, line), "\\\\", "\\");
+  return std::string(line.substr(0, line.find("</answer>")));
+}
+
+/// The answer of the last statement that has one.
+std::string stated_answer(const Reply& reply, const AnswerReader& reader) {
   static const Regex working(R"((?i)^[#*\ ]{0,8}(step\ [0-9]|1[.)]\**\ +\S|(to|let|first)\b))");
   std::string maybe_incomplete;
-  const std::vector<std::string_view> cues = matches(cue, reply.text);
+  const std::vector<std::string_view> cues = matches(statement_cue(), reply.text);
   for (const std::string_view found : cues | std::views::reverse | std::views::take(max_statements)) {
     const std::string_view rest = after(found, reply.text);
     const std::string_view line = first_line(rest);
     // "Answer:" may also be the heading of the working.
     if (found.find('\n') != found.npos && has_match(working, line)) continue;
-    std::string answer = reader.stated(line.substr(0, line.find("</answer>")));
+    std::string answer = reader.stated(announced_by(found, line));
     if (answer.empty()) continue;
     if (!reply.is_cut_off || rest != line || !line.ends_with(answer)) return answer;
     maybe_incomplete = std::move(answer);
@@ -85,19 +140,38 @@ std::string_view first_sentence(std::string_view text) {
   return stop == line.npos ? line : line.substr(0, stop + 2);
 }
 
-/// An answer that the reply marks as one, by its words or by its place.
+bool has_retraction(std::string_view text) {
+  static const Regex retraction(R"((?imx)
+      (?: ^ | [.!?…—] ) [\#*_(\ ]{0,8} (?: (?:but|oh|no|hmm),?\ )? (?: wait(?!\ time) | actually | sorry | correction ) \b
+      | \b(?: my | made\ a ) \ mistake\b | \b answer\ is\ actually\b )");
+  return has_match(retraction, text);
+}
+
+/// What a student begins with, by itself or as in "The answer is 45."
+Opening student_opening(std::string_view text, const AnswerReader& reader) {
+  if (Opening opening = reader.opening(text); !opening.answer.empty()) return opening;
+  const std::string_view sentence = first_sentence(text);
+  const std::string_view cue = last_match(statement_cue(), sentence);
+  if (cue.empty()) return {};
+  return {.answer = stated_answer({.text = sentence}, reader),
+          .is_bare = reader.opening(announced_by(cue, after(cue, sentence))).is_bare};
+}
+
+/// An answer that the reply marks as one: by a box, by a statement, or by a student's beginning with it.
 std::string marked_answer(const Reply& reply, const AnswerReader& reader) {
-  static const Regex retraction(R"((?i)\b(wait|actually|correction|mistake|sorry)\b)");
-  if (const std::string_view box = last_box(reply.text); !box.empty()) {
-    if (std::string answer = reader.boxed(box); !answer.empty()) return answer;
+  if (std::string boxed = boxed_answer(reply.text, reader); !boxed.empty()) return boxed;
+  if (reply.is_student && !has_retraction(reply.text)) {
+    // The statements of a reply that was cut off may be about its steps.
+    const Opening opening = student_opening(reply.text, reader);
+    if (!opening.answer.empty() && (opening.is_bare || reply.is_cut_off)) return opening.answer;
   }
-  std::string opening = reader.opening(reply.text);
-  if (reply.is_student && !has_match(retraction, reply.text)) {
-    if (opening.empty()) opening = stated_answer({.text = first_sentence(reply.text)}, reader);
-    if (!opening.empty()) return opening;
-  }
-  if (std::string stated = stated_answer(reply, reader); !stated.empty()) return stated;
-  return opening.empty() && reply.is_student ? headline_answer(before_explanation(reply.text), reader) : opening;
+  return stated_answer(reply, reader);
+}
+
+/// For a reply that marks no answer.
+std::string leading_answer(const Reply& reply, const AnswerReader& reader) {
+  const std::string answer = reader.opening(reply.text).answer;
+  return answer.empty() && reply.is_student ? headline_answer(before_explanation(reply.text), reader) : answer;
 }
 
 bool ends_in_conclusion(std::string_view text) {
@@ -105,46 +179,50 @@ bool ends_in_conclusion(std::string_view text) {
   return has_match(conclusion, first_line(text.substr(text.rfind('\n') + 1)));
 }
 
-}  // namespace
-
-std::string find_answer(const Reply& reply, const AnswerReader& reader) {
+/// All that comes before each heading such as "Question:", the shortest first.
+std::vector<Reply> before_problem_headings(const Reply& reply) {
   static const Regex next_problem(
       R"((?xm) (?: ^[\#*\[\ ]{0,8} | (?<=[.!]\ ) )
                (?: (?:(?:New|Next|Another)\ )? (?i:question|problem|exercise) | Q | User | Human )
                (?: \ ?\#?[0-9]{1,3} [*\]]{0,2} [:.] | (?:\ [0-9]{1,3})? [*\]]{0,2} (?: : | $ ) ) )");
-  static const Regex echoed_box(R"(\\boxed\{\ {0,8}\})");
-  const std::string text = with_inline_formulas(after_thinking(replaced(echoed_box, searchable(reply.text), "")));
-
-  // A model that goes on to invent problems has answered before the first of them.
-  const std::vector<std::string_view> headings = matches(next_problem, text);
-  for (const std::string_view heading : headings | std::views::take(max_problem_headings)) {
-    const std::string_view part = trim(before(heading, text));
-    std::string answer = marked_answer({.text = part, .is_student = reply.is_student}, reader);
-    if (answer.empty() && ends_in_conclusion(part)) answer = reader.concluded(part);
-    if (answer.empty() && reply.is_student) answer = headline_answer(part, reader);
-    if (!answer.empty()) return answer;
-  }
-  const std::string answer =
-      marked_answer({.text = text, .is_student = reply.is_student, .is_cut_off = reply.is_cut_off}, reader);
-  return answer.empty() && !reply.is_cut_off ? reader.concluded(text) : answer;
+  const std::vector<std::string_view> headings = matches(next_problem, reply.text);
+  std::vector<Reply> parts;
+  for (const std::string_view heading : headings | std::views::take(max_problem_headings))
+    parts.push_back({.text = trim(before(heading, reply.text)), .is_student = reply.is_student});
+  return parts;
 }
 
-std::string_view last_box(std::string_view text) {
-  std::vector<size_t> open;  // Where each open brace's contents start; npos unless it is a box's.
-  std::string_view last;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '\\' && i + 1 < text.size() && (text[i + 1] == '{' || text[i + 1] == '}' || text[i + 1] == '\\')) {
-      if (!text.substr(i + 1).starts_with("\\boxed")) ++i;
-    } else if (text[i] == '{') {
-      const std::string_view lead = trim_right(text.substr(0, i));
-      open.push_back(lead.ends_with("\\boxed") || lead.ends_with("\\fbox") ? i + 1 : text.npos);
-    } else if (text[i] == '}' && !open.empty()) {
-      const std::string_view contents = open.back() == text.npos ? "" : trim(text.substr(open.back(), i - open.back()));
-      if (!contents.empty()) last = contents;
-      open.pop_back();
-    }
+}  // namespace
+
+std::string find_answer(const Reply& reply, const AnswerReader& reader) {
+  static const Regex echoed_box(R"(\\boxed\{\ {0,8}\})");
+  const std::string text = with_inline_formulas(after_thinking(replaced(echoed_box, searchable(reply.text), "")));
+  const Reply whole{.text = text, .is_student = reply.is_student, .is_cut_off = reply.is_cut_off};
+
+  // After a marked answer, a heading starts a problem that the model invents. Before one, it restates the question.
+  const std::vector<Reply> parts = before_problem_headings(whole);
+  for (const Reply& part : parts) {
+    if (std::string answer = marked_answer(part, reader); !answer.empty()) return answer;
   }
-  return last;
+  if (std::string answer = marked_answer(whole, reader); !answer.empty()) return answer;
+
+  for (const Reply& part : parts) {
+    std::string answer = leading_answer(part, reader);
+    if (answer.empty() && ends_in_conclusion(part.text)) answer = reader.concluded(part.text);
+    if (answer.empty() && part.is_student) answer = headline_answer(part.text, reader);
+    if (!answer.empty()) return answer;
+  }
+  const std::string answer = leading_answer(whole, reader);
+  return answer.empty() && !whole.is_cut_off ? reader.concluded(text) : answer;
+}
+
+std::vector<std::string_view> last_boxes(std::string_view text) {
+  std::vector<std::string_view> list;
+  for (const std::string_view box : boxes_in(text)) {
+    if (!list.empty() && !are_listed_together(list.back(), box)) list.clear();
+    list.push_back(box);
+  }
+  return list;
 }
 
 std::string_view first_line(std::string_view text) {

@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 // Where in a reply its answer stands. docs/grading.md has the rules.
 namespace kvpress::detail {
@@ -12,6 +13,12 @@ struct Reply {
   bool is_cut_off = false;  ///< It reached the limit on tokens.
 };
 
+/// The answer that a text seems to begin with, if any.
+struct Opening {
+  std::string answer;
+  bool is_bare = false;  ///< It has at most a short unit with it, so it is not the start of the working.
+};
+
 /// Knows one kind of answer, such as a number or a letter. Each function gives an empty text if it finds none.
 class AnswerReader {
  public:
@@ -19,8 +26,7 @@ class AnswerReader {
 
   /// From the contents of a box.
   virtual std::string boxed(std::string_view contents) const { return std::string(contents); }
-  /// If the text opens with a bare answer.
-  virtual std::string opening(std::string_view text) const = 0;
+  virtual Opening opening(std::string_view text) const = 0;
   /// From the line that follows "the answer is" or the like.
   virtual std::string stated(std::string_view line) const = 0;
   /// From a student's first line, which an explanation follows.
@@ -32,8 +38,9 @@ class AnswerReader {
 /// The answer that a reply gives, or an empty text.
 std::string find_answer(const Reply& reply, const AnswerReader& reader);
 
-/// The contents of the last \boxed{} that is closed and not blank, or an empty text.
-std::string_view last_box(std::string_view text);
+/// The contents of the last \boxed{} that is closed and not blank. Boxes with only a comma, "and" or "or" between them
+/// are one list, and all of it is returned. `text` must be valid UTF-8.
+std::vector<std::string_view> last_boxes(std::string_view text);
 
 /// The start of a text, up to the first line break and of at most 2,000 bytes.
 std::string_view first_line(std::string_view text);
