@@ -9,6 +9,7 @@ dependencies:
   - cli11=2.7
   - pcre2=10.47
   - libutf8proc=2.11
+  - icu=78
   - libhwy=1.4
   - zlib=1.3
   - catch2=3.16
