@@ -53,11 +53,7 @@ class Score {
       warn(fmt::format("{}: {} of {} rows were not answered, as they were too long for the model; they count as wrong",
                        name_of(group), group.unanswered, group.responses.size()));
     }
-    if (detail::lacks_ruler_tasks(group)) {
-      warn(
-          "some rows have several outputs and name no task, so all are required; those of RULER's qa tasks need a "
-          "task, or a folder, such as qa_1");
-    }
+    for (const std::string& warning : group.warnings) warn(warning);
     std::vector<double> scores;
     for (const auto& [row, response] : group.responses) {
       if (const auto score = grade(row, response)) scores.push_back(*score);

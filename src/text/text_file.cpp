@@ -16,6 +16,7 @@ namespace {
 using detail::fail;
 
 constexpr std::string_view advice = "save the file as UTF-8, or name its encoding with --encoding";
+constexpr std::string_view unrecognised = "not Unicode that could be recognised";
 
 /// UTF-8 or UTF-16, by ICU's detector. It judges UTF-16 by some 30 bytes, so it is asked about each such piece.
 std::string unmarked_encoding(std::string_view start) {
@@ -37,16 +38,20 @@ std::string unmarked_encoding(std::string_view start) {
   return std::ranges::max_element(evidence, {}, [](const auto& entry) { return entry.second; })->first;
 }
 
-std::string choose_encoding(std::string_view bytes, const std::string& named) {
-  const std::string_view start = bytes.substr(0, 4096);
+/// Empty without a mark of UTF-8, UTF-16 or UTF-32. ICU knows other marks too, but plain text may start like those.
+std::string marked_encoding(std::string_view start) {
   UErrorCode status = U_ZERO_ERROR;
-  const char* const marked =
+  const char* const found =
       ucnv_detectUnicodeSignature(start.data(), static_cast<int32_t>(start.size()), nullptr, &status);
-  if (marked != nullptr) return marked;
-  return named.empty() ? unmarked_encoding(start) : named;
+  const std::string name = found == nullptr ? "" : found;
+  return name == "UTF-8" || name.starts_with("UTF-16") || name.starts_with("UTF-32") ? name : "";
 }
 
-std::string to_utf8(std::string_view bytes, const std::string& encoding, std::string_view source) {
+std::string to_utf8(std::string_view bytes, const std::string& named, std::string_view source) {
+  const std::string_view start = bytes.substr(0, 4096);
+  const std::string marked = marked_encoding(start);
+  const std::string& stated = marked.empty() ? named : marked;
+  const std::string encoding = stated.empty() ? unmarked_encoding(start) : stated;
   UErrorCode status = U_ZERO_ERROR;
   const icu::LocalUConverterPointer from(ucnv_open(encoding.c_str(), &status));
   const icu::LocalUConverterPointer to(ucnv_open("UTF-8", &status));
@@ -70,9 +75,13 @@ std::string to_utf8(std::string_view bytes, const std::string& encoding, std::st
     text.append(block.data(), filled);
   } while (status == U_BUFFER_OVERFLOW_ERROR);
   if (U_FAILURE(status)) {
+    // A guess at UTF-16 that fails says nothing of the file's encoding or its lines.
+    if (stated.empty() && encoding != "UTF-8") fail("{} is {}; {}", source, unrecognised, advice);
+    const std::string cause = status == U_TRUNCATED_CHAR_FOUND ? ", as the text ends inside a character"
+                              : stated.empty()                 ? fmt::format(", so it is {}", unrecognised)
+                                                               : "";
     fail("{}, line {}: invalid {}{}; {}", source,
-         std::ranges::count(text, '\n') + std::count(waiting, waiting_end, u'\n') + 1, encoding,
-         status == U_TRUNCATED_CHAR_FOUND ? ", as the text ends inside a character" : "", advice);
+         std::ranges::count(text, '\n') + std::count(waiting, waiting_end, u'\n') + 1, encoding, cause, advice);
   }
   return text;
 }
@@ -80,7 +89,7 @@ std::string to_utf8(std::string_view bytes, const std::string& encoding, std::st
 }  // namespace
 
 std::string decode_text(std::string_view bytes, std::string_view source, const std::string& encoding) {
-  std::string text = to_utf8(bytes, choose_encoding(bytes, encoding), source);
+  std::string text = to_utf8(bytes, encoding, source);
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   if (const auto nul = std::ranges::find(text, '\0'); nul != text.end()) {
     fail("{}, line {}: a NUL byte, so this is not a text file; or else {}", source,

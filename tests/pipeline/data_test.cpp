@@ -42,6 +42,49 @@ Words answers_in(const std::string& table) {
   return answers;
 }
 
+std::string as_lines(const std::vector<json>& rows) {
+  std::string lines;
+  for (const json& row : rows) lines += row.dump() + "\n";
+  return lines;
+}
+
+/// Of the last row, the letters that count as right. With a context, they must be the same.
+std::string right_letters(const std::vector<std::pair<Words, json>>& choices_and_answers) {
+  std::vector<json> rows;
+  for (const auto& [choices, answer] : choices_and_answers)
+    rows.push_back({{"question", "Which?"}, {"choices", choices}, {"answer", answer}});
+  const Row question = problems_in("a.jsonl", as_lines(rows)).back();
+  CHECK(question.mode == "medxpertqa");
+  for (json& row : rows) row["context"] = "c";
+  const Row passage = problems_in("a.jsonl", as_lines(rows)).back();
+  std::string right;
+  char letter = 'A';
+  for (const std::string& text : choices_and_answers.back().first) {
+    const double expected = score(question, {letter});
+    if (expected == 1) right += letter;
+    for (const std::string& reply : {std::string{letter}, fmt::format("({}) {}", letter, text)}) {
+      CAPTURE(reply);
+      CHECK_THAT(question.prompt, ContainsSubstring(fmt::format("({}) {}", letter, text)));
+      CHECK((score(question, reply) == expected && score(passage, reply) == expected));
+    }
+    ++letter;
+  }
+  return right;
+}
+
+/// Writes a teacher's output as kvpress 0.1 did, with the `cells` and `answers` just as they stand in the data.
+void write_as_first_release(const std::filesystem::path& out, const std::string& settings, std::vector<Row> rows,
+                            const std::vector<json>& cells, const std::vector<json>& answers,
+                            const std::string& reply) {
+  for (Row& row : rows) {
+    row.input = cells.at(row.index).dump();
+    row.answer = answers.at(row.index).dump();
+    row.teacher_text = reply;
+  }
+  RowFile file(out, {}, settings, rows);
+  for (const Row& row : rows) file.write(row);
+}
+
 json longbench(const std::string& task, const std::string& input, const Words& answers) {
   return {{"context", "The cat is Rex."},
           {"input", input},
@@ -72,7 +115,10 @@ TEST_CASE("references are found by word and number boundaries") {
            {"1,500", {"1500", "1,500.0"}, {"1", "500", "15"}},
            {"1.5E+03", {"1500"}, {"1.5"}},
            {"1\u00a0500", {"1500"}, {"500"}},
-           {"0.50", {".5", "0.5"}, {"5", "0.55"}},
+           {0.5, {".5", "0.5", "0.50"}, {"5", "0.55"}},
+           {"3.10", {"Python 3.10."}, {"Python 3.1", "3.100"}},
+           {"Python 3.10", {"python 3.10"}, {"Python 3.1"}},
+           {"41.00", {"41", "41.0"}, {"4100"}},
            {"12345678901234567890", {"12345678901234567890"}, {"12345678901234567891"}},
            {" New  York ", {"NEW\nYORK!", "new\u00a0york's"}, {"New Yorker", "York New"}},
            {"cat", {"A cat.", "猫是cat吗"}, {"category", "bobcat"}},
@@ -118,6 +164,7 @@ TEST_CASE("substrings count only where the task or the folder is RULER's") {
   const json row{{"input", "Seven owls. How many?"}, {"outputs", {"7", "seven"}}};
   CHECK(score(problem(row, "qa_1/validation.jsonl"), "77") == 1);
   CHECK(score(problem(row, "vt/validation.jsonl"), "77") == 0.5);
+  CHECK(score(problem(row, "mine/qa_1.jsonl"), "77") == 1);
   CHECK(score(problem(row, "mine/validation.jsonl"), "77") == 0);
   CHECK(score(problem(row, "mine/validation.jsonl"), "7") == 0.5);
 }
@@ -163,15 +210,17 @@ TEST_CASE("options read alike as JSON, Python and numpy write them") {
 }
 
 TEST_CASE("decimal commas are read, or refused where they are in doubt") {
-  CHECK(answers_in("problem;answer\np;8,5\np;-1.234,5\np;1\u00a0234,5\np;0,125\np;4,-7\n") ==
-        Words{"8.5", "-1234.5", "1234.5", "0.125", "4,-7"});
+  CHECK(answers_in("problem;answer\np;8,5\np;-1.234,5\np;1\u00a0234,5\np;0,125\np;NaN\n") ==
+        Words{"8.5", "-1234.5", "1234.5", "0.125", ""});
   CHECK(answers_in("problem;answer\np;8.5\np;1,234\np;2.375\n") == Words{"8.5", "1,234", "2.375"});
   CHECK(answers_in("problem,answer\np,\"1,2\"\np,\\pi\np,\"1,234\"\n") == Words{"1,2", "\\pi", "1,234"});
   CHECK_REFUSED(answers_in("problem;answer\np;1,234\n"),
                 R"(line 2: answer is "1,234", which may mean "1.234" or "1234")");
   CHECK_REFUSED(answers_in("problem;answer\np;8,5\np;1.500\n"), "line 3");
   CHECK_REFUSED(answers_in("problem;answer\np;8.5\np;1,2\n"), R"("1.2" or "1, 2")");
-  CHECK_REFUSED(answers_in("problem,answer\np,\"8,5\"\np,3\n"), R"("8.5" or "8, 5")");
+  for (const std::string other : {"\\pi", "4,-7", "yes"})
+    CHECK_REFUSED(answers_in("problem;answer\np;1,2\np;" + other), R"(line 2: answer is "1,2", which may mean)");
+  CHECK(answers_in("problem,answer\np,\"1,2\"\np,5\n") == Words{"1,2", "5"});
   CHECK_REFUSED(answers_in("problem,answer\np,8,5\n"), "needs quotes");
   CHECK_REFUSED(answers_in("problem,answer\np,#DIV/0!\n"), "spreadsheet error");
 
@@ -231,7 +280,7 @@ TEST_CASE("LongBench's questions and choices reach the model, and its answers ar
              ContainsSubstring("The cat is Rex.") && ContainsSubstring("(A) Rex\n(B) Tom\n(C) Sam\n(D) Max"));
   CHECK((score(choice, "C.Sam") == 0 && score(choice, "The correct answer is (A)") == 1));
   json numbered = longbench_v2;
-  numbered["answer"] = 0;
+  numbered["answer"] = 7;
   CHECK_REFUSED(problem(numbered), "neither the letter nor the text of a choice");
 }
 
@@ -271,4 +320,147 @@ TEST_CASE("eval asks what the rows ask, and refuses those that it cannot score")
   check_refused(eval("blank.csv", "context,answer\nc,x\nc,\"['', ' ']\"\n"), "line 3: answer is an empty list");
   check_refused(eval("bare.csv", "context,input,answers,dataset\n,q,x,musique\n"), "context is missing");
   check_refused(eval("none.csv", "context,question\nc,q\n"), "cannot be scored");
+}
+
+TEST_CASE("a reference names its choice by letter, text or index") {
+  const Words cities{"Rome", "Paris", "Oslo"};
+  const Words numbers{"1", "2", "3"};
+  for (const char* const answer : {"B", "(b)", "Paris", "paris.", "B. Paris"})
+    CHECK(right_letters({{cities, answer}}) == "B");
+  CHECK(right_letters({{{"3", "18"}, "18"}}) == "B");
+  CHECK(right_letters({{{"aa", "Aa"}, "Aa"}}) == "B");
+  CHECK(right_letters({{cities, 0}, {cities, 1}}) == "B");
+  CHECK(right_letters({{cities, 3}, {cities, "1.0"}}) == "A");
+  CHECK(right_letters({{cities, "C"}, {cities, 0}, {cities, 1}}) == "B");
+  CHECK(right_letters({{cities, 0}, {numbers, 1}}) == "B");
+  CHECK(right_letters({{cities, "Oslo"}, {numbers, 1}}) == "A");
+  CHECK(right_letters({{cities, "Oslo"}, {{"O", "A"}, "A"}}) == "B");
+
+  CHECK_REFUSED(right_letters({{cities, 1}, {cities, 2}}), "line 1: the answer may mean choice B (as index0) or A");
+  CHECK_REFUSED(right_letters({{numbers, 1}}), "choice A (as text) or B (as index0)");
+  CHECK_REFUSED(right_letters({{cities, 0}, {cities, 3}}), "line 2: the answer 3 names a choice as index1");
+  CHECK_REFUSED(right_letters({{cities, "Bern"}}), "neither the letter nor the text");
+  CHECK(score(problem({{"question", "q"}, {"options", numbers}, {"answer", 1}, {"Answer Form", "index0"}}), "B") == 1);
+}
+
+TEST_CASE("a reply without a letter counts by its choice's text") {
+  const json row{{"context", "c"}, {"question", "q"}, {"choices", {"York", "New York", "Rome"}}, {"answer", "B"}};
+  const Row passage = problem(row);
+  for (const char* const reply : {"New York", "He lives in New York now."}) CHECK(score(passage, reply) == 1);
+  for (const char* const reply : {"York", "Rome or New York", "(C) New York", ""}) CHECK(score(passage, reply) == 0);
+  const Row sum = problem({{"question", "q"}, {"options", {"3", "18"}}, {"answer", "18"}});
+  CHECK((score(sum, "\\boxed{18}") == 1 && score(sum, "\\boxed{3}") == 0));
+}
+
+TEST_CASE("choices may stand in columns") {
+  const std::string clean = problem({{"question", "q"}, {"options", {"w", "x", "y", "z"}}}).prompt;
+  for (const std::string header : {"A,B,C,D", "a,b,c,d", "Option A,Option B,Option C,Option D"}) {
+    const Row row = problems_in("a.csv", "question," + header + ",answer\nq,w,x,y,z,C\n").at(0);
+    CHECK((row.prompt == clean && score(row, "C") == 1 && score(row, "D") == 0));
+  }
+  const json columnar{{"text", {"w", "x", "y", "z"}}, {"label", {"A", "B", "C", "D"}}};
+  CHECK(problem({{"question", "q"}, {"choices", columnar}}).prompt == clean);
+  CHECK(problems_in("a.csv", "question,a,b,answer\nq,3,4,7\n").at(0).mode == "math");
+  CHECK(problem({{"question", "q"}, {"choices", json::array()}, {"answer", 7}}).mode == "math");
+}
+
+TEST_CASE("answers are alternatives, also as SQuAD stores them") {
+  for (const char* const answers :
+       {R"(["2", "two"])", R"({"text": ["2", "two"], "answer_start": [0, 5]})",
+        R"([{"text": "2", "answer_start": 0}, {"text": "two", "answer_start": 5}])",
+        R"x("{'text': array(['2', 'two'], dtype=object), 'answer_start': array([0, 5], dtype=int32)}")x"}) {
+    CAPTURE(answers);
+    json row{{"context", "c"}, {"question", "q"}, {"answers", json::parse(answers)}};
+    CHECK((score(problem(row), "two") == 1 && score(problem(row), "5") == 0));
+    row["task"] = "cwe";
+    CHECK(score(problem(row), "two") == 0.5);
+  }
+}
+
+TEST_CASE("eval grades choices and alternatives as the teacher does") {
+  const TemporaryFolder folder;
+  const Words cities{"Rome", "Paris"};
+  const std::vector<std::tuple<json, std::string, double>> cases{
+      {{{"options", cities}, {"answer", "Paris"}}, "B", 1},
+      {{{"options", cities}, {"answer", "B"}}, "It is Paris.", 1},
+      {{{"choices", cities}, {"answer", 0}}, "B", 0},
+      {{{"choices", {"1", "2", "3"}}, {"answer", 1}}, "(B) 2", 1},
+      {{{"choices", {"1", "2", "3"}}, {"answer", 2}}, "(B) 2", 0},
+      {{{"answers", {"2", "two"}}}, "two", 1},
+      {{{"answers", {{"text", {"2", "two"}}, {"answer_start", {0, 5}}}}}, "two", 1},
+      {{{"outputs", {"7", "seven"}}}, "7", 0.5}};
+  std::vector<json> rows;
+  for (const auto& [fields, reply, expected] : cases) {
+    rows.push_back({{"context", "c"}, {"question", "q"}, {"max_new_tokens", 1}});
+    rows.back().update(fields);
+  }
+  write_bytes(folder / "a.jsonl", as_lines(rows));
+  const Words eval{"eval", "--model", tiny_model("qwen3"), "--data", folder / "a.jsonl", "--press",
+                   "none", "--out",   folder / "out"};
+  output_of(eval);
+  // A rerun grades the stored replies again.
+  std::vector<json> samples = read_json_lines(folder / "out/samples.jsonl");
+  REQUIRE(samples.size() == 2 * cases.size());  // The uncompressed baseline, and the press
+  for (json& sample : samples) sample["text"] = std::get<std::string>(cases.at(sample["sample"]));
+  write_bytes(folder / "out/samples.jsonl", as_lines(samples));
+  output_of(eval);
+  for (const json& sample : read_json_lines(folder / "out/samples.jsonl")) {
+    CAPTURE(sample);
+    CHECK(sample["score"] == std::get<double>(cases.at(sample["sample"])));
+  }
+}
+
+TEST_CASE("rows that hold their cells as written resume, and are graded rightly or with a warning") {
+  const TemporaryFolder folder;
+  std::vector<json> accuracies;
+  Words score_all{"score", "--json"};
+  // Each is a run of its own, by its seed.
+  const auto resumes = [&](const std::string& data, const std::vector<json>& cells, const std::vector<json>& answers,
+                           const std::string& reply, const json& accuracy) {
+    CAPTURE(data);
+    const std::filesystem::path out = folder / std::to_string(accuracies.size());
+    const std::string settings = json{{"seed", accuracies.size()}}.dump();
+    write_as_first_release(out, settings, problems_in("data", data), cells, answers, reply);
+    const RowFile resumed(out, {}, settings, problems_in("data", data));
+    CHECK(resumed.pending().empty());
+    accuracies.push_back(accuracy);
+    score_all.push_back(resumed.path());
+  };
+  resumes("problem;answer\np;8,5\n", {{{"problem", "p"}, {"answer", "8,5"}}}, {"8,5"}, "\\boxed{5, 8}", 1);
+  CHECK_REFUSED(RowFile(folder / "0", {}, R"({"seed": 0})", problems_in("data", "problem;answer\np;8,6\n")),
+                R"("answer" changed)");
+  for (const auto& [truth, low, high, reply] :
+       std::vector<std::array<std::string, 4>>{{"1200", "1,140", "1,260", "1150"}, {"2,5", "2,375", "2,625", "2.6"}}) {
+    resumes(fmt::format("Patient Note,Question,Ground Truth Answer,Lower Limit,Upper Limit\nn,q,{:?},{:?},{:?}\n",
+                        truth, low, high),
+            {{{"Patient Note", "n"},
+              {"Question", "q"},
+              {"Ground Truth Answer", truth},
+              {"Lower Limit", low},
+              {"Upper Limit", high}}},
+            {truth}, reply, 1);
+  }
+  const json squad{{"context", "c"}, {"question", "q"}, {"answers", {{"text", {"2", "two"}}}}};
+  resumes(squad.dump(), {squad}, {""}, "two", 1);
+  const json ruler{{"input", "How many?"}, {"outputs", {"7", "seven"}}};
+  resumes(ruler.dump(), {ruler}, {ruler["outputs"]}, "7", 0.5);
+  const auto indexed = [](int index) { return json{{"question", "q"}, {"options", {"x", "y"}}, {"answer", index}}; };
+  const std::vector<json> from_zero{indexed(1), indexed(0), indexed(1), indexed(1)};
+  resumes(as_lines(from_zero), from_zero, {1, 0, 1, 1}, "B", 0.75);
+
+  const std::string settings = json{{"seed", accuracies.size()}}.dump();
+  write_as_first_release(folder / "open", settings, {problem(indexed(0))}, {indexed(1)}, {1}, "B");
+  accuracies.emplace_back();
+  score_all.push_back(folder / "open.rank0.jsonl");
+
+  const Outcome outcome = run_program(score_all);
+  CHECK_THAT(outcome.err, ContainsSubstring(R"("8,5" count as two numbers)") && ContainsSubstring("name no task") &&
+                              ContainsSubstring("right choice is not known"));
+  write_bytes(folder / "printed", outcome.out);
+  const std::vector<json> lines = read_json_lines(folder / "printed");
+  CHECK(lines.size() == accuracies.size());
+  for (const json& line : lines) {
+    CAPTURE(line);
+    CHECK(line["accuracy"] == accuracies.at(line["settings"]["seed"]));
+  }
 }

@@ -154,6 +154,17 @@ TEST_CASE("UTF-16 opens without a mark, whatever its script and length") {
   CHECK(decode_text("a", "f") == "a");
 }
 
+TEST_CASE("only the marks of UTF-8, UTF-16 and UTF-32 count") {
+  for (const char* const text : {"+/v8 is a name", "+/v9", "+/v+", "+/v/", "+/v8-"})
+    CHECK(decode_text(text, "f") == text);
+  CHECK(decode_text("\xFB\xEE\x28", "f", "latin1") == "ûî(");  // BOCU-1's mark
+}
+
+TEST_CASE("an encoding that was only detected is not blamed") {
+  CHECK_REFUSED(decode_text(repeated("a\0b\0"s, 50) + "\0\xDCz\0"s, "f"), "f is not Unicode that could be recognised");
+  CHECK_REFUSED(decode_text("caf\xE9 au lait", "f"), "not Unicode that could be recognised");
+}
+
 TEST_CASE("other encodings are never guessed, and open by name") {
   for (const auto& [bytes, encoding, text] :
        std::vector<std::array<std::string, 3>>{{"caf\xE9 \x80", "windows-1252", "café €"},

@@ -16,15 +16,17 @@ enum class Form {
   decimal_comma,       // 8,5 or 1.234,5
   decimal_point,       // 8.5 or 1,234.5
   whole,               // 41
+  blank,
   other
 };
 
 struct Cell {
-  const Record* row;
+  Record* row;
   std::string_view column;
   std::string* text;
   bool is_medcalc;  ///< So it is never a list.
   Form form;
+  std::string written;
 };
 
 Form form_of(std::string_view text) {
@@ -35,6 +37,7 @@ Form form_of(std::string_view text) {
       std::pair{Form::decimal_point, Regex(R"(^[-+]?(\d*|\d{1,3}([,\p{Zs}]\d{3})+)\.\d+([eE][-+]?\d+)?$)")},
       std::pair{Form::whole, Regex(R"(^[-+]?(\d+|\d{1,3}([,\p{Zs}]\d{3})+)$)")}};
   constexpr size_t longest_number = 100;
+  if (text.empty()) return Form::blank;
   if (text.size() > longest_number) return Form::other;
   for (const auto& [form, pattern] : forms) {
     if (is_all(pattern, trim(text))) return form;
@@ -57,9 +60,15 @@ std::vector<Cell> reference_cells(std::span<Record> records) {
       if (!value.is_string() || !(is_medcalc || (record.separator != '\0' && references.contains(key)))) continue;
       auto& text = value.get_ref<std::string&>();
       if (is_all(spreadsheet_error, text)) fail("{}: {} is the spreadsheet error {}", record.place, column, text);
+      std::string written = text;
       if (text == "NaN" || text == "nan") text.clear();  // As pandas and numpy write a missing value
       if (is_all(full_width, text)) text = fold_text(text);
-      if (!text.empty()) cells.push_back({&record, column, &text, is_medcalc, form_of(text)});
+      cells.push_back({.row = &record,
+                       .column = column,
+                       .text = &text,
+                       .is_medcalc = is_medcalc,
+                       .form = form_of(text),
+                       .written = std::move(written)});
     }
   }
   return cells;
@@ -93,9 +102,9 @@ void settle_decimal_marks(std::span<Record> records) {
     const bool semicolons = cell.row->separator == ';';
     const bool commas_are_decimal = has_commas && (cell.is_medcalc || semicolons);
     if (cell.form == Form::decimal_comma) {
-      if (cell.is_medcalc || (semicolons && !has_points)) {
+      if (cell.is_medcalc || (semicolons && only_numbers && !has_points)) {
         text = with_decimal_point(text);
-      } else if (semicolons || (only_numbers && !has_points)) {
+      } else if (semicolons) {
         refuse(cell, with_decimal_point(text), replace_all(text, ",", ", "));
       }
     } else if (cell.form == Form::comma_or_thousands && (commas_are_decimal || (semicolons && !has_points))) {
@@ -107,7 +116,28 @@ void settle_decimal_marks(std::span<Record> records) {
     } else if (cell.form != Form::other && is_limit(column_key(cell.column))) {
       text = without(text, ',');
     }
+    if (text == cell.written) continue;
+    Json& as_written = cell.row->fields[as_written_field];
+    if (!as_written.is_object()) as_written = Json::object();
+    as_written[cell.column] = cell.written;
   }
+}
+
+const Json* cell_written_as(const Json& fields, const Json& written) {
+  if (!fields.contains(as_written_field)) return nullptr;
+  for (const auto& cell : fields.at(as_written_field).items()) {
+    if (cell.value() == written && fields.contains(cell.key())) return &fields.at(cell.key());
+  }
+  return nullptr;
+}
+
+void CommaDoubt::add(std::string_view reference, const std::string& place) {
+  const Form form = form_of(reference);
+  // Sets that are written in LaTeX have lists among their answers.
+  if (form == Form::decimal_point || contains(reference, "\\")) is_ruled_out_ = true;
+  if (form != Form::decimal_comma || !first_.empty()) return;
+  first_ = fmt::format("{}: references such as {:?} count as two numbers; write {:?} for one, or {:?} to confirm two",
+                       place, reference, with_decimal_point(reference), replace_all(reference, ",", ", "));
 }
 
 }  // namespace kvpress::detail

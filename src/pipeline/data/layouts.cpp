@@ -10,8 +10,6 @@
 namespace kvpress::detail {
 namespace {
 
-constexpr size_t max_choices = 1000;
-
 /// One of the tasks of LongBench (https://arxiv.org/abs/2308.14508), whose rows come without any instruction.
 struct LongBenchTask {
   std::string_view instruction;  ///< Goes between the context and the row's `input`.
@@ -71,59 +69,6 @@ bool is_ruler_task(std::string_view name) {
   return is_all(names, fold_text(name));
 }
 
-struct Choice {
-  std::string label;
-  std::string text;
-};
-
-std::vector<Choice> choices_in(const Field& options) {
-  if (options.json().size() > max_choices) options.refuse(fmt::format("has more than {} choices", max_choices));
-  std::vector<Choice> choices;
-  if (options.is_object()) {
-    for (const auto& [label, text] : options.json().items()) choices.push_back({label, as_text(text)});
-    return choices;
-  }
-  for (const Field& option : options.items()) {
-    const std::string by_place(1, static_cast<char>('A' + choices.size() % 26));
-    choices.push_back({option.is_object() ? option["letter"].text() : by_place,
-                       as_text((option.is_object() ? option["content"] : option).json())});
-  }
-  return choices;
-}
-
-std::vector<Choice> choices_of(const Record& record) {
-  const Field options = record.find({"options", "choices"});
-  if (options.is_text()) {
-    const std::optional<Json> literal = parse_literal(options.text());
-    if (!literal) options.refuse("must be a list or a dict, as JSON or Python write them");
-    return choices_in(Field(*literal, record.place + ", options"));
-  }
-  if (options) return choices_in(options);
-  std::vector<Choice> choices;
-  for (char letter = 'A'; letter <= 'J'; ++letter) {
-    const std::string text = record.text_or_empty({fmt::format("choice_{}", letter)});
-    if (!text.empty()) choices.push_back({{letter}, std::string(trim(text))});
-  }
-  return choices;
-}
-
-/// Whether the references name choices by their letters. Throws if they name them in no sure way.
-bool are_letters(const Record& record, std::span<const std::string> references) {
-  const std::vector<Choice> choices = choices_of(record);
-  if (choices.empty()) return false;
-  bool all_letters = true;
-  for (const std::string& reference : references) {
-    const std::string label = choice_label(reference);
-    if (!is_number(label) && std::ranges::count(choices, label, [](const Choice& c) { return to_upper(c.label); }) > 0)
-      continue;
-    all_letters = false;
-    const Words words(reference);
-    if (std::ranges::none_of(choices, [&](const Choice& choice) { return words.hold(choice.text); }))
-      fail("{}: the answer {:?} is neither the letter nor the text of a choice", record.place, reference);
-  }
-  return all_letters;
-}
-
 }  // namespace
 
 bool is_passage(const Record& record) {
@@ -149,37 +94,40 @@ Passage passage_of(const Record& record) {
   if (listed != passage.question) {
     // Beside a list of options, the reference may be the text of one.
     passage.question = fmt::format("\n\n{}\n\nReply with the letter {}of the right choice.", trim(listed),
-                                   record.find({"choice_A"}) ? "" : "and the text ");
+                                   record.find({"options", "choices"}) ? "and the text " : "");
   }
   return passage;
-}
-
-std::string with_choices(std::string question, const Record& record) {
-  const std::vector<Choice> choices = choices_of(record);
-  // A stem may mention a choice's words, so its letter must stand before them too.
-  const auto is_listed = [&](const Choice& choice) {
-    return std::ranges::any_of(std::array{") ", ". ", ": "},
-                               [&](const char* mark) { return contains(question, choice.label + mark + choice.text); });
-  };
-  if (std::ranges::all_of(choices, is_listed)) return question;
-  question += "\n\nAnswer choices:";
-  for (const Choice& choice : choices) question += fmt::format("\n({}) {}", choice.label, choice.text);
-  return question;
-}
-
-std::string choice_label(std::string_view reference) {
-  std::string label = to_upper(trim(reference));
-  std::erase_if(label, [](char c) { return c == '(' || c == ')' || c == '.'; });
-  return label;
 }
 
 std::string task_of(const Record& record) {
   return asks_beside_context(record) ? record.text_or_empty({"task", "dataset"}) : record.text_or_empty({"task"});
 }
 
-void adopt_folder_task(Record& record, const std::filesystem::path& file) {
-  const std::string folder = absolute(file).lexically_normal().parent_path().filename().string();
-  if (is_ruler_task(folder) && !record.find({"task"})) record.fields["task"] = fold_text(folder);
+void adopt_path_task(Record& record, const std::filesystem::path& file) {
+  if (record.find({"task"})) return;
+  const std::filesystem::path folder = absolute(file).lexically_normal().parent_path().filename();
+  for (const std::string& name : {folder.string(), file.stem().string()}) {
+    if (is_ruler_task(name)) record.fields["task"] = fold_text(name);
+  }
+}
+
+std::string missing_task_warning(const Record& record) {
+  const Field outputs = record.find({"outputs"});
+  if (!outputs || record.find({"task", "answers"}) || text_references(outputs.json()).size() < 2) return "";
+  return "some rows have several outputs and name no task, so all are required; those of RULER's qa tasks need a task, "
+         "a folder or a file's name such as qa_1";
+}
+
+Json plain_answers(const Record& record) {
+  const Field field = record.find({"answers"});
+  if (!field) return {};
+  const Json answers = field.is_text() ? parse_literal(trim(field.text())).value_or(Json()) : field.json();
+  const auto has_text = [](const Json& answer) { return answer.contains("text"); };
+  if (has_text(answers)) return answers.at("text");
+  if (!answers.is_array() || !std::ranges::all_of(answers, has_text)) return field.json();
+  Json texts = Json::array();
+  for (const Json& answer : answers) texts.push_back(answer.at("text"));
+  return texts;
 }
 
 bool can_be_matched(const Record& record) {
@@ -197,12 +145,12 @@ Matching matching_of(const Record& record, std::span<const std::string> referenc
     }
     return {.any = true, .first_line = task->has_examples};
   }
-  if (are_letters(record, references)) return {.by = Matching::By::letter, .any = true};
+  if (std::vector<Choice> choices = marked_choices(record, references); !choices.empty())
+    return {.by = Matching::By::choice, .choices = std::move(choices)};
   const std::string task = task_of(record);
-  const bool is_like_longbench =
-      record.find({"answers"}) && (asks_beside_context(record) || record.fields.contains("all_classes"));
-  return {.by = is_ruler_task(task) ? Matching::By::substring : Matching::By::words,
-          .any = fold_text(task).starts_with("qa") || (is_like_longbench && !is_ruler_task(task))};
+  const bool is_qa = fold_text(task).starts_with("qa");
+  if (is_ruler_task(task)) return {.by = Matching::By::substring, .any = is_qa};
+  return {.any = is_qa || record.find({"answers"})};
 }
 
 }  // namespace kvpress::detail

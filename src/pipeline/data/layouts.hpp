@@ -2,7 +2,7 @@
 
 #include "pipeline/data/references.hpp"
 
-// Where the rows of RULER, LongBench and their kin keep their question, their choices and their task.
+// Where the rows of RULER, LongBench and their kin keep their question, their answers and their task.
 namespace kvpress::detail {
 
 /// What the model reads of a row. The question has the row's choices.
@@ -15,15 +15,15 @@ Passage passage_of(const Record& record);
 /// Whether the row has a question about a context, in a layout that passage_of() knows.
 bool is_passage(const Record& record);
 
-/// `question`, and the row's choices unless it lists them itself.
-std::string with_choices(std::string question, const Record& record);
-/// "B" for "b", "(B)" or "B.".
-std::string choice_label(std::string_view reference);
-
 /// Its `task`, or LongBench's `dataset`. Else empty.
 std::string task_of(const Record& record);
-/// RULER's own files name their task only by their folder. This gives it to a row that has none.
-void adopt_folder_task(Record& record, const std::filesystem::path& file);
+/// RULER's own files name their task only by their folder or their name. This gives it to a row that has none.
+void adopt_path_task(Record& record, const std::filesystem::path& file);
+/// Empty unless only the task, which the row lacks, could say whether its outputs are alternatives.
+std::string missing_task_warning(const Record& record);
+
+/// The row's `answers`, or only their texts if they come with their places, as in SQuAD. Null if it has none.
+Json plain_answers(const Record& record);
 
 /// False for the tasks that LongBench scores by likeness, such as summaries.
 bool can_be_matched(const Record& record);

@@ -3,20 +3,18 @@
 #include "pipeline/data/layouts.hpp"
 #include "pipeline/data/literals.hpp"
 #include "pipeline/data/words.hpp"
-#include "pipeline/reasoning/choice.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::detail {
 
 double Matching::score(std::span<const std::string> references, std::string_view response) const {
+  if (by == By::choice) return picks_right_choice(choices, response) ? 1 : 0;
   if (first_line) response = trim_left(response).substr(0, trim_left(response).find('\n'));
   const Words words(response);
   const std::string folded = by == By::substring ? fold_text(response) : "";
-  const std::string letter = by == By::letter ? choice_in(response) : "";
   const auto is_found = [&](const std::string& reference) {
     const std::string wanted = fold_text(reference);
     if (wanted.empty()) return false;
-    if (by == By::letter) return !letter.empty() && letter == choice_label(reference);
     if (by == By::words) return words.hold(reference);
     // pandas turns 41 into 41.0.
     return contains(folded, wanted) || (is_number(reference) && words.hold(reference));
@@ -35,6 +33,10 @@ std::vector<std::string> text_references(const Json& answer) {
   return as_texts(is_point ? answer : *list);
 }
 
+std::vector<std::string> references_in(const Record& record, const Json& answer) {
+  return choices_of(record).empty() ? text_references(answer) : as_texts(answer);
+}
+
 void check_references(const Field& answer) {
   const std::string_view text = answer.is_text() ? trim(answer.text()) : "";
   const std::optional<Json> literal = parse_literal(text);
@@ -48,7 +50,7 @@ void check_references(const Field& answer) {
 
 double text_score(const Record& input, std::span<const std::string> answers, std::string_view response) {
   const std::vector<std::string> references =
-      answers.size() == 1 ? text_references(answers[0]) : std::vector(answers.begin(), answers.end());
+      answers.size() == 1 ? references_in(input, answers[0]) : std::vector(answers.begin(), answers.end());
   return matching_of(input, references).score(references, response);
 }
 

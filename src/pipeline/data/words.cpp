@@ -44,7 +44,7 @@ bool is_folded_number(std::string_view word) {
 }
 
 /// One spelling for 1,500, 1500.0 and 1.5e3. It works on the digits, since a long code would not survive as a double.
-std::string plain_number(std::string_view word) {
+std::string plain_number(std::string_view word, bool keep_zeros) {
   std::string digits = replace_all(word, ",", "");
   if (double value = 0; contains(digits, "e")) {
     if (std::from_chars(digits.data(), digits.data() + digits.size(), value).ec != std::errc()) return digits;
@@ -54,21 +54,32 @@ std::string plain_number(std::string_view word) {
   }
   const size_t point = digits.find('.');
   if (point == std::string::npos) return digits;
-  digits.erase(digits.find_last_not_of('0') + 1);
-  if (digits.ends_with('.')) digits.pop_back();
+  if (const size_t last = digits.find_last_not_of('0'); last == point) {
+    digits.erase(point);
+  } else if (!keep_zeros) {
+    digits.erase(last + 1);
+  }
   const bool starts_at_point = point == 0 || digits[point - 1] == '-';
   return starts_at_point ? fmt::format("{}0{}", digits.substr(0, point), digits.substr(point)) : digits;
 }
 
+std::string_view without_full_stop(std::string_view spaced) {
+  for (const std::string_view stop : {" . ", " 。 "}) {
+    if (spaced.size() > stop.size() && spaced.ends_with(stop)) spaced.remove_suffix(stop.size() - 1);
+  }
+  return spaced;
+}
+
 }  // namespace
 
-Words::Words(std::string_view text) : spaced_(" ") {
+Words::Words(std::string_view text) : spaced_(" "), with_zeros_(" ") {
   static const Regex pattern = word_pattern();
   pattern.split(fold_with_signs(text), [&](std::string_view word, bool is_match) {
     if (!is_match) return;
     if (word == "–") word = "-";  // Only here, since a dash before a number is no minus.
-    spaced_ += is_folded_number(word) ? plain_number(word) : std::string(word);
-    spaced_ += ' ';
+    const bool is_numeral = is_folded_number(word);
+    spaced_ += (is_numeral ? plain_number(word, /*keep_zeros=*/false) : std::string(word)) + ' ';
+    with_zeros_ += (is_numeral ? plain_number(word, /*keep_zeros=*/true) : std::string(word)) + ' ';
   });
 }
 
@@ -77,11 +88,13 @@ bool Words::hold(std::string_view phrase) const {
   if (const std::string folded = fold_text(phrase);
       is_all(spaced_thousands, folded) && hold(replace_all(folded, " ", "")))
     return true;
-  std::string wanted = Words(phrase).spaced_;
-  for (const std::string_view stop : {" . ", " 。 "}) {
-    if (wanted.size() > stop.size() && wanted.ends_with(stop)) wanted.resize(wanted.size() - stop.size() + 1);
-  }
-  return wanted != " " && contains(spaced_, wanted);
+  const Words own(phrase);
+  const std::string_view wanted = without_full_stop(own.with_zeros_);
+  return wanted != " " && contains(own.with_zeros_ == own.spaced_ ? spaced_ : with_zeros_, wanted);
+}
+
+bool Words::are(std::string_view phrase) const {
+  return spaced_ != " " && without_full_stop(spaced_) == without_full_stop(Words(phrase).spaced_);
 }
 
 bool is_number(std::string_view text) { return is_folded_number(fold_with_signs(text)); }

@@ -13,10 +13,14 @@ class Words {
   explicit Words(std::string_view text);
 
   /// Whether those of `phrase` are among them in a row. Its full stop need not be.
+  /// A phrase that writes 3.10 needs those digits, as it may name a version.
   bool hold(std::string_view phrase) const;
+  /// Whether they are those of `phrase` and no more, but for a full stop.
+  bool are(std::string_view phrase) const;
 
  private:
-  std::string spaced_;  ///< Each in its one spelling, between spaces
+  std::string spaced_;      ///< Each in its one spelling, between spaces
+  std::string with_zeros_;  ///< The same, but 3.10 keeps its zero.
 };
 
 bool is_number(std::string_view text);

@@ -16,6 +16,7 @@ struct Sample {
   std::vector<std::string> answers;
   int64_t max_new_tokens = 64;
   Matching matching;
+  std::string warning;  ///< Why its score may mislead. Empty if there is no doubt; many samples may have the same.
 
   std::vector<TokenId> text_before;  ///< For perplexity, without any template.
   std::vector<TokenId> text_after;

@@ -35,6 +35,15 @@ bool is_right(const std::string& mode, const detail::Record& input, const std::s
   return letter.empty() ? detail::math::is_right(reference, reply) : detail::choice_in(reply) == letter;
 }
 
+/// By the reply's letter, or if it has none, by the answer that it gives instead.
+bool picks_right(std::span<const detail::Choice> choices, const detail::Reply& reply) {
+  if (const detail::Choice* const picked = choice_labelled(choices, detail::choice_in(reply))) return picked->is_right;
+  return std::ranges::any_of(choices, [&](const detail::Choice& choice) {
+    const bool has_letter = !detail::choice_in(choice.label).empty();
+    return choice.is_right && detail::math::is_right(has_letter ? choice.text : choice.label, reply);
+  });
+}
+
 }  // namespace
 
 detail::Interval detail::score_interval(std::span<const double> scores) {
@@ -73,6 +82,10 @@ std::optional<double> grade(const Row& row, std::string_view response) {
   // MedCalc's lists are weeks and days, and no alternatives.
   if (row.mode == "medcalc" && references.size() > 1) references = {detail::as_text(answer)};
   const detail::Reply reply = reply_to(row, response);
+  if (row.mode == "medxpertqa") {
+    const std::vector<detail::Choice> choices = marked_choices(input, references);
+    if (!choices.empty()) return picks_right(choices, reply);
+  }
   return std::ranges::any_of(references,
                              [&](const std::string& reference) { return is_right(row.mode, input, reference, reply); });
 }

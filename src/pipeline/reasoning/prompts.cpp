@@ -72,7 +72,7 @@ std::string choose_mode(const std::string& wanted, const Record& record, const s
   if (record.find({"options"})) return "medxpertqa";
   if (record.find({"question_content"})) return "livecodebench";
   if (is_passage(record)) return "ruler";
-  if (record.find({"choice_A"})) return "medxpertqa";
+  if (!choices_of(record).empty()) return "medxpertqa";
   const std::string name = fold_name(file.filename().string());
   for (const std::string_view mode : modes) {
     if (mode != "math" && name.find(mode.substr(0, 8)) != std::string::npos) return std::string(mode);
@@ -97,15 +97,18 @@ std::string make_prompt(const std::string& mode, const Record& record) {
 
 Json reference_answer(const std::string& mode, const Record& record) {
   const std::string_view own = mode == "medxpertqa" ? "label" : mode == "ruler" ? "outputs" : "answer";
-  Field field = record.find({own, "answer", "gt", "Ground Truth Answer"});
-  if (!field && mode == "ruler" && can_be_matched(record)) field = record.find({"answers"});
+  const Field field = record.find({own, "answer", "gt", "Ground Truth Answer"});
   if (field.is_object()) field.refuse("must be text, a number or a list");
-  if (field && mode == "ruler") {
+  if (mode != "ruler") return field ? field.json() : Json();
+  if (field) {
     // Better now than when the model has run.
     check_references(field);
-    matching_of(record, text_references(field.json()));
+    if (!can_be_matched(record)) matching_of(record, {});
+    return field.json();
   }
-  return field ? field.json() : Json();
+  Json answers = can_be_matched(record) ? plain_answers(record) : Json();
+  check_references(Field(answers, record.place + ", answers"));
+  return answers;
 }
 
 }  // namespace kvpress::detail

@@ -5,6 +5,8 @@
 
 #include "core/fail.hpp"
 #include "core/hash.hpp"
+#include "pipeline/data/choices.hpp"
+#include "pipeline/data/decimal_marks.hpp"
 #include "pipeline/data/journal.hpp"
 #include "pipeline/data/run_settings.hpp"
 #include "pipeline/reasoning/row_meta.hpp"
@@ -39,9 +41,9 @@ bool is_slurm_script() {
 }
 
 /// Of all that a row's result depends on, which its own results must not change.
-std::string source_digest(const Row& row) {
+std::string source_digest(const Row& row, const std::string& answer) {
   uint64_t state = 0;
-  for (const std::string* const part : {&row.prompt, &row.answer, &row.think}) state = detail::digest(state, *part);
+  for (const std::string* const part : {&row.prompt, &answer, &row.think}) state = detail::digest(state, *part);
   return fmt::format("{:016x}", state);
 }
 
@@ -51,14 +53,25 @@ std::string changed_field(const Json& stored, const Json& wanted) {
   const auto text = [](const Json& fields, const std::string& key) {
     return fields.contains(key) && !fields.at(key).is_null() ? detail::as_text(fields.at(key)) : "";
   };
+  const Json as_written = wanted.value(detail::as_written_field, Json::object());
   for (const Json* const fields : {&stored, &wanted}) {
     for (const auto& field : fields->items()) {
-      // kvpress 0.1 did not store the task that only a file's folder names.
-      if (field.key() == "task" && !stored.contains("task")) continue;
-      if (text(stored, field.key()) != text(wanted, field.key())) return field.key();
+      const std::string& key = field.key();
+      if (key == detail::as_written_field) continue;
+      // kvpress 0.1 stored each cell as it was written, and nothing that only the file's path or other rows tell.
+      if ((key == "task" || key == detail::answer_form_field) && !stored.contains(key)) continue;
+      if (as_written.contains(key) && text(stored, key) == text(as_written, key)) continue;
+      if (text(stored, key) != text(wanted, key)) return key;
     }
   }
   return "";
+}
+
+/// Whether `stored` is what kvpress 0.1 took from these fields: a cell as it was written, and nothing from `answers`.
+bool is_first_reading(const Json& stored, const Row& row, const Json& input) {
+  if (stored == "") return static_cast<bool>(detail::Record{input, row.place}.find({"answers"}));
+  const Json* const cell = detail::cell_written_as(input, stored);
+  return cell != nullptr && cell->dump() == row.answer;
 }
 
 /// Why a stored line does not belong to `row`. Empty if it does.
@@ -69,7 +82,10 @@ std::string row_difference(const Field& line, const Row& row) {
   if (!field.empty()) return fmt::format("its field {:?} changed", field);
   if (meta["mode"].text_or("") != row.mode)
     return fmt::format("its mode was {}, and is now {}", meta["mode"].text_or(""), row.mode);
-  if (meta["source_digest"].text() == source_digest(row)) return "";
+  const std::string& digest = meta["source_digest"].text();
+  if (digest == source_digest(row, row.answer)) return "";
+  const Json answer = line.json().value("answer", Json());
+  if (is_first_reading(answer, row, input) && digest == source_digest(row, answer.dump())) return "";
   return meta["prompt"].text_or("") != row.prompt ? "its prompt changed" : "its trace or its reference changed";
 }
 
@@ -129,7 +145,7 @@ RowFile::RowFile(const std::filesystem::path& out, const Rank& rank, const std::
   std::map<int64_t, const Row*> by_index;
   for (const Row& row : rows) {
     by_index[row.index] = &row;
-    parts_->digests[row.index] = source_digest(row);
+    parts_->digests[row.index] = source_digest(row, row.answer);
   }
   // Rank 0 is in every run, and the next rank's file would be left over from a larger one.
   for (const int64_t other : {int64_t{0}, rank.world_size}) {

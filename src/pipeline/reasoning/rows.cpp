@@ -70,7 +70,7 @@ Row read_trace(Record record, const std::filesystem::path& file, const std::stri
   std::optional<Record> problem = find_problem(record);
   const bool ours = meta["format_version"] && (wanted_mode.empty() || wanted_mode == meta["mode"].text_or(""));
   row.mode = choose_mode(ours ? meta["mode"].text() : wanted_mode, problem.value_or(record), file);
-  if (problem && row.mode == "ruler" && !meta["format_version"]) adopt_folder_task(*problem, file);
+  if (problem && row.mode == "ruler" && !meta["format_version"]) adopt_path_task(*problem, file);
   if (ours) {
     row.prompt = meta["prompt"].text_or("");
   } else if (problem) {
@@ -111,19 +111,23 @@ std::vector<Row> read_problems(const std::filesystem::path& file, const std::str
 
 std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode,
                                const std::string& encoding) {
+  std::vector<Record> records = detail::read_records(file, encoding);
   std::vector<Row> rows;
-  for (Record& unread : detail::read_records(file, encoding)) {
-    Record record = std::move(unread);  // So that its memory goes as the rows grow
+  std::vector<detail::AnsweredRow> answered;
+  for (Record& record : records) {
     const std::string own = choose_mode(mode, record, file);
-    if (own == "ruler") adopt_folder_task(record, file);
-    rows.push_back({.index = std::ssize(rows),
-                    .place = record.place,
-                    .mode = own,
-                    .prompt = make_prompt(own, record),
-                    .answer = answer_json(reference_answer(own, record)),
-                    .input = record.fields.dump()});
-    rows.back().prompt.shrink_to_fit();
-    rows.back().input.shrink_to_fit();
+    if (own == "ruler") adopt_path_task(record, file);
+    const Json answer = reference_answer(own, record);
+    if (own == "ruler" || own == "medxpertqa") answered.push_back({&record, detail::as_texts(answer)});
+    rows.push_back({.index = std::ssize(rows), .place = record.place, .mode = own, .answer = answer_json(answer)});
+  }
+  settle_answer_form(answered);
+  for (Row& row : rows) {
+    const Record record = std::move(records[row.index]);  // So that its memory goes as the rows grow
+    row.prompt = make_prompt(row.mode, record);
+    row.input = record.fields.dump();
+    row.prompt.shrink_to_fit();
+    row.input.shrink_to_fit();
   }
   return rows;
 }

@@ -5,6 +5,7 @@
 #include "core/fail.hpp"
 #include "pipeline/data/records.hpp"
 #include "pipeline/data/run_settings.hpp"
+#include "pipeline/reasoning/stored_references.hpp"
 #include "pipeline/reasoning/thinking.hpp"
 
 namespace kvpress::detail {
@@ -108,6 +109,9 @@ class Grouping {
       const auto answered = static_cast<double>(std::max<int64_t>(std::ssize(group.responses) - group.unanswered, 1));
       group.kept_per_head /= answered;
       group.cache_bytes /= answered;
+      std::vector<Row*> rows;
+      for (auto& [row, response] : group.responses) rows.push_back(&row);
+      group.warnings = settle_stored_references(rows);
     }
     distinguish(groups);
     return groups;
@@ -206,14 +210,6 @@ Scoreboard read_scoreboard(std::span<const std::filesystem::path> files, const s
   }
   board.groups = grouping.finish();
   return board;
-}
-
-bool lacks_ruler_tasks(const RowGroup& group) {
-  return group.mode == "ruler" && std::ranges::any_of(group.responses, [](const auto& response) {
-           const Record input{Json::parse(response.first.input), response.first.place};
-           const Field outputs = input.find({"outputs"});
-           return outputs && as_texts(outputs.json()).size() > 1 && !input.find({"task"});
-         });
 }
 
 std::optional<GraderInput> grader_input(const RowGroup& group) {

@@ -20,6 +20,7 @@ struct RowGroup {
   int64_t unanswered = 0;    ///< Rows that did not fit the model. Their responses are empty.
   double kept_per_head = 0;  ///< The means over the answered rows
   double cache_bytes = 0;
+  std::vector<std::string> warnings;  ///< About references that are in doubt
 
   /// The distinction, as "cache_dtype=int4 seed=1".
   std::string label() const;
@@ -33,9 +34,6 @@ struct Scoreboard {
 
 Scoreboard read_scoreboard(std::span<const std::filesystem::path> files, const std::string& mode,
                            const std::string& encoding);
-
-/// Whether some rows are laid out as RULER's own, and only their task could say if their outputs are alternatives.
-bool lacks_ruler_tasks(const RowGroup& group);
 
 /// For a mode that has an official grader: that program's input, and the ending of its file's name.
 struct GraderInput {

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+
+#include "pipeline/data/records.hpp"
+
+// The choices of a multiple-choice row, and which of them a reference or a reply names.
+namespace kvpress::detail {
+
+struct Choice {
+  std::string label;  ///< A letter, unless the row has labels of its own
+  std::string text;
+  bool is_right = false;
+};
+
+/// From `options` or `choices`, or from columns such as `choice_A` or `A`. Empty if the row has none.
+std::vector<Choice> choices_of(const Record& record);
+/// `question`, and the row's choices unless it lists them itself.
+std::string with_choices(std::string question, const Record& record);
+
+/// The row's choices, with those marked that the references name by letter, text or index. Throws if they name none,
+/// or may mean different ones.
+std::vector<Choice> marked_choices(const Record& record, std::span<const std::string> references);
+
+/// The field that says how a row's references name its choices: letter, text, index0 or index1.
+constexpr const char* answer_form_field = "answer_form";
+
+struct AnsweredRow {
+  Record* record;
+  std::vector<std::string> references;
+};
+/// One row cannot tell whether 1 is the first choice, the second, or a choice's text, but a file has one way for all.
+/// Writes that into the rows that need it. Throws where marked_choices() would still do so.
+void settle_answer_form(std::span<const AnsweredRow> rows);
+
+/// Null if no choice has it.
+const Choice* choice_labelled(std::span<const Choice> choices, std::string_view label);
+/// Whether a reply in free text picks a right choice: by its letter, or else by its text and no other's.
+bool picks_right_choice(std::span<const Choice> choices, std::string_view reply);
+
+}  // namespace kvpress::detail
