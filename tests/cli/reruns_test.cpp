@@ -278,7 +278,7 @@ TEST_CASE("an evaluation folder of the first release resumes, with all its press
   place.must(needles() + Words{"--press", "tova"});
   CHECK(place.presses().size() == 4);
   CHECK(read_bytes(place.folder / "out/samples.jsonl").starts_with(journal));
-  CHECK(place.rows("out/samples.jsonl").size() == 5 * 4);
+  CHECK(place.rows("out/samples.jsonl").size() == size_t{5} * 4);
 
   // Where results.jsonl no longer names a press, its spec does.
   remove_all(place.folder / "out");

@@ -6,7 +6,6 @@
 
 using namespace kvpress;
 using namespace kvpress::test;
-using Catch::Matchers::ContainsSubstring;
 using Words = std::vector<std::string>;
 
 namespace {

@@ -125,5 +125,5 @@ TEST_CASE("when LongRoPE switches, the cached keys become those of a sequence th
   const TemporaryFolder folder;
   fed("none", 1020).save(folder / "cache");
   Session loaded = Session::load(folder / "cache", model.info(), [](const std::string&) { return AnyPress(); });
-  CHECK(max_difference(next_logits(model, std::move(loaded)), next_logits(model, fed("none", 1020))) < 1e-4);
+  CHECK(max_difference(next_logits(model, loaded.fork()), next_logits(model, fed("none", 1020))) < 1e-4);
 }

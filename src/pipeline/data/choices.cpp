@@ -74,7 +74,7 @@ Places places_where(std::span<const Choice> choices, const auto& holds) {
 
 /// The very same text goes first, as choices may differ only in case.
 Places places_of_text(std::span<const Choice> choices, std::string_view text) {
-  const Places same = places_where(choices, [&](const Choice& choice) { return trim(choice.text) == trim(text); });
+  Places same = places_where(choices, [&](const Choice& choice) { return trim(choice.text) == trim(text); });
   if (!same.empty()) return same;
   const Words words(text);
   return places_where(choices, [&](const Choice& choice) { return words.are(choice.text); });

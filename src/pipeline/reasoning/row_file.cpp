@@ -69,7 +69,8 @@ std::string changed_field(const Json& stored, const Json& wanted) {
 
 /// Whether `stored` is what kvpress 0.1 took from these fields: a cell as it was written, and nothing from `answers`.
 bool is_first_reading(const Json& stored, const Row& row, const Json& input) {
-  if (stored == "") return static_cast<bool>(detail::Record{input, row.place}.find({"answers"}));
+  if (stored.is_string() && detail::as_text(stored).empty())
+    return static_cast<bool>(detail::Record{input, row.place}.find({"answers"}));
   const Json* const cell = detail::cell_written_as(input, stored);
   return cell != nullptr && cell->dump() == row.answer;
 }
