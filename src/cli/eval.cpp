@@ -6,8 +6,8 @@
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
 #include "core/files.hpp"
-#include "pipeline/data/digests.hpp"
-#include "pipeline/evaluation/sweep_folder.hpp"
+#include "eval/sweep_folder.hpp"
+#include "runs/digests.hpp"
 
 namespace kvpress::cli {
 namespace {

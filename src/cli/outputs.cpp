@@ -2,7 +2,7 @@
 
 #include "core/draft.hpp"
 #include "core/fail.hpp"
-#include "pipeline/data/digests.hpp"
+#include "runs/digests.hpp"
 
 namespace kvpress::cli {
 

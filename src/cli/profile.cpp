@@ -3,7 +3,7 @@
 #include "cli/flags.hpp"
 #include "cli/outputs.hpp"
 #include "cli/terminal.hpp"
-#include "pipeline/data/records.hpp"
+#include "data/records.hpp"
 
 namespace kvpress::cli {
 namespace {

@@ -1,18 +1,18 @@
-#include <kvpress/pipeline/teacher_student.hpp>
+#include <kvpress/reasoning/teacher_student.hpp>
 
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
 #include "core/files.hpp"
-#include "pipeline/reasoning/grading.hpp"
-#include "pipeline/reasoning/scoreboard.hpp"
+#include "grading/intervals.hpp"
+#include "reasoning/scoreboard.hpp"
 
 namespace kvpress::cli {
 namespace {
 
-using detail::RowGroup;
+using detail::ScoreGroup;
 
 /// For messages.
-std::string name_of(const RowGroup& group) {
+std::string name_of(const ScoreGroup& group) {
   std::string name = group.method;
   if (group.mem_len > 0) name += fmt::format(" at mem_len {}", group.mem_len);
   return group.distinction.empty() ? name : fmt::format("{} ({})", name, group.label());
@@ -35,19 +35,19 @@ class Score {
       note("skipped " + file.string() + ", which score wrote");
     if (board.has_repeats) warn("some rows are given twice, and count once");
 
-    shows_unanswered_ = std::ranges::any_of(board.groups, [](const RowGroup& group) { return group.unanswered > 0; });
-    shows_settings_ = std::ranges::any_of(board.groups, [](const RowGroup& group) { return !group.label().empty(); });
+    shows_unanswered_ = std::ranges::any_of(board.groups, [](const ScoreGroup& group) { return group.unanswered > 0; });
+    shows_settings_ = std::ranges::any_of(board.groups, [](const ScoreGroup& group) { return !group.label().empty(); });
     std::vector<std::string> header{"method",   "mem_len",      "mode",          "rows",
                                     "accuracy", "95% interval", "kept per head", "cache"};
     if (shows_unanswered_) header.emplace_back("not answered");
     if (shows_settings_) header.emplace_back("settings");
     Table table(header, std::string("lrlrrrrr") + (shows_unanswered_ ? "r" : "") + (shows_settings_ ? "l" : ""));
-    for (const RowGroup& group : board.groups) report(group, table);
+    for (const ScoreGroup& group : board.groups) report(group, table);
     if (!json_) table.show();
   }
 
  private:
-  void report(const RowGroup& group, Table& table) {
+  void report(const ScoreGroup& group, Table& table) {
     if (const std::string gaps = group.coverage.gaps(); !gaps.empty()) warn(name_of(group) + ": " + gaps);
     if (group.unanswered > 0) {
       warn(fmt::format("{}: {} of {} rows were not answered, as they were too long for the model; they count as wrong",
@@ -92,7 +92,7 @@ class Score {
   }
 
   /// Returns the file's path.
-  std::string write(const detail::GraderInput& input, const RowGroup& group) {
+  std::string write(const detail::GraderInput& input, const ScoreGroup& group) {
     std::string name = fmt::format("{}.{}.{}", group.mode, group.method.substr(0, 100), group.mem_len);
     if (!group.distinction.empty()) name += "." + group.label().substr(0, 60);
     std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '.'; }, '_');

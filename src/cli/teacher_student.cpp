@@ -1,14 +1,14 @@
-#include <kvpress/pipeline/teacher_student.hpp>
+#include <kvpress/reasoning/teacher_student.hpp>
 
 #include "cli/flags.hpp"
 #include "cli/outputs.hpp"
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
-#include "pipeline/data/digests.hpp"
-#include "pipeline/data/journal.hpp"
-#include "pipeline/data/run_settings.hpp"
-#include "pipeline/reasoning/roles.hpp"
-#include "pipeline/reasoning/row_meta.hpp"
+#include "reasoning/meta.hpp"
+#include "reasoning/roles.hpp"
+#include "runs/digests.hpp"
+#include "runs/journal.hpp"
+#include "runs/run_settings.hpp"
 
 namespace kvpress::cli {
 namespace {

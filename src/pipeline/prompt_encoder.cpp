@@ -1,7 +1,7 @@
 #include "pipeline/prompt_encoder.hpp"
 
 #include "core/fail.hpp"
-#include "pipeline/reasoning/thinking.hpp"
+#include "text/thinking.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::detail {

@@ -8,8 +8,8 @@
 #include <kvpress/text/text_file.hpp>
 #include <kvpress/text/tokenizer.hpp>
 
-#include "pipeline/data/records.hpp"
-#include "pipeline/data/words.hpp"
+#include "data/records.hpp"
+#include "data/words.hpp"
 
 namespace {
 

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+// The files of the teacher/student pipeline. docs/formats.md describes them.
+namespace kvpress::reasoning {
+
+/// A problem, and what the teacher and the student made of it.
+struct Row {
+  int64_t index = 0;   ///< Among the problems. It seeds the row, and stays with it from teacher to student.
+  std::string place;   ///< The file and the line, for errors.
+  std::string mode;    ///< math, ifeval, medcalc, medxpertqa, ruler or livecodebench
+  std::string prompt;  ///< The user's message. Empty if a trace came without its problem.
+  std::string think;
+  std::string teacher_text;
+  std::string student_text;
+  std::string answer = R"("")";  ///< The reference, as JSON
+  std::string input = "{}";      ///< The problem's fields, as JSON
+  std::string meta = "{}";       ///< Settings, token counts and why generation stopped, as JSON
+
+  /// As one line of an output file.
+  std::string json() const;
+};
+
+/// Reads and checks a whole set of problems: JSON Lines, a JSON array or CSV. Without a `mode`, the fields decide, and
+/// then the file's name.
+std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode = "");
+/// From a file that is not Unicode. `encoding` is as for read_text_file().
+std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode, const std::string& encoding);
+
+/// Reads rows that have at least `think`. Rank files come back merged, in the order of their problems.
+std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const std::string& mode = "");
+std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const std::string& mode,
+                             const std::string& encoding);
+
+/// One of several processes that share the rows.
+struct Rank {
+  int64_t rank = 0;
+  int64_t world_size = 1;
+  int64_t local_rank = 0;
+  int64_t local_size = 1;
+
+  /// From the variables of torchrun, Open MPI, MPICH or Slurm's srun.
+  static Rank from_environment();
+};
+
+/// A rank's output, `{out}.rank{rank}.jsonl`. Each row is on disk when write() returns, and a later run goes on where
+/// this one stopped.
+class RowFile {
+ public:
+  /// `settings` (JSON) are stored with each row. Throws, and changes nothing, if the output was made with other
+  /// settings, other rows or another world size, or if another process is writing it.
+  RowFile(const std::filesystem::path& out, const Rank& rank, const std::string& settings, std::span<const Row> rows);
+  RowFile(const RowFile&) = delete;
+  RowFile& operator=(const RowFile&) = delete;
+  ~RowFile();
+
+  const std::filesystem::path& path() const;
+  /// This rank's share of the rows, less those that are already written.
+  const std::vector<Row>& pending() const;
+  void write(const Row& row);
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace kvpress::reasoning

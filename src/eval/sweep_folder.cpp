@@ -1,0 +1,317 @@
+#include "eval/sweep_folder.hpp"
+
+#include <fmt/ranges.h>
+
+#include "core/fail.hpp"
+#include "core/hash.hpp"
+#include "grading/intervals.hpp"
+#include "press/spec.hpp"
+#include "runs/run_settings.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+/// The settings that choose the samples. Only the samples' digest decides, so these serve to explain a difference.
+constexpr std::array sample_settings{"tasks", "context_tokens", "samples", "max_new_tokens"};
+
+std::string samples_digest(std::span<const Sample> samples, std::string_view text) {
+  uint64_t state = digest(0, text);
+  for (const Sample& sample : samples) {
+    state = digest(state, dump({sample.context, sample.question, sample.answer_prefix, sample.answers, sample.task,
+                                sample.max_new_tokens}));
+  }
+  return fmt::format("{:016x}", state);
+}
+
+/// A folder without a list of presses has LibTorch's name for the type, and the samples of all tasks together.
+Json in_flag_form(Json stored, const std::string& source) {
+  if (stored.contains("presses")) return stored;
+  const Field fields(stored, source);
+  const std::map<std::string, std::string> types{{"Float", "float32"}, {"BFloat16", "bfloat16"}, {"Half", "float16"}};
+  if (const auto type = types.find(fields["dtype"].text()); type != types.end()) stored["dtype"] = type->second;
+  stored["samples"] = fields["samples"].integer(0) / std::max<int64_t>(std::ssize(fields["tasks"].items()), 1);
+  return stored;
+}
+
+std::string sweep_difference(const Json& stored, const Json& wanted) {
+  const auto without_samples = [](Json settings) {
+    for (const char* const key : sample_settings) settings.erase(key);
+    for (const char* const key : {"samples_digest", "presses"}) settings.erase(key);
+    return settings;
+  };
+  std::string difference = settings_difference(without_samples(stored), without_samples(wanted));
+  if (!difference.empty() || stored.value("samples_digest", Json()) == wanted.at("samples_digest")) return difference;
+  for (const char* const key : sample_settings) {
+    if (stored.contains(key) && stored.at(key) != wanted.at(key))
+      return first_difference({{key, stored.at(key)}}, {{key, wanted.at(key)}});
+  }
+  return "the samples are not the same: their text, their references or their max_new_tokens changed";
+}
+
+std::string spec_of(const OrderedJson& press) { return press.at("spec").get<std::string>(); }
+
+/// The members that name a press, in their order, from a line of results.jsonl or an entry of settings.json.
+OrderedJson read_press(const Field& entry) {
+  const auto value = [&](const char* key) { return entry[key] ? entry[key].json() : Json(); };
+  OrderedJson own = OrderedJson::object();
+  for (const char* const key : {"plugins", "digests", "device", "threads", "kvpress", "unverified"}) {
+    if (const Field setting = entry["settings"][key]) own[key] = setting.json();
+  }
+  return {{"press", entry["press"].text()},
+          {"spec", entry["spec"].text()},
+          {"compression_ratio", value("compression_ratio")},
+          {"budget", value("budget")},
+          {"settings", own}};
+}
+
+/// A part of a spec as one would type it: without the options that have their defaults.
+std::string brief_spec(const SpecNode& node, const std::vector<PressDescription>& known) {
+  const auto press = std::ranges::find(known, node.text, &PressDescription::name);
+  const auto is_default = [&](const SpecNode& option) {
+    return press != known.end() && std::ranges::any_of(press->parameters, [&](const auto& parameter) {
+             return parameter.name == option.key && parameter.default_value == option.source;
+           });
+  };
+  std::vector<std::string> parts;
+  for (const SpecNode& item : node.items) {
+    if (item.key.empty()) {
+      parts.push_back(item.kind == SpecNode::call ? brief_spec(item, known) : std::string(item.source));
+    } else if (!is_default(item)) {
+      parts.push_back(fmt::format("{}={}", item.key, item.source));
+    }
+  }
+  return parts.empty() ? node.text : fmt::format("{}({})", node.text, fmt::join(parts, ", "));
+}
+
+/// For a press of which only the spec is left.
+OrderedJson press_from_spec(const std::string& spec, const Registry& registry) {
+  OrderedJson press{{"press", spec},
+                    {"spec", spec},
+                    {"compression_ratio", nullptr},
+                    {"budget", nullptr},
+                    {"settings", OrderedJson::object()}};
+  SpecNode root = parse_spec(spec);
+  for (const SpecNode& option : root.items) {
+    if (option.key == "compression_ratio") press["compression_ratio"] = option.value;
+    if (option.key == "budget") press["budget"] = std::llround(option.value);
+  }
+  std::erase_if(root.items,
+                [](const SpecNode& item) { return item.key == "compression_ratio" || item.key == "budget"; });
+  press["press"] = brief_spec(root, registry.describe());
+  return press;
+}
+
+bool is_unverified(const OrderedJson& press) { return press.at("settings").contains("unverified"); }
+
+/// For a press that is asked for again. One that is finished was made by the program and on the machine of its own run.
+void carry_over(const OrderedJson& earlier, OrderedJson& asked, bool is_finished) {
+  OrderedJson& settings = asked.at("settings");
+  if (is_unverified(earlier)) settings["unverified"] = true;
+  if (!is_finished) return;
+  for (const char* const key : {"device", "threads", "kvpress"}) {
+    settings.erase(key);
+    if (earlier.at("settings").contains(key)) settings[key] = earlier.at("settings").at(key);
+  }
+}
+
+}  // namespace
+
+SweepFolder::SweepFolder(const std::filesystem::path& folder, OrderedJson settings, std::vector<OrderedJson> presses,
+                         std::span<const Sample> samples, std::string_view text, const Evaluator& evaluator,
+                         const Registry& registry)
+    : folder_(folder),
+      settings_(std::move(settings)),
+      presses_(std::move(presses)),
+      samples_(samples),
+      journal_(folder / "samples.jsonl") {
+  settings_["samples_digest"] = samples_digest(samples, text);
+  const std::filesystem::path settings_file = folder / "settings.json";
+  if (!journal_.lines().empty()) {
+    resume(in_flag_form(read_json(settings_file), settings_file), registry);
+    grade_again(evaluator);
+  }
+  OrderedJson all = settings_;
+  all["presses"] = presses_;
+  write_atomically(settings_file, dump(all, 2) + "\n");
+}
+
+void SweepFolder::refuse(const std::string& difference) const {
+  fail("{} was made under other settings: {}. Choose another folder, or remove it", folder_.string(), difference);
+}
+
+void SweepFolder::resume(const Json& stored, const Registry& registry) {
+  const std::string difference = sweep_difference(stored, Json::parse(dump(settings_)));
+  if (!difference.empty()) refuse(difference);
+  for (const Record& line : journal_.lines()) {
+    const Field fields(line.fields, line.place);
+    lines_[fields["spec"].text()][fields["sample"].integer(0, std::ssize(samples_) - 1)] = line.fields;
+  }
+  if (!stored.contains("presses")) return keep_earlier(presses_without_list(registry));
+  std::vector<OrderedJson> earlier;
+  for (const Field& entry : Field(stored, folder_ / "settings.json")["presses"].items())
+    earlier.push_back(read_press(entry));
+  keep_earlier(earlier);
+}
+
+/// results.jsonl names the presses of the last run that finished, and samples.jsonl has the specs of all.
+std::vector<OrderedJson> SweepFolder::presses_without_list(const Registry& registry) const {
+  std::map<std::string, std::vector<OrderedJson>> named;
+  if (const std::filesystem::path file = folder_ / "results.jsonl"; is_regular_file(file)) {
+    for (const Record& line : Journal::read(file)) {
+      OrderedJson press = read_press(Field(line.fields, line.place));
+      named[spec_of(press)].push_back(std::move(press));
+    }
+  }
+  std::vector<OrderedJson> presses;
+  std::set<std::string> listed{uncompressed_spec};
+  for (const Record& line : journal_.lines()) {
+    const std::string spec = line.fields.at("spec").get<std::string>();
+    if (!listed.insert(spec).second) continue;
+    if (!named.contains(spec)) named[spec].push_back(press_from_spec(spec, registry));
+    std::ranges::move(named[spec], std::back_inserter(presses));
+  }
+  for (OrderedJson& press : presses) press["settings"]["unverified"] = true;  // Such a folder has no digests either.
+  return presses;
+}
+
+void SweepFolder::keep_earlier(const std::vector<OrderedJson>& earlier) {
+  const auto digests_of = [](const OrderedJson& press) {
+    return Json(press.at("settings").value("digests", OrderedJson::object()));
+  };
+  Json digests = Json::object();
+  std::multimap<std::string, OrderedJson*> asked;
+  for (OrderedJson& press : presses_) {
+    digests.update(digests_of(press));
+    asked.emplace(spec_of(press), &press);
+  }
+
+  std::vector<OrderedJson> kept;
+  for (const OrderedJson& press : earlier) {
+    const int64_t stored = stored_samples(spec_of(press));
+    if (stored == 0) continue;  // So a plugin that failed at once may be mended.
+    if (const std::string changed = changed_digests(digests_of(press), digests); !changed.empty()) refuse(changed);
+    const auto [first, last] = asked.equal_range(spec_of(press));
+    if (first == last) kept.push_back(press);
+    for (auto again = first; again != last; ++again) carry_over(press, *again->second, stored == std::ssize(samples_));
+  }
+  presses_.insert(presses_.begin(), kept.begin(), kept.end());
+}
+
+void SweepFolder::grade_again(const Evaluator& evaluator) {
+  if (samples_.front().is_text()) return;
+  std::vector<OrderedJson> graded;
+  bool changed = false;
+  for (const Record& record : journal_.lines()) {
+    const Field fields(record.fields, record.place);
+    const int64_t sample = fields["sample"].integer(0);
+    const Grade grade = evaluator.grade(samples_[sample], fields["text"].text());
+    Json& line = lines_[fields["spec"].text()][sample];
+    line = record.fields;
+    line.update({{"score", grade.score}, {"cut_off_thinking", grade.cut_off_thinking}});
+    changed = changed || grade.score != fields["score"].number();
+    graded.emplace_back(line);
+  }
+  if (changed) journal_.replace(graded);
+}
+
+int64_t SweepFolder::stored_samples(const std::string& spec) const {
+  return lines_.contains(spec) ? std::ssize(lines_.at(spec)) : 0;
+}
+
+bool SweepFolder::has(const std::string& spec, int64_t sample) const {
+  return lines_.contains(spec) && lines_.at(spec).contains(sample);
+}
+
+void SweepFolder::add(const std::string& spec, int64_t sample, const Outcome& outcome) {
+  if (has(spec, sample)) return;
+  const OrderedJson line{{"spec", spec},
+                         {"sample", sample},
+                         {"task", samples_[sample].task},
+                         {"text", outcome.text},
+                         {"score", outcome.grade.score},
+                         {"cut_off_thinking", outcome.grade.cut_off_thinking},
+                         {"kl", outcome.kl},
+                         {"context_tokens", outcome.cache.tokens},
+                         {"cache_bytes", outcome.cache.bytes},
+                         {"measured_ratio", outcome.cache.compression_ratio()},
+                         {"compress_s", outcome.compress_seconds},
+                         {"decode_steps", outcome.decode_steps},
+                         {"decode_s", outcome.decode_seconds}};
+  journal_.append(line);
+  lines_[spec][sample] = line;
+}
+
+OrderedJson SweepFolder::summary(const std::string& spec) const {
+  std::vector<Field> lines;
+  for (const auto& entry : lines_.at(spec)) lines.emplace_back(entry.second, folder_ / "samples.jsonl");
+  const auto column = [&](const char* key) {
+    std::vector<double> values;
+    values.reserve(lines.size());
+    for (const Field& line : lines) values.push_back(line[key].number());
+    return values;
+  };
+  const auto mean = [&](const char* key) { return mean_interval(column(key)).mean; };
+  const bool is_text = samples_.front().is_text();
+  const Interval score = is_text ? mean_interval(column("score")) : score_interval(column("score"));
+  // For text, the score is the geometric mean of its tokens' probabilities, so that higher is better everywhere.
+  const auto shown = [&](double value) { return is_text ? std::exp(value) : value; };
+  OrderedJson result{{"score", shown(score.mean)}, {"score_low", shown(score.low)}, {"score_high", shown(score.high)}};
+  if (is_text)
+    result.update({{"perplexity", shown(-score.mean)},
+                   {"perplexity_low", shown(-score.high)},
+                   {"perplexity_high", shown(-score.low)}});
+  const auto was_cut_off = [](const Field& line) { return line["cut_off_thinking"].flag_or(false); };
+  result.update({{"kl", mean("kl")},
+                 {"cache_bytes", std::llround(mean("cache_bytes"))},
+                 {"measured_ratio", mean("measured_ratio")},
+                 {"decode_tok_s", mean("decode_steps") / mean("decode_s")},
+                 {"compress_s", mean("compress_s")},
+                 {"context_tokens", mean("context_tokens")},
+                 {"samples", lines.size()},
+                 {"cut_off_thinking", std::ranges::count_if(lines, was_cut_off)}});
+  return result;
+}
+
+std::vector<OrderedJson> SweepFolder::results() const {
+  std::vector<OrderedJson> results;
+  for (const OrderedJson& press : presses_) {
+    if (stored_samples(spec_of(press)) < std::ssize(samples_)) continue;
+    OrderedJson& result = results.emplace_back(press);
+    result.erase("settings");
+    result.update(summary(spec_of(press)));
+    result["settings"] = settings_;
+    result["settings"].update(press.at("settings"), /*merge_objects=*/true);
+    if (is_unverified(press)) result["settings"].erase("digests");
+  }
+  return results;
+}
+
+OrderedJson SweepFolder::uncompressed_result() const {
+  OrderedJson result{{"press", uncompressed_spec}, {"compression_ratio", nullptr}, {"budget", nullptr}};
+  result.update(summary(uncompressed_spec));
+  return result;
+}
+
+std::vector<std::string> SweepFolder::warnings() const {
+  std::vector<std::string> warnings;
+  if (std::ranges::any_of(presses_, is_unverified)) warnings.push_back(unverified_warning(folder_));
+  int64_t replies = 0;
+  int64_t cut_off = 0;
+  for (const auto& [spec, lines] : lines_) {
+    if (lines.size() < samples_.size()) {
+      warnings.push_back(fmt::format("{} has only {} of {} samples, and is left out; give it as --press to finish it",
+                                     spec, lines.size(), samples_.size()));
+      continue;
+    }
+    replies += std::ssize(lines);
+    cut_off += summary(spec).at("cut_off_thinking").get<int64_t>();
+  }
+  if (cut_off > 0) {
+    warnings.push_back(fmt::format(
+        "{} of {} replies ended while the model was still thinking, and score 0; it may need more --max-new-tokens",
+        cut_off, replies));
+  }
+  return warnings;
+}
+
+}  // namespace kvpress::detail

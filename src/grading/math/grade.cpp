@@ -1,0 +1,44 @@
+#include "grading/math/grade.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "grading/choice.hpp"
+#include "grading/final_answer.hpp"
+#include "grading/math/compare.hpp"
+#include "grading/patterns.hpp"
+#include "text/unicode.hpp"
+
+namespace kvpress::detail::math {
+namespace {
+
+std::string bare_answer(std::string_view reference) {
+  constexpr std::string_view mark = "####";
+  if (const size_t place = reference.rfind(mark); place != reference.npos) reference.remove_prefix(place + mark.size());
+  const std::vector<std::string_view> boxes = last_boxes(reference);
+  return boxes.empty() ? std::string(trim(reference)) : fmt::to_string(fmt::join(boxes, ", "));
+}
+
+/// Contests write an option's letter before its value: \textbf{(C) }5.
+std::string without_option_label(std::string_view answer) {
+  static const Regex label(R"((?x) ^(?:\$|\\\()? (?:\\[a-z]{4,6}\ ?\{\ ?)?
+                                   \K (?: \(?[A-J]\):? (?=[\ }\\~0-9]) | [A-J][.:] (?=\ [-0-9\\]) ))");
+  return replaced(label, answer, "");
+}
+
+}  // namespace
+
+bool is_right(std::string_view reference, const Reply& reply) {
+  static const Regex option(R"(^\$?(\\[a-z]{4,6}\{)?\ ?\(?\K[A-J](?=\)?\ ?\}?\$?$))");
+  static const Regex words(R"(^(\\[a-z]{4,6}\{)?[\p{L}\ '.-]{2,100}\}?$|^[a-zA-Z]$)");
+  const std::string answer = bare_answer(searchable(reference));
+  if (const std::string_view letter = first_match(option, answer); !letter.empty()) return choice_in(reply) == letter;
+  const std::string wanted = without_option_label(answer);
+  if (has_match(words, wanted)) {
+    const std::string given = without_option_label(final_words(reply));
+    return is_same_answer(wanted, given) || (wanted.size() > 1 && is_same_answer(to_lower(wanted), to_lower(given)));
+  }
+  return is_same_answer(wanted, without_option_label(final_value(reply)));
+}
+
+}  // namespace kvpress::detail::math

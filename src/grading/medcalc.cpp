@@ -1,0 +1,115 @@
+#include "grading/medcalc.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "grading/final_answer.hpp"
+#include "grading/math/compare.hpp"
+#include "grading/patterns.hpp"
+#include "text/unicode.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+/// Reads answers of one fixed form.
+class PatternReader : public AnswerReader {
+ public:
+  explicit PatternReader(const Regex& pattern) : pattern_(pattern) {}
+
+  Opening opening(std::string_view text) const override {
+    static const Regex prose(R"([\p{L}0-9])");
+    const std::string line = plain(first_line(text));
+    const std::string_view found = first_match(pattern_, line);
+    const std::string_view sequel = after(found, line);
+    if (found.empty() || has_match(prose, before(found, line)) || sequel.starts_with(' ')) return {};
+    return {.answer = std::string(found), .is_bare = sequel.starts_with('.') || !has_match(prose, sequel)};
+  }
+  std::string stated(std::string_view line) const override { return std::string(first_match(pattern_, plain(line))); }
+  std::string concluded(std::string_view text) const override { return std::string(last_match(pattern_, plain(text))); }
+
+ private:
+  static std::string plain(std::string_view text) {
+    static const Regex markup(R"(\\[a-z]{2,12}|\\[\ ,;()]|[{}*$'"])");
+    return replaced(markup, text, "");
+  }
+
+  const Regex& pattern_;
+};
+
+std::vector<int> integers_in(std::string_view text) {
+  static const Regex digits("[0-9]{1,9}");
+  std::vector<int> values;
+  for (const std::string_view match : matches(digits, text)) values.push_back(std::stoi(std::string(match)));
+  return values;
+}
+
+const Regex& date_pattern() {
+  static const Regex date(R"((?ix) (?<![0-9]) (?: [0-9]{1,2}[/-][0-9]{1,2}[/-][0-9]{4} | [0-9]{4}-[0-9]{1,2}-[0-9]{1,2}
+      | (?<month>jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?\ [0-9]{1,2}(?:st|nd|rd|th)?,?\ [0-9]{4}
+      | [0-9]{1,2}\ (?&month)[a-z]{0,6},?\ [0-9]{4} ))");
+  return date;
+}
+
+/// Month, day and year of the last date, or nothing.
+std::vector<int> date_in(std::string_view text) {
+  static const Regex month_name("[a-z]{3}");
+  constexpr std::string_view months = "jan feb mar apr may jun jul aug sep oct nov dec";
+  const std::string date = to_lower(PatternReader(date_pattern()).concluded(text));
+  std::vector<int> parts = integers_in(date);
+  if (parts.size() == 2) {
+    parts.insert(parts.begin(), static_cast<int>(months.find(first_match(month_name, date)) / 4 + 1));
+  } else if (!parts.empty() && parts[0] > 31) {
+    std::ranges::rotate(parts, parts.begin() + 1);
+  }
+  return parts;
+}
+
+const Regex& age_pattern() {
+  static const Regex age(R"((?ix) (?<![0-9.]) [0-9]{1,3} \ {0,3} (?:weeks?|wks?|w) (?![a-z])
+                                  (?: [\ ,+]{0,4} (?:and\ {1,3})? [0-9]{1,3} \ {0,3} (?:days?|d) \b )?
+                                  | \( [0-9]{1,3},\ ?[0-9] \) | ^[0-9]{1,3} (?:,\ ?|\+) [0-9]$ )");
+  return age;
+}
+
+/// Weeks and days of the last gestational age, or nothing.
+std::vector<int> age_in(std::string_view text) {
+  std::vector<int> parts = integers_in(PatternReader(age_pattern()).concluded(text));
+  if (parts.size() == 1) parts.push_back(0);
+  return parts;
+}
+
+/// Clinical units such as mL/min/1.73 m² are no mathematics, so the number before them will do.
+std::optional<double> measurement_in(std::string_view answer) {
+  static const Regex number(R"([-−]?([0-9]{1,20}((,|\{,\})[0-9]{3}){0,5}(\.[0-9]{1,30})?|\.[0-9]{1,30}))");
+  static const Regex equals(R"(=|≈|\\approx)");
+  static const Regex alternative(R"(^(,|\ ?(\\text\{)?\ ?(or|and|to)\ ?\}?|\ ?[-–])\ ?[0-9])");
+  static const Regex range(R"(^[0-9.]{1,20}-[0-9.]{1,20})");
+  const std::string_view result = trim(after(last_match(equals, answer), answer));
+  if (const std::optional<double> value = math::real_value(result); value && !has_match(range, result)) return value;
+  const std::string_view first = first_match(number, result);
+  return has_match(alternative, after(first, result)) ? std::nullopt : math::real_value(first);
+}
+
+}  // namespace
+
+bool medcalc_is_right(const MedCalcTruth& expected, const Reply& reply) {
+  if (const std::vector<int> date = date_in(expected.truth); !date.empty())
+    return date_in(find_answer(reply, PatternReader(date_pattern()))) == date;
+  if (const std::vector<int> age = age_in(expected.truth);
+      !age.empty() && expected.truth.find_first_of("(wW") != expected.truth.npos)
+    return age_in(find_answer(reply, PatternReader(age_pattern()))) == age;
+
+  const std::optional<double> truth = measurement_in(expected.truth);
+  if (!truth) return math::is_same_answer(expected.truth, final_words(reply));
+  const std::optional<double> value = measurement_in(final_value(reply));
+  if (!value) return false;
+
+  // The limits go before the type, since rows that are typed integer may have a fractional truth and a range.
+  const auto [low, high] = std::minmax(
+      {measurement_in(expected.lower_limit).value_or(*truth), measurement_in(expected.upper_limit).value_or(*truth)});
+  const bool is_count =
+      low == high && *truth == std::round(*truth) && to_lower(trim(expected.output_type)) == "integer";
+  return is_count ? std::nearbyint(*value) == *truth : *value >= low && *value <= high;
+}
+
+}  // namespace kvpress::detail

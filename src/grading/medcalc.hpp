@@ -1,0 +1,17 @@
+#pragma once
+
+#include "grading/reply.hpp"
+
+namespace kvpress::detail {
+
+/// The columns of a MedCalc-Bench record that say what is right. All but the truth may be empty.
+struct MedCalcTruth {
+  std::string truth;
+  std::string output_type;
+  std::string lower_limit;
+  std::string upper_limit;
+};
+
+bool medcalc_is_right(const MedCalcTruth& expected, const Reply& reply);
+
+}  // namespace kvpress::detail

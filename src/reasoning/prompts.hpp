@@ -1,0 +1,15 @@
+#pragma once
+
+#include "data/records.hpp"
+
+namespace kvpress::detail {
+
+/// `wanted` if it is given, else by the record's fields, else by the file's name, else math.
+std::string choose_mode(const std::string& wanted, const Record& record, const std::filesystem::path& file);
+
+bool has_problem(const Record& record);
+std::string make_prompt(const std::string& mode, const Record& record);
+/// Null if there is none.
+Json reference_answer(const std::string& mode, const Record& record);
+
+}  // namespace kvpress::detail

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "reasoning/meta.hpp"
+
+namespace kvpress::detail {
+
+/// The rows that make one line of `kvpress score`: one method at one budget under one set of settings, from all ranks.
+struct ScoreGroup {
+  Coverage coverage;
+  bool is_student = false;
+  std::string method;
+  int64_t mem_len = 0;
+  std::string mode;
+  std::string model;
+  Json settings;
+  Json distinction = Json::object();  ///< The settings that tell it from the other groups.
+
+  /// Each row, with the part of its reply that is graded.
+  std::vector<std::pair<reasoning::Row, std::string>> responses;
+  int64_t unanswered = 0;    ///< Rows that did not fit the model. Their responses are empty.
+  double kept_per_head = 0;  ///< The means over the answered rows
+  double cache_bytes = 0;
+  std::vector<std::string> warnings;  ///< About references that are in doubt
+
+  /// The distinction, as "cache_dtype=int4 seed=1".
+  std::string label() const;
+};
+
+struct Scoreboard {
+  std::vector<ScoreGroup> groups;
+  std::vector<std::filesystem::path> own_outputs;  ///< Files that `score` wrote, which a glob caught. They are skipped.
+  bool has_repeats = false;                        ///< Some rows were given twice, and count once.
+};
+
+Scoreboard read_scoreboard(std::span<const std::filesystem::path> files, const std::string& mode,
+                           const std::string& encoding);
+
+/// For a mode that has an official grader: that program's input, and the ending of its file's name.
+struct GraderInput {
+  std::string text;
+  std::string suffix;
+};
+std::optional<GraderInput> grader_input(const ScoreGroup& group);
+
+}  // namespace kvpress::detail
