@@ -1,21 +1,11 @@
-#include "support/models.hpp"
+#include "support/problems.hpp"
 
 using namespace kvpress;
 using namespace kvpress::test;
 
 namespace {
 
-std::vector<Row> problems_in(const std::string& name, const std::string& bytes, const std::string& mode = "") {
-  const TemporaryFolder folder;
-  write_bytes(folder / name, bytes);
-  return read_problems(folder / name, mode);
-}
-
-Row trace_in(const json& fields) {
-  const TemporaryFolder folder;
-  write_bytes(folder / "t.jsonl", fields.dump());
-  return read_traces(std::array{folder / "t.jsonl"}).at(0);
-}
+Row trace_of(const json& fields) { return trace_in("t.jsonl", fields.dump()); }
 
 Row student_row(const Row& trace, const std::string& method, int64_t mem_len, bool compress_prompt = false,
                 at::ScalarType type = at::kFloat) {
@@ -100,11 +90,11 @@ TEST_CASE("each data set gets its mode and its prompt") {
 }
 
 TEST_CASE("a trace needs only think, and its problem is found wherever it is") {
-  CHECK(trace_in({{"think", "t"}, {"question", "Q?"}}).prompt.starts_with("Q?"));
-  CHECK(trace_in({{"think", "t"}, {"meta", {{"problem", "Q?"}, {"gt", 3}}}}).answer == "3");
-  CHECK(trace_in({{"think", "t"}, {"teacher_text", "Q?\n<think>t</think>4"}}).prompt == "Q?");
-  CHECK(trace_in({{"think", "t"}, {"teacher_text", "4"}}).prompt.empty());
-  CHECK_REFUSED(trace_in({{"problem", "Q?"}}), "line 1: think is missing");
+  CHECK(trace_of({{"think", "t"}, {"question", "Q?"}}).prompt.starts_with("Q?"));
+  CHECK(trace_of({{"think", "t"}, {"meta", {{"problem", "Q?"}, {"gt", 3}}}}).answer == "3");
+  CHECK(trace_of({{"think", "t"}, {"teacher_text", "Q?\n<think>t</think>4"}}).prompt == "Q?");
+  CHECK(trace_of({{"think", "t"}, {"teacher_text", "4"}}).prompt.empty());
+  CHECK_REFUSED(trace_of({{"problem", "Q?"}}), "line 1: think is missing");
   const std::vector<Row> stored = read_traces(std::array{source_dir() / "tests/formats/teacher-v1.jsonl"});
   CHECK((stored.size() == 2 && stored[1].index == 1 && stored[1].answer == "36" &&
          stored[1].prompt.starts_with("A shelf")));

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <catch2/catch_test_macros.hpp>
+#include <kvpress/reasoning/teacher_student.hpp>
+#include <nlohmann/json.hpp>
+
+namespace kvpress::test::replies {
+
+using nlohmann::json;
+using Pairs = std::initializer_list<std::pair<const char*, const char*>>;
+
+constexpr const char* student = R"({"role": "student", "finish_reason": "stop"})";
+constexpr const char* cut_student = R"({"role": "student", "finish_reason": "length"})";
+constexpr const char* teacher = R"({"role": "teacher", "finish_reason": "stop", "truncated": false})";
+constexpr const char* cut_teacher = R"({"role": "teacher", "finish_reason": "length", "truncated": true})";
+
+/// -1 if the row is not graded.
+inline double score(const json& reference, std::string_view reply, const char* meta = "{}", const char* mode = "math",
+                    const json& input = json::object()) {
+  return reasoning::grade({.mode = mode, .answer = reference.dump(), .input = input.dump(), .meta = meta}, reply)
+      .value_or(-1);
+}
+
+inline std::string boxed(const std::string& answer) { return "So it is $\\boxed{" + answer + "}$."; }
+
+/// All the letters for which the reply would be marked right.
+inline std::string letters_accepted(std::string_view reply, const char* meta) {
+  std::string accepted;
+  for (const char letter : std::string_view("ABCDEFGHIJ")) {
+    if (score(std::string(1, letter), reply, meta, "medxpertqa") == 1) accepted += letter;
+  }
+  return accepted;
+}
+
+}  // namespace kvpress::test::replies
