@@ -28,7 +28,7 @@ endif()
 list(JOIN omitted_targets "|" omitted_targets)
 target_compile_definitions(kvpress_cpu_kernels PRIVATE "HWY_DISABLED_TARGETS=(${omitted_targets})")
 
-kvpress_sources(sources core ops cache press presses session model pipeline)
+kvpress_sources(sources core ops cache press presses session model pipeline host grading data runs eval reasoning)
 list(FILTER sources EXCLUDE REGEX "/ops/(cpu/kernels|cuda)/[^/]*$")
 add_library(kvpress SHARED ${sources} $<TARGET_OBJECTS:kvpress_text> $<TARGET_OBJECTS:kvpress_cpu_kernels>)
 add_library(kvpress::kvpress ALIAS kvpress)

@@ -17,7 +17,7 @@ set_source_files_properties(support/files.cpp PROPERTIES COMPILE_DEFINITIONS
   "KVPRESS_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";KVPRESS_BINARY_DIR=\"${PROJECT_BINARY_DIR}\"")
 
 # One program for each folder of tests.
-foreach(area core text ops cache press session model pipeline cli)
+foreach(area core text ops cache press session model pipeline grading data eval reasoning cli)
   kvpress_sources(sources ${area})
   if(NOT sources)
     continue()
@@ -34,7 +34,8 @@ endforeach()
 target_include_directories(ops_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ops_tests PRIVATE hwy::hwy)
 add_dependencies(cli_tests kvpress_cli)
-add_dependencies(pipeline_tests kvpress_cli)
+add_dependencies(eval_tests kvpress_cli)
+add_dependencies(reasoning_tests kvpress_cli)
 
 foreach(way installed fetched)
   add_test(NAME package_${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${way} ${PROJECT_BINARY_DIR}

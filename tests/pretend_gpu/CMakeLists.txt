@@ -40,6 +40,6 @@ set(on_gpu LD_PRELOAD=$<TARGET_FILE_NAME:pretend_gpu> LD_LIBRARY_PATH=$<TARGET_F
   KVPRESS_TEST_DEVICE=cuda)
 kvpress_add_pretend_test(ops "${on_gpu}" ops_tests)
 kvpress_add_pretend_test(routes "${on_gpu}" model_tests "[gpu-routes]")
-foreach(area press session model pipeline)
+foreach(area press session model pipeline reasoning)
   kvpress_add_pretend_test(${area} "${on_gpu};KVPRESS_KERNELS=reference" ${area}_tests)
 endforeach()
