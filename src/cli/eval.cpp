@@ -7,6 +7,7 @@
 #include "core/fail.hpp"
 #include "core/files.hpp"
 #include "eval/sweep_folder.hpp"
+#include "ops/type_names.hpp"
 #include "runs/digests.hpp"
 
 namespace kvpress::cli {
@@ -15,11 +16,6 @@ namespace {
 using detail::Json;
 using detail::Sample;
 using detail::SweepFolder;
-
-std::string dtype_flag(at::ScalarType type) {
-  if (type == at::kFloat) return "float32";
-  return type == at::kBFloat16 ? "bfloat16" : "float16";
-}
 
 class Eval {
  public:
@@ -126,7 +122,7 @@ class Eval {
   OrderedJson describe(const Pipeline& pipeline, std::span<const Sample> samples) const {
     const std::optional<ChatOptions> chat = is_text_ ? std::nullopt : std::optional(ChatOptions());
     OrderedJson settings{{"model", model_.name},
-                         {"dtype", dtype_flag(pipeline.model().info()->dtype)},
+                         {"dtype", detail::name_of(pipeline.model().info()->dtype)},
                          {"cache_dtype", cache_.type},
                          {"prefill_chunk", cache_.prefill_chunk},
                          {"query_aware", options_.query_aware},

@@ -7,6 +7,7 @@
 
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
+#include "ops/type_names.hpp"
 
 namespace kvpress::cli {
 namespace {
@@ -14,6 +15,14 @@ namespace {
 int usable_cores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : at::get_num_threads();
+}
+
+CLI::Validator is_type_name(bool may_be_quantized) {
+  std::vector<std::string> names{"auto"};
+  for (const detail::NamedType& type : detail::named_types) {
+    if (may_be_quantized || type.float_type) names.emplace_back(type.name);
+  }
+  return CLI::IsMember(names);
 }
 
 }  // namespace
@@ -68,7 +77,7 @@ void ModelFlags::add_to(CLI::App& app) {
       ->required(name.empty())
       ->capture_default_str();
   app.add_option("--dtype", dtype, "Of the weights and the cache; auto is the checkpoint's")
-      ->check(CLI::IsMember({"auto", "float32", "bfloat16", "float16"}))
+      ->check(is_type_name(/*may_be_quantized=*/false))
       ->capture_default_str();
   CLI::Option* const single = app.add_option("--device", device, "auto, cpu, cuda or cuda:N")->capture_default_str();
   app.add_option("--device-map", device_map, "auto spreads the layers over all GPUs; else as --device")
@@ -95,8 +104,7 @@ ModelOptions ModelFlags::apply() const {
 
   ModelOptions options{.devices = {parse_device(device_map.empty() ? device : device_map, local_rank)}};
   if (device_map == "auto" && may_spread && cuda_devices().size() > 1) options.devices = cuda_devices();
-  if (dtype != "auto")
-    options.dtype = dtype == "float32" ? at::kFloat : dtype == "bfloat16" ? at::kBFloat16 : at::kHalf;
+  options.dtype = detail::float_type_named(dtype);
   return options;
 }
 
@@ -114,20 +122,15 @@ Pipeline ModelFlags::load_pipeline() const {
 
 void CacheFlags::add_to(CLI::App& app) {
   app.add_option("--cache-dtype", type, "auto is --dtype")
-      ->check(CLI::IsMember({"auto", "int8", "int4", "float32", "bfloat16", "float16"}))
+      ->check(is_type_name(/*may_be_quantized=*/true))
       ->capture_default_str();
   app.add_option("--prefill-chunk", prefill_chunk, "Compress after every N tokens of context; 0 for one pass")
       ->transform(at_least(0));
 }
 
 CompressOptions CacheFlags::options() const {
-  const std::map<std::string, RowType> types{{"int8", RowType::int8},
-                                             {"int4", RowType::int4},
-                                             {"float32", RowType::float32},
-                                             {"bfloat16", RowType::bfloat16},
-                                             {"float16", RowType::float16}};
   CompressOptions result{.prefill_chunk = prefill_chunk};
-  if (type != "auto") result.session.cache_type = types.at(type);
+  result.session.cache_type = detail::row_type_named(type);
   return result;
 }
 

@@ -5,6 +5,7 @@
 #include "core/fail.hpp"
 #include "core/hash.hpp"
 #include "grading/intervals.hpp"
+#include "ops/type_names.hpp"
 #include "press/spec.hpp"
 #include "runs/run_settings.hpp"
 
@@ -27,8 +28,10 @@ std::string samples_digest(std::span<const Sample> samples, std::string_view tex
 Json in_flag_form(Json stored, const std::string& source) {
   if (stored.contains("presses")) return stored;
   const Field fields(stored, source);
-  const std::map<std::string, std::string> types{{"Float", "float32"}, {"BFloat16", "bfloat16"}, {"Half", "float16"}};
-  if (const auto type = types.find(fields["dtype"].text()); type != types.end()) stored["dtype"] = type->second;
+  const std::string dtype = fields["dtype"].text();
+  for (const NamedType& type : named_types) {
+    if (type.float_type && dtype == c10::toString(*type.float_type)) stored["dtype"] = type.name;
+  }
   stored["samples"] = fields["samples"].integer(0) / std::max<int64_t>(std::ssize(fields["tasks"].items()), 1);
   return stored;
 }

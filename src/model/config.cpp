@@ -6,6 +6,7 @@
 #include "core/hash.hpp"
 #include "core/special_tokens.hpp"
 #include "model/rope_config.hpp"
+#include "ops/type_names.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -156,10 +157,7 @@ ModelConfig read_config(const std::filesystem::path& folder) {
   } else if (activation.text() != "silu" && activation.text() != "swish") {
     activation.refuse(fmt::format("is {:?}, which is not supported", activation.text()));
   }
-  const std::string dtype = whole["dtype"].otherwise(whole["torch_dtype"]).text_or("");
-  if (dtype == "float32") result.dtype = at::kFloat;
-  if (dtype == "bfloat16") result.dtype = at::kBFloat16;
-  if (dtype == "float16") result.dtype = at::kHalf;
+  result.dtype = float_type_named(whole["dtype"].otherwise(whole["torch_dtype"]).text_or(""));
   result.stop_tokens = read_stop_tokens(folder, whole["eos_token_id"].otherwise(config["eos_token_id"]));
   result.digest = digest_settings(result);
   return result;
