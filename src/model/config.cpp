@@ -14,42 +14,6 @@ namespace {
 constexpr int64_t max_size = 1 << 22;
 constexpr int64_t max_count = 4096;
 
-/// A family's defaults, which its config files leave out.
-Json defaults_of(const Field& model_type) {
-  Json defaults{
-      {"rms_norm_eps", 1e-6}, {"rope_theta", 1e4}, {"max_position_embeddings", 32768}, {"hidden_act", "silu"}};
-  const std::string& family = model_type.text();
-  if (family == "llama") {
-    defaults["max_position_embeddings"] = 2048;
-  } else if (family == "qwen2" || family == "qwen3") {
-    defaults.update({{"sliding_window", 4096}, {"max_window_layers", 28}, {"attention_bias", family == "qwen2"}});
-    if (family == "qwen3") defaults["head_dim"] = 128;
-  } else if (family == "mistral") {
-    defaults.update({{"sliding_window", 4096}, {"max_position_embeddings", 131072}, {"num_key_value_heads", 8}});
-  } else if (family == "phi3") {
-    defaults.update({{"rms_norm_eps", 1e-5}, {"max_position_embeddings", 4096}});
-  } else if (family == "gemma3_text" || family == "gemma3") {
-    defaults.update({{"vocab_size", 262208},
-                     {"num_attention_heads", 8},
-                     {"num_key_value_heads", 4},
-                     {"head_dim", 256},
-                     {"query_pre_attn_scalar", 256},
-                     {"sliding_window", 4096},
-                     {"sliding_window_pattern", 6},
-                     {"rope_theta", 1e6},
-                     {"rope_local_base_freq", 1e4},
-                     {"max_position_embeddings", 131072},
-                     {"hidden_activation", "gelu_pytorch_tanh"},
-                     {"tie_word_embeddings", true}});
-  } else {
-    model_type.refuse(
-        fmt::format("is {:?}, an unsupported architecture; supported are llama, qwen2, qwen3, mistral, "
-                    "phi3 and gemma3",
-                    family));
-  }
-  return defaults;
-}
-
 void read_shape(const Field& config, ModelConfig& result) {
   ModelInfo& info = result.info;
   result.vocab_size = config["vocab_size"].integer(1, max_size);
@@ -62,26 +26,28 @@ void read_shape(const Field& config, ModelConfig& result) {
   info.max_positions = config["max_position_embeddings"].integer(1, 1 << 30);
 }
 
-bool is_sliding(const Field& config, const std::string& family, const std::vector<Field>& types, int64_t layer) {
-  if (family == "llama" || !config["sliding_window"]) return false;
-  if (family.starts_with("qwen") && !config["use_sliding_window"].flag_or(false)) return false;
+bool is_sliding(const Field& config, const Family& family, const std::vector<Field>& types, int64_t layer) {
+  const SlidingLayers rule = family.sliding_layers;
+  if (rule == SlidingLayers::none || !config["sliding_window"]) return false;
+  if (rule == SlidingLayers::upper_if_enabled && !config["use_sliding_window"].flag_or(false)) return false;
   if (!types.empty()) {
     const std::string& type = types[layer].text();
     if (type != "sliding_attention" && type != "full_attention")
       types[layer].refuse("is not a supported kind of layer");
     return type == "sliding_attention";
   }
-  if (family.starts_with("qwen")) return layer >= config["max_window_layers"].integer(0);
-  return !family.starts_with("gemma3") || (layer + 1) % config["sliding_window_pattern"].integer(1) != 0;
+  if (rule == SlidingLayers::upper_if_enabled) return layer >= config["max_window_layers"].integer(0);
+  if (rule == SlidingLayers::by_pattern) return (layer + 1) % config["sliding_window_pattern"].integer(1) != 0;
+  return true;
 }
 
-void read_layers(const Field& config, const std::string& family, ModelInfo& info) {
+void read_layers(const Field& config, const Family& family, ModelInfo& info) {
   const Field parameters = config["rope_scaling"].otherwise(config["rope_parameters"]);
   const auto rope_from = [&](const Field& own, const char* theta) {
     return read_rope(config, own, config[theta].positive(), info.head_dim, info.max_positions);
   };
   const RopeConfig full = rope_from(parameters["full_attention"].otherwise(parameters), "rope_theta");
-  const Rope sliding = family.starts_with("gemma3")
+  const Rope sliding = family.local_rope
                            ? rope_from(config["rope_parameters"]["sliding_attention"], "rope_local_base_freq").rope
                            : full.rope;
   info.long_rope = full.long_rope;
@@ -130,8 +96,8 @@ ModelConfig read_config(const std::filesystem::path& folder) {
   const std::filesystem::path file = folder / "config.json";
   const Json document = read_json(file);
   const Field whole(document, file);
-  const std::string family = whole["model_type"].text();
-  Json merged = defaults_of(whole["model_type"]);
+  const Family& family = family_of(whole["model_type"]);
+  Json merged = config_defaults(family);
   merged.update(whole["text_config"].is_object() ? whole["text_config"].json() : document);
   const Field config(merged, file);
   for (const char* const key : {"quantization_config", "attn_logit_softcapping", "final_logit_softcapping"}) {
@@ -140,16 +106,14 @@ ModelConfig read_config(const std::filesystem::path& folder) {
   if (config["use_bidirectional_attention"].flag_or(false))
     config["use_bidirectional_attention"].refuse("is not supported");
 
-  ModelConfig result;
+  ModelConfig result{family.architecture};
   read_shape(config, result);
   read_layers(config, family, result.info);
-  result.gemma_norms = family.starts_with("gemma3");
-  result.head_norms = result.gemma_norms || family == "qwen3";
-  result.fused_projections = family == "phi3";
   result.attention_bias = config["attention_bias"].flag_or(false);
   result.tied_embeddings = config["tie_word_embeddings"].flag_or(false);
   result.norm_epsilon = config["rms_norm_eps"].positive();
-  if (result.gemma_norms) result.info.attention_scale = 1 / std::sqrt(config["query_pre_attn_scalar"].positive());
+  if (family.stated_attention_scale)
+    result.info.attention_scale = 1 / std::sqrt(config["query_pre_attn_scalar"].positive());
 
   const Field activation = config["hidden_activation"].otherwise(config["hidden_act"]);
   if (activation.text() == "gelu_pytorch_tanh" || activation.text() == "gelu_new") {

@@ -5,10 +5,12 @@
 #include <kvpress/core/token.hpp>
 #include <kvpress/ops/linear.hpp>
 
+#include "model/families.hpp"
+
 namespace kvpress::detail {
 
 /// What config.json and generation_config.json say, in the decoder's terms and checked for consistency.
-struct ModelConfig {
+struct ModelConfig : Architecture {
   ModelInfo info;  ///< Layers with the same RoPE share its frequencies() tensor.
   int64_t vocab_size = 0;
   int64_t intermediate_size = 0;
@@ -16,9 +18,6 @@ struct ModelConfig {
   ops::Activation activation = ops::Activation::silu;
   std::vector<TokenId> stop_tokens;
   bool tied_embeddings = false;
-  bool head_norms = false;         ///< Queries and keys are normalised.
-  bool fused_projections = false;  ///< The checkpoint has qkv_proj and gate_up_proj.
-  bool gemma_norms = false;        ///< Weights are stored less 1, blocks' outputs are normalised, and inputs scaled.
   bool attention_bias = false;
   std::optional<at::ScalarType> dtype;
   uint64_t digest = 0;  ///< Of the settings that shape the results.

@@ -24,7 +24,7 @@ at::Tensor Decoder::embed(const Pass& pass) const {
     return upload(pass.embeddings, device).to(type, /*non_blocking=*/false, /*copy=*/true).contiguous();
   const at::Tensor ids = upload(at::tensor(at::ArrayRef(pass.tokens.data(), pass.tokens.size())), device);
   at::Tensor hidden = weights.embedding.index_select(0, ids).to(type);
-  if (!config.gemma_norms) return hidden;
+  if (!config.scaled_embeddings) return hidden;
   // Gemma was trained with this factor rounded to its type.
   return hidden.mul_(at::scalar_tensor(std::sqrt(config.info.hidden_size), config.info.dtype).item<double>());
 }

@@ -97,7 +97,7 @@ class Reader {
 
   at::Tensor norm(const std::string& name, int64_t size, at::Device device) const {
     const at::Tensor weight = get(name + ".weight", {size}, device, at::kFloat);
-    return config_.gemma_norms ? weight + 1 : weight;
+    return config_.norm_weights_less_one ? weight + 1 : weight;
   }
 
   ops::Projection projection(const std::string& name, int64_t out, int64_t in, at::Device device,
@@ -153,9 +153,10 @@ class Reader {
       weights.query_norm = norm(prefix + "self_attn.q_norm", info_.head_dim, device);
       weights.key_norm = norm(prefix + "self_attn.k_norm", info_.head_dim, device);
     }
-    if (config_.gemma_norms) {
-      weights.attention_output_norm =
-          std::exchange(weights.mlp_norm, norm(prefix + "pre_feedforward_layernorm", hidden, device));
+    if (config_.output_norms) {
+      // Here post_attention_layernorm is what its name says, and the MLP's input has another.
+      weights.attention_output_norm = weights.mlp_norm;
+      weights.mlp_norm = norm(prefix + "pre_feedforward_layernorm", hidden, device);
       weights.mlp_output_norm = norm(prefix + "post_feedforward_layernorm", hidden, device);
     }
     return weights;
