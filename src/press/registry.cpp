@@ -20,7 +20,7 @@ class Registry::Builder {
     if (node.kind != SpecNode::call) fail("expected the name of a press, but got {}", node.source.substr(0, 60));
     if (node.is_word("none")) return nullptr;
     const Entry& entry = find(node.text);
-    std::unique_ptr<BasePress> press = entry.factory();
+    std::unique_ptr<BasePress> press = entry.make();
     const std::vector<Option> options = press->list_options();
     std::set<std::string_view> given;
     for (const SpecNode& item : node.items) {
@@ -81,15 +81,28 @@ class Registry::Builder {
   const std::vector<Entry>& entries_;
 };
 
+std::unique_ptr<BasePress> Registry::Entry::make() const {
+  std::unique_ptr<BasePress> press = factory();
+  // Null would pass for `none`, and compress nothing.
+  if (!press) fail("the factory of {} returned no press", name);
+  return press;
+}
+
 void Registry::add(std::string_view name, std::string_view summary, Factory factory) {
+  add_factory(name, summary, factory);
+}
+
+void Registry::add_factory(std::string_view name, std::string_view summary,
+                           std::function<std::unique_ptr<BasePress>()> factory) {
   const auto in_word = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
   if (name.empty() || !std::ranges::all_of(name, in_word) || !detail::parse_spec(name).is_bare_word()) {
     fail("a press cannot be named {:?}: use letters, digits and underscores", name);
   }
   const auto same = [&](const Entry& entry) { return fold_name(entry.name) == fold_name(name); };
   if (fold_name(name) == "none" || std::ranges::any_of(entries_, same)) fail("there is already a press named {}", name);
+  if (!factory) fail("the press {} needs a factory", name);
   entries_.insert(std::ranges::upper_bound(entries_, name, {}, &Entry::name),
-                  {std::string(name), std::string(summary), factory});
+                  {std::string(name), std::string(summary), std::move(factory)});
 }
 
 AnyPress Registry::make(std::string_view spec, std::optional<Budget> budget) const {
@@ -103,7 +116,7 @@ std::vector<PressDescription> Registry::describe() const {
   std::vector<PressDescription> descriptions;
   for (const Entry& entry : entries_) {
     descriptions.push_back({entry.name, entry.summary, {}});
-    const std::unique_ptr<BasePress> press = entry.factory();
+    const std::unique_ptr<BasePress> press = entry.make();
     for (const Option& option : press->list_options()) {
       const std::string value = detail::format_value(option);
       descriptions.back().parameters.push_back(

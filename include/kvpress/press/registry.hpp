@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <kvpress/press/base_press.hpp>
 
 namespace kvpress {
@@ -30,6 +31,10 @@ class Registry {
   }
   /// Names ignore case and underscores, and may not be taken twice.
   void add(std::string_view name, std::string_view summary, Factory factory);
+  /// Like add(), for a factory with state, such as one that calls into another language. The registry keeps a copy.
+  /// Each call must return a new press whose own name is `name`.
+  void add_factory(std::string_view name, std::string_view summary,
+                   std::function<std::unique_ptr<BasePress>()> factory);
 
   /// Adds the presses of a shared library made with KVPRESS_PLUGIN, which then stays loaded. One built against another
   /// kvpress, LibTorch or C++ ABI is refused before any of its code runs.
@@ -45,7 +50,9 @@ class Registry {
   struct Entry {
     std::string name;
     std::string summary;
-    Factory factory;
+    std::function<std::unique_ptr<BasePress>()> factory;
+
+    std::unique_ptr<BasePress> make() const;
   };
   class Builder;
 
