@@ -6,8 +6,7 @@
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
-#include "ops/cuda/ops.hpp"
-#include "ops/twin_checks.hpp"
+#include "host/host.hpp"
 
 namespace kvpress::cli {
 namespace {
@@ -18,7 +17,7 @@ class Doctor {
 
   void run() const {
     std::vector<at::Device> devices = cuda_devices();
-    const bool has_kernels = ops::cuda::backend() != nullptr;
+    const bool has_kernels = detail::has_cuda_kernels();
     Table build({"kvpress", KVPRESS_VERSION}, "ll");
     build.add({"LibTorch", TORCH_VERSION});
     build.add({"compiler", __VERSION__});
@@ -27,7 +26,7 @@ class Doctor {
                has_kernels ? "built in" : "not built: there was no nvcc, so a GPU would run the slower twins"});
     if (devices.empty()) build.add({"GPUs", "none: either none is visible, or this LibTorch is a CPU build"});
     for (const at::Device gpu : devices)
-      build.add({gpu.str(), has_kernels ? format_bytes(ops::cuda::backend()->free_bytes(gpu)) + " free" : "visible"});
+      build.add({gpu.str(), has_kernels ? format_bytes(detail::free_gpu_bytes(gpu)) + " free" : "visible"});
     if (!has_kernels) devices.clear();
     devices.insert(devices.begin(), at::kCPU);
     if (!device_.empty()) devices = {parse_device(device_)};
@@ -37,11 +36,9 @@ class Doctor {
     int failures = 0;
     Table results({"device", "kernel", "against its twin"}, "lll");
     for (const at::Device device : devices) {
-      for (const ops::TwinCheck& check : ops::twin_checks()) {
-        if (check.cpu_only && !device.is_cpu()) continue;
-        const std::string fault = fault_of(check, device);
+      for (const auto& [kernel, fault] : detail::check_kernels(device)) {
         failures += fault.empty() ? 0 : 1;
-        results.add({device.str(), std::string(check.name), fault.empty() ? "ok" : "FAILED: " + fault});
+        results.add({device.str(), kernel, fault.empty() ? "ok" : "FAILED: " + fault});
       }
     }
     results.show();
@@ -49,16 +46,6 @@ class Doctor {
   }
 
  private:
-  static std::string fault_of(const ops::TwinCheck& check, at::Device device) {
-    try {
-      for (uint64_t seed = 0; seed < 3; ++seed) check.run(ops::tuned_ops(), device, seed);
-      return "";
-    } catch (const std::exception& error) {
-      const std::string reason = error.what();
-      return reason.substr(0, reason.find('\n'));
-    }
-  }
-
   std::string device_;
 };
 

@@ -1,8 +1,5 @@
 #include "cli/flags.hpp"
 
-#include <ATen/Parallel.h>
-#include <sched.h>
-
 #include <charconv>
 
 #include "cli/terminal.hpp"
@@ -11,11 +8,6 @@
 
 namespace kvpress::cli {
 namespace {
-
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : at::get_num_threads();
-}
 
 CLI::Validator is_type_name(bool may_be_quantized) {
   std::vector<std::string> names{"auto"};
@@ -91,17 +83,8 @@ void ModelFlags::add_prompt_flags_to(CLI::App& app) {
                "Read the likes of <|im_end|> in documents, questions and data as ordinary text");
 }
 
-OrderedJson ModelFlags::prompt_settings() const {
-  return {{"chat_template", prompts.chat_template.string()},
-          {"control_tokens_as_text", prompts.control_tokens_as_text}};
-}
-
 ModelOptions ModelFlags::apply() const {
-  const bool shares_cores = local_ranks > 1 && std::getenv("OMP_NUM_THREADS") == nullptr;
-  const int by_default =
-      std::min(at::get_num_threads(), usable_cores()) / (shares_cores ? static_cast<int>(local_ranks) : 1);
-  at::set_num_threads(threads > 0 ? threads : std::max(by_default, 1));
-
+  detail::set_threads(threads, local_ranks);
   ModelOptions options{.devices = {parse_device(device_map.empty() ? device : device_map, local_rank)}};
   if (device_map == "auto" && may_spread && cuda_devices().size() > 1) options.devices = cuda_devices();
   options.dtype = detail::float_type_named(dtype);
@@ -109,15 +92,30 @@ ModelOptions ModelFlags::apply() const {
 }
 
 Model ModelFlags::load_model() const {
-  complete_snapshot(name);
-  return with_downloads([&] { return Model::load(name, apply()); });
+  downloader().complete_snapshot(name);
+  return downloader().retry([&] { return Model::load(name, apply()); });
 }
 
 Model ModelFlags::random_model() const { return Model::with_random_weights(name, apply()); }
 
 Pipeline ModelFlags::load_pipeline() const {
-  complete_snapshot(name);
-  return with_downloads([&] { return Pipeline::load(name, apply(), prompts); });
+  downloader().complete_snapshot(name);
+  return downloader().retry([&] { return Pipeline::load(name, apply(), prompts); });
+}
+
+detail::RunSetup ModelFlags::setup(const PluginFlags& plugins) const {
+  return {.model = name, .dtype = dtype, .prompts = prompts, .plugins = plugins.files};
+}
+
+detail::Driver ModelFlags::driver() const {
+  const auto begin_work = [](const std::string& label) -> detail::CountedProgress {
+    return [bar = std::make_shared<ProgressBar>(label)](int64_t done, int64_t total) { bar->update(done, total); };
+  };
+  return {.load_pipeline = [this] { return load_pipeline(); },
+          .bind = bind_press,
+          .begin_work = begin_work,
+          .note = note,
+          .warn = warn};
 }
 
 void CacheFlags::add_to(CLI::App& app) {
@@ -159,13 +157,6 @@ AnyPress PressFlags::make() const {
   return plugins.registry().make(spec.empty() ? "none" : spec, budget);
 }
 
-OrderedJson SweepFlags::Setting::json() const {
-  OrderedJson fields{{"press", typed}, {"spec", press.spec()}, {"compression_ratio", nullptr}, {"budget", nullptr}};
-  if (budget && budget->as_ratio()) fields["compression_ratio"] = *budget->as_ratio();
-  if (budget && budget->as_count()) fields["budget"] = *budget->as_count();
-  return fields;
-}
-
 void SweepFlags::add_to(CLI::App& app) {
   app.add_option("--press", specs, "One or more specs; see `kvpress presses`");
   CLI::Option* const by_ratio =
@@ -177,30 +168,15 @@ void SweepFlags::add_to(CLI::App& app) {
   plugins.add_to(app);
 }
 
-std::vector<SweepFlags::Setting> SweepFlags::make() const {
+std::vector<detail::SweepPoint> SweepFlags::make() const {
   std::vector<std::optional<Budget>> budgets;
   for (const double ratio : ratios) budgets.emplace_back(Budget::ratio(ratio));
   for (const int64_t count : counts) budgets.emplace_back(Budget::count(count));
-  if (budgets.empty()) budgets.emplace_back();
-
-  const Registry registry = plugins.registry();
-  std::vector<Setting> settings;
-  for (const std::string& spec : specs.empty() ? std::vector<std::string>{"none"} : specs) {
-    const AnyPress press = registry.make(spec);
-    for (const std::optional<Budget>& budget : budgets) {
-      settings.push_back({spec, budget, press});
-      try {
-        if (budget) settings.back().press = press.with(*budget);
-      } catch (const TakesNoBudget& error) {
-        warn(error.what());  // One such press should not stop a sweep of many.
-      }
-    }
-  }
-  return settings;
+  return detail::make_sweep(plugins.registry(), specs, std::move(budgets), warn);
 }
 
 AnyPress bind_press(const AnyPress& press, const Model& model) {
-  return with_downloads([&] { return press.bound_to(model.info()); });
+  return downloader().retry([&] { return press.bound_to(model.info()); });
 }
 
 }  // namespace kvpress::cli

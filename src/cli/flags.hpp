@@ -2,6 +2,8 @@
 
 #include "cli/command.hpp"
 #include "cli/download.hpp"
+#include "eval/eval.hpp"
+#include "runs/runs.hpp"
 
 // Flags that several commands share.
 namespace kvpress::cli {
@@ -19,6 +21,13 @@ void add_encoding_flag(CLI::App& app, std::string& encoding);
 /// A file's text, or standard input's for "-".
 std::string read_input(const std::string& file, const std::string& encoding);
 
+struct PluginFlags {
+  std::vector<std::string> files;
+
+  void add_to(CLI::App& app);
+  Registry registry() const;
+};
+
 struct ModelFlags {
   std::string name;
   std::string dtype = "auto";
@@ -34,10 +43,13 @@ struct ModelFlags {
   void add_to(CLI::App& app);
   /// For the commands that build prompts.
   void add_prompt_flags_to(CLI::App& app);
-  OrderedJson prompt_settings() const;
   Model load_model() const;
   Model random_model() const;
   Pipeline load_pipeline() const;
+
+  detail::RunSetup setup(const PluginFlags& plugins) const;
+  /// Loads this model, and reports to the terminal. It refers to these flags.
+  detail::Driver driver() const;
 
  private:
   ModelOptions apply() const;
@@ -49,13 +61,6 @@ struct CacheFlags {
 
   void add_to(CLI::App& app);
   CompressOptions options() const;
-};
-
-struct PluginFlags {
-  std::vector<std::string> files;
-
-  void add_to(CLI::App& app);
-  Registry registry() const;
 };
 
 /// One press, with an optional budget.
@@ -71,22 +76,13 @@ struct PressFlags {
 
 /// Every pairing of some presses and some budgets.
 struct SweepFlags {
-  struct Setting {
-    std::string typed;
-    std::optional<Budget> budget;
-    AnyPress press;
-
-    /// `press`, `spec`, `compression_ratio` and `budget`.
-    OrderedJson json() const;
-  };
-
   PluginFlags plugins;
   std::vector<std::string> specs;
   std::vector<double> ratios;
   std::vector<int64_t> counts;
 
   void add_to(CLI::App& app);
-  std::vector<Setting> make() const;
+  std::vector<detail::SweepPoint> make() const;
 };
 
 /// Loads the press's assets, fetching them if need be.

@@ -1,10 +1,9 @@
-#include <malloc.h>
-
 #include <csignal>
 
 #include "cli/command.hpp"
 #include "cli/terminal.hpp"
 #include "core/suggest.hpp"
+#include "host/host.hpp"
 
 namespace kvpress::cli {
 namespace {
@@ -76,10 +75,6 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like a full disk.
-#ifdef __GLIBC__
-  // Prefill frees its activations after each layer. Handing them back each time costs a tenth of it in page faults.
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 128 << 20);
-#endif
+  kvpress::detail::tune_allocator();
   return kvpress::cli::run(argc, argv);
 }

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "core/fail.hpp"
-#include "text/unicode.hpp"
 
 namespace kvpress::cli {
 namespace {
@@ -33,21 +32,6 @@ void print(std::string_view text) {
 
 void print_json(const detail::OrderedJson& value) { print(detail::dump(value) + "\n"); }
 
-std::string printable(std::string_view text, bool one_line) {
-  std::string result;
-  while (!text.empty()) {
-    const detail::Character character = detail::first_character(text);
-    const char32_t code = character.code;
-    if (code == '\n' || code == '\t' || code == '\r') {
-      result += one_line ? " " : code == '\r' ? "" : text.substr(0, 1);
-    } else {
-      detail::append_utf8(result, code < 0x20 || (code >= 0x7F && code < 0xA0) ? 0xFFFD : code);
-    }
-    text.remove_prefix(character.size);
-  }
-  return result;
-}
-
 void note(std::string_view message) {
   std::fputs(fmt::format("{}kvpress: {}\n", erase_bar(), printable(message, true)).c_str(), stderr);
 }
@@ -59,11 +43,6 @@ void warn(const std::string& message) {
 
 void warn_all(const Session& session) { std::ranges::for_each(session.warnings(), warn); }
 
-std::string format_bytes(int64_t bytes) {
-  const auto size = static_cast<double>(bytes);
-  return bytes < 1 << 20 ? fmt::format("{:.1f} KiB", size / 0x1p10) : fmt::format("{:.1f} MiB", size / 0x1p20);
-}
-
 std::string format_budget(const std::optional<Budget>& budget) {
   if (!budget) return "-";
   return budget->as_ratio() ? fmt::format("{}", *budget->as_ratio()) : fmt::format("{} kept", *budget->as_count());
@@ -71,14 +50,14 @@ std::string format_budget(const std::optional<Budget>& budget) {
 
 void Table::show() const {
   std::vector<size_t> widths(alignments_.size());
-  for (const auto& row : rows_) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width(row[i]));
+  for (const auto& cells : lines_) {
+    for (size_t i = 0; i < cells.size(); ++i) widths[i] = std::max(widths[i], width(cells[i]));
   }
-  for (const auto& row : rows_) {
+  for (const auto& cells : lines_) {
     std::string line;
-    for (size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - width(row[i]), ' ');
-      const std::string cell = printable(row[i], true);
+    for (size_t i = 0; i < cells.size(); ++i) {
+      const std::string padding(widths[i] - width(cells[i]), ' ');
+      const std::string cell = printable(cells[i], true);
       line += (alignments_[i] == 'r' ? padding + cell : cell + padding) + "  ";
     }
     print(fmt::format("{}\n", detail::trim_right(line)));

@@ -4,14 +4,16 @@
 
 #include "core/json.hpp"
 #include "core/stopwatch.hpp"
+#include "text/text.hpp"
 
 namespace kvpress::cli {
+
+using detail::format_bytes;
+using detail::printable;
 
 /// To standard output, at once. Throws if it cannot be written.
 void print(std::string_view text);
 void print_json(const detail::OrderedJson& value);
-/// Text from users or models, without the control characters that a terminal would obey.
-std::string printable(std::string_view text, bool one_line = false);
 
 /// One line to standard error.
 void note(std::string_view message);
@@ -19,19 +21,18 @@ void note(std::string_view message);
 void warn(const std::string& message);
 void warn_all(const Session& session);
 
-std::string format_bytes(int64_t bytes);
 std::string format_budget(const std::optional<Budget>& budget);
 
 class Table {
  public:
   /// `alignments` has an 'l' or an 'r' for each column.
   Table(std::vector<std::string> header, std::string alignments)
-      : rows_{std::move(header)}, alignments_(std::move(alignments)) {}
-  void add(std::vector<std::string> row) { rows_.push_back(std::move(row)); }
+      : lines_{std::move(header)}, alignments_(std::move(alignments)) {}
+  void add(std::vector<std::string> cells) { lines_.push_back(std::move(cells)); }
   void show() const;
 
  private:
-  std::vector<std::vector<std::string>> rows_;
+  std::vector<std::vector<std::string>> lines_;
   std::string alignments_;
 };
 

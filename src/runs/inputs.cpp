@@ -1,12 +1,10 @@
-#include "cli/outputs.hpp"
+#include "runs/inputs.hpp"
 
 #include "core/draft.hpp"
 #include "core/fail.hpp"
 #include "runs/digests.hpp"
 
-namespace kvpress::cli {
-
-namespace fs = std::filesystem;
+namespace kvpress::detail {
 
 Inputs& Inputs::add(const std::string& file) {
   if (!file.empty()) files_.emplace_back(file == "-" ? "/dev/stdin" : file);
@@ -22,7 +20,7 @@ Inputs& Inputs::add(const Pipeline& pipeline) {
   // People keep other files beside a checkpoint, and may write those again.
   constexpr std::array prefixes{"config.",   "generation_config.",  "model.safetensors", "model-0",
                                 "tokenizer", "special_tokens_map.", "chat_template."};
-  for (const fs::directory_entry& entry : fs::directory_iterator(pipeline.model().folder())) {
+  for (const std::filesystem::directory_entry& entry : std::filesystem::directory_iterator(pipeline.model().folder())) {
     const std::string name = entry.path().filename();
     if (std::ranges::any_of(prefixes, [&](const char* prefix) { return name.starts_with(prefix); }))
       files_.push_back(entry.path());
@@ -31,16 +29,16 @@ Inputs& Inputs::add(const Pipeline& pipeline) {
 }
 
 Inputs& Inputs::add(const AnyPress& press) {
-  std::ranges::move(detail::asset_files(press), std::back_inserter(files_));
+  std::ranges::move(asset_files(press), std::back_inserter(files_));
   return *this;
 }
 
-void Inputs::check_output(const fs::path& output) const {
-  for (const fs::path& input : files_) {
+void Inputs::check_output(const std::filesystem::path& output) const {
+  for (const std::filesystem::path& input : files_) {
     if (std::error_code missing; equivalent(input, output, missing))
-      detail::fail("the output {} would overwrite the input {}", output.string(), input.string());
+      fail("the output {} would overwrite the input {}", output.string(), input.string());
   }
-  const detail::Draft trial(output);
+  const Draft trial(output);
 }
 
-}  // namespace kvpress::cli
+}  // namespace kvpress::detail

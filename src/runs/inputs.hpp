@@ -2,9 +2,9 @@
 
 #include <kvpress/pipeline/pipeline.hpp>
 
-namespace kvpress::cli {
+namespace kvpress::detail {
 
-/// The files that a command reads, so that none of its outputs replaces one.
+/// The files that a run reads, so that none of its outputs replaces one.
 class Inputs {
  public:
   /// "-" is standard input, which may come from a file. An empty name is none.
@@ -22,4 +22,4 @@ class Inputs {
   std::vector<std::filesystem::path> files_;
 };
 
-}  // namespace kvpress::cli
+}  // namespace kvpress::detail

@@ -1,30 +1,30 @@
-#include "cli/pages/report.hpp"
+#include "eval/pages/report.hpp"
 
 #include <fmt/format.h>
 
-#include "cli/pages/chart.hpp"
-#include "cli/pages/html.hpp"
-#include "cli/terminal.hpp"
+#include "eval/pages/chart.hpp"
+#include "eval/pages/html.hpp"
+#include "text/display.hpp"
 
-namespace kvpress::cli {
+namespace kvpress::detail {
 namespace {
 
-using detail::OrderedJson;
-
-double number(const OrderedJson& result, const std::string& key) { return result.at(key).get<double>(); }
+double figure_in(const OrderedJson& result, const std::string& key) { return result.at(key).get<double>(); }
 
 /// A higher score is better, and of equal scores the lower divergence.
-std::pair<double, double> merit(const OrderedJson& result) { return {number(result, "score"), -number(result, "kl")}; }
+std::pair<double, double> merit(const OrderedJson& result) {
+  return {figure_in(result, "score"), -figure_in(result, "kl")};
+}
 
 std::string budget_of(const OrderedJson& result) {
   if (!result.at("budget").is_null()) return result.at("budget").dump() + " kept";
   return result.at("compression_ratio").is_null() ? "-" : result.at("compression_ratio").dump();
 }
 
-std::string html_row(const std::vector<std::string>& cells, std::string_view tag, bool is_best = false) {
-  std::string row = is_best ? R"(<tr class="best">)" : "<tr>";
-  for (const std::string& cell : cells) row += fmt::format("<{0}>{1}</{0}>", tag, escape(cell));
-  return row + "</tr>\n";
+std::string table_line(const std::vector<std::string>& cells, std::string_view tag, bool is_best = false) {
+  std::string line = is_best ? R"(<tr class="best">)" : "<tr>";
+  for (const std::string& cell : cells) line += fmt::format("<{0}>{1}</{0}>", tag, escape_html(cell));
+  return line + "</tr>\n";
 }
 
 }  // namespace
@@ -33,7 +33,7 @@ Report::Report(std::vector<OrderedJson> results, OrderedJson uncompressed, Order
     : results_(std::move(results)), uncompressed_(std::move(uncompressed)), settings_(std::move(settings)) {
   for (OrderedJson& result : results_) {
     const bool is_best = std::ranges::none_of(results_, [&](const OrderedJson& other) {
-      const double extra_bytes = number(other, "cache_bytes") - number(result, "cache_bytes");
+      const double extra_bytes = figure_in(other, "cache_bytes") - figure_in(result, "cache_bytes");
       return (extra_bytes <= 0 && merit(other) > merit(result)) || (extra_bytes < 0 && merit(other) >= merit(result));
     });
     result["best_trade_off"] = is_best;
@@ -47,7 +47,7 @@ std::string Report::lines() const {
     OrderedJson settings = std::move(result.at("settings"));
     result.erase("settings");
     result["settings"] = std::move(settings);
-    text += detail::dump(result) + "\n";
+    text += dump(result) + "\n";
   }
   return text;
 }
@@ -60,31 +60,30 @@ std::vector<std::string> Report::cells(const OrderedJson& result) const {
   const std::string key = quality();
   return {result.at("press").get<std::string>(),
           budget_of(result),
-          fmt::format("{:.2f}", number(result, key)),
-          fmt::format("{:.2f} to {:.2f}", number(result, key + "_low"), number(result, key + "_high")),
-          fmt::format("{:.4f}", number(result, "kl")),
+          fmt::format("{:.2f}", figure_in(result, key)),
+          fmt::format("{:.2f} to {:.2f}", figure_in(result, key + "_low"), figure_in(result, key + "_high")),
+          fmt::format("{:.4f}", figure_in(result, "kl")),
           format_bytes(result.at("cache_bytes").get<int64_t>()),
-          fmt::format("{:.1f}", number(result, "decode_tok_s")),
+          fmt::format("{:.1f}", figure_in(result, "decode_tok_s")),
           result.value("best_trade_off", false) ? "*" : ""};
 }
 
-void Report::show() const {
-  Table table(header(), "lrrrrrrl");
-  table.add(cells(uncompressed_));
-  for (const OrderedJson& result : results_) table.add(cells(result));
-  table.show();
+std::vector<std::vector<std::string>> Report::table() const {
+  std::vector<std::vector<std::string>> table{cells(uncompressed_)};
+  for (const OrderedJson& result : results_) table.push_back(cells(result));
+  return table;
 }
 
 std::string Report::chart(const char* x_key, double x_unit, const char* x_label, const char* y_key, const char* y_label,
                           bool standalone) const {
-  Chart chart{x_label, y_label, {}, number(uncompressed_, y_key)};
+  Chart chart{x_label, y_label, {}, figure_in(uncompressed_, y_key)};
   for (const OrderedJson& result : results_) {
     const auto press = result.at("press").get<std::string>();
     auto series = std::ranges::find(chart.series, press, &Chart::Series::name);
     if (series == chart.series.end()) series = chart.series.insert(series, {press, {}});
-    series->points.push_back({number(result, x_key) / x_unit, number(result, y_key),
+    series->points.push_back({figure_in(result, x_key) / x_unit, figure_in(result, y_key),
                               std::string_view(y_key) == quality() && result.at("best_trade_off").get<bool>(),
-                              fmt::format("{} at {}: {:.4g}", press, budget_of(result), number(result, y_key))});
+                              fmt::format("{} at {}: {:.4g}", press, budget_of(result), figure_in(result, y_key))});
   }
   return chart.svg(standalone);
 }
@@ -104,14 +103,14 @@ std::string Report::html() const {
   body += chart("cache_bytes", 0x1p20, "cache (MiB)", "kl", "KL divergence (nats a token)", false);
   body += "<h2>Speed against ratio</h2>\n";
   body += chart("measured_ratio", 1, "share of entries evicted", "decode_tok_s", "decoded tokens a second", false);
-  body += "<h2>Results</h2>\n<div class=\"scroll\"><table>\n" + html_row(header(), "th") +
-          html_row(cells(uncompressed_), "td");
+  body += "<h2>Results</h2>\n<div class=\"scroll\"><table>\n" + table_line(header(), "th") +
+          table_line(cells(uncompressed_), "td");
   for (const OrderedJson& result : results_)
-    body += html_row(cells(result), "td", result.at("best_trade_off").get<bool>());
+    body += table_line(cells(result), "td", result.at("best_trade_off").get<bool>());
   body += "</table></div>\n<h2>Settings</h2>\n<table class=\"settings\">\n";
   for (const auto& [key, value] : settings_.items())
-    body += html_row({key, value.is_string() ? value.get<std::string>() : detail::dump(value)}, "td");
+    body += table_line({key, value.is_string() ? value.get<std::string>() : dump(value)}, "td");
   return html_page("What compression costs " + settings_.at("model").get<std::string>(), body + "</table>\n");
 }
 
-}  // namespace kvpress::cli
+}  // namespace kvpress::detail

@@ -1,13 +1,15 @@
-#include "cli/pages/html.hpp"
+#include "eval/pages/html.hpp"
 
 #include <fmt/format.h>
 
-#include "cli/terminal.hpp"
+#include <array>
 
-namespace kvpress::cli {
+#include "text/display.hpp"
+
+namespace kvpress::detail {
 namespace {
 
-constexpr std::string_view style = R"(
+constexpr std::string_view page_style = R"(
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 60rem; margin: 2rem auto;
   padding: 0 1rem; overflow-wrap: anywhere; }
 h1 { font-size: 1.5rem; } h2 { font-size: 1.15rem; margin-top: 2rem; }
@@ -22,7 +24,7 @@ th:first-child, td:first-child, .settings td { text-align: left; white-space: no
 
 }  // namespace
 
-std::string escape(std::string_view text) {
+std::string escape_html(std::string_view text) {
   std::string result;
   for (const char c : printable(text)) {
     const size_t special = std::string_view("&<>\"'").find(c);
@@ -47,7 +49,7 @@ std::string html_page(std::string_view title, std::string_view body) {
 {2}</body>
 </html>
 )",
-                     escape(title), style, body);
+                     escape_html(title), page_style, body);
 }
 
-}  // namespace kvpress::cli
+}  // namespace kvpress::detail

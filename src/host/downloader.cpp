@@ -1,4 +1,4 @@
-#include "cli/download.hpp"
+#include "host/downloader.hpp"
 
 #include <fcntl.h>
 #include <fmt/ranges.h>
@@ -6,35 +6,36 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli/terminal.hpp"
+#include <array>
+#include <memory>
+
 #include "core/fail.hpp"
 #include "core/snapshot.hpp"
 #include "text/unicode.hpp"
 
-namespace kvpress::cli {
+namespace kvpress::detail {
 namespace {
 
-std::string variable(const char* name) {
+std::string environment_text(const char* name) {
   const char* const value = std::getenv(name);
   return value != nullptr ? value : "";
 }
 
 /// The variable that forbids downloads, if one does.
 std::optional<std::string> offline_switch() {
-  const char* const name = variable("HF_HUB_OFFLINE").empty() ? "TRANSFORMERS_OFFLINE" : "HF_HUB_OFFLINE";
-  const std::string setting = detail::to_lower(variable(name));
+  const char* const name = environment_text("HF_HUB_OFFLINE").empty() ? "TRANSFORMERS_OFFLINE" : "HF_HUB_OFFLINE";
+  const std::string setting = to_lower(environment_text(name));
   if (setting == "1" || setting == "true" || setting == "yes" || setting == "on") return name;
   return std::nullopt;
 }
 
-/// The client that kvpress was built with goes before the PATH's, which may be too old to take several patterns.
-std::string hf_program() {
-  if (std::string chosen = variable("KVPRESS_HF_PROGRAM"); !chosen.empty()) return chosen;
-  return access(KVPRESS_HF_PROGRAM, X_OK) == 0 ? KVPRESS_HF_PROGRAM : "hf";
+std::string hf_program(const std::string& preferred) {
+  if (std::string chosen = environment_text("KVPRESS_HF_PROGRAM"); !chosen.empty()) return chosen;
+  return access(preferred.c_str(), X_OK) == 0 ? preferred : "hf";
 }
 
 /// Runs a program without a shell, with all its output going to `output`. Empty if it could not be started.
-std::optional<int> run(std::vector<std::string> arguments, int output) {
+std::optional<int> run_client(std::vector<std::string> arguments, int output) {
   std::vector<char*> pointers;
   pointers.reserve(arguments.size() + 1);
   for (std::string& argument : arguments) pointers.push_back(argument.data());
@@ -58,49 +59,48 @@ std::string reason_in(std::FILE* log) {
   std::string last;
   std::string error;
   for (std::array<char, 400> line{}; std::fgets(line.data(), line.size(), log) != nullptr;) {
-    if (!detail::trim(line.data()).empty()) last = detail::trim(line.data());
+    if (!trim(line.data()).empty()) last = trim(line.data());
     if (last.find("Error") != std::string::npos) error = last;
   }
   return error.empty() ? last : error;
 }
 
-/// Fetches the repository's JSON and Jinja files, with `options` for `hf download`. Returns why it could not, if so.
-std::optional<std::string> fetch(const std::string& repository, const std::vector<std::string>& options) {
-  std::vector<std::string> arguments{hf_program(), "download", repository};
+}  // namespace
+
+std::optional<std::string> Downloader::fetch(const std::string& repository,
+                                             const std::vector<std::string>& options) const {
+  std::vector<std::string> arguments{hf_program(preferred_client), "download", repository};
   arguments.insert(arguments.end(), options.begin(), options.end());
   for (const char* const pattern : {"*.json", "*.jinja"}) arguments.insert(arguments.end(), {"--include", pattern});
   for (const char* const pattern : {"*/*", "consolidated*"}) arguments.insert(arguments.end(), {"--exclude", pattern});
 
-  const bool interactive = isatty(STDERR_FILENO) != 0;
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> log(interactive ? nullptr : std::tmpfile(), std::fclose);
-  if (interactive) note("fetching " + repository);
-  const std::optional<int> status = run(arguments, log ? fileno(log.get()) : STDERR_FILENO);
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> log(terminal ? nullptr : std::tmpfile(), std::fclose);
+  if (terminal) note("fetching " + repository);
+  const std::optional<int> status = run_client(arguments, log ? fileno(log.get()) : terminal.value_or(STDERR_FILENO));
   if (!status) return arguments[0] + " could not be run; the hf client comes with `pip install huggingface_hub`";
   if (*status != 0) return "`hf download` could not fetch it" + (log ? ": " + reason_in(log.get()) : "");
-  if (const auto snapshot = detail::Snapshot::find(repository)) snapshot->settle_doubts();
+  if (const auto snapshot = Snapshot::find(repository)) snapshot->settle_doubts();
   return std::nullopt;
 }
 
-}  // namespace
-
-void download(const NotDownloaded& missing) {
-  if (const auto name = offline_switch()) detail::fail("{} ({} is set)", missing.what(), *name);
+void Downloader::download(const NotDownloaded& missing) const {
+  if (const auto name = offline_switch()) fail("{} ({} is set)", missing.what(), *name);
   if (const auto failure = fetch(missing.repository(), {"--include", "*.safetensors"})) {
-    detail::fail("{} is neither a folder nor whole in the Hugging Face cache, and {}", missing.repository(), *failure);
+    fail("{} is neither a folder nor whole in the Hugging Face cache, and {}", missing.repository(), *failure);
   }
 }
 
-void refuse_incomplete(const NotDownloaded& missing) {
-  const auto snapshot = detail::Snapshot::find(missing.repository());
+void Downloader::refuse_incomplete(const NotDownloaded& missing) {
+  const auto snapshot = Snapshot::find(missing.repository());
   const auto file = snapshot ? snapshot->missing_file() : std::nullopt;
-  if (!file) detail::fail("`hf download` did not put {} into the Hugging Face cache", missing.repository());
-  detail::fail("{} has no {}, even after a download; other formats are not read", missing.repository(), *file);
+  if (!file) fail("`hf download` did not put {} into the Hugging Face cache", missing.repository());
+  fail("{} has no {}, even after a download; other formats are not read", missing.repository(), *file);
 }
 
-void complete_snapshot(const std::string& folder_or_name) {
+void Downloader::complete_snapshot(const std::string& folder_or_name) const {
   std::error_code error;
   if (std::filesystem::exists(folder_or_name, error)) return;
-  const auto snapshot = detail::Snapshot::find(folder_or_name);
+  const auto snapshot = Snapshot::find(folder_or_name);
   if (!snapshot || snapshot->missing_file()) return;  // Loading it leads to a full download.
   const std::vector<std::string> files = snapshot->doubtful_files();
   if (files.empty()) return;
@@ -113,4 +113,4 @@ void complete_snapshot(const std::string& folder_or_name) {
   }
 }
 
-}  // namespace kvpress::cli
+}  // namespace kvpress::detail

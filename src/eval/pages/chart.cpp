@@ -1,4 +1,4 @@
-#include "cli/pages/chart.hpp"
+#include "eval/pages/chart.hpp"
 
 #include <fmt/format.h>
 
@@ -6,9 +6,9 @@
 #include <array>
 #include <cmath>
 
-#include "cli/pages/html.hpp"
+#include "eval/pages/html.hpp"
 
-namespace kvpress::cli {
+namespace kvpress::detail {
 namespace {
 
 constexpr double left = 64;
@@ -37,11 +37,11 @@ struct Axis {
 
 std::string marker(size_t series, double x, double y, const std::string& tooltip) {
   return fmt::format(R"(<path d="M{:.1f} {:.1f}{}" fill="{}"><title>{}</title></path>)", x, y,
-                     shapes[series % shapes.size()], colours[series % colours.size()], escape(tooltip));
+                     shapes[series % shapes.size()], colours[series % colours.size()], escape_html(tooltip));
 }
 
 std::string label(double x, double y, std::string_view anchor, std::string_view text) {
-  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor, escape(text));
+  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor, escape_html(text));
 }
 
 std::string level(double y, std::string_view look) {
@@ -112,8 +112,8 @@ std::string Chart::svg(bool standalone) const {
       R"(<svg{0} viewBox="0 0 920 {1}" width="920" height="{1}" role="img" aria-label="{2} against {3}" )"
       R"(font-family="system-ui, sans-serif" font-size="13" fill="#1c2330"><rect width="920" height="{1}" fill="#fff"/>{4}</svg>)"
       "\n",
-      standalone ? R"( xmlns="http://www.w3.org/2000/svg")" : "", std::max(bottom + 54, legend + 16), escape(y_label),
-      escape(x_label), body);
+      standalone ? R"( xmlns="http://www.w3.org/2000/svg")" : "", std::max(bottom + 54, legend + 16),
+      escape_html(y_label), escape_html(x_label), body);
 }
 
-}  // namespace kvpress::cli
+}  // namespace kvpress::detail

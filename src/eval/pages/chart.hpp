@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace kvpress::cli {
+namespace kvpress::detail {
 
 /// A line chart. All its strings are text, and both axes start at 0.
 struct Chart {
@@ -28,4 +28,4 @@ struct Chart {
   std::string svg(bool standalone = false) const;
 };
 
-}  // namespace kvpress::cli
+}  // namespace kvpress::detail

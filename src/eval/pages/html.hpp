@@ -3,12 +3,12 @@
 #include <string>
 #include <string_view>
 
-namespace kvpress::cli {
+namespace kvpress::detail {
 
 /// Safe as an element's text and inside a quoted attribute.
-std::string escape(std::string_view text);
+std::string escape_html(std::string_view text);
 
 /// A self-contained page that may load and run nothing. `body` is HTML; `title` is text.
 std::string html_page(std::string_view title, std::string_view body);
 
-}  // namespace kvpress::cli
+}  // namespace kvpress::detail

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <kvpress/pipeline/pipeline.hpp>
+
+#include "core/json.hpp"
+#include "core/notify.hpp"
+
+namespace kvpress::detail {
+
+struct BenchmarkOptions {
+  int64_t context_tokens = 4096;  ///< In each sequence
+  int64_t new_tokens = 64;
+  int64_t batch_size = 1;
+  int64_t repeats = 3;
+  CompressOptions cache;
+};
+
+/// Times are medians over the repeats. Rates and bytes are those of the whole batch.
+struct BenchmarkResult {
+  double prefill_tokens_per_second = 0;  ///< Without the press's time
+  double compress_seconds = 0;
+  double decode_tokens_per_second = 0;
+  double decode_step_seconds = 0;
+  int64_t cache_bytes = 0;  ///< After the prefill
+  int64_t peak_bytes = 0;
+  int64_t final_bytes = 0;
+
+  OrderedJson json() const;
+};
+
+/// Times prefill, presses and decoding on random tokens.
+class Benchmark {
+ public:
+  /// Throws if the tokens do not fit the model.
+  Benchmark(Model model, BenchmarkOptions options);
+
+  /// After a short run to warm up.
+  BenchmarkResult measure(const AnyPress& press, const Notify& warn) const;
+
+ private:
+  Model model_;
+  BenchmarkOptions options_;
+};
+
+}  // namespace kvpress::detail

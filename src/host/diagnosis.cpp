@@ -1,0 +1,33 @@
+#include "host/diagnosis.hpp"
+
+#include "ops/cuda/ops.hpp"
+#include "ops/twin_checks.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+std::string fault_of(const ops::TwinCheck& check, at::Device device) {
+  try {
+    for (uint64_t seed = 0; seed < 3; ++seed) check.run(ops::tuned_ops(), device, seed);
+    return "";
+  } catch (const std::exception& error) {
+    const std::string reason = error.what();
+    return reason.substr(0, reason.find('\n'));
+  }
+}
+
+}  // namespace
+
+bool has_cuda_kernels() { return ops::cuda::backend() != nullptr; }
+
+int64_t free_gpu_bytes(c10::Device gpu) { return ops::cuda::backend()->free_bytes(gpu); }
+
+std::vector<KernelVerdict> check_kernels(c10::Device device) {
+  std::vector<KernelVerdict> verdicts;
+  for (const ops::TwinCheck& check : ops::twin_checks()) {
+    if (device.is_cpu() || !check.cpu_only) verdicts.push_back({std::string(check.name), fault_of(check, device)});
+  }
+  return verdicts;
+}
+
+}  // namespace kvpress::detail

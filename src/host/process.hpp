@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+
+// Settings of the whole process, which are its owner's to make. Nothing in the library calls these.
+namespace kvpress::detail {
+
+/// Makes malloc keep the memory that prefill frees after each layer. Handing it back each time costs a tenth of the
+/// prefill in page faults.
+void tune_allocator();
+
+/// Uses `threads` CPU threads, or for 0 an equal share of the usable cores among `processes`.
+void set_threads(int threads, int64_t processes);
+
+}  // namespace kvpress::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <kvpress/pipeline/pipeline.hpp>
+
+#include "core/json.hpp"
+#include "core/notify.hpp"
+
+namespace kvpress::detail {
+
+using CountedProgress = std::function<void(int64_t done, int64_t total)>;
+
+/// What a long run leaves to the program that drives it, as the library neither prints nor downloads unasked. A run
+/// checks all that it can before it asks for the model.
+struct Driver {
+  std::function<Pipeline()> load_pipeline;
+  /// AnyPress::bound_to(), which may first have to fetch the press's assets.
+  std::function<AnyPress(const AnyPress&, const Model&)> bind;
+  /// The work lasts as long as what this returns.
+  std::function<CountedProgress(const std::string& label)> begin_work;
+  Notify note;
+  Notify warn;
+};
+
+/// The model of a run as the user named it, which is how the results record it.
+struct RunSetup {
+  std::string model;
+  std::string dtype = "auto";
+  PromptOptions prompts;
+  std::vector<std::string> plugins;
+};
+
+// Stored settings, each with a value that its flag takes. See run_settings.hpp for how they are compared.
+OrderedJson cache_settings(const CompressOptions& cache);
+OrderedJson prompt_settings(const PromptOptions& prompts);
+
+}  // namespace kvpress::detail
