@@ -14,6 +14,30 @@ void check_queries(std::string_view op, const at::Tensor& queries, const CachedH
          op, "queries with the cache's dim and a multiple of its heads", queries);
 }
 
+void check_bias(const CachedHeads& part) {
+  expect(!part.bias.defined() || (is_dense(part.bias, at::kFloat, 1) && part.bias.size(0) == part.positions.size(0) &&
+                                  part.bias.device() == part.positions.device()),
+         "attention", "a float32 bias for each row, on the inputs' device", part.bias);
+}
+
+void check_sequence(const at::Tensor& queries, const AttentionSequence& sequence) {
+  const CachedHeads& open = sequence.cache;
+  check_queries("attention", queries, open);
+  check_bias(open);
+  if (sequence.tokens < 1 || std::ranges::min(open.heads, {}, &Segment::length).length < sequence.tokens) {
+    kvpress::detail::fail("attention: every head must end with the entries of the sequence's {} queries",
+                          sequence.tokens);
+  }
+  for (const CachedHeads& part : sequence.sealed) {
+    if (part.heads.size() != open.heads.size() || part.format.dim != open.format.dim) {
+      kvpress::detail::fail("attention: a sealed part has {} heads of dim {}, but the open part has {} of dim {}",
+                            part.heads.size(), part.format.dim, open.heads.size(), open.format.dim);
+    }
+    check_cache("attention", part, queries.device());
+    check_bias(part);
+  }
+}
+
 at::Tensor gather_attention(std::string_view op, const at::Tensor& queries, int64_t first_position,
                             const CachedHeads& cache, const AttentionOptions& options, Gather gather) {
   check_queries(op, queries, cache);
@@ -26,15 +50,12 @@ at::Tensor gather_attention(std::string_view op, const at::Tensor& queries, int6
 at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
                      const AttentionOptions& options) {
   int64_t tokens = 0;
-  for (const auto& [cache, own] : sequences) {
-    check_queries("attention", queries, cache);
-    if (cache.format != sequences[0].cache.format || cache.heads.size() != sequences[0].cache.heads.size()) {
-      kvpress::detail::fail("attention: the caches of a batch must have the same heads and format");
+  for (const AttentionSequence& sequence : sequences) {
+    check_sequence(queries, sequence);
+    if (sequence.cache.heads.size() != sequences[0].cache.heads.size()) {
+      kvpress::detail::fail("attention: the caches of a batch must have the same heads");
     }
-    if (own < 1 || std::ranges::any_of(cache.heads, [own = own](const Segment& head) { return head.length < own; })) {
-      kvpress::detail::fail("attention: every head must end with the entries of the sequence's {} queries", own);
-    }
-    tokens += own;
+    tokens += sequence.tokens;
   }
   expect(tokens > 0 && queries.size(0) == tokens, "attention", "a query for each of the sequences' tokens", queries);
   if (cuda::serves(queries) && use_kernel("attention", queries.size(2) <= cuda::backend()->max_head_dim))

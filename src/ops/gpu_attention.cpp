@@ -31,7 +31,7 @@ std::optional<int64_t> dense_spacing(Heads heads, int64_t tokens) {
 }
 
 Route route_of(const AttentionSequence& sequence, int64_t sliding_window) {
-  const auto& [cache, tokens] = sequence;
+  const auto& [cache, tokens, sealed] = sequence;
   if (tokens < least_flash_tokens || cache.format.dim % 8 != 0) return Route::own_kernel;
   const bool can_be_dense = sliding_window == 0 && dense_spacing(cache.heads, tokens);
   if (cache.format.type == RowType::float32) return can_be_dense ? Route::dense : Route::own_kernel;

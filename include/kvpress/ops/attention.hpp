@@ -12,12 +12,16 @@ struct AttentionOptions {
   int64_t sliding_window = 0;  ///< A query at position p sees positions above p − sliding_window; 0 for no limit.
 };
 
+/// What one sequence of a batch attends to: its own open part, and any number of sealed ones that others may share.
 struct AttentionSequence {
-  CachedHeads cache;
+  CachedHeads cache;   ///< The open part.
   int64_t tokens = 1;  ///< This sequence's rows of the queries. They belong to the last `tokens` entries of each head.
+  /// Parts whose entries all precede the queries, with the heads and dim of `cache`. Each has its own format, and its
+  /// heads may be empty. They are in no order: their positions may interleave with each other's and with `cache`'s.
+  std::span<const CachedHeads> sealed;
 };
 
-/// Causal attention over heads of unequal length, for a batch of sequences.
+/// Causal attention over heads of unequal length, for a batch of sequences. One softmax spans all parts of a head.
 ///
 /// `queries` is [all sequences' tokens, query heads, dim] with its last dimension contiguous; query head q reads cache
 /// head q / (query heads / cache heads). Returns a contiguous tensor of the queries' shape and type. The CPU kernel

@@ -8,7 +8,7 @@
 
 namespace kvpress::ops {
 
-/// One sequence's cache in one layer, as kernels see it. The tensors are contiguous.
+/// One part of a cache in one layer, as kernels see it. The tensors are contiguous.
 struct CachedHeads {
   at::Tensor keys;       ///< [rows, ...], as from empty_rows()
   at::Tensor values;     ///< Likewise
@@ -17,6 +17,9 @@ struct CachedHeads {
   RowFormat format;
   /// Promises that no head's positions have gaps. A GPU then has a quicker kernel for sliding windows.
   bool consecutive = false;
+  /// Optional: [rows], float32, finite. attention() adds it to an entry's scaled logit for every query, so log(2)
+  /// counts an entry twice. append(), received_attention() and peak_attention() ignore it.
+  at::Tensor bias;
 };
 
 /// Writes `keys` and `values` ([tokens, heads, dim], of any floating type, last dimension contiguous) into the rows

@@ -7,13 +7,23 @@
 namespace kvpress::ops::cpu {
 namespace {
 
-HeadJob head_job(const CachedHeads& cache, const Segment& head, const float* queries, int64_t tokens, float* output) {
-  return {Rows{bytes(cache.keys), 0, cache.format}.part(head.offset, head.length),
-          Rows{bytes(cache.values), 0, cache.format}.part(head.offset, head.length),
-          cache.positions.const_data_ptr<int32_t>() + head.offset,
-          queries,
-          tokens,
-          output};
+HeadPart head_part(const CachedHeads& part, const Segment& head) {
+  return {.keys = Rows{bytes(part.keys), 0, part.format}.part(head.offset, head.length),
+          .values = Rows{bytes(part.values), 0, part.format}.part(head.offset, head.length),
+          .positions = part.positions.const_data_ptr<int32_t>() + head.offset};
+}
+
+HeadPart biased_head_part(const CachedHeads& part, const Segment& head) {
+  HeadPart result = head_part(part, head);
+  if (part.bias.defined()) result.bias = part.bias.const_data_ptr<float>() + head.offset;
+  return result;
+}
+
+size_t most_head_parts(std::span<const AttentionSequence> sequences) {
+  size_t count = 0;
+  for (const AttentionSequence& sequence : sequences)
+    count += sequence.cache.heads.size() * (sequence.sealed.size() + 1);
+  return count;
 }
 
 AttentionJob job(std::span<const HeadJob> heads, const Vectors& queries, int64_t group, int64_t output_stride,
@@ -36,13 +46,20 @@ at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequenc
   const Vectors from = vectors(queries);
   const Vectors to = vectors(output);
   const int64_t group = from.heads / std::ssize(sequences[0].cache.heads);
+  c10::SmallVector<HeadPart, 64> parts;
+  parts.reserve(most_head_parts(sequences));  // The jobs point into it.
   c10::SmallVector<HeadJob, 16> single;
   c10::SmallVector<HeadJob, 16> several;
   int64_t token = 0;
-  for (const auto& [cache, tokens] : sequences) {
+  for (const auto& [cache, tokens, sealed] : sequences) {
     for (int64_t h = 0; h < std::ssize(cache.heads); ++h) {
+      const HeadPart* const first = parts.end();
+      for (const CachedHeads& part : sealed) {
+        if (part.heads[h].length > 0) parts.push_back(biased_head_part(part, part.heads[h]));
+      }
+      parts.push_back(biased_head_part(cache, cache.heads[h]));
       (tokens == 1 ? single : several)
-          .push_back(head_job(cache, cache.heads[h], from.at(token, h * group), tokens, to.at(token, h * group)));
+          .push_back({std::span(first, parts.end()), from.at(token, h * group), tokens, to.at(token, h * group)});
     }
     token += tokens;
   }
@@ -56,11 +73,13 @@ at::Tensor received_attention(const at::Tensor& queries, int64_t first_position,
   const Vectors from = vectors(queries);
   const int64_t group = from.heads / std::ssize(cache.heads);
   at::Tensor output = empty({group, total_length(cache.heads)});
+  std::vector<HeadPart> parts;
+  for (const Segment& head : cache.heads) parts.push_back(head_part(cache, head));
   std::vector<HeadJob> heads;
   auto* next = output.data_ptr<float>();
-  for (const Segment& head : cache.heads) {
-    heads.push_back(head_job(cache, head, from.at(0, std::ssize(heads) * group), from.tokens, next));
-    next += head.length;
+  for (const HeadPart& part : parts) {
+    heads.push_back({{&part, 1}, from.at(0, std::ssize(heads) * group), from.tokens, next});
+    next += part.keys.count;
   }
   received_attention(job(heads, from, group, output.size(1), options), first_position, gather == Gather::peak);
   return output;

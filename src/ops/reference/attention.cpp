@@ -21,47 +21,72 @@ at::Tensor visible(const at::Tensor& query_positions, const at::Tensor& key_posi
   return sliding_window > 0 ? (distance >= 0) & (distance < sliding_window) : distance >= 0;
 }
 
-/// All but `mask` ([queries, keys]) are [1, group, rows, dim].
-at::Tensor attend_masked(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                         const at::Tensor& mask, double scale) {
-  if (queries.is_cpu()) return at::scaled_dot_product_attention(queries, keys, values, mask, 0, false, scale);
-  // Each head and tile has a shape of its own, for which cuDNN would build a plan.
-  const at::Tensor scores = at::matmul(queries.to(at::kFloat) * scale, keys[0][0].to(at::kFloat).t());
-  return at::matmul(scores.masked_fill_(~mask, -INFINITY).softmax(-1), values[0][0].to(at::kFloat));
+/// One head's entries in all of a sequence's parts, with the open part's last.
+struct JoinedHead {
+  at::Tensor keys;       ///< [entries, dim]
+  at::Tensor values;     ///< Likewise
+  at::Tensor positions;  ///< [entries]
+  at::Tensor bias;       ///< [entries], if any part has one
+};
+
+JoinedHead join_parts(const AttentionSequence& sequence, int64_t h, at::ScalarType type) {
+  const auto joined = [&](const auto& rows_of) {
+    std::vector<at::Tensor> pieces;
+    for (const CachedHeads& part : sequence.sealed) {
+      if (part.heads[h].length > 0) pieces.push_back(rows_of(part, part.heads[h]));
+    }
+    pieces.push_back(rows_of(sequence.cache, sequence.cache.heads[h]));
+    return pieces.size() == 1 ? pieces[0] : at::cat(pieces);
+  };
+  JoinedHead all{
+      joined([&](const CachedHeads& part, Segment head) { return head_rows(part.keys, head, part.format, type); }),
+      joined([&](const CachedHeads& part, Segment head) { return head_rows(part.values, head, part.format, type); }),
+      joined([](const CachedHeads& part, Segment head) { return part.positions.narrow(0, head.offset, head.length); })};
+  if (has_bias(sequence)) {
+    all.bias = joined([](const CachedHeads& part, Segment head) {
+      return part.bias.defined() ? part.bias.narrow(0, head.offset, head.length)
+                                 : at::zeros({head.length}, part.positions.options().dtype(at::kFloat));
+    });
+  }
+  return all;
 }
 
-void attend_sequence(const at::Tensor& queries, const CachedHeads& cache, const AttentionOptions& options,
-                     const at::Tensor& output) {
-  const int64_t tokens = queries.size(0);
-  const int64_t group = queries.size(1) / std::ssize(cache.heads);
-  for (int64_t h = 0; h < std::ssize(cache.heads); ++h) {
-    const Segment& head = cache.heads[h];
-    const auto own_heads = [&](const at::Tensor& all) {
-      return all.narrow(1, h * group, group).transpose(0, 1).unsqueeze(0);
-    };
-    const auto for_group = [&](const at::Tensor& plane) {
-      return head_rows(plane, head, cache.format, queries.scalar_type()).expand({1, group, -1, -1});
-    };
-    const at::Tensor keys = for_group(cache.keys);
-    const at::Tensor values = for_group(cache.values);
-    // is_causal aligns top-left, which is right only when there are no earlier entries.
-    if (head.length == tokens && options.sliding_window == 0) {
-      own_heads(output).copy_(
-          at::scaled_dot_product_attention(own_heads(queries), keys, values, {}, 0, true, options.scale));
-      continue;
-    }
-    const at::Tensor positions = cache.positions.narrow(0, head.offset, head.length);
-    const int64_t tile = std::max<int64_t>(1, tile_scores / head.length);
-    for (int64_t first = 0; first < tokens; first += tile) {
-      const int64_t count = std::min(tile, tokens - first);
-      const int64_t end = head.length - tokens + first + count;
-      const at::Tensor mask =
-          visible(positions.slice(0, end - count, end), positions.slice(0, 0, end), options.sliding_window);
-      own_heads(output)
-          .narrow(2, first, count)
-          .copy_(attend_masked(own_heads(queries).narrow(2, first, count), keys.slice(2, 0, end),
-                               values.slice(2, 0, end), mask, options.scale));
-    }
+/// `queries` ([1, group, tokens, dim]) belong to the last of the head's first `entries`.
+at::Tensor attend_masked(const at::Tensor& queries, const JoinedHead& head, int64_t entries,
+                         const AttentionOptions& options) {
+  const int64_t tokens = queries.size(2);
+  const at::Tensor keys = head.keys.slice(0, 0, entries);
+  const at::Tensor values = head.values.slice(0, 0, entries);
+  const at::Tensor positions = head.positions.slice(0, 0, entries);
+  at::Tensor mask = at::ones({tokens, entries}, positions.options().dtype(at::kBool)).tril_(entries - tokens);
+  if (options.sliding_window > 0)
+    mask &= positions.slice(0, entries - tokens).unsqueeze(1) - positions < options.sliding_window;
+  if (queries.is_cpu() && !head.bias.defined()) {
+    const std::array<int64_t, 4> shape{1, queries.size(1), -1, -1};
+    return at::scaled_dot_product_attention(queries, keys.expand(shape), values.expand(shape), mask, 0, false,
+                                            options.scale);
+  }
+  // On a GPU, each head and tile has a shape of its own, for which cuDNN would build a plan.
+  const at::Tensor scores = at::matmul(queries.to(at::kFloat) * options.scale, keys.to(at::kFloat).t());
+  if (head.bias.defined()) scores.add_(head.bias.slice(0, 0, entries));
+  return at::matmul(scores.masked_fill_(~mask, -INFINITY).softmax(-1), values.to(at::kFloat));
+}
+
+/// `queries` and `output` are [1, group, tokens, dim].
+void attend_head(const at::Tensor& queries, const JoinedHead& head, const AttentionOptions& options,
+                 const at::Tensor& output) {
+  const int64_t tokens = queries.size(2);
+  const int64_t earlier = head.keys.size(0) - tokens;
+  // is_causal aligns top-left, which is right only when there are no earlier entries.
+  if (earlier == 0 && options.sliding_window == 0 && !head.bias.defined()) {
+    output.copy_(at::scaled_dot_product_attention(queries, head.keys.expand_as(queries), head.values.expand_as(queries),
+                                                  {}, 0, true, options.scale));
+    return;
+  }
+  const int64_t tile = std::max<int64_t>(1, tile_scores / head.keys.size(0));
+  for (int64_t first = 0; first < tokens; first += tile) {
+    const int64_t end = std::min(first + tile, tokens);
+    output.slice(2, first, end).copy_(attend_masked(queries.slice(2, first, end), head, earlier + end, options));
   }
 }
 
@@ -70,10 +95,17 @@ void attend_sequence(const at::Tensor& queries, const CachedHeads& cache, const 
 at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
                      const AttentionOptions& options) {
   at::Tensor output = at::empty(queries.sizes(), queries.options());
+  const int64_t heads = std::ssize(sequences[0].cache.heads);
+  const int64_t group = queries.size(1) / heads;
   int64_t first = 0;
-  for (const auto& [cache, own] : sequences) {
-    attend_sequence(queries.narrow(0, first, own), cache, options, output.narrow(0, first, own));
-    first += own;
+  for (const AttentionSequence& sequence : sequences) {
+    for (int64_t h = 0; h < heads; ++h) {
+      const auto own = [&](const at::Tensor& all) {
+        return all.narrow(0, first, sequence.tokens).narrow(1, h * group, group).transpose(0, 1).unsqueeze(0);
+      };
+      attend_head(own(queries), join_parts(sequence, h, queries.scalar_type()), options, own(output));
+    }
+    first += sequence.tokens;
   }
   return output;
 }

@@ -13,7 +13,7 @@ HWY_BEFORE_NAMESPACE();
 namespace kvpress::ops::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Heads are cut into chunks of a fixed size, so threads share the work evenly and their number changes no bit.
+/// Parts are cut into chunks of a fixed size, so threads share the work evenly and their number changes no bit.
 constexpr int64_t chunk_keys = 256;
 constexpr int64_t vectors_per_pass = has_32_registers ? 4 : 2;
 
@@ -58,6 +58,7 @@ HWY_INLINE void weigh_values(auto read, const Rows& values, const float* weights
 
 struct Chunk {
   const HeadJob* head;
+  const HeadPart* part;
   int64_t first;
   int64_t count;
 };
@@ -80,12 +81,13 @@ void attend_chunk(const AttentionJob& job, const Chunk& chunk, const Partials& l
     const float* const query = chunk.head->queries + q * job.query_head_stride;
     for (int64_t i = 0; i < layout.dim; ++i) queries[q * layout.dim + i] = query[i] * (job.scale * log2_e);
   }
-  with_reader(chunk.head->keys.format, [&](auto read) HWY_ATTR {
+  const HeadPart& part = *chunk.part;
+  with_reader(part.keys.format, [&](auto read) HWY_ATTR {
     for (int64_t key = 0; key < chunk.count; key += streams * lanes) {
-      Streams keys{.prefetch_bytes = streams * lanes * chunk.head->keys.format.bytes()};
+      Streams keys{.prefetch_bytes = streams * lanes * part.keys.format.bytes()};
       for (int s = 0; s < streams; ++s) {
         const int64_t first = std::min(key + s * lanes, chunk.count - 1);
-        keys.blocks[s] = chunk.head->keys.part(chunk.first + first, std::min(lanes, chunk.count - first));
+        keys.blocks[s] = part.keys.part(chunk.first + first, std::min(lanes, chunk.count - first));
       }
       dot_rows(read, keys, queries, job.group, scores + key, chunk_keys);
     }
@@ -93,11 +95,12 @@ void attend_chunk(const AttentionJob& job, const Chunk& chunk, const Partials& l
     for (int64_t q = 0; q < job.group; ++q) {
       float* const own = scores + q * chunk_keys;
       float* const partial = partials + q * layout.stride;
+      if (part.bias != nullptr) add_bias(own, part.bias + chunk.first, chunk.count);
       std::fill(own + chunk.count, own + padded, minus_infinity);
       layout.peak(partial) = highest(own, padded);
       layout.total(partial) = exponentiate(own, padded, layout.peak(partial));
     }
-    weigh_values(read, chunk.head->values.part(chunk.first, chunk.count), scores, job.group, partials, layout.stride);
+    weigh_values(read, part.values.part(chunk.first, chunk.count), scores, job.group, partials, layout.stride);
   });
 }
 
@@ -114,16 +117,28 @@ void merge(const Partials& layout, float* partials, int64_t count, int64_t strid
   for (int64_t i = 0; i < layout.dim; ++i) output[i] /= total;
 }
 
-void run_decode_attention(const AttentionJob& job) {
-  std::vector<Chunk> chunks;
-
+/// What each head's query sees, head after head.
+std::vector<Chunk> visible_chunks(const AttentionJob& job) {
+  int64_t most = 0;
   for (const HeadJob& head : job.heads) {
-    const auto [begin, end] = visible_from_token(head, 0, job.sliding_window);
-    for (int64_t first = begin; first < end; first += chunk_keys) {
-      chunks.push_back({&head, first, std::min(chunk_keys, end - first)});
+    for (const HeadPart& part : head.parts) most += ceil_div(part.keys.count, chunk_keys);
+  }
+  std::vector<Chunk> chunks;
+  chunks.reserve(most);
+  for (const HeadJob& head : job.heads) {
+    for (const HeadPart& part : head.parts) {
+      const auto [begin, end] = visible_from_token(head, part, 0, job.sliding_window);
+      for (int64_t first = begin; first < end; first += chunk_keys) {
+        chunks.push_back({&head, &part, first, std::min(chunk_keys, end - first)});
+      }
     }
   }
-  const Partials layout{job.heads[0].keys.format.dim};
+  return chunks;
+}
+
+void run_decode_attention(const AttentionJob& job) {
+  const std::vector<Chunk> chunks = visible_chunks(job);
+  const Partials layout{job.heads[0].open().keys.format.dim};
   const int64_t chunk_size = job.group * layout.stride;
   const int64_t scratch_size = job.group * (chunk_keys + layout.padded_dim);
   const Floats partials(std::ssize(chunks) * chunk_size);

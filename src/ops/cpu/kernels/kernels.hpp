@@ -42,14 +42,22 @@ struct LinearJob {
 
 void linear(const LinearJob& job);
 
-/// One cache head and the queries that read it.
-struct HeadJob {
+/// One head's entries in one part of a cache.
+struct HeadPart {
   Rows keys;
   Rows values;
   const int32_t* positions;
-  const float* queries;  ///< [tokens, group, dim], with AttentionJob's strides
+  const float* bias = nullptr;
+};
+
+/// One cache head and the queries that read it.
+struct HeadJob {
+  std::span<const HeadPart> parts;  ///< The sealed ones, and then the open one.
+  const float* queries;             ///< [tokens, group, dim], with AttentionJob's strides
   int64_t tokens;
   float* output;  ///< Attention: [tokens, group, dim]. Received attention: [group, keys].
+
+  const HeadPart& open() const { return parts.back(); }
 };
 
 struct AttentionJob {
@@ -66,7 +74,7 @@ struct AttentionJob {
 /// For heads with one token each.
 void decode_attention(const AttentionJob& job);
 void prefill_attention(const AttentionJob& job);
-/// Sums the weights that each key gets, or with `peak` takes the highest.
+/// Sums the weights that each key gets, or with `peak` takes the highest. For heads of one part.
 void received_attention(const AttentionJob& job, int64_t first_position, bool peak);
 
 /// [tokens, heads, dim] with the last dimension contiguous.

@@ -16,6 +16,7 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 /// Uninitialised floats on a cache line's boundary. Allocate them outside parallel regions, which cannot throw.
 class Floats {
  public:
+  Floats() = default;
   explicit Floats(int64_t count) : storage_(std::make_unique_for_overwrite<float[]>(count + 16)) {}
   float* data() const { return storage_.get() + (-reinterpret_cast<uintptr_t>(storage_.get()) % 64) / sizeof(float); }
 

@@ -71,6 +71,15 @@ HWY_INLINE float highest(const float* values, int64_t padded_count) {
   return hn::ReduceMax(df, best);
 }
 
+/// Adds a bias in natural-log units to scores for powers of two. `scores` is padded to whole vectors.
+HWY_INLINE void add_bias(float* scores, const float* bias, int64_t count) {
+  const Vector limit = hn::Set(df, 1e38F);  // Beyond it, the change of base could overflow.
+  for_vectors(count, [&](int64_t i, int64_t size) KVPRESS_INLINE {
+    const Vector bounded = hn::Clamp(load(df, bias + i, size), hn::Neg(limit), limit);
+    hn::StoreU(hn::MulAdd(bounded, hn::Set(df, log2_e), hn::LoadU(df, scores + i)), df, scores + i);
+  });
+}
+
 /// Replaces each x with 2^(x − shift), and returns their sum.
 HWY_INLINE float exponentiate(float* values, int64_t padded_count, float shift) {
   Vector sum = hn::Zero(df);
