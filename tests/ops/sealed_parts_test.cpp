@@ -2,6 +2,7 @@
 #include <ATen/Parallel.h>
 
 #include <deque>
+#include <kvpress/ops/attention.hpp>
 #include <kvpress/ops/kernels.hpp>
 #include <kvpress/ops/rows.hpp>
 #include <random>
