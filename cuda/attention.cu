@@ -1,8 +1,9 @@
 // Attention over heads of unequal length, made for one token or a few.
 //
-// The keys that each token sees are cut into equal shares, one for each block. A lane holds 8 channels of up to 8
-// queries, so a few neighbouring lanes read a key, in 16-byte loads, once for all of them. Each block leaves a softmax
-// state for each query, and a second kernel merges a query's states in their order.
+// The keys that each token sees in each part of a head are cut into equal shares, one for each block. A lane holds 8
+// channels of up to 8 queries, so a few neighbouring lanes read a key, in 16-byte loads, once for all of them. Each
+// block leaves a softmax state for each query, and a second kernel merges a query's states, of all parts, in their
+// order.
 #include <bit>
 #include <vector>
 
@@ -18,9 +19,28 @@ constexpr int max_queries = 8;
 constexpr int blocks_per_multiprocessor = 8;
 constexpr int64_t least_share = 64;
 
-/// Its blocks go share by share, and within a share token by token, so that neighbours find their keys in the cache.
-struct Head : AttendedHead {
-  int64_t first_block;
+/// As many of each as a launch's arguments have room for.
+constexpr int parts_per_launch = 56;
+constexpr int heads_per_launch = 224;
+
+/// The queries that read one head, and where their blocks start. Those go share by share, and within a share token by
+/// token, so that neighbours find their keys in the cache.
+struct Readers {
+  int32_t first;  ///< The first token's row times the heads of a sequence, plus the head
+  int32_t tokens;
+  int32_t first_block;
+};
+
+struct Part : AttendedPart {
+  const int32_t* query_positions;
+  Readers readers;
+  bool sealed;
+};
+
+/// The blocks of a head's parts follow each other, so their states merge like those of one part.
+struct Head {
+  Readers readers;
+  int32_t shares;
 };
 
 struct Shape {
@@ -28,7 +48,7 @@ struct Shape {
   int group;
   int key_lanes;  ///< The lanes that share a key: a power of two.
   bool aligned;   ///< Whether rows allow 16-byte loads.
-  int64_t heads_per_sequence;
+  int heads_per_sequence;
   int64_t share;
   int64_t sliding_window;
   float scale;  ///< For powers of two.
@@ -41,10 +61,14 @@ struct Shape {
     return sliding_window > 0 ? lesser(entries, sliding_window) : entries;
   }
 
-  __host__ __device__ int64_t shares(const CacheHead& head) const { return ceil_div(within_reach(head.length), share); }
+  int32_t shares(const AttendedPart& part) const {
+    return static_cast<int32_t>(ceil_div(within_reach(part.length), share));
+  }
 
-  __device__ int64_t start(const Vectors& vectors, int64_t token, int64_t head, int64_t query) const {
-    return token * vectors.token_stride + (head % heads_per_sequence * group + query) * vectors.head_stride;
+  __device__ int64_t start(const Vectors& vectors, const Readers& readers, int64_t token, int64_t query) const {
+    const int64_t head = readers.first % heads_per_sequence;
+    return (readers.first / heads_per_sequence + token) * vectors.token_stride +
+           (head * group + query) * vectors.head_stride;
   }
 };
 
@@ -97,8 +121,9 @@ struct Softmax {
     for (float& sum : sums) sum *= carry;
   }
 
+  /// A bias of minus infinity hides a key.
   template <class Row, int Keys>
-  __device__ void add(const Row (&keys)[Keys], const Row (&values)[Keys], const bool (&visible)[Keys], int key_lanes) {
+  __device__ void add(const Row (&keys)[Keys], const Row (&values)[Keys], const float (&bias)[Keys], int key_lanes) {
     float scores[Keys] = {};
     for (int k = 0; k < Keys; ++k) {
       for (int c = 0; c < lane_channels; ++c) scores[k] += query[c] * keys[k][c];
@@ -107,10 +132,13 @@ struct Softmax {
       for (float& score : scores) score += __shfl_xor_sync(all_lanes, score, distance);
     }
     float highest = peak;
-    for (int k = 0; k < Keys; ++k) highest = visible[k] ? fmaxf(highest, scores[k]) : highest;
+    for (int k = 0; k < Keys; ++k) {
+      scores[k] += bias[k];
+      highest = fmaxf(highest, scores[k]);
+    }
     raise_peak(highest);
     for (int k = 0; k < Keys; ++k) {
-      const float weight = visible[k] ? exp2f(scores[k] - peak) : 0;
+      const float weight = exp2f(scores[k] - peak);
       total += weight;
       for (int c = 0; c < lane_channels; ++c) sums[c] += weight * values[k][c];
     }
@@ -144,18 +172,53 @@ __device__ Merged merge_states(const float* states, int64_t count, int64_t strid
   return merged;
 }
 
+/// For powers of two. Beyond the bounds, the change of base could overflow.
+__device__ float bias_of(const Part& part, int64_t row) {
+  return part.bias == nullptr ? 0 : log2_e * fminf(fmaxf(part.bias[row], -1e38F), 1e38F);
+}
+
+/// Adds one share of the entries that `token` sees in `part` to the first `query_count` softmaxes.
 template <RowType Type, int Queries>
-__global__ void __launch_bounds__(attention_threads)
-    attend_share(const __grid_constant__ Table<Head> heads, Shape shape, Vectors queries, float* states) {
+__device__ void add_share(Softmax (&softmax)[Queries], int query_count, const Part& part, int share, int token,
+                          int channel, const Shape& shape) {
   constexpr int keys_in_flight = Queries == max_queries || Type == RowType::float32 ? 2 : 4;
+  const int64_t entries = part.sealed ? part.length : part.length - part.readers.tokens + token + 1;
+  const int64_t begin = entries - shape.within_reach(entries) + share * shape.share;
+  const int64_t end = lesser(entries, begin + shape.share);
+  const int64_t oldest = shape.sliding_window > 0 ? part.query_positions[token] - shape.sliding_window + 1 : 0;
+  const int64_t keys_at_once = attention_threads / shape.key_lanes;
+  for (int64_t first = begin; first < end; first += keys_in_flight * keys_at_once) {
+    Channels<Type> keys[keys_in_flight];
+    Channels<Type> values[keys_in_flight];
+    float bias[keys_in_flight];
+#pragma unroll
+    for (int k = 0; k < keys_in_flight; ++k) {
+      const int64_t row = first + k * keys_at_once + static_cast<int>(threadIdx.x) / shape.key_lanes;
+      const bool visible = row < end && (oldest <= 0 || part.positions[row] >= oldest);
+      bias[k] = visible ? bias_of(part, row) : -INFINITY;
+      if (!visible || channel >= shape.dim) continue;
+      keys[k].load(part.keys, row, channel, shape);
+      values[k].load(part.values, row, channel, shape);
+    }
+#pragma unroll
+    for (int q = 0; q < Queries; ++q) {
+      if (q < query_count) softmax[q].add(keys, values, bias, shape.key_lanes);
+    }
+  }
+}
+
+template <int Queries>
+__global__ void __launch_bounds__(attention_threads)
+    attend_share(const __grid_constant__ Table<Part, parts_per_launch> parts, Shape shape, Vectors queries,
+                 float* states) {
   constexpr int stride = max_head_dim + 2;
   __shared__ float warp_states[attention_warps][Queries][stride];
 
-  const int64_t block = heads.items[0].first_block + blockIdx.x;
-  const int index = last_at_most(heads.count, block, [&](int h) { return heads.items[h].first_block; });
-  const Head head = heads.items[index];
-  const int share = static_cast<int>(block - head.first_block) / head.tokens;
-  const int token = static_cast<int>(block - head.first_block) % head.tokens;
+  const auto first_block = [&](int index) { return parts.items[index].readers.first_block; };
+  const int64_t block = first_block(0) + blockIdx.x;
+  const Part part = parts.items[last_at_most(parts.count, block, first_block)];
+  const int share = static_cast<int>(block - part.readers.first_block) / part.readers.tokens;
+  const int token = static_cast<int>(block - part.readers.first_block) % part.readers.tokens;
   const int first_query = static_cast<int>(blockIdx.y) * Queries;
   const int query_count = lesser(Queries, shape.group - first_query);
   const int channel = static_cast<int>(threadIdx.x) % shape.key_lanes * lane_channels;
@@ -163,35 +226,20 @@ __global__ void __launch_bounds__(attention_threads)
   Softmax softmax[Queries];
 #pragma unroll
   for (int q = 0; q < Queries; ++q) {
-    const int64_t start =
-        shape.start(queries, head.first_token + token, heads.first + index, first_query + q) + channel;
+    const int64_t start = shape.start(queries, part.readers, token, first_query + q) + channel;
     for (int c = 0; c < lane_channels; ++c) {
       if (q < query_count && channel + c < shape.dim)
         softmax[q].query[c] = shape.scale * load_float(queries.data, queries.type, start + c);
     }
   }
 
-  const int64_t entries = head.length - head.tokens + token + 1;  // Up to the token's own
-  const int64_t begin = entries - shape.within_reach(entries) + share * shape.share;
-  const int64_t end = lesser(entries, begin + shape.share);
-  const int64_t oldest = shape.sliding_window > 0 ? head.positions[entries - 1] - shape.sliding_window + 1 : 0;
-  const int64_t keys_at_once = attention_threads / shape.key_lanes;
-  for (int64_t first = begin; first < end; first += keys_in_flight * keys_at_once) {
-    Channels<Type> keys[keys_in_flight];
-    Channels<Type> values[keys_in_flight];
-    bool visible[keys_in_flight];
-#pragma unroll
-    for (int k = 0; k < keys_in_flight; ++k) {
-      const int64_t row = first + k * keys_at_once + static_cast<int>(threadIdx.x) / shape.key_lanes;
-      visible[k] = row < end && (oldest <= 0 || head.positions[row] >= oldest);
-      if (!visible[k] || channel >= shape.dim) continue;
-      keys[k].load(head.keys, row, channel, shape);
-      values[k].load(head.values, row, channel, shape);
-    }
-#pragma unroll
-    for (int q = 0; q < Queries; ++q) {
-      if (q < query_count) softmax[q].add(keys, values, visible, shape.key_lanes);
-    }
+  // A whole block takes one branch, so parts of all types share a launch.
+  if (part.type == RowType::bfloat16) {
+    add_share<RowType::bfloat16>(softmax, query_count, part, share, token, channel, shape);
+  } else if (part.type == RowType::float16) {
+    add_share<RowType::float16>(softmax, query_count, part, share, token, channel, shape);
+  } else {
+    add_share<RowType::float32>(softmax, query_count, part, share, token, channel, shape);
   }
 
 #pragma unroll
@@ -220,80 +268,98 @@ __global__ void __launch_bounds__(attention_threads)
 }
 
 /// A block takes one query of the head blockIdx.y.
-__global__ void merge_shares(const __grid_constant__ Table<Head> heads, Shape shape, const float* states,
-                             Vectors output) {
+__global__ void merge_shares(const __grid_constant__ Table<Head, heads_per_launch> heads, Shape shape,
+                             const float* states, Vectors output) {
   const Head head = heads.items[blockIdx.y];
   const int token = static_cast<int>(blockIdx.x) / shape.group;
   const int query = static_cast<int>(blockIdx.x) % shape.group;
-  if (token >= head.tokens) return;
-  const float* const own = states + (head.first_block * shape.group + blockIdx.x) * shape.state_floats();
-  const int64_t stride = shape.state_floats() * shape.group * head.tokens;
-  const int64_t start = shape.start(output, head.first_token + token, heads.first + blockIdx.y, query);
+  if (token >= head.readers.tokens) return;
+  const float* const own =
+      states + (int64_t{head.readers.first_block} * shape.group + blockIdx.x) * shape.state_floats();
+  const int64_t stride = shape.state_floats() * shape.group * head.readers.tokens;
+  const int64_t start = shape.start(output, head.readers, token, query);
   for (int channel = static_cast<int>(threadIdx.x); channel < shape.dim; channel += attention_threads) {
-    const Merged merged = merge_states(own, shape.shares(head), stride, channel, shape.dim);
+    const Merged merged = merge_states(own, head.shares, stride, channel, shape.dim);
     store_float(output.data, output.type, start + channel, merged.sum / merged.total);
   }
 }
 
-struct Plan {
-  Shape shape;
-  std::vector<Head> heads;
-  int64_t blocks = 0;
-  int64_t most_tokens = 0;
-
-  explicit Plan(const AttentionJob& job)
-      : shape{.dim = static_cast<int>(job.format.dim),
+Shape shape_of(const AttentionJob& job) {
+  Shape shape{.dim = static_cast<int>(job.dim),
               .group = static_cast<int>(job.group),
-              .key_lanes =
-                  static_cast<int>(std::bit_ceil(static_cast<uint64_t>(ceil_div(job.format.dim, lane_channels)))),
-              .aligned = job.format.dim % lane_channels == 0,
-              .heads_per_sequence = job.heads_per_sequence,
+              .key_lanes = static_cast<int>(std::bit_ceil(static_cast<uint64_t>(ceil_div(job.dim, lane_channels)))),
+              .aligned = job.dim % lane_channels == 0,
+              .heads_per_sequence = static_cast<int>(job.heads_per_sequence),
               .sliding_window = job.sliding_window,
-              .scale = job.scale * log2_e} {
-    int64_t keys = 0;
-    for (const AttendedHead& head : job.heads) {
-      keys += shape.within_reach(head.length) * head.tokens;
-      most_tokens = std::max<int64_t>(most_tokens, head.tokens);
-      if ((reinterpret_cast<uintptr_t>(head.keys) | reinterpret_cast<uintptr_t>(head.values)) % 16 != 0)
+              .scale = job.scale * log2_e};
+  int64_t keys = 0;
+  for (const AttendedHead& head : job.heads) {
+    for (const AttendedPart& part : head.parts) {
+      keys += shape.within_reach(part.length) * head.tokens;
+      if ((reinterpret_cast<uintptr_t>(part.keys) | reinterpret_cast<uintptr_t>(part.values)) % 16 != 0)
         shape.aligned = false;
     }
-    shape.share = least_share * ceil_div(keys, least_share * blocks_per_multiprocessor * multiprocessors());
+  }
+  shape.share = least_share * ceil_div(keys, least_share * blocks_per_multiprocessor * multiprocessors());
+  return shape;
+}
+
+struct Plan {
+  std::vector<Part> parts;
+  std::vector<Head> heads;
+  int64_t most_tokens = 0;
+
+  Plan(const AttentionJob& job, const Shape& shape) {
+    int32_t blocks = 0;
     for (const AttendedHead& head : job.heads) {
-      heads.push_back({head, blocks});
-      blocks += shape.shares(head) * head.tokens;
+      const AttendedPart& open = head.parts.back();
+      const int32_t* const query_positions = open.positions + open.length - head.tokens;
+      const int32_t first =
+          head.first_token * shape.heads_per_sequence + static_cast<int32_t>(heads.size()) % shape.heads_per_sequence;
+      heads.push_back({{first, head.tokens, blocks}, 0});
+      for (const AttendedPart& part : head.parts) {
+        parts.push_back({part, query_positions, {first, head.tokens, blocks}, &part != &open});
+        heads.back().shares += shape.shares(part);
+        blocks += shape.shares(part) * head.tokens;
+      }
+      most_tokens = std::max<int64_t>(most_tokens, head.tokens);
     }
   }
 };
 
-template <RowType Type>
-auto kernel_for(int queries) {
-  return queries == 1   ? attend_share<Type, 1>
-         : queries == 2 ? attend_share<Type, 2>
-         : queries == 4 ? attend_share<Type, 4>
-                        : attend_share<Type, max_queries>;
+auto attend_share_for(int queries) {
+  return queries == 1   ? attend_share<1>
+         : queries == 2 ? attend_share<2>
+         : queries == 4 ? attend_share<4>
+                        : attend_share<max_queries>;
 }
 
 }  // namespace
 
 int64_t attention_workspace_bytes(const AttentionJob& job) {
-  const Plan plan(job);
-  return plan.blocks * job.group * plan.shape.state_floats() * static_cast<int64_t>(sizeof(float));
+  const Shape shape = shape_of(job);
+  int64_t blocks = 0;
+  for (const AttendedHead& head : job.heads) {
+    for (const AttendedPart& part : head.parts) blocks += int64_t{shape.shares(part)} * head.tokens;
+  }
+  return blocks * job.group * shape.state_floats() * static_cast<int64_t>(sizeof(float));
 }
 
 void attention(const AttentionJob& job, std::byte* workspace, Stream stream) {
-  const Plan plan(job);
+  const Shape shape = shape_of(job);
+  const Plan plan(job, shape);
   const int queries = std::min(max_queries, static_cast<int>(std::bit_ceil(static_cast<uint64_t>(job.group))));
-  const auto kernel = job.format.type == RowType::float32    ? kernel_for<RowType::float32>(queries)
-                      : job.format.type == RowType::bfloat16 ? kernel_for<RowType::bfloat16>(queries)
-                                                             : kernel_for<RowType::float16>(queries);
   auto* const states = reinterpret_cast<float*>(workspace);
-  for_tables(std::span<const Head>(plan.heads), [&](const Table<Head>& table) {
-    const Head& last = table.items[table.count - 1];
-    const int64_t blocks = last.first_block + plan.shape.shares(last) * last.tokens - table.items[0].first_block;
-    launch("attend_share", kernel, grid_of(blocks, ceil_div(job.group, queries)), attention_threads, stream, table,
-           plan.shape, job.queries, states);
+  for_tables<parts_per_launch>(std::span<const Part>(plan.parts), [&](const Table<Part, parts_per_launch>& table) {
+    const Part& last = table.items[table.count - 1];
+    const int32_t end = last.readers.first_block + shape.shares(last) * last.readers.tokens;
+    launch("attend_share", attend_share_for(queries),
+           grid_of(end - table.items[0].readers.first_block, ceil_div(job.group, queries)), attention_threads, stream,
+           table, shape, job.queries, states);
+  });
+  for_tables<heads_per_launch>(std::span<const Head>(plan.heads), [&](const Table<Head, heads_per_launch>& table) {
     launch("merge_shares", merge_shares, grid_of(plan.most_tokens * job.group, table.count), attention_threads, stream,
-           table, plan.shape, states, job.output);
+           table, shape, states, job.output);
   });
 }
 

@@ -80,8 +80,20 @@ void append(std::span<const CacheHead> heads, RowFormat format, const Vectors& k
 
 constexpr int64_t max_head_dim = 256;
 
-/// A head whose last `tokens` entries belong to the queries from row `first_token` on.
-struct AttendedHead : CacheHead {
+/// One head's entries in one part of a cache with a floating type. There is at least one.
+struct AttendedPart {
+  const std::byte* keys;
+  const std::byte* values;
+  const int32_t* positions;
+  const float* bias;  ///< Or null
+  int32_t length;
+  RowType type;
+};
+
+/// A head's sealed parts and then its open one, whose last `tokens` entries belong to the queries from row
+/// `first_token` on.
+struct AttendedHead {
+  std::span<const AttendedPart> parts;
   int32_t first_token;
   int32_t tokens;
 };
@@ -90,7 +102,7 @@ struct AttentionJob {
   std::span<const AttendedHead> heads;  ///< Sequence after sequence
   int64_t heads_per_sequence;
   int64_t group;
-  RowFormat format;
+  int64_t dim;
   Vectors queries;
   Vectors output;
   float scale;

@@ -2,7 +2,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <algorithm>
 #include <kvpress/ops/attention.hpp>
 #include <kvpress/ops/linear.hpp>
 #include <kvpress/ops/select.hpp>
@@ -28,11 +27,6 @@ inline std::byte* bytes(const at::Tensor& tensor) { return static_cast<std::byte
 
 inline int64_t row_bytes(const at::Tensor& plane) {
   return c10::multiply_integers(plane.sizes().slice(1)) * plane.element_size();
-}
-
-inline bool has_bias(const AttentionSequence& sequence) {
-  const auto biased = [](const CachedHeads& part) { return part.bias.defined(); };
-  return biased(sequence.cache) || std::ranges::any_of(sequence.sealed, biased);
 }
 
 /// What received attention makes of the weights that a key gets from several queries.

@@ -166,11 +166,12 @@ DeviceOps tuned_ops() {
 }
 
 std::span<const TwinCheck> twin_checks() {
-  static constexpr std::array<TwinCheck, 8> checks{{{"select and compact", check_select},
+  static constexpr std::array<TwinCheck, 9> checks{{{"select and compact", check_select},
                                                     {"threshold and tail eviction", check_threshold},
                                                     {"append", check_append},
                                                     {"decode attention", check_decode_attention},
                                                     {"ragged prefill attention", check_ragged_prefill},
+                                                    {"attention over sealed parts", check_sealed_parts},
                                                     {"received attention", check_received_attention},
                                                     {"prefill attention", check_prefill, true},
                                                     {"matrix products", check_linear, true}}};

@@ -1,5 +1,6 @@
 #include "ops/twin_checks_attention.hpp"
 
+#include <deque>
 #include <kvpress/ops/rows.hpp>
 
 #include "core/activation_type.hpp"
@@ -15,14 +16,48 @@ CachedHeads random_cache(Inputs& inputs, int64_t dim, at::ScalarType type) {
 }
 
 CachedHeads on(at::Device device, CachedHeads cache) {
-  for (at::Tensor* const plane : {&cache.keys, &cache.values, &cache.positions}) *plane = plane->to(device);
+  for (at::Tensor* const plane : {&cache.keys, &cache.values, &cache.positions, &cache.bias}) {
+    if (plane->defined()) *plane = plane->to(device);
+  }
   return cache;
+}
+
+struct PartCase {
+  RowType type;
+  std::vector<int64_t> lengths;
+  bool biased = false;
+};
+
+/// Its heads are those of `inputs`.
+CachedHeads random_part(Inputs& inputs, const PartCase& wanted, int64_t dim) {
+  const RowFormat format{wanted.type, dim};
+  const auto rows = [&] { return ops::encode_rows(inputs.plane(dim, at::kFloat), format); };
+  CachedHeads part{rows(), rows(), inputs.positions(), inputs.heads, format};
+  if (wanted.biased) part.bias = 2 * inputs.plane(1, at::kFloat).flatten();
+  return part;
+}
+
+/// Gives an open part consecutive positions, such that its `tokens` queries come right after all of `sealed`.
+void place_after(CachedHeads& open, int64_t tokens, std::span<const CachedHeads> sealed) {
+  int64_t first_query = std::ranges::max(open.heads, {}, &Segment::length).length;
+  for (const CachedHeads& part : sealed) {
+    if (part.positions.numel() > 0) first_query = std::max(first_query, part.positions.max().item<int64_t>() + 1);
+  }
+  const int64_t end = first_query + tokens;
+  for (const Segment& head : open.heads)
+    open.positions.narrow(0, head.offset, head.length).copy_(at::arange(end - head.length, end));
+  open.consecutive = true;
 }
 
 /// Of the vectors along the last dimension, the largest error relative to the expected one's norm. NaN counts.
 double worst_row_error(const at::Tensor& got, const at::Tensor& expected) {
   const at::Tensor errors = (got.to(at::kCPU, at::kFloat) - expected).norm(2, -1);
   return (errors / expected.norm(2, -1).clamp_min(1e-30)).max().item<double>();
+}
+
+/// Kernels may round the scaled queries, the weights and the result to the cache's type.
+double allowed_row_error(at::ScalarType type) {
+  return type == at::kFloat ? 2e-5 : type == at::kHalf ? 0x1p-9 : 0x1p-6;
 }
 
 }  // namespace
@@ -96,11 +131,61 @@ void check_ragged_prefill(const DeviceOps& kernels, at::Device device, uint64_t 
     const at::Tensor expected = reference::attention(queries.to(at::kFloat).slice(1, 1), batch(cache), options);
     const at::Tensor got = kernels.attention(queries.to(device, activation_type(type, device)).slice(1, 1),
                                              batch(on(device, cache)), options);
-    // Kernels may round the scaled queries, the weights and the result to the cache's type.
-    const double allowed = type == at::kFloat ? 2e-5 : type == at::kHalf ? 0x1p-9 : 0x1p-6;
-    if (const double error = worst_row_error(got, expected); !(error < allowed)) {
+    if (const double error = worst_row_error(got, expected); !(error < allowed_row_error(type))) {
       kvpress::detail::fail<Error>("attention of {} tokens is off by a relative {} for {} at dim {}", tokens, error,
                                    c10::toString(type), dim);
+    }
+  }
+}
+
+void check_sealed_parts(const DeviceOps& kernels, at::Device device, uint64_t seed) {
+  using enum RowType;
+  struct Case {
+    at::ScalarType type;  ///< Of the queries, and the coarsest that a kernel may round to
+    int64_t dim, group, tokens;
+    PartCase open;
+    std::vector<PartCase> sealed;
+    int64_t window = 0;
+  };
+  std::vector<Case> cases{
+      {at::kFloat,
+       44,
+       3,
+       1,
+       {float32, {5, 1}, true},
+       {{bfloat16, {150, 0}, true}, {float16, {0, 0}}, {float16, {3, 70}}}},
+      {at::kFloat, 128, 2, 2, {float32, {2, 9}}, {{float32, {90, 4}}, {float32, {6, 2}, true}}, /*window=*/50},
+      {at::kFloat, 7, 1, 1, {float32, std::vector<int64_t>(20, 2)}, {{bfloat16, std::vector<int64_t>(20, 3)}}},
+      {at::kBFloat16, 64, 2, 17, {bfloat16, {17, 30}}, {{bfloat16, {140, 0}}, {bfloat16, {0, 0}}, {float16, {1, 20}}}},
+      {at::kHalf, 16, 1, 16, {float16, {16}}, {{float16, {70}, true}}},
+      {at::kHalf, 8, 2, 26, {float16, {28}}, {{float16, {12}}}, /*window=*/9}};
+  // The emulator's tests call the CUDA kernels directly, and those take no quantized part.
+  if (!device.is_cpu()) {
+    for (const int64_t tokens : {1, 16})
+      cases.push_back({at::kBFloat16, 64, 2, tokens, {bfloat16, {16, 20}}, {{int4, {40, 9}}, {int8, {0, 30}}}});
+  }
+  for (const auto& [type, dim, group, tokens, open_case, sealed_cases, window] : cases) {
+    std::deque<Inputs> inputs;
+    const auto make = [&, dim = dim](const PartCase& part) {
+      return random_part(inputs.emplace_back(seed++, part.lengths), part, dim);
+    };
+    std::vector<CachedHeads> sealed;
+    std::vector<CachedHeads> sealed_on_device;
+    for (const PartCase& part : sealed_cases) sealed_on_device.push_back(on(device, sealed.emplace_back(make(part))));
+    CachedHeads open = make(open_case);
+    place_after(open, tokens, sealed);
+    const at::Tensor queries = inputs[0].normal({2 + tokens, std::ssize(open.heads) * group + 1, dim}).to(type);
+    const AttentionOptions options{2 / std::sqrt(dim), window};
+    // Between a sequence with no sealed part and one that shares the first.
+    const auto batch = [tokens = tokens](const CachedHeads& own, std::span<const CachedHeads> parts) {
+      return std::array<AttentionSequence, 3>{{{own, 1}, {own, tokens, parts}, {own, 1, parts.first(1)}}};
+    };
+    const at::Tensor expected = reference::attention(queries.to(at::kFloat).slice(1, 1), batch(open, sealed), options);
+    const at::Tensor got = kernels.attention(queries.to(device, activation_type(type, device)).slice(1, 1),
+                                             batch(on(device, open), sealed_on_device), options);
+    if (const double error = worst_row_error(got, expected); !(error < allowed_row_error(type))) {
+      kvpress::detail::fail<Error>("attention of {} tokens over sealed parts is off by a relative {} for {} at dim {}",
+                                   tokens, error, c10::toString(type), dim);
     }
   }
 }

@@ -8,6 +8,8 @@ namespace kvpress::ops {
 void check_decode_attention(const DeviceOps& kernels, at::Device device, uint64_t seed);
 /// Several tokens over heads of unequal length, by each route that a GPU has for them.
 void check_ragged_prefill(const DeviceOps& kernels, at::Device device, uint64_t seed);
+/// Tables of parts with their own types and biases, in batches that mix them, by each route that a GPU has.
+void check_sealed_parts(const DeviceOps& kernels, at::Device device, uint64_t seed);
 void check_received_attention(const DeviceOps& kernels, at::Device device, uint64_t seed);
 /// The CPU's kernels, in every row format.
 void check_prefill(const DeviceOps& kernels, at::Device device, uint64_t seed);

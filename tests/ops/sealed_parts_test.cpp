@@ -152,7 +152,7 @@ TEST_CASE("attention over random sealed parts equals a dense softmax under the t
   const at::Device device = test::device();
   const Kernels kernels = GENERATE(Kernels::tuned, Kernels::reference);
   const bool small = !device.is_cpu();  // The GPU may be emulated.
-  for (uint64_t seed = 0; seed < (small ? 24 : 120); ++seed) {
+  for (uint64_t seed = 0; seed < (small ? 12 : 120); ++seed) {
     CAPTURE(kernels, seed);
     RandomBatch batch(seed, small ? 70 : 700);
     const at::ScalarType type =

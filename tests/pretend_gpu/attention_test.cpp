@@ -1,4 +1,6 @@
+#include <kvpress/ops/attention.hpp>
 #include <kvpress/ops/kernels.hpp>
+#include <kvpress/ops/rows.hpp>
 
 #include "pretend_gpu/pretend_gpu.hpp"
 #include "support/models.hpp"
@@ -19,9 +21,30 @@ Counts counts_of_question(const Model& model, Session session, int64_t tokens) {
   return take_counts();
 }
 
+constexpr std::array<ops::Segment, 2> heads_of_a_part{{{0, 60}, {60, 60}}};
+
+ops::CachedHeads part_on_gpu(RowType type, int64_t first_position) {
+  const RowFormat format{type, 32};
+  const auto rows = [&] { return ops::encode_rows(at::randn({120, format.dim}), format).to(device()); };
+  const at::Tensor positions = at::arange(first_position, first_position + 60, at::kInt).repeat({2});
+  return {rows(), rows(), positions.to(device()), heads_of_a_part, format, /*consecutive=*/true};
+}
+
+/// Of one call for `forks` sequences, each with a bfloat16 open part of its own.
+Counts counts_of_forks(std::span<const ops::CachedHeads> sealed, int64_t forks, int64_t tokens, int64_t window = 0) {
+  std::vector<ops::AttentionSequence> batch;
+  for (int64_t i = 0; i < forks; ++i) batch.push_back({part_on_gpu(RowType::bfloat16, 60), tokens, sealed});
+  const at::Tensor queries = at::randn({forks * tokens, 4, 32}).to(device(), at::kBFloat16);
+  take_counts();
+  ops::attention(queries, batch, {.sliding_window = window});
+  Counts counts = take_counts();
+  CHECK(pretend_gpu::total(counts.syncs) == 0);
+  return counts;
+}
+
 }  // namespace
 
-TEST_CASE("a question over heads of unequal length is one fused call a layer, with no copy of the cache") {
+TEST_CASE("a question over heads of unequal length is one fused call a layer or a part, with no copy of the cache") {
   const auto [type, tokens, kernel] =
       GENERATE(table<at::ScalarType, int64_t, std::string>({{at::kBFloat16, 20, flash},
                                                             {at::kHalf, 16, flash},
@@ -34,8 +57,10 @@ TEST_CASE("a question over heads of unequal length is one fused call a layer, wi
   REQUIRE(kept[0][0].size() != kept[0][1].size());
 
   Counts counts = counts_of_question(model, context.fork(), tokens);
-  CHECK(counts.launches[kernel] == 2);  // Without logits, the last of the 3 layers does not attend.
-  CHECK(counts.launches[flash] + counts.launches[own_kernel] == 2);
+  // Without logits, the last of the 3 layers does not attend. Flash attention takes the context and the tail in turn.
+  const int calls = kernel == flash ? 4 : 2;
+  CHECK(counts.launches[kernel] == calls);
+  CHECK(counts.launches[flash] + counts.launches[own_kernel] == calls);
   CHECK(counts.attention_shapes == 0);
   CHECK(pretend_gpu::total(counts.syncs) == 1);
   const int64_t bytes_of_a_head = context.stats().bytes / context.stats().heads / 2;
@@ -63,18 +88,53 @@ TEST_CASE("flash attention takes a sliding window only while no entry within it 
   const auto uses_flash = [&](Session session) {
     return !counts_of_question(model, std::move(session), 20).launches.contains(own_kernel);
   };
-  CHECK(uses_flash(prefilled(model, {}, 200)));
+  const auto in_tail = [](const Model& reader, const AnyPress& press, int64_t tokens) {
+    Session session(reader.info(), press);
+    reader.forward(session, random_tokens(tokens), Phase::context, Logits::none);
+    return session;
+  };
+  CHECK(uses_flash(in_tail(model, {}, 200)));
+  CHECK_FALSE(uses_flash(prefilled(model, {}, 200)));  // Its window cuts into a sealed part.
   CHECK(uses_flash(prefilled(model, active_press("knorm"), 76)));
-  CHECK_FALSE(uses_flash(prefilled(model, active_press("knorm"), 77)));
-  CHECK_FALSE(uses_flash(prefilled(model, make_press("dms(knorm, threshold=0, sliding_window_size=4)"), 200)));
-  CHECK_FALSE(uses_flash(prefilled(model, active_press("merging(knorm)"), 200)));
+  CHECK_FALSE(uses_flash(in_tail(model, active_press("knorm"), 77)));
+  CHECK_FALSE(uses_flash(in_tail(model, make_press("dms(knorm, threshold=0, sliding_window_size=4)"), 200)));
+  CHECK_FALSE(uses_flash(in_tail(model, active_press("merging(knorm)"), 200)));
 
   const auto reloaded = [](const Session& session) {
     const TemporaryFolder folder;
     session.save(folder / "cache");
     return Session::load(folder / "cache", session.model(), [](const std::string&) { return AnyPress(); });
   };
-  CHECK_FALSE(uses_flash(reloaded(prefilled(model, active_press("knorm"), 200))));
+  CHECK_FALSE(uses_flash(reloaded(in_tail(model, active_press("knorm", 0.8), 200))));
   const Model& hybrid = tiny("gemma3_text", at::kBFloat16).model();  // No press acts on its sliding layers.
-  CHECK(counts_of_question(hybrid, reloaded(prefilled(hybrid, active_press("knorm"), 200)), 20).launches[flash] == 2);
+  CHECK(counts_of_question(hybrid, reloaded(in_tail(hybrid, active_press("knorm"), 200)), 20).launches[flash] == 2);
+}
+
+TEST_CASE("a decoding step over sealed parts of any floating types is two launches for the batch") {
+  std::array sealed{part_on_gpu(RowType::bfloat16, 0), part_on_gpu(RowType::float16, 0),
+                    part_on_gpu(RowType::float32, 0)};
+  sealed[1].bias = at::ones({120}).to(device());
+  CHECK(counts_of_forks(sealed, 6, 1).launches == pretend_gpu::Tally{{own_kernel, 1}, {"merge_shares", 1}});
+
+  const ops::KernelScope twins(ops::Kernels::reference);
+  CHECK(counts_of_forks(sealed, 2, 3, 50).attention_shapes == 0);
+}
+
+TEST_CASE("a quantized part is unpacked once for all the sequences that share it") {
+  const std::array sealed{part_on_gpu(RowType::int4, 0), part_on_gpu(RowType::int8, 0)};
+  CHECK(counts_of_forks(sealed, 8, 1).launches == counts_of_forks(sealed, 1, 1).launches);
+}
+
+TEST_CASE("many tokens take flash attention for each part, unless a bias or a window reaches one") {
+  std::array sealed{part_on_gpu(RowType::bfloat16, 0), part_on_gpu(RowType::int8, 0)};
+  const auto calls = [&](int64_t tokens, int64_t window) {
+    Counts counts = counts_of_forks(sealed, 1, tokens, window);
+    return std::pair{counts.launches[flash], counts.launches[own_kernel]};
+  };
+  using Calls = std::pair<int64_t, int64_t>;
+  CHECK(calls(16, 0) == Calls{3, 0});
+  CHECK(calls(20, 70) == Calls{0, 1});
+  CHECK(calls(30, 10) == Calls{1, 1});  // Only the first 10 tokens can see anything sealed.
+  sealed[0].bias = at::ones({120}).to(device());
+  CHECK(calls(16, 0) == Calls{0, 1});
 }

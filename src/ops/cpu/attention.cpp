@@ -3,6 +3,7 @@
 
 #include "ops/backend.hpp"
 #include "ops/cpu/tensors.hpp"
+#include "ops/parts.hpp"
 
 namespace kvpress::ops::cpu {
 namespace {
@@ -17,13 +18,6 @@ HeadPart biased_head_part(const CachedHeads& part, const Segment& head) {
   HeadPart result = head_part(part, head);
   if (part.bias.defined()) result.bias = part.bias.const_data_ptr<float>() + head.offset;
   return result;
-}
-
-size_t most_head_parts(std::span<const AttentionSequence> sequences) {
-  size_t count = 0;
-  for (const AttentionSequence& sequence : sequences)
-    count += sequence.cache.heads.size() * (sequence.sealed.size() + 1);
-  return count;
 }
 
 AttentionJob job(std::span<const HeadJob> heads, const Vectors& queries, int64_t group, int64_t output_stride,
@@ -47,17 +41,17 @@ at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequenc
   const Vectors to = vectors(output);
   const int64_t group = from.heads / std::ssize(sequences[0].cache.heads);
   c10::SmallVector<HeadPart, 64> parts;
-  parts.reserve(most_head_parts(sequences));  // The jobs point into it.
+  parts.reserve(count_head_parts(sequences));  // The jobs point into it.
   c10::SmallVector<HeadJob, 16> single;
   c10::SmallVector<HeadJob, 16> several;
   int64_t token = 0;
-  for (const auto& [cache, tokens, sealed] : sequences) {
-    for (int64_t h = 0; h < std::ssize(cache.heads); ++h) {
+  for (const AttentionSequence& sequence : sequences) {
+    const int64_t tokens = sequence.tokens;
+    for (int64_t h = 0; h < std::ssize(sequence.cache.heads); ++h) {
       const HeadPart* const first = parts.end();
-      for (const CachedHeads& part : sealed) {
-        if (part.heads[h].length > 0) parts.push_back(biased_head_part(part, part.heads[h]));
-      }
-      parts.push_back(biased_head_part(cache, cache.heads[h]));
+      for_head_parts(sequence, h, [&](const CachedHeads& part, const Segment& head) {
+        parts.push_back(biased_head_part(part, head));
+      });
       (tokens == 1 ? single : several)
           .push_back({std::span(first, parts.end()), from.at(token, h * group), tokens, to.at(token, h * group)});
     }

@@ -7,6 +7,7 @@
 
 #include "kernels.hpp"
 #include "ops/cuda/stream.hpp"
+#include "ops/parts.hpp"
 
 namespace kvpress::ops::cuda {
 namespace {
@@ -124,27 +125,43 @@ void append_rows(const CachedHeads& cache, const at::Tensor& keys, const at::Ten
   launcher::append(heads, cache.format, vectors(keys), vectors(values), keys.size(0), first_position, scope.stream);
 }
 
+launcher::AttendedPart attended_part(const CachedHeads& part, const Segment& head) {
+  const launcher::CacheHead rows = from_row(part, head.offset, head.length);
+  return {.keys = rows.keys,
+          .values = rows.values,
+          .positions = rows.positions,
+          .bias = part.bias.defined() ? part.bias.const_data_ptr<float>() + head.offset : nullptr,
+          .length = static_cast<int32_t>(head.length),
+          .type = part.format.type};
+}
+
 at::Tensor attend(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
                   const AttentionOptions& options) {
   const Scope scope(queries);
+  const int64_t each = std::ssize(sequences[0].cache.heads);
+  std::vector<launcher::AttendedPart> parts;
+  parts.reserve(count_head_parts(sequences));  // The heads point into it.
   std::vector<launcher::AttendedHead> heads;
   int32_t first_token = 0;
   for (const AttentionSequence& sequence : sequences) {
     const auto tokens = static_cast<int32_t>(sequence.tokens);
-    for (const Segment& head : sequence.cache.heads)
-      heads.push_back({from_row(sequence.cache, head.offset, head.length), first_token, tokens});
+    for (int64_t h = 0; h < each; ++h) {
+      const size_t first = parts.size();
+      for_head_parts(sequence, h,
+                     [&](const CachedHeads& part, const Segment& head) { parts.push_back(attended_part(part, head)); });
+      heads.push_back({std::span(parts).subspan(first), first_token, tokens});
+    }
     first_token += tokens;
   }
   at::Tensor output = scope.empty(queries.sizes(), queries.scalar_type());
-  const int64_t each = std::ssize(sequences[0].cache.heads);
-  const launcher::AttentionJob job{heads,
-                                   each,
-                                   queries.size(1) / each,
-                                   sequences[0].cache.format,
-                                   vectors(queries),
-                                   vectors(output),
-                                   static_cast<float>(options.scale),
-                                   options.sliding_window};
+  const launcher::AttentionJob job{.heads = heads,
+                                   .heads_per_sequence = each,
+                                   .group = queries.size(1) / each,
+                                   .dim = queries.size(2),
+                                   .queries = vectors(queries),
+                                   .output = vectors(output),
+                                   .scale = static_cast<float>(options.scale),
+                                   .sliding_window = options.sliding_window};
   const at::Tensor workspace = scope.empty({launcher::attention_workspace_bytes(job)}, at::kByte);
   launcher::attention(job, bytes(workspace), scope.stream);
   return output;

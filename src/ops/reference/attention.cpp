@@ -3,6 +3,7 @@
 #include <kvpress/ops/rows.hpp>
 
 #include "ops/backend.hpp"
+#include "ops/parts.hpp"
 
 namespace kvpress::ops::reference {
 namespace {
@@ -32,10 +33,7 @@ struct JoinedHead {
 JoinedHead join_parts(const AttentionSequence& sequence, int64_t h, at::ScalarType type) {
   const auto joined = [&](const auto& rows_of) {
     std::vector<at::Tensor> pieces;
-    for (const CachedHeads& part : sequence.sealed) {
-      if (part.heads[h].length > 0) pieces.push_back(rows_of(part, part.heads[h]));
-    }
-    pieces.push_back(rows_of(sequence.cache, sequence.cache.heads[h]));
+    for_head_parts(sequence, h, [&](const CachedHeads& part, Segment head) { pieces.push_back(rows_of(part, head)); });
     return pieces.size() == 1 ? pieces[0] : at::cat(pieces);
   };
   JoinedHead all{

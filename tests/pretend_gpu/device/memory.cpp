@@ -15,6 +15,7 @@ namespace {
 
 constexpr size_t bytes_per_device = size_t{32} << 30;  // Only pages that are used take memory.
 constexpr size_t alignment = 512;                      // As in LibTorch's CUDA allocator
+constexpr int64_t launches_between_unmaps = 256;
 
 /// Rounds up by at most an eighth, so that a freed block fits later requests.
 size_t block_size(size_t bytes) {
@@ -50,6 +51,13 @@ class Memory final : public c10::Allocator {
 
   void protect_current(int protection) const {
     mprotect(guarded_ + current_device() * bytes_per_device, heaps_[current_device()].top, protection);
+  }
+
+  /// mprotect() walks every page that a kernel ever touched. Unmapping them keeps their contents, and shortens the
+  /// walk.
+  void unmap_now_and_then() {
+    if (++launches_ % launches_between_unmaps != 0) return;
+    madvise(guarded_ + current_device() * bytes_per_device, heaps_[current_device()].top, MADV_DONTNEED);
   }
 
  private:
@@ -93,6 +101,7 @@ class Memory final : public c10::Allocator {
 
   friend void explain_fault(int, siginfo_t*, void*);
 
+  int64_t launches_ = 0;
   char* guarded_;
   char* host_view_;
   std::vector<Heap> heaps_;
@@ -130,6 +139,9 @@ void* host_address(const void* device_address) {
 }
 
 KernelAccess::KernelAccess() { Memory::get().protect_current(PROT_READ | PROT_WRITE); }
-KernelAccess::~KernelAccess() { Memory::get().protect_current(PROT_NONE); }
+KernelAccess::~KernelAccess() {
+  Memory::get().protect_current(PROT_NONE);
+  Memory::get().unmap_now_and_then();
+}
 
 }  // namespace kvpress::pretend_gpu

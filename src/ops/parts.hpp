@@ -1,0 +1,33 @@
+#pragma once
+
+#include <algorithm>
+#include <kvpress/ops/attention.hpp>
+
+// Walks over the parts of a sequence, sealed and open.
+namespace kvpress::ops {
+
+bool any_part(const AttentionSequence& sequence, const auto& holds) {
+  return holds(sequence.cache) || std::ranges::any_of(sequence.sealed, holds);
+}
+
+inline bool has_bias(const AttentionSequence& sequence) {
+  return any_part(sequence, [](const CachedHeads& part) { return part.bias.defined(); });
+}
+
+/// Calls visit(part, segment) for each part in which a head has entries, the open one last.
+void for_head_parts(const AttentionSequence& sequence, int64_t head, const auto& visit) {
+  for (const CachedHeads& part : sequence.sealed) {
+    if (part.heads[head].length > 0) visit(part, part.heads[head]);
+  }
+  visit(sequence.cache, sequence.cache.heads[head]);
+}
+
+/// The heads of all parts of all sequences, empty or not.
+inline size_t count_head_parts(std::span<const AttentionSequence> sequences) {
+  size_t count = 0;
+  for (const AttentionSequence& sequence : sequences)
+    count += sequence.cache.heads.size() * (sequence.sealed.size() + 1);
+  return count;
+}
+
+}  // namespace kvpress::ops

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <kvpress/ops/attention.hpp>
+#include <vector>
+
+namespace kvpress::ops {
+
+bool has_quantized_part(const AttentionSequence& sequence);
+
+/// A batch with floating copies in place of quantized parts, for kernels that read no others. A part has one copy,
+/// however many sequences use it.
+class UnpackedBatch {
+ public:
+  enum class Parts { shared, all };
+
+  UnpackedBatch(std::span<const AttentionSequence> sequences, Parts which, at::ScalarType type);
+  UnpackedBatch(const UnpackedBatch&) = delete;
+  UnpackedBatch& operator=(const UnpackedBatch&) = delete;
+
+  std::span<const AttentionSequence> sequences() const { return sequences_; }
+
+ private:
+  std::vector<AttentionSequence> sequences_;
+  std::vector<std::vector<CachedHeads>> sealed_;
+};
+
+}  // namespace kvpress::ops
