@@ -5,21 +5,18 @@
 namespace kvpress {
 
 /// Ada-KV: a layer's heads share its budget, so each keeps a different number. https://arxiv.org/abs/2407.11550
-struct AdaKVPress : Press<AdaKVPress, Selector> {
+struct AdaKVPress : Press<AdaKVPress, detail::ScorerWrapper<Selector>> {
   static constexpr std::string_view name = "adakv";
   static constexpr std::string_view summary = "lets a layer's heads compete for its budget";
-  AnyScorer press;
   double alpha_safeguard = 0.2;
 
-  explicit AdaKVPress(AnyScorer scorer = SnapKVPress()) : press(std::move(scorer)) {}
+  explicit AdaKVPress(AnyScorer scorer = SnapKVPress()) { press = std::move(scorer); }
 
   static void options(auto& self, auto&& option) {
     option("press", self.press, "the scorer");
     option("alpha_safeguard", self.alpha_safeguard, "the share of the mean budget that each head is sure of",
            Range::fraction());
   }
-
-  Budget layer_budget(const Layer& layer, Budget wanted) const override { return press->layer_budget(layer, wanted); }
 
   Selection select(const Layer& layer, Budget wanted) const override {
     Selection selection = press->select(layer, wanted);

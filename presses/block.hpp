@@ -6,13 +6,12 @@ namespace kvpress {
 
 /// Takes the context in blocks, and after each keeps the best of the survivors and the block, as KeyDiff's paper does.
 /// It only simulates that order; a prefill chunk really bounds the memory. https://arxiv.org/abs/2504.15364
-struct BlockPress : Press<BlockPress, Selector> {
+struct BlockPress : Press<BlockPress, detail::ScorerWrapper<Selector>> {
   static constexpr std::string_view name = "block";
   static constexpr std::string_view summary = "applies a scorer again and again, a block at a time";
-  AnyScorer press;
   int64_t block_size = 128;
 
-  explicit BlockPress(AnyScorer scorer = {}) : press(std::move(scorer)) {}
+  explicit BlockPress(AnyScorer scorer = {}) { press = std::move(scorer); }
 
   static void options(auto& self, auto&& option) {
     option("press", self.press, "the scorer");
@@ -24,7 +23,6 @@ struct BlockPress : Press<BlockPress, Selector> {
   }
 
   Needs needs() const override { return BasePress::needs().for_slices(); }
-  Budget layer_budget(const Layer& layer, Budget wanted) const override { return press->layer_budget(layer, wanted); }
 
   Selection select(const Layer& layer, Budget wanted) const override {
     const auto mask_of = [&](const LayerView& view) {
@@ -42,7 +40,7 @@ struct BlockPress : Press<BlockPress, Selector> {
       }
       return at::zeros(all.sizes(), view.options()).scatter_(1, survivors, 1);
     };
-    return detail::selection_of(layer, layer.pack(mask_of, wanted), wanted, name);
+    return detail::selection_of(layer, scoring::pack(layer, mask_of, wanted), wanted, name);
   }
 };
 

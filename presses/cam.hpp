@@ -40,20 +40,21 @@ struct CAMPress : Press<CAMPress, DecodingPress> {
     if (!layer.exceeds(own)) return;
     Selection selection = selector()->select(layer, own);
     // A plain scorer decides for all heads together, as published. A head-wise press keeps its own choice.
-    if (dynamic_cast<const Scorer*>(selector()) != nullptr) selection.scores = layer.mean_by_position(selection.scores);
-    const at::Tensor mask = layer.mask(selection);
+    if (dynamic_cast<const Scorer*>(selector()) != nullptr)
+      selection.scores = scoring::mean_by_position(layer, selection.scores);
+    const at::Tensor mask = scoring::mask(layer, selection);
     const at::Tensor visible = layer.positions() >= layer.first_visible();
-    const std::vector<at::Tensor> stays = layer.unpack(mask & visible);
-    const std::vector<at::Tensor> goes = layer.unpack(~mask & visible);
-    const std::vector<at::Tensor> scores = layer.unpack(selection.scores);
-    const std::vector<at::Tensor> attention = layer.unpack(layer.column(name));
+    const std::vector<at::Tensor> stays = scoring::unpack(layer, mask & visible);
+    const std::vector<at::Tensor> goes = scoring::unpack(layer, ~mask & visible);
+    const std::vector<at::Tensor> scores = scoring::unpack(layer, selection.scores);
+    const std::vector<at::Tensor> attention = scoring::unpack(layer, layer.column(name));
     for (int64_t head = 0; head < layer.heads(); ++head) {
       const at::Tensor kept = stays[head].nonzero().squeeze(1);
       const at::Tensor evicted = goes[head].nonzero().squeeze(1);
       if (kept.numel() == 0 || evicted.numel() == 0) continue;
       const at::Tensor order = scores[head].index_select(0, evicted).argsort(/*stable=*/true, 0);
       const at::Tensor sources = evicted.index_select(0, order.slice(0, -layer.state().counter("steps")));
-      layer.set_values(head, merged(layer.view(head), kept, sources, attention[head]));
+      editing::set_values(layer, head, merged(layer.view(head), kept, sources, attention[head]));
     }
     layer.keep(mask);
   }

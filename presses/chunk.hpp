@@ -31,22 +31,18 @@ inline at::Tensor choose_by_chunk(const Layer& layer, const LayerView& view, int
 
 /// A selection of exactly the entries that a packed mask marks, of which each head has its budget.
 inline Selection selection_of(const Layer& layer, const at::Tensor& mask, Budget wanted, std::string_view source) {
-  Selection selection{.scores = mask.to(at::kFloat), .source = source};
-  for (int64_t head = 0; head < layer.heads(); ++head)
-    selection.quotas.push_back(layer.quota(head, {}, layer.kept(wanted, head)));
-  return selection;
+  return {.scores = mask.to(at::kFloat), .quotas = scoring::quotas(layer, {}, wanted), .source = source};
 }
 
 }  // namespace detail
 
 /// Scores and compresses each chunk of the context on its own, so that every part keeps its share.
-struct ChunkPress : Press<ChunkPress, Selector> {
+struct ChunkPress : Press<ChunkPress, detail::ScorerWrapper<Selector>> {
   static constexpr std::string_view name = "chunk";
   static constexpr std::string_view summary = "applies a scorer to each chunk on its own";
-  AnyScorer press;
   int64_t chunk_length = 1024;
 
-  explicit ChunkPress(AnyScorer scorer = {}) : press(std::move(scorer)) {}
+  explicit ChunkPress(AnyScorer scorer = {}) { press = std::move(scorer); }
 
   static void options(auto& self, auto&& option) {
     option("press", self.press, "the scorer");
@@ -54,7 +50,6 @@ struct ChunkPress : Press<ChunkPress, Selector> {
   }
 
   Needs needs() const override { return BasePress::needs().for_slices(); }
-  Budget layer_budget(const Layer& layer, Budget wanted) const override { return press->layer_budget(layer, wanted); }
 
   Selection select(const Layer& layer, Budget wanted) const override {
     bool is_first = true;
@@ -68,7 +63,7 @@ struct ChunkPress : Press<ChunkPress, Selector> {
     const auto mask_of = [&](const LayerView& view) {
       return detail::choose_by_chunk(layer, view, chunk_length, choose);
     };
-    return detail::selection_of(layer, layer.pack(mask_of, wanted), wanted, name);
+    return detail::selection_of(layer, scoring::pack(layer, mask_of, wanted), wanted, name);
   }
 };
 

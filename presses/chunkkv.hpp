@@ -7,25 +7,22 @@ namespace kvpress {
 /// ChunkKV: keeps whole runs of tokens, so that phrases stay intact. https://arxiv.org/abs/2502.00299
 ///
 /// Chunks go by their mean score over all heads, and the best tokens of the next chunk meet the budget exactly.
-struct ChunkKVPress : Press<ChunkKVPress, Selector> {
+struct ChunkKVPress : Press<ChunkKVPress, detail::ScorerWrapper<Selector>> {
   static constexpr std::string_view name = "chunkkv";
   static constexpr std::string_view summary = "keeps the chunks with the best mean score";
-  AnyScorer press;
   int64_t chunk_length = 20;
 
-  explicit ChunkKVPress(AnyScorer scorer = SnapKVPress()) : press(std::move(scorer)) {}
+  explicit ChunkKVPress(AnyScorer scorer = SnapKVPress()) { press = std::move(scorer); }
 
   static void options(auto& self, auto&& option) {
     option("press", self.press, "the scorer");
     option("chunk_length", self.chunk_length, "tokens in a chunk", Range::at_least(1));
   }
 
-  Budget layer_budget(const Layer& layer, Budget wanted) const override { return press->layer_budget(layer, wanted); }
-
   Selection select(const Layer& layer, Budget wanted) const override {
     Selection selection = press->select(layer, wanted);
     const at::Tensor counts = at::zeros_like(selection.scores);  // 1 where an entry is not pinned
-    const std::vector<at::Tensor> heads = layer.unpack(counts);
+    const std::vector<at::Tensor> heads = scoring::unpack(layer, counts);
     for (int64_t head = 0; head < layer.heads(); ++head) {
       heads[head].slice(0, selection.quotas[head].first, layer.length(head) - selection.quotas[head].last).fill_(1);
     }
@@ -37,9 +34,9 @@ struct ChunkKVPress : Press<ChunkKVPress, Selector> {
     const at::Tensor chunk_rank = ranks(means).index_select(0, chunk);
 
     // Ranks by chunk, then by token, within each head, where they stay exact in float32.
-    const at::Tensor token_scores = layer.mean_by_position(selection.scores);
-    const std::vector<at::Tensor> chunk_ranks = layer.unpack(chunk_rank);
-    std::vector<at::Tensor> order = layer.unpack(token_scores);
+    const at::Tensor token_scores = scoring::mean_by_position(layer, selection.scores);
+    const std::vector<at::Tensor> chunk_ranks = scoring::unpack(layer, chunk_rank);
+    std::vector<at::Tensor> order = scoring::unpack(layer, token_scores);
     for (int64_t head = 0; head < layer.heads(); ++head) {
       order[head] = ranks(chunk_ranks[head] * layer.length(head) + ranks(order[head]));
     }

@@ -7,23 +7,17 @@ namespace kvpress {
 
 /// Applies presses to the context one after another; each ratio is of what the earlier ones left. A budget from the
 /// caller is the overall one, and the last member that takes a budget meets it.
-struct ComposedPress : Press<ComposedPress> {
+struct ComposedPress : Press<ComposedPress, detail::PressWithBudget> {
   static constexpr std::string_view name = "composed";
   static constexpr std::string_view summary = "applies several presses in turn";
   std::vector<AnyPress> presses;
-  std::optional<double> compression_ratio;
-  std::optional<int64_t> budget;
 
   explicit ComposedPress(std::vector<AnyPress> members = {}) : presses(std::move(members)) {}
 
-  static void options(auto& self, auto&& option) {
-    option("presses", self.presses, "in the order in which they act");
-    BudgetedPress::budget_options(self, option);
-  }
+  static void options(auto& self, auto&& option) { option("presses", self.presses, "in the order in which they act"); }
 
   void validate() const override {
     if (presses.empty()) refuse("it needs presses, as in composed(snapkv(compression_ratio=0.5), think)");
-    if (compression_ratio && budget) refuse("give compression_ratio or budget, not both");
     for (const AnyPress& member : presses) {
       if (!member) refuse("none cannot be a member");
       const std::string who(member->press_name());
@@ -32,8 +26,7 @@ struct ComposedPress : Press<ComposedPress> {
       if (when.decoding || when.question)
         refuse(who + " acts after the context; prefill_decoding combines the two phases");
       if (&member == &presses.front()) continue;
-      if (when.whole_context || what.every_token)
-        refuse(who + " needs the uncompressed context, so it must come first");
+      if (member->needs_whole_context()) refuse(who + " needs the uncompressed context, so it must come first");
       if (schedule().whole_context && (!is_budgeted(member) || what.output_projection ||
                                        (!what.entrywise && what.queries + what.hidden_states > 0))) {
         refuse(who + " needs the context's step, which is over when " + std::string(presses[0]->press_name()) +
@@ -46,16 +39,6 @@ struct ComposedPress : Press<ComposedPress> {
   }
 
   Schedule schedule() const override { return {.whole_context = presses.front()->schedule().whole_context}; }
-
-  void set_budget(Budget wanted) override {
-    compression_ratio = wanted.as_ratio();
-    budget = wanted.as_count();
-  }
-
-  std::optional<Budget> target() const override {
-    if (budget) return Budget::count(*budget);
-    return compression_ratio ? std::optional(Budget::ratio(*compression_ratio)) : std::nullopt;
-  }
 
   void after_attention(Layer& layer) const override {
     schedule().whole_context ? presses.front()->after_attention(layer) : apply(layer, 0);
@@ -79,7 +62,7 @@ struct ComposedPress : Press<ComposedPress> {
   void apply(Layer& layer, size_t first) const {
     Layer whole = layer;
     for (size_t i = first; i < presses.size(); ++i) {
-      if (i > 0) layer.rebase(presses[i - 1]->target());
+      if (i > 0) scoring::rebase(layer, presses[i - 1]->target());
       if (target() && &presses[i] == closing()) {
         static_cast<const BudgetedPress&>(*presses[i]).compress(whole, *target());
       } else {

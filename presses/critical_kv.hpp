@@ -31,14 +31,13 @@ inline at::Tensor two_stage_scores(const LayerView& view, const at::Tensor& scor
 
 }  // namespace detail
 
-struct CriticalKVPress : ScorerPress<CriticalKVPress> {
+struct CriticalKVPress : Press<CriticalKVPress, detail::ScorerWrapper<Scorer>> {
   static constexpr std::string_view name = "critical_kv";
   static constexpr std::string_view summary = "weighs a scorer by each value's effect on the output";
-  AnyScorer press;
   double epsilon = 1e-4;
   double first_stage_ratio = 0.5;
 
-  explicit CriticalKVPress(AnyScorer scorer = {}) : press(std::move(scorer)) {}
+  explicit CriticalKVPress(AnyScorer scorer = {}) { press = std::move(scorer); }
 
   static void stage_options(auto& self, auto&& option) {
     option("epsilon", self.epsilon, "added to the scores before they are weighed", Range{0, 1e6});
@@ -58,7 +57,6 @@ struct CriticalKVPress : ScorerPress<CriticalKVPress> {
   }
 
   Pins pins(const Extent& extent) const override { return press->pins(extent); }
-  Budget layer_budget(const Layer& layer, Budget wanted) const override { return press->layer_budget(layer, wanted); }
 
   at::Tensor score(const LayerView& view) const override {
     return detail::two_stage_scores(view, view.score(*press), view.pins(*press),
@@ -88,8 +86,8 @@ struct CriticalAdaKVPress : Press<CriticalAdaKVPress, AdaKVPress> {
 
   Selection select(const Layer& layer, Budget wanted) const override {
     Selection selection = AdaKVPress::select(layer, wanted);
-    const std::vector<at::Tensor> chosen = layer.unpack(layer.mask(selection));
-    std::vector<at::Tensor> scores = layer.unpack(selection.scores);
+    const std::vector<at::Tensor> chosen = scoring::unpack(layer, scoring::mask(layer, selection));
+    std::vector<at::Tensor> scores = scoring::unpack(layer, selection.scores);
     for (int64_t head = 0; head < layer.heads(); ++head) {
       ops::Quota& quota = selection.quotas[head];
       const auto count = chosen[head].sum().item<int64_t>();

@@ -36,7 +36,7 @@ struct DecodingPress : Press<DecodingPress> {
     }
   }
 
-  Schedule schedule() const override { return {.context = false, .decoding = true}; }
+  Schedule schedule() const override { return {.context = false, .decoding = true, .interval = compression_interval}; }
   std::optional<Budget> target() const override { return Budget::count(target_size); }
 
   void set_budget(Budget wanted) override {
@@ -52,7 +52,7 @@ struct DecodingPress : Press<DecodingPress> {
     const int64_t size = wanted.as_count().value_or(layer.kept(wanted, 0));
     if (++state.counter("steps") < compression_interval && layer.tokens() < size) return remember(layer);
 
-    Layer with_buffer = layer.with_earlier(state.tensor("queries"), state.tensor("hidden_states"));
+    Layer with_buffer = scoring::with_earlier(layer, state.tensor("queries"), state.tensor("hidden_states"));
     shrink(with_buffer, wanted);
     state.counter("steps") = 0;
     state.erase("queries");

@@ -31,12 +31,12 @@ struct DMSPress : Press<DMSPress> {
     if (decoding) press->require_judges_newest(name);
   }
 
-  Schedule schedule() const override { return {.decoding = decoding}; }
+  Schedule schedule() const override { return {.decoding = decoding, .revisits = true}; }
 
   void after_attention(Layer& layer) const override {
     PressState& state = layer.state();
     const std::string own = state_name(layer);
-    const at::Tensor scores = with_waiting(layer, own, layer.score_entering(*press).t());
+    const at::Tensor scores = with_waiting(layer, own, scoring::score_entering(layer, *press).t());
     const int64_t leaving = std::max<int64_t>(0, scores.size(0) - sliding_window_size);
     state.set(own, layer.tokens() > 1 ? scores.slice(0, leaving).clone() : scores.slice(0, leaving));
     state.counter(own) = layer.next_position();

@@ -36,7 +36,7 @@ struct DuoAttentionPress : Press<DuoAttentionPress> {
     streams_ = streaming_heads(assets.get("head_scores", {std::ssize(model.layers), model.kv_heads}).clamp(0, 1));
   }
 
-  Schedule schedule() const override { return {.whole_context = on_the_fly_scoring}; }
+  Schedule schedule() const override { return {.whole_context = on_the_fly_scoring, .revisits = true}; }
   Needs needs() const override { return {.queries = on_the_fly_scoring ? Needs::all : 0}; }
   void set_budget(Budget wanted) override { head_compression_ratio = ratio_of(wanted); }
 
@@ -69,12 +69,10 @@ struct DuoAttentionPress : Press<DuoAttentionPress> {
   }
 
   void cut(Layer& layer, const at::Tensor& streams) const {
-    Selection selection{.scores = layer.positions().to(at::kFloat), .source = name};
     const int64_t small = std::max<int64_t>(0, window_.sinks - layer.protected_entries()) + window_.recent;
-    for (int64_t head = 0; head < layer.heads(); ++head) {
-      selection.quotas.push_back(layer.quota(head, window_, streams[head].item<bool>() ? small : layer.length(head)));
-    }
-    layer.keep(selection);
+    const auto kept = [&](int64_t head) { return streams[head].item<bool>() ? small : layer.length(head); };
+    layer.keep(
+        {.scores = layer.positions().to(at::kFloat), .quotas = scoring::quotas(layer, window_, kept), .source = name});
   }
 
   Pins window_{128, 256};

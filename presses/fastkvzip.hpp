@@ -72,8 +72,8 @@ struct FastKVzipPress : ScorerPress<FastKVzipPress> {
     const std::optional<Budget> wanted = target_or_warn(first);
     if (!wanted) return;
     std::vector<at::Tensor> scores;
-    for (const Layer& layer : runner.layers()) scores.push_back(layer.score(*this));
-    runner.keep_best(scores, pins({.entries = first.next_position()}), first.kept(*wanted, 0), layerwise, name);
+    for (const Layer& layer : runner.layers()) scores.push_back(scoring::score(layer, *this));
+    runner.keep_best(scores, pins({.entries = std::ssize(runner.tokens())}), first.kept(*wanted, 0), layerwise, name);
   }
 
  private:

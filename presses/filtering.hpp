@@ -28,16 +28,17 @@ struct FilteringPress : Press<FilteringPress> {
 
   void observe(Layer& layer) const override {
     base_press->observe(layer);
-    if (base_press->needs().entrywise && !base_press->stores_scores()) layer.store_scores(*base_press);
+    if (base_press->needs().entrywise && !base_press->stores_scores()) scoring::store_scores(layer, *base_press);
   }
 
   void after_attention(Layer& layer) const override {
     if (layer.phase() != Phase::generated || layer.next_position() <= layer.protected_entries()) return;
     if (layer.tokens() != 1) refuse("generated tokens must be fed one at a time");
-    const int64_t allowed = layer.protected_entries() + floor_share(layer.basis(0), 1 - target_compression_ratio);
+    const int64_t allowed =
+        layer.protected_entries() + floor_share(scoring::basis(layer, 0), 1 - target_compression_ratio);
     // A token goes if `allowed` entries or more are above it.
-    const at::Tensor standing = -deciding_ranks(layer.rank_of_newest(*base_press)).unsqueeze(1);
-    layer.evict_below(standing, 0.5 - static_cast<double>(allowed), 1, base_press->press_name());
+    const at::Tensor standing = -deciding_ranks(scoring::rank_of_newest(layer, *base_press)).unsqueeze(1);
+    editing::evict_below(layer, standing, 0.5 - static_cast<double>(allowed), 1, base_press->press_name());
   }
 
  protected:

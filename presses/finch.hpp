@@ -37,11 +37,10 @@ struct FinchPress : Press<FinchPress, BudgetedPress> {
       return detail::choose_by_chunk(layer, view, chunk_length.value_or(view.entries()), choose);
     };
     // The question stays even where its chunk's share is too small for it.
-    Selection selection{.scores = layer.pack(mask_of, wanted).to(at::kFloat), .source = name};
-    for (int64_t head = 0; head < layer.heads(); ++head)
-      selection.quotas.push_back(layer.quota(head, question, layer.kept(wanted, head)));
-    layer.keep(selection);
-    if (rerotate_keys) layer.renumber();
+    layer.keep({.scores = scoring::pack(layer, mask_of, wanted).to(at::kFloat),
+                .quotas = scoring::quotas(layer, question, wanted),
+                .source = name});
+    if (rerotate_keys) editing::renumber(layer);
   }
 
  private:

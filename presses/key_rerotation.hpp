@@ -15,10 +15,12 @@ struct KeyRerotationPress : Press<KeyRerotationPress, BudgetedPress> {
 
   static void options(auto& self, auto&& option) { option("press", self.press, "the press that chooses what stays"); }
 
+  Schedule schedule() const override { return {.closes_gaps = true}; }
+
   void compress(Layer& layer, Budget wanted) const override {
     if (!layer.exceeds(press->layer_budget(layer, wanted))) return;
     press->compress(layer, wanted);
-    layer.renumber();
+    editing::renumber(layer);
   }
 };
 

@@ -47,11 +47,10 @@ struct KVComposePress : Press<KVComposePress, WholeContextPress> {
     const at::Tensor counts = share_out(at::stack(scores).slice(2, first.protected_entries()), first.kept(wanted, 0));
     for (int64_t i = 0; i < std::ssize(scores); ++i) {
       Layer& layer = runner.layers()[i];
-      Selection selection{.scores = upload(scores[i].flatten(), layer.device()), .source = name};
-      for (int64_t head = 0; head < layer.heads(); ++head) {
-        selection.quotas.push_back(layer.quota(head, {}, counts[i][structured ? 0 : head].item<int64_t>()));
-      }
-      layer.keep(selection);
+      const auto kept = [&](int64_t head) { return counts[i][structured ? 0 : head].item<int64_t>(); };
+      layer.keep({.scores = upload(scores[i].flatten(), layer.device()),
+                  .quotas = scoring::quotas(layer, {}, kept),
+                  .source = name});
     }
   }
 

@@ -45,13 +45,15 @@ struct KVzipPress : Press<KVzipPress, WholeContextPress> {
 
     for (int64_t begin = prompt.opening_tokens; begin < std::ssize(context); begin += chunk_tokens) {
       const int64_t end = std::min(std::ssize(context), begin + chunk_tokens);
-      const bool is_first = begin == prompt.opening_tokens;
+      // The tokens before a later chunk tell the model where to start.
+      const std::span<const TokenId> cue =
+          begin == prompt.opening_tokens ? std::span(prompt.earlier) : context.subspan(begin - cue_tokens, cue_tokens);
       std::vector<TokenId> probe;
       if (prompt.encode) {
-        probe = prompt.encode(is_first ? "\n\nRepeat the previous context exactly."
-                                       : "\n\nRepeat the part of the previous context exactly, starting with");
+        probe = prompt.encode(cue.empty() ? "\n\nRepeat the previous context exactly."
+                                          : "\n\nRepeat the part of the previous context exactly, starting with");
       }
-      if (!is_first) probe.insert(probe.end(), context.begin() + begin - cue_tokens, context.begin() + begin);
+      probe.insert(probe.end(), cue.begin(), cue.end());
       probe.insert(probe.end(), prompt.closing.begin(), prompt.closing.end());
       probe.insert(probe.end(), context.begin() + begin, context.begin() + end);
       auto next = scores.begin();

@@ -35,29 +35,29 @@ struct LUKVPress : Press<LUKVPress, Selector> {
 
   /// The curves may ask more of a head than the mean budget does, so only a budget that keeps everything is skipped.
   void compress(Layer& layer, Budget wanted) const override {
-    if (layer.kept(wanted, 0) < layer.basis(0)) layer.keep(select(layer, wanted));
+    if (layer.kept(wanted, 0) < scoring::basis(layer, 0)) layer.keep(select(layer, wanted));
   }
 
   Selection select(const Layer& layer, Budget wanted) const override {
-    Selection selection{.scores = layer.score(*press, wanted), .source = press->press_name()};
+    Selection selection{.scores = scoring::score(layer, *press, wanted), .source = press->press_name()};
     const std::vector<int64_t> counts = head_budgets(layer, wanted);
     // The curves leave some heads next to nothing on purpose, so only the mean budget is worth a warning.
     const int64_t mean = layer.kept(wanted, 0);
     detail::check_pins(layer, *press, pins(layer, 0, mean), mean);
     for (int64_t head = 0; head < layer.heads(); ++head) {
-      selection.quotas.push_back(layer.quota(head, pins(layer, head, counts[head]), counts[head]));
+      selection.quotas.push_back(scoring::quota(layer, head, pins(layer, head, counts[head]), counts[head]));
     }
     return selection;
   }
 
  private:
   Pins pins(const Layer& layer, int64_t head, int64_t kept) const {
-    const Pins own = layer.pins(*press, head, kept);
+    const Pins own = scoring::pins(layer, *press, head, kept);
     return {std::max(sink, own.sinks), std::max(window, own.recent)};
   }
 
   std::vector<int64_t> head_budgets(const Layer& layer, Budget wanted) const {
-    const auto length = static_cast<double>(layer.basis(0));
+    const auto length = static_cast<double>(scoring::basis(layer, 0));
     const double ratio = wanted.as_ratio().value_or(1 - static_cast<double>(layer.kept(wanted, 0)) / length);
     const at::Tensor shares = kept_shares_[std::clamp<int64_t>(std::llrint(100 * ratio) - 1, 0, 98)];
     // The curves come in steps of 1%, so they are scaled to meet a count.

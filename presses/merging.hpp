@@ -26,14 +26,15 @@ struct MergingPress : Press<MergingPress, BudgetedPress> {
   void compress(Layer& layer, Budget wanted) const override {
     const Budget own = press->layer_budget(layer, wanted);
     if (!layer.exceeds(own)) return;
-    const at::Tensor mask = layer.mask(press->select(layer, own));
+    const at::Tensor mask = scoring::mask(layer, press->select(layer, own));
     const at::Tensor visible = layer.positions() >= layer.first_visible();
-    const std::vector<at::Tensor> stays = layer.unpack(mask & visible);
-    const std::vector<at::Tensor> goes = layer.unpack(~mask & visible);
+    const std::vector<at::Tensor> stays = scoring::unpack(layer, mask & visible);
+    const std::vector<at::Tensor> goes = scoring::unpack(layer, ~mask & visible);
     for (int64_t head = 0; head < layer.heads(); ++head) {
       const at::Tensor kept = stays[head].nonzero().squeeze(1);
       const at::Tensor evicted = goes[head].nonzero().squeeze(1);
-      if (kept.numel() > 0 && evicted.numel() > 0) layer.set_values(head, merged(layer.view(head), kept, evicted));
+      if (kept.numel() > 0 && evicted.numel() > 0)
+        editing::set_values(layer, head, merged(layer.view(head), kept, evicted));
     }
     layer.keep(mask);
   }

@@ -16,8 +16,8 @@ struct PyramidKVPress : Press<PyramidKVPress, SnapKVPress> {
   }
 
   Budget layer_budget(const Layer& layer, Budget wanted) const override {
-    if (wanted.kept(layer.basis(0)) == layer.basis(0)) return wanted;
-    const auto length = static_cast<double>(layer.basis(0));
+    if (wanted.kept(scoring::basis(layer, 0)) == scoring::basis(layer, 0)) return wanted;
+    const auto length = static_cast<double>(scoring::basis(layer, 0));
     const auto window = static_cast<double>(window_size);
     const double mean = wanted.as_ratio() ? length * (1 - *wanted.as_ratio()) : static_cast<double>(*wanted.as_count());
     const double most = std::min(2 * mean - mean / beta, length - window);

@@ -26,6 +26,7 @@ struct SimLayerKVPress : Press<SimLayerKVPress> {
     if (n_recent <= n_last) refuse("n_recent must be above n_last");
   }
 
+  Schedule schedule() const override { return {.revisits = true}; }
   Needs needs() const override { return {.queries = n_last}; }
 
   void after_attention(Layer& layer) const override {
@@ -35,10 +36,12 @@ struct SimLayerKVPress : Press<SimLayerKVPress> {
     }
     const at::Tensor positions = layer.positions();
     const at::Tensor age = layer.next_position() - positions;
-    const at::Tensor attention =
-        layer.pack([](const LayerView& view) { return view.received_attention().mean(1) / view.query_count(); });
+    const at::Tensor attention = scoring::pack(
+        layer, [](const LayerView& view) { return view.received_attention().mean(1) / view.query_count(); });
     const at::Tensor at_ends = (positions < n_initial) | ((age > n_last) & (age <= n_last + n_recent));
-    if ((attention * at_ends).sum().item<double>() > lazy_threshold * static_cast<double>(layer.heads())) {
+    // By way of the middle, as the first tokens may be in a protected span, which the layer does not show.
+    const double in_middle = (attention * ~at_ends).sum().item<double>() / static_cast<double>(layer.heads());
+    if (1 - in_middle > lazy_threshold) {
       layer.keep((positions < n_initial) | (age <= n_recent - n_last));
     }
   }

@@ -28,7 +28,7 @@ struct ThinKPress : Press<ThinKPress> {
       const LayerView view = layer.view(head);
       const at::Tensor energy =
           view.queries().square().mean({0, 1, 2}) * view.keys().square().mean(at::IntArrayRef{0, 1});
-      layer.mask_key_channels(head, ranks(energy) < count);
+      editing::mask_key_channels(layer, head, ranks(energy) < count);
     }
   }
 };

@@ -2,6 +2,7 @@
 
 #include <kvpress/core/rope.hpp>
 #include <kvpress/core/upload.hpp>
+#include <numbers>
 
 #include "core/fail.hpp"
 
@@ -32,7 +33,10 @@ Rope Rope::standard(int64_t dim, double theta) {
 }
 
 Rope::Angles Rope::angles(const at::Tensor& positions) const {
-  const at::Tensor radians = positions.to(at::kFloat).unsqueeze(-1) * upload(frequencies_, positions.device());
+  const bool is_precise = positions.scalar_type() == at::kDouble;
+  at::Tensor radians =
+      (is_precise ? positions : positions.to(at::kFloat)).unsqueeze(-1) * upload(frequencies_, positions.device());
+  if (is_precise) radians = radians.remainder(2 * std::numbers::pi).to(at::kFloat);
   if (attention_factor_ == 1) return {radians.cos(), radians.sin()};
   return {radians.cos() * attention_factor_, radians.sin() * attention_factor_};
 }

@@ -6,21 +6,47 @@
 
 #include "core/fail.hpp"
 #include "core/hash.hpp"
-#include "press/scoring.hpp"
+#include "press/selection.hpp"
 
 namespace kvpress {
 namespace {
 
+using detail::CachePart;
 using detail::fail;
-using detail::LayerCache;
+using detail::LayerAccess;
 
 /// A tile of attention weights holds about this many.
 constexpr int64_t tile_weights = int64_t{1} << 22;
 /// A block of keys holds this many floats, which a large GPU's L2 cache can keep.
 constexpr int64_t block_floats = int64_t{1} << 22;
+constexpr int64_t sink_entries = 4;
 
 at::Tensor undo_rope(const Rope& rope, const at::Tensor& vectors, const at::Tensor& positions) {
   return Rope(rope.frequencies(), 1 / rope.attention_factor()).rotate(vectors, -positions);
+}
+
+struct SinkEntries {
+  at::Tensor keys;       ///< [heads, count, dim], float32
+  at::Tensor positions;  ///< [heads, count], int32
+};
+
+/// The view's heads' first entries, if a sealed part holds them. Many heads put most of their attention there, and a
+/// softmax without them would spread it over entries that do not matter.
+std::optional<SinkEntries> sealed_sinks(const Layer& layer, const LayerView& view) {
+  const std::span<const detail::SealedPart> sealed = LayerAccess::parts(layer).cache->sealed();
+  const auto opening = std::ranges::find(sealed, 0, [](const auto& part) { return part.rows.coverage().first; });
+  if (opening == sealed.end() || layer.first_visible() > 0) return std::nullopt;
+  int64_t count = sink_entries;
+  for (int64_t h = 0; h < view.heads(); ++h)
+    count = std::min(count, opening->rows.segments()[view.first_head() + h].length);
+  if (count == 0) return std::nullopt;
+  const auto leading = [&](size_t plane) {
+    std::vector<at::Tensor> heads(view.heads());
+    for (int64_t h = 0; h < view.heads(); ++h)
+      heads[h] = opening->rows.head_rows(plane, view.first_head() + h).narrow(0, 0, count);
+    return at::stack(heads);
+  };
+  return SinkEntries{ops::decode_rows(leading(CachePart::keys), opening->rows.format()), leading(CachePart::positions)};
 }
 
 }  // namespace
@@ -37,14 +63,14 @@ LayerView::LayerView(const Layer& layer, int64_t first_head, int64_t heads, int6
 
 const ModelInfo& LayerView::model() const { return layer_->model(); }
 int64_t LayerView::layer_index() const { return layer_->index(); }
-const Rope& LayerView::rope() const { return *layer_->parts_.rope; }
+const Rope& LayerView::rope() const { return *LayerAccess::parts(*layer_).rope; }
 at::TensorOptions LayerView::options() const { return at::TensorOptions(layer_->device()).dtype(at::kFloat); }
 int64_t LayerView::next_position() const { return layer_->next_position(); }
 
 /// [heads, entries, ...], without a copy where the heads are evenly spaced.
 at::Tensor LayerView::stored(size_t plane) const {
-  const auto segments = layer_->parts_.cache->segments().subspan(first_head_, heads_);
-  const at::Tensor& all = layer_->parts_.cache->plane(plane);
+  const auto segments = LayerAccess::tail(*layer_).segments().subspan(first_head_, heads_);
+  const at::Tensor& all = LayerAccess::tail(*layer_).plane(plane);
   const int64_t spacing = heads_ > 1 ? segments[1].offset - segments[0].offset : 0;
   bool even = !indices_.defined();
   for (int64_t h = 0; h < heads_; ++h) even = even && segments[h].offset == segments[0].offset + h * spacing;
@@ -64,23 +90,23 @@ at::Tensor LayerView::stored(size_t plane) const {
 }
 
 at::Tensor LayerView::vectors(size_t plane) const {
-  if (!entering_) return ops::decode_rows(stored(plane), layer_->parts_.cache->format());
-  const Activations& now = layer_->activations_;
-  return (plane == LayerCache::keys ? now.keys : now.values).transpose(0, 1).to(at::kFloat);
+  if (!entering_) return ops::decode_rows(stored(plane), LayerAccess::tail(*layer_).format());
+  const Activations& now = layer_->activations();
+  return (plane == CachePart::keys ? now.keys : now.values).transpose(0, 1).to(at::kFloat);
 }
 
-at::Tensor LayerView::keys() const { return vectors(LayerCache::keys); }
-at::Tensor LayerView::values() const { return vectors(LayerCache::values); }
+at::Tensor LayerView::keys() const { return vectors(CachePart::keys); }
+at::Tensor LayerView::values() const { return vectors(CachePart::values); }
 
 at::Tensor LayerView::norms(size_t plane) const {
   // Only a GPU widens the numbers as it reads them.
-  if (layer_->device().is_cpu() || entering_ || layer_->parts_.cache->format().quantized())
+  if (layer_->device().is_cpu() || entering_ || LayerAccess::tail(*layer_).format().quantized())
     return in_blocks([&](const LayerView& block) { return block.vectors(plane).norm(2, -1); });
   return at::linalg_vector_norm(stored(plane), 2, -1, /*keepdim=*/false, at::kFloat);
 }
 
-at::Tensor LayerView::key_norms() const { return norms(LayerCache::keys); }
-at::Tensor LayerView::value_norms() const { return norms(LayerCache::values); }
+at::Tensor LayerView::key_norms() const { return norms(CachePart::keys); }
+at::Tensor LayerView::value_norms() const { return norms(CachePart::values); }
 
 at::Tensor LayerView::in_blocks(const std::function<at::Tensor(const LayerView&)>& compute) const {
   const int64_t size = std::max<int64_t>(1, block_floats / (heads_ * model().head_dim));
@@ -92,12 +118,12 @@ at::Tensor LayerView::in_blocks(const std::function<at::Tensor(const LayerView&)
 }
 
 at::Tensor LayerView::positions() const {
-  if (!entering_) return stored(LayerCache::positions).to(at::kLong);
+  if (!entering_) return stored(CachePart::positions).to(at::kLong);
   return at::arange(end_token_ - entries_, end_token_, options().dtype(at::kLong)).expand({heads_, entries_});
 }
 
 at::Tensor LayerView::keys_before_rope() const {
-  const size_t offsets = entering_ ? 0 : layer_->parts_.cache->find_column(detail::rope_offset_column);
+  const size_t offsets = entering_ ? 0 : LayerAccess::tail(*layer_).find_column(detail::rope_offset_column);
   return undo_rope(rope(), keys(), offsets != 0 ? positions() + stored(offsets) : positions());
 }
 
@@ -120,12 +146,13 @@ at::Tensor LayerView::recent(const at::Tensor& activations, int64_t wanted, cons
 
 at::Tensor LayerView::token_major_queries() const {
   const int64_t group = model().group_size();
-  return recent(layer_->activations_.queries, needs_.queries, "queries").narrow(1, first_head_ * group, heads_ * group);
+  return recent(layer_->activations().queries, needs_.queries, "queries")
+      .narrow(1, first_head_ * group, heads_ * group);
 }
 
 int64_t LayerView::query_count() const {
   if (needs_.queries == 0 || layer_->tokens() == 0) return 0;
-  return recent(layer_->activations_.queries, needs_.queries, "queries").size(0);
+  return recent(layer_->activations().queries, needs_.queries, "queries").size(0);
 }
 
 at::Tensor LayerView::query_positions() const {
@@ -142,12 +169,20 @@ at::Tensor LayerView::received_attention() const { return gathered_attention(fal
 at::Tensor LayerView::peak_attention() const { return gathered_attention(true); }
 
 at::Tensor LayerView::gathered_attention(bool peak) const {
-  const LayerCache& cache = *layer_->parts_.cache;
-  ops::CachedHeads rows = cache.rows();
-  std::vector<ops::Segment> segments = detail::packed_segments(std::vector(heads_, entries_));
-  if (indices_.defined()) {
-    rows.keys = rows.values = stored(LayerCache::keys).flatten(0, 1);
-    rows.positions = stored(LayerCache::positions).flatten();
+  ops::CachedHeads rows = LayerAccess::tail(*layer_).rows();
+  rows.bias.reset();
+  const std::optional<SinkEntries> sinks = sealed_sinks(*layer_, *this);
+  const int64_t columns = entries_ + (sinks ? sinks->keys.size(1) : 0);
+  std::vector<ops::Segment> segments = detail::packed_segments(std::vector(heads_, columns));
+  if (sinks) {
+    const at::Tensor own_keys = rows.format.quantized() ? keys() : stored(CachePart::keys);
+    rows.format.type = ops::row_type(own_keys.scalar_type());
+    rows.keys = rows.values = at::cat({sinks->keys.to(own_keys.scalar_type()), own_keys}, 1).flatten(0, 1);
+    rows.positions = at::cat({sinks->positions, stored(CachePart::positions)}, 1).flatten();
+    rows.consecutive = false;
+  } else if (indices_.defined()) {
+    rows.keys = rows.values = stored(CachePart::keys).flatten(0, 1);
+    rows.positions = stored(CachePart::positions).flatten();
   } else {
     for (int64_t h = 0; h < heads_; ++h) segments[h].offset = rows.heads[first_head_ + h].offset + first_entry_;
   }
@@ -156,14 +191,17 @@ at::Tensor LayerView::gathered_attention(bool peak) const {
   const auto gather = peak ? ops::peak_attention : ops::received_attention;
   const at::Tensor weights =
       gather(own, end_token_ - own.size(0), rows, detail::attention_options(model(), layer_index()));
-  return weights.unflatten(1, {heads_, entries_}).transpose(0, 1);
+  return weights.unflatten(1, {heads_, columns}).narrow(2, columns - entries_, entries_).transpose(0, 1);
 }
 
 void LayerView::for_attention_tiles(const std::function<void(int64_t, const at::Tensor&)>& visit) const {
   const at::Tensor all_queries = queries();
   const at::Tensor query_at = query_positions().unsqueeze(1);
-  const at::Tensor key_columns = keys().transpose(1, 2) * model().scale();
-  const at::Tensor key_at = positions().view({heads_, 1, 1, entries_});
+  const std::optional<SinkEntries> sinks = sealed_sinks(*layer_, *this);
+  const at::Tensor key_columns = (sinks ? at::cat({sinks->keys, keys()}, 1) : keys()).transpose(1, 2) * model().scale();
+  const int64_t columns = key_columns.size(2);
+  const at::Tensor key_at =
+      (sinks ? at::cat({sinks->positions.to(at::kLong), positions()}, 1) : positions()).view({heads_, 1, 1, columns});
   const int64_t window = model().layers[layer_index()].sliding_window;
   const int64_t tile = std::max<int64_t>(16, tile_weights / (heads_ * model().group_size() * entries_ + 1));
   for (int64_t first = 0; first < query_at.size(0); first += tile) {
@@ -171,16 +209,17 @@ void LayerView::for_attention_tiles(const std::function<void(int64_t, const at::
     const at::Tensor at_now = query_at.slice(0, first, first + tile);
     const at::Tensor hidden = window > 0 ? (key_at > at_now) | (key_at <= at_now - window) : key_at > at_now;
     at::Tensor scores = at::bmm(some.flatten(1, 2), key_columns).unflatten(1, {some.size(1), some.size(2)});
-    visit(first, scores.masked_fill_(hidden, -INFINITY).softmax(-1).masked_fill_(hidden, 0));
+    const at::Tensor weights = scores.masked_fill_(hidden, -INFINITY).softmax(-1).masked_fill_(hidden, 0);
+    visit(first, weights.narrow(3, columns - entries_, entries_).contiguous());
   }
 }
 
 at::Tensor LayerView::hidden_states() const {
-  return recent(layer_->activations_.hidden_states, needs_.hidden_states, "hidden_states").to(at::kFloat);
+  return recent(layer_->activations().hidden_states, needs_.hidden_states, "hidden_states").to(at::kFloat);
 }
 
 at::Tensor LayerView::output_projection() const {
-  const at::Tensor& weight = layer_->activations_.output_projection;
+  const at::Tensor& weight = layer_->activations().output_projection;
   if (!needs_.output_projection || !weight.defined())
     fail("a press that reads the output projection must ask for it in needs()");
   return own_heads(weight.t().unflatten(0, {model().kv_heads, model().group_size(), model().head_dim})).to(at::kFloat);
@@ -191,7 +230,7 @@ at::Tensor LayerView::own_heads(const at::Tensor& per_head) const {
 }
 
 at::Generator LayerView::generator(int64_t seed) const {
-  uint64_t state = layer_->parts_.seed;
+  uint64_t state = LayerAccess::parts(*layer_).seed;
   for (const int64_t part : {seed, layer_index(), end_token_, first_head_, first_entry_})
     state = detail::mix(state, part);
   return at::detail::createCPUGenerator(state);
@@ -207,7 +246,8 @@ at::Tensor LayerView::score(const Scorer& scorer) const {
   if (entries_ == 0) return at::empty({heads_, 0}, options());
   LayerView own = *this;
   own.needs_ = scorer.needs();
-  const size_t column = own.needs_.entrywise && !entering_ ? layer_->parts_.cache->find_column(scorer.spec_) : 0;
+  const size_t column =
+      own.needs_.entrywise && !entering_ ? LayerAccess::tail(*layer_).find_column(LayerAccess::spec(scorer)) : 0;
   if (column != 0) return stored(column);
 
   const at::Tensor scores = scorer.score(own);
@@ -235,7 +275,7 @@ at::Tensor LayerView::best(const at::Tensor& scores, Pins pins, int64_t count) c
   const std::vector<ops::Segment> segments = detail::packed_segments(std::vector(heads_, entries_));
   const std::vector<ops::Quota> quotas(heads_, detail::make_quota(entries_, 0, pins, count));
   const ops::Selected selected = ops::select({visible.contiguous().view({-1}), segments, quotas});
-  if (selected.nan_found.item<int64_t>() != 0) throw InputError(layer_->nan_message("the inner press"));
+  if (selected.nan_found.item<int64_t>() != 0) throw InputError(detail::nan_message(*layer_, "the inner press"));
   return selected.keep.view({heads_, entries_});
 }
 
@@ -247,9 +287,10 @@ LayerView LayerView::slice(int64_t begin, int64_t end, int64_t kept) const {
   part.first_entry_ += begin;
   part.entries_ = end - begin;
   part.kept_ = std::min(kept, part.entries_);
-  if (layer_->tokens() == next_position() && layer_->length(first_head_) == next_position()) {
-    part.first_token_ = part.first_entry_;
-    part.end_token_ = part.first_entry_ + part.entries_;
+  const int64_t tokens = layer_->tokens();
+  if (tokens == LayerAccess::tail(*layer_).coverage().tokens && tokens == layer_->length(first_head_)) {
+    part.first_token_ = next_position() - tokens + part.first_entry_;
+    part.end_token_ = part.first_token_ + part.entries_;
   }
   return part;
 }

@@ -1,7 +1,7 @@
 #include <kvpress/press/runner.hpp>
 
 #include "core/fail.hpp"
-#include "press/scoring.hpp"
+#include "press/selection.hpp"
 
 namespace kvpress {
 namespace {
@@ -14,10 +14,9 @@ void keep_best_of(std::span<Layer> layers, std::span<const at::Tensor> scores, P
   std::vector<at::Tensor> positions;
   int64_t shared = 0;
   for (size_t i = 0; i < layers.size(); ++i) {
-    if (scores[i].isnan().any().item<bool>())
-      detail::fail("{} gave a NaN score in layer {}", source, layers[i].index());
-    Selection own{.scores = upload(scores[i], layers[i].device())};
-    for (int64_t head = 0; head < layers[i].heads(); ++head) own.quotas.push_back(layers[i].quota(head, pins, kept));
+    if (scores[i].isnan().any().item<bool>()) throw InputError(detail::nan_message(layers[i], source));
+    Selection own{upload(scores[i], layers[i].device()),
+                  scoring::quotas(layers[i], pins, [&](int64_t) { return kept; })};
     own = detail::within_window(layers[i], std::move(own));
     all_scores.push_back(own.scores.cpu());
     positions.push_back(layers[i].positions().to(at::kCPU, at::kInt));

@@ -16,4 +16,10 @@ class InputError : public Error {
   using Error::Error;
 };
 
+/// A cache would have passed its limit in bytes.
+class OverCacheLimit : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 }  // namespace kvpress

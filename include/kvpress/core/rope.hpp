@@ -22,7 +22,8 @@ class Rope {
   const at::Tensor& frequencies() const { return frequencies_; }
   double attention_factor() const { return attention_factor_; }
 
-  /// For integer `positions` of any shape, on their device.
+  /// For integer `positions` of any shape, on their device. They are multiplied in float32, as in training, unless
+  /// they are given as float64.
   Angles angles(const at::Tensor& positions) const;
 
   /// `vectors` ([..., dim]) as the model rotates them at `positions` (broadcast to [...]), in float32.

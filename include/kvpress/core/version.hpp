@@ -1,3 +1,3 @@
 #pragma once
 
-#define KVPRESS_VERSION "0.3.0"
+#define KVPRESS_VERSION "0.4.0"

@@ -65,6 +65,12 @@ struct Schedule {
   bool whole_context = false;  ///< It needs all layers of the whole context at once, and acts in after_context().
   bool question = false;       ///< Once, guided by the question.
   bool decoding = false;       ///< As the question and the answer are fed.
+  /// It judges entries again as later ones come, as a window does, so it is shown the earlier spans of a context too.
+  bool revisits = false;
+  /// It calls editing::renumber(), so a sequence may go on past the model's maximum length.
+  bool closes_gaps = false;
+  /// While decoding, it cuts the cache back to its target at least once in this many steps. 0 promises nothing.
+  int64_t interval = 0;
 };
 
 }  // namespace kvpress

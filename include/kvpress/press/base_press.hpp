@@ -12,6 +12,9 @@ namespace kvpress {
 
 class Layer;
 class Runner;
+namespace detail {
+struct LayerAccess;
+}
 
 /// A press was given a budget, or a kind of budget, that it has no use for.
 class TakesNoBudget : public InputError {
@@ -31,6 +34,8 @@ class BasePress {
   virtual Schedule schedule() const { return {}; }
   /// By default, what the inner presses need.
   virtual Needs needs() const;
+  /// Whether it must see a document, a turn or a chunk whole and uncompressed, and so can act on each only once.
+  bool needs_whole_context() const { return needs().every_token || schedule().whole_context; }
 
   /// Called after each layer's attention, in the phases that schedule() names.
   virtual void after_attention(Layer& /*layer*/) const {}
@@ -67,8 +72,7 @@ class BasePress {
 
  private:
   friend class detail::HandleBase;
-  friend class Layer;
-  friend class LayerView;
+  friend struct detail::LayerAccess;
 
   // Set when a handle takes the press.
   std::string spec_;

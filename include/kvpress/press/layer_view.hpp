@@ -12,6 +12,10 @@ namespace kvpress {
 
 class Layer;
 class Scorer;
+namespace detail {
+struct LayerAccess;
+struct LayerParts;
+}  // namespace detail
 
 /// Entries that stay whatever their score. Where they exceed the budget, the budget wins: sinks first, then the newest.
 struct Pins {
@@ -60,7 +64,8 @@ class LayerView {
   at::Tensor query_positions() const;      ///< [queries], int64
   at::Tensor queries() const;              ///< [heads, group, queries, dim], as attention used them
   at::Tensor queries_before_rope() const;  ///< [heads, group, queries, dim]
-  /// [heads, group, entries]: attention weights over this view's entries, summed over the queries.
+  /// [heads, group, entries]: attention weights over this view's entries, summed over the queries. If a span that
+  /// the view leaves out starts the sequence, its first entries, the attention sinks, take their share of the softmax.
   at::Tensor received_attention() const;
   /// The same with the highest weight from any query, in place of the sum.
   at::Tensor peak_attention() const;
@@ -88,7 +93,7 @@ class LayerView {
   LayerView subset(const at::Tensor& indices, int64_t kept) const;
 
  private:
-  friend class Layer;
+  friend struct detail::LayerAccess;
   LayerView(const Layer& layer, int64_t first_head, int64_t heads, int64_t entries, const Needs& needs);
 
   at::Tensor stored(size_t plane) const;

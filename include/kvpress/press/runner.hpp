@@ -12,6 +12,7 @@ struct PromptInfo {
   std::function<std::vector<TokenId>(std::string_view)> encode;
   int64_t opening_tokens = 0;    ///< The template's tokens before the context.
   std::vector<TokenId> closing;  ///< The template's tokens between a question and its answer.
+  std::vector<TokenId> earlier;  ///< If the context is a later chunk of a document, the last tokens before it.
 };
 
 /// A low-rank change of a model's matrices: weight + up × down.
@@ -38,6 +39,7 @@ class Runner {
  public:
   virtual ~Runner() = default;
 
+  /// Of the span that is being compressed: one for each entry of the layers' heads.
   virtual std::span<const TokenId> tokens() const = 0;
   virtual const PromptInfo& prompt() const = 0;
   /// The layers that may be pressed, without activations. probe() and extend() renew them.

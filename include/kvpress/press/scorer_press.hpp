@@ -3,15 +3,17 @@
 #include <ATen/ATen.h>
 
 #include <kvpress/press/base_press.hpp>
+#include <kvpress/press/editing.hpp>
 #include <kvpress/press/layer.hpp>
+#include <kvpress/press/scoring.hpp>
 
 namespace kvpress {
 
-/// A press that brings a layer down to a budget. Alone, it does so after each step of the context.
-class BudgetedPress : public BasePress {
- public:
-  static constexpr std::string_view kind = "a press that takes a budget";
+namespace detail {
 
+/// A press's own ratio or count, as two options of its spec.
+class PressWithBudget : public BasePress {
+ public:
   std::optional<double> compression_ratio;
   std::optional<int64_t> budget;
 
@@ -20,6 +22,26 @@ class BudgetedPress : public BasePress {
     option("budget", self.budget, "the entries to keep per head, in place of a ratio", Range::at_least(1));
   }
 
+  void set_budget(Budget wanted) override {
+    compression_ratio = wanted.as_ratio();
+    budget = wanted.as_count();
+  }
+
+  std::optional<Budget> target() const override {
+    if (compression_ratio && budget) refuse("give compression_ratio or budget, not both");
+    if (budget) return Budget::count(*budget);
+    return compression_ratio ? std::optional(Budget::ratio(*compression_ratio)) : std::nullopt;
+  }
+};
+
+}  // namespace detail
+
+/// A press that brings a layer down to a budget, which its `compression_ratio` or `budget` holds. Alone, it does so
+/// after each step of the context.
+class BudgetedPress : public detail::PressWithBudget {
+ public:
+  static constexpr std::string_view kind = "a press that takes a budget";
+
   /// Wrappers call this with their own budget.
   virtual void compress(Layer& layer, Budget wanted) const = 0;
 
@@ -27,17 +49,10 @@ class BudgetedPress : public BasePress {
     if (const auto wanted = target_or_warn(layer)) compress(layer, *wanted);
   }
 
-  void set_budget(Budget wanted) override {
-    compression_ratio = wanted.as_ratio();
-    budget = wanted.as_count();
-  }
-
   /// Its own budget, else that of the press it wraps.
   std::optional<Budget> target() const override {
-    if (compression_ratio && budget) refuse("give compression_ratio or budget, not both");
-    if (budget) return Budget::count(*budget);
-    if (compression_ratio) return Budget::ratio(*compression_ratio);
-    return inner_presses().empty() ? std::nullopt : inner_presses().front()->target();
+    const std::optional<Budget> own = PressWithBudget::target();
+    return own || inner_presses().empty() ? own : inner_presses().front()->target();
   }
 
  protected:
@@ -73,11 +88,11 @@ class Scorer : public Selector {
   virtual Pins pins(const Extent& /*extent*/) const { return {}; }
 
   Selection select(const Layer& layer, Budget wanted) const override {
-    Selection selection{.scores = layer.score(*this, wanted), .source = press_name()};
+    Selection selection{.scores = scoring::score(layer, *this, wanted), .source = press_name()};
     for (int64_t head = 0; head < layer.heads(); ++head) {
       const int64_t kept = layer.kept(wanted, head);
-      const Pins pinned = layer.pins(*this, head, kept);
-      selection.quotas.push_back(layer.quota(head, pinned, kept));
+      const Pins pinned = scoring::pins(layer, *this, head, kept);
+      selection.quotas.push_back(scoring::quota(layer, head, pinned, kept));
       detail::check_pins(layer, *this, pinned, kept);
     }
     return selection;
@@ -85,7 +100,7 @@ class Scorer : public Selector {
 
   void observe(Layer& layer) const override {
     BasePress::observe(layer);
-    if (stores_scores()) layer.store_scores(*this);
+    if (stores_scores()) scoring::store_scores(layer, *this);
   }
 
   /// Activations are gone by the next step, so entrywise scores that come from them are stored.
@@ -123,6 +138,18 @@ inline at::Tensor add_rows(const at::Tensor& base, const at::Tensor& index, cons
 using AnyBudgeted = Handle<BudgetedPress>;
 using AnySelector = Handle<Selector>;
 using AnyScorer = Handle<Scorer>;
+
+namespace detail {
+
+/// The base of a selector that works with the scores of `press`, and shares a budget among layers as that one does.
+template <std::derived_from<Selector> Base>
+struct ScorerWrapper : Base {
+  AnyScorer press;
+
+  Budget layer_budget(const Layer& layer, Budget wanted) const override { return press->layer_budget(layer, wanted); }
+};
+
+}  // namespace detail
 
 template <class Derived>
 using ScorerPress = Press<Derived, Scorer>;

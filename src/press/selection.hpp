@@ -3,6 +3,8 @@
 #include <kvpress/ops/attention.hpp>
 #include <kvpress/press/scorer_press.hpp>
 
+#include "press/layer_parts.hpp"
+
 namespace kvpress::detail {
 
 /// For `values` and int64 `positions` of one shape: each value's mean over all that share its position.
@@ -37,6 +39,21 @@ inline Selection within_window(const Layer& layer, Selection selection) {
     quota.best += sinks;
   }
   return selection;
+}
+
+/// `selection` must outlive the result.
+inline ops::TopK top_of(const Layer& layer, const Selection& selection) {
+  for (const ops::Quota& own : selection.quotas) {
+    if (own.first < layer.protected_entries())
+      fail("{} would evict protected entries; use scoring::quota()", selection.source);
+  }
+  const CachePart& tail = LayerAccess::tail(layer);
+  const std::span<const ops::Segment> segments = tail.segments();
+  return {selection.scores, segments, selection.quotas, selection.shared, tail.plane(CachePart::positions)};
+}
+
+inline std::string nan_message(const Layer& layer, std::string_view source) {
+  return fmt::format("{} gave a NaN score in layer {}", source, layer.index());
 }
 
 /// Segments of these lengths without gaps.

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <kvpress/press/base_press.hpp>
+#include <kvpress/press/layer.hpp>
+
+#include "cache/layer_cache.hpp"
+
+namespace kvpress::detail {
+
+/// Where a chunk lies in a context whose chunks are each compressed on their own, in unprotected tokens. A budget for
+/// the whole is shared among them by their length.
+struct ChunkShare {
+  int64_t begin = 0;
+  int64_t end = 0;
+  int64_t total = 0;  ///< 0 if the layer has a budget to itself.
+};
+
+/// What a session lends to a Layer.
+struct LayerParts {
+  LayerCache* cache;
+  PressState* state;
+  std::vector<std::string>* warnings;
+  const ModelInfo* model;
+  const Rope* rope;
+  int64_t index;
+  int64_t next_position;
+  int64_t protected_end;      ///< The position after the leading protected tokens that were fed.
+  int64_t protected_entries;  ///< Those of them that are in the tail.
+  ChunkShare share;
+  uint64_t seed;
+  Needs needs;
+  bool is_chat;
+};
+
+/// The insides of Layer, LayerView and BasePress, for the functions that build on them.
+struct LayerAccess {
+  static const LayerParts& parts(const Layer& layer) { return *layer.parts_; }
+  static CachePart& tail(const Layer& layer) { return layer.parts_->cache->tail(); }
+  static Activations& activations(Layer& layer) { return layer.activations_; }
+  static std::vector<int64_t>& basis(Layer& layer) { return layer.basis_; }
+  static const std::vector<int64_t>& basis(const Layer& layer) { return layer.basis_; }
+  static const std::string& spec(const BasePress& press) { return press.spec_; }
+  static const std::vector<const BasePress*>& inner(const BasePress& press) { return press.inner_; }
+
+  /// `heads` of equal length, each with a budget of `kept` entries.
+  static LayerView view(const Layer& layer, int64_t first_head, int64_t heads, int64_t kept) {
+    LayerView view(layer, first_head, heads, layer.length(first_head), parts(layer).needs);
+    view.kept_ = std::min(kept, view.entries_);
+    return view;
+  }
+
+  /// The step's own entries, read from its activations.
+  static LayerView entering(const Layer& layer) {
+    LayerView view(layer, 0, layer.heads(), layer.tokens(), parts(layer).needs);
+    view.entering_ = true;
+    return view;
+  }
+};
+
+}  // namespace kvpress::detail

@@ -1,0 +1,177 @@
+#include "press/selection.hpp"
+
+namespace kvpress {
+namespace {
+
+using detail::LayerAccess;
+
+/// If `now` covers only the last of the step's `tokens`, nothing earlier adjoins it.
+at::Tensor after_earlier(const at::Tensor& earlier, const at::Tensor& now, int64_t tokens) {
+  const bool adjoins = earlier.defined() && now.defined() && now.size(0) >= tokens;
+  return adjoins ? at::cat({earlier.to(now.options()), now}) : now;
+}
+
+/// Packed, and infinite where an entry is pinned or protected.
+at::Tensor scores_with_pins(const Layer& layer, const Scorer& scorer) {
+  at::Tensor scores = scoring::score(layer, scorer).clone();
+  const std::vector<at::Tensor> heads = scoring::unpack(layer, scores);
+  for (int64_t head = 0; head < layer.heads(); ++head) {
+    const int64_t length = layer.length(head);
+    const ops::Quota pinned = scoring::quota(layer, head, scoring::pins(layer, scorer, head, length), length);
+    heads[head].slice(0, 0, pinned.first).fill_(INFINITY);
+    heads[head].slice(0, length - pinned.last).fill_(INFINITY);
+  }
+  return scores;
+}
+
+/// [heads, tokens]: the values of this step's tokens, and infinity for those that a head has lost.
+at::Tensor by_step_token(const Layer& layer, const at::Tensor& packed) {
+  const int64_t tokens = layer.tokens();
+  std::vector<at::Tensor> heads = scoring::unpack(layer, packed);
+  if (tokens <= LayerAccess::tail(layer).coverage().unbroken_tail) {
+    for (at::Tensor& head : heads) head = head.slice(0, -tokens);
+    return at::stack(heads);
+  }
+  // Slot 0 takes the entries of earlier steps.
+  const std::vector<at::Tensor> slots =
+      scoring::unpack(layer, (layer.positions() - (layer.next_position() - tokens - 1)).clamp_min(0));
+  const at::Tensor table = at::full({layer.heads(), tokens + 1}, INFINITY, packed.options());
+  for (int64_t head = 0; head < layer.heads(); ++head) table[head].scatter_(0, slots[head], heads[head]);
+  return table.slice(1, 1);
+}
+
+}  // namespace
+
+namespace scoring {
+
+at::Tensor pack(const Layer& layer, const std::function<at::Tensor(const LayerView&)>& compute,
+                std::optional<Budget> budget) {
+  std::vector<at::Tensor> parts;
+  for (const LayerView& view : layer.views(budget)) parts.push_back(compute(view).reshape({-1}));
+  return parts.size() == 1 ? parts[0].contiguous() : at::cat(parts);
+}
+
+std::vector<at::Tensor> unpack(const Layer& layer, const at::Tensor& packed) {
+  return packed.split_with_sizes(LayerAccess::tail(layer).lengths());
+}
+
+at::Tensor mean_by_position(const Layer& layer, const at::Tensor& packed) {
+  return detail::mean_by_position(packed, layer.positions(), layer.next_position());
+}
+
+at::Tensor score(const Layer& layer, const Scorer& scorer, std::optional<Budget> budget) {
+  const at::Tensor scores = pack(layer, [&](const LayerView& view) { return view.score(scorer); }, budget);
+  return scorer.needs().same_for_all_heads && layer.views().size() > 1 ? mean_by_position(layer, scores) : scores;
+}
+
+Pins pins(const Layer& layer, const Scorer& scorer, int64_t head, int64_t kept) {
+  return LayerAccess::view(layer, head, 1, kept).pins(scorer);
+}
+
+ops::Quota quota(const Layer& layer, int64_t head, Pins pins, int64_t kept) {
+  return detail::make_quota(layer.length(head), layer.protected_entries(), pins, kept);
+}
+
+std::vector<ops::Quota> quotas(const Layer& layer, Pins pins, const std::function<int64_t(int64_t)>& kept) {
+  std::vector<ops::Quota> each(layer.heads());
+  for (int64_t head = 0; head < layer.heads(); ++head) each[head] = quota(layer, head, pins, kept(head));
+  return each;
+}
+
+std::vector<ops::Quota> quotas(const Layer& layer, Pins pins, Budget budget) {
+  return quotas(layer, pins, [&](int64_t head) { return layer.kept(budget, head); });
+}
+
+at::Tensor mask(const Layer& layer, const Selection& selection) {
+  const Selection visible = detail::within_window(layer, selection);
+  const ops::Selected selected = ops::select(detail::top_of(layer, visible));
+  if (selected.nan_found.item<int64_t>() != 0) throw InputError(detail::nan_message(layer, selection.source));
+  return selected.keep;
+}
+
+int64_t basis(const Layer& layer, int64_t head) {
+  if (const std::vector<int64_t>& rebased = LayerAccess::basis(layer); !rebased.empty()) return rebased[head];
+  const detail::Coverage& own = LayerAccess::tail(layer).coverage();
+  return own.tokens - std::max<int64_t>(0, LayerAccess::parts(layer).protected_end - own.first);
+}
+
+void rebase(Layer& layer, std::optional<Budget> applied) {
+  // If earlier steps evicted, the lengths say nothing about this press's share of the tokens seen.
+  const bool is_whole_span = layer.tokens() == LayerAccess::tail(layer).coverage().tokens || layer.tokens() == 0;
+  std::vector<int64_t> next(layer.heads());
+  for (int64_t head = 0; head < layer.heads(); ++head) {
+    if (is_whole_span) {
+      next[head] = layer.length(head) - layer.protected_entries();
+    } else {
+      next[head] = applied ? layer.kept(*applied, head) : basis(layer, head);
+    }
+  }
+  LayerAccess::basis(layer) = std::move(next);
+}
+
+at::Tensor score_entering(const Layer& layer, const Scorer& scorer) {
+  const int64_t next = layer.next_position();
+  const Pins pinned = scorer.pins({next, layer.tokens(), next});
+  if (!scorer.needs().entrywise || pinned.recent > 0) return by_step_token(layer, scores_with_pins(layer, scorer));
+  at::Tensor scores = LayerAccess::entering(layer).score(scorer);
+  const int64_t leading = std::max(pinned.sinks, LayerAccess::parts(layer).protected_end) - (next - layer.tokens());
+  if (leading <= 0) return scores;
+  scores = scores.clone();
+  scores.slice(1, 0, leading).fill_(INFINITY);
+  return scores;
+}
+
+void store_scores(Layer& layer, const Scorer& scorer) {
+  detail::CachePart& tail = LayerAccess::tail(layer);
+  tail.write_tail(tail.column(LayerAccess::spec(scorer)), LayerAccess::entering(layer).score(scorer));
+}
+
+at::Tensor rank_of_newest(const Layer& layer, const Scorer& scorer) {
+  const detail::CachePart& tail = LayerAccess::tail(layer);
+  const size_t stored = tail.find_column(LayerAccess::spec(scorer));
+  const int64_t next = layer.next_position();
+  const bool has_pins = layer.protected_entries() > 0 || scorer.pins({next, 1, next}).sinks > 0;
+  if (stored != 0 && !has_pins) return ops::rank_of_last(tail.plane(stored), tail.segments());
+  return ops::rank_of_last(scores_with_pins(layer, scorer), detail::packed_segments(tail.lengths()));
+}
+
+Layer with_earlier(const Layer& layer, const at::Tensor& queries, const at::Tensor& hidden_states) {
+  Layer longer = layer;
+  Activations& activations = LayerAccess::activations(longer);
+  activations.queries = after_earlier(queries, activations.queries, layer.tokens());
+  activations.hidden_states = after_earlier(hidden_states, activations.hidden_states, layer.tokens());
+  return longer;
+}
+
+}  // namespace scoring
+
+at::Tensor detail::attention_from_newest(const Layer& layer) {
+  if (!LayerAccess::parts(layer).cache->sealed().empty()) {  // Only a view leaves their share to the sinks there.
+    return scoring::pack(layer,
+                         [](const LayerView& view) { return view.with_last_queries(1).received_attention().mean(1); });
+  }
+  return ops::received_attention(layer.activations().queries.slice(0, -1), layer.next_position() - 1,
+                                 LayerAccess::tail(layer).rows(), attention_options(layer.model(), layer.index()))
+      .mean(0);
+}
+
+void detail::check_pins(const Layer& layer, std::string_view source, Pins pins, int64_t kept) {
+  const int64_t sinks = layer.first_visible() > 0 ? 0 : std::max<int64_t>(0, pins.sinks - layer.protected_entries());
+  const int64_t pinned = sinks + pins.recent;
+  const int64_t candidates = std::min(scoring::basis(layer, 0), layer.next_position() - layer.first_visible());
+  if (pinned == 0 || pinned < kept || kept >= candidates) return;
+  // Among the turns of a chat some are always short, which says nothing about the settings.
+  const bool is_short_turn = layer.phase() == Phase::context && candidates < 4 * pinned;
+  if (is_short_turn && LayerAccess::parts(layer).is_chat) return;
+  layer.warn(fmt::format(
+      "the sinks and the recent window that {} always keeps took its whole budget in a compression, so its scores "
+      "chose nothing and the answer may loop; raise the budget or shrink the window",
+      source));
+}
+
+void detail::check_pins(const Layer& layer, const Scorer& scorer, Pins pins, int64_t kept) {
+  if (scorer.pins_every_entry()) pins.recent = 0;
+  check_pins(layer, scorer.press_name(), pins, kept);
+}
+
+}  // namespace kvpress

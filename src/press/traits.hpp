@@ -1,0 +1,27 @@
+#pragma once
+
+#include <kvpress/press/base_press.hpp>
+
+namespace kvpress::detail {
+
+/// What a session must know of a press together with all that it wraps.
+struct PressTraits {
+  Schedule schedule{.context = false};  ///< With `revisits`, `closes_gaps` and `interval` from the inner presses too.
+  Needs needs;
+  bool needs_whole_context = false;
+  std::optional<Budget> context_budget;
+  std::optional<Budget> decoding_budget;
+
+  bool counts_context() const { return context_budget && context_budget->as_count(); }
+  /// Whether it presses the spans of a context together, and not each on its own.
+  bool bounds_all_spans() const {
+    return schedule.context && !needs_whole_context && (schedule.revisits || counts_context());
+  }
+};
+
+PressTraits traits_of(const AnyPress& press);
+
+/// For a press that needs a whole context, and has a count for its budget.
+[[noreturn]] void refuse_budget_over_spans(const AnyPress& press);
+
+}  // namespace kvpress::detail
