@@ -10,6 +10,7 @@
 #include "core/fail.hpp"
 #include "core/tensor_digest.hpp"
 #include "model/decoder.hpp"
+#include "model/prefill.hpp"
 #include "ops/cuda/ops.hpp"
 
 namespace kvpress {
@@ -99,7 +100,7 @@ void Model::check(const Session& session, std::span<const TokenId> tokens) const
   }
 }
 
-at::Tensor Model::forward(std::span<const Feed> batch, Logits logits) const {
+Step::Outcome Model::forward_each(std::span<const Feed> batch, Logits logits) const {
   std::vector<Step::Sequence> sequences;
   std::vector<TokenId> tokens;
   std::vector<int64_t> rows;
@@ -111,12 +112,26 @@ at::Tensor Model::forward(std::span<const Feed> batch, Logits logits) const {
     while (logits == Logits::all && rows.size() < tokens.size()) rows.push_back(std::ssize(rows));
   }
   Step step(sequences);
-  at::Tensor result = step.finish(parts_->decoder.run(step, {.tokens = tokens}, rows));
-  if (result.defined() && !std::isfinite(result.sum().item<float>())) {
-    fail("the model gave non-finite logits (NaN or infinity) after {} tokens; a weight may be damaged{}",
-         batch[0].session->tokens_seen(), info()->dtype == at::kHalf ? ", or float16 may overflow" : "");
+  Step::Outcome outcome = step.finish_each(parts_->decoder.run(step, {.tokens = tokens}, rows));
+  if (!outcome.result.defined() || std::isfinite(outcome.result.sum().item<float>())) return outcome;
+  for (int64_t i = 0, row = 0; i < std::ssize(batch); ++i) {
+    const int64_t own_rows = logits == Logits::all ? std::ssize(batch[i].tokens) : 1;
+    const bool is_finite = std::isfinite(outcome.result.narrow(0, row, own_rows).sum().item<float>());
+    row += own_rows;
+    if (is_finite || outcome.failures[i]) continue;
+    outcome.failures[i] = std::make_exception_ptr(InputError(
+        fmt::format("the model gave non-finite logits (NaN or infinity) after {} tokens; a weight may be damaged{}",
+                    batch[i].session->tokens_seen(), info()->dtype == at::kHalf ? ", or float16 may overflow" : "")));
   }
-  return result;
+  return outcome;
+}
+
+at::Tensor Model::forward(std::span<const Feed> batch, Logits logits) const {
+  const Step::Outcome outcome = forward_each(batch, logits);
+  for (const std::exception_ptr& failure : outcome.failures) {
+    if (failure) std::rethrow_exception(failure);
+  }
+  return outcome.result;
 }
 
 at::Tensor Model::forward(Session& session, std::span<const TokenId> tokens, Phase phase, Logits logits) const {
@@ -124,22 +139,15 @@ at::Tensor Model::forward(Session& session, std::span<const TokenId> tokens, Pha
   return forward({&only, 1}, logits);
 }
 
+void Model::feed_context(Session& session, std::span<const TokenId> tokens, const Progress& progress) const {
+  Step step(session, std::ssize(tokens), Phase::context);
+  parts_->decoder.run(step, {.tokens = tokens}, {}, progress);
+  step.finish();
+}
+
 void Model::prefill(Session& session, std::span<const TokenId> tokens, const PrefillOptions& options) const {
-  check(session, tokens);
-  if (options.chunk < 0) fail("a prefill chunk cannot have {} tokens", options.chunk);
-  const int64_t total = std::ssize(tokens);
-  session.announce_context(total, options.chunk);
-  for (int64_t first = 0, count = 0; first < total; first += count) {
-    count = options.chunk > 0 ? std::min(options.chunk, total - first) : total;
-    Step step(session, count, Phase::context);
-    parts_->decoder.run(step, {.tokens = tokens.subspan(first, count)}, {}, [&](double part) {
-      if (options.progress)
-        options.progress((static_cast<double>(first) + part * static_cast<double>(count)) / static_cast<double>(total));
-    });
-    step.finish();
-  }
-  finish_context(session, tokens, options.prompt);
-  if (options.progress) options.progress(1);
+  detail::Prefill prefill(*this, session, tokens, options);
+  while (!prefill.is_done()) prefill.advance(session);
 }
 
 void Model::finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt) const {

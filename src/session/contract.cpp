@@ -20,9 +20,14 @@ class Driver {
  public:
   explicit Driver(const ModelInfo& model) : model_(std::make_shared<const ModelInfo>(model)) {}
 
-  Session context(const AnyPress& press, int64_t tokens, const SessionOptions& options = {}) const {
+  Session unfinished_context(const AnyPress& press, int64_t tokens, const SessionOptions& options = {}) const {
     Session session(model_, press, options);
     if (tokens > 0) feed(session, tokens, Phase::context, 0);
+    return session;
+  }
+
+  Session context(const AnyPress& press, int64_t tokens, const SessionOptions& options = {}) const {
+    Session session = unfinished_context(press, tokens, options);
     session.finish_context(std::vector<TokenId>(tokens), [&](Step& step, const Pass&) { run(step, 0); });
     return session;
   }
@@ -123,7 +128,9 @@ void check_ratio_zero(const Driver& driver, const AnyPress& press) {
   };
   if (!idle || !press || !acts_alone()) return;
   Session pressed = driver.context(*idle, context_tokens);
-  Session whole = driver.context({}, context_tokens);
+  // A press that acts later takes the context back into the tail, and attention adds up parts in another order.
+  const bool acts_later = press->schedule().decoding || press->schedule().question;
+  Session whole = acts_later ? driver.unfinished_context({}, context_tokens) : driver.context({}, context_tokens);
   require(driver.answer(pressed, 1).equal(driver.answer(whole, 1)) && pressed.kept() == whole.kept(),
           "the cache changed");
 }

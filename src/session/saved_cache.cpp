@@ -7,19 +7,21 @@
 #include "core/json.hpp"
 #include "core/no_autograd.hpp"
 #include "core/tensor_digest.hpp"
+#include "ops/type_names.hpp"
 #include "session/state.hpp"
 
 // The format is described in docs/formats.md.
 namespace kvpress {
 namespace {
 
+using detail::CachePart;
 using detail::fail;
 using detail::Field;
-using detail::LayerCache;
+using detail::Hold;
 
 constexpr std::string_view format_name = "kvpress-cache";
-constexpr std::string_view format_version = "1";
-constexpr std::array<std::string_view, 5> type_names{"float32", "bfloat16", "float16", "int8", "int4"};
+constexpr std::string_view format_version = "2";
+constexpr std::array<std::string_view, 3> hold_names{"open", "pressed", "protected"};
 
 std::string checksum(const Safetensors& file) {
   uint64_t state = 0;
@@ -34,10 +36,18 @@ std::string fingerprint(const ModelInfo& model) {
                      model.fingerprint ? model.fingerprint() : "");
 }
 
-std::string plane_name(int64_t layer, size_t plane) {
+std::string part_prefix(int64_t layer, size_t part) { return fmt::format("layers.{}.parts.{}", layer, part); }
+
+std::string plane_name(std::string_view prefix, size_t plane) {
   constexpr std::array fixed{"keys", "values", "positions"};
-  if (plane < fixed.size()) return fmt::format("layers.{}.{}", layer, fixed[plane]);
-  return fmt::format("layers.{}.columns.{}", layer, plane - fixed.size());
+  if (plane < fixed.size()) return fmt::format("{}.{}", prefix, fixed[plane]);
+  return fmt::format("{}.columns.{}", prefix, plane - fixed.size());
+}
+
+RowType read_row_type(const Field& name) {
+  const std::optional<RowType> type = detail::row_type_named(name.text());
+  if (!type) name.refuse("is unknown");
+  return *type;
 }
 
 Safetensors read_verified(const std::filesystem::path& path, const ModelInfo& model) {
@@ -53,8 +63,8 @@ Safetensors read_verified(const std::filesystem::path& path, const ModelInfo& mo
   const bool intact = file.metadata["checksum"] == checksum(file);
   if (!intact) fail("{} is damaged: its checksum does not match", name);
   if (file.metadata["format"] != format_name) fail("{} is not a saved cache", name);
-  if (file.metadata["version"] != format_version) {
-    fail("{} has format version {:?}, but this kvpress reads version {}", name, file.metadata["version"],
+  if (file.metadata["version"] != format_version && file.metadata["version"] != "1") {
+    fail("{} has format version {:?}, but this kvpress reads versions 1 to {}", name, file.metadata["version"],
          format_version);
   }
   if (file.metadata["fingerprint"] != fingerprint(model)) {
@@ -64,95 +74,161 @@ Safetensors read_verified(const std::filesystem::path& path, const ModelInfo& mo
 }
 
 /// Kernels trust these, so a file with a valid checksum still may not break them.
-bool positions_are_sound(const at::Tensor& positions, std::span<const int64_t> lengths, int64_t tokens_seen) {
+bool positions_are_sound(const at::Tensor& positions, std::span<const int64_t> lengths, const detail::Coverage& range) {
   const auto* next = positions.const_data_ptr<int32_t>();
-  return std::ranges::all_of(lengths, [&](int64_t length) {
-    const std::span head(std::exchange(next, next + length), length);
-    return head.empty() || (head.front() >= 0 && head.back() < tokens_seen &&
-                            std::ranges::adjacent_find(head, std::greater_equal()) == head.end());
-  });
+  for (const int64_t length : lengths) {
+    const std::span head(next, length);
+    next += length;
+    if (head.empty()) continue;
+    if (head.front() < range.first || head.back() >= range.end) return false;
+    if (std::ranges::adjacent_find(head, std::greater_equal()) != head.end()) return false;
+  }
+  return true;
 }
 
-/// How many of the newest tokens all heads hold. `positions` are sound.
-int64_t unbroken_tail(const at::Tensor& positions, std::span<const int64_t> lengths, int64_t tokens_seen) {
+/// `coverage` with what the `positions`, which are sound, tell of gaps.
+detail::Coverage with_gaps(detail::Coverage coverage, const at::Tensor& positions, std::span<const int64_t> lengths) {
   const auto* end = positions.const_data_ptr<int32_t>();
-  int64_t shortest = tokens_seen;
+  coverage.unbroken_tail = coverage.end - coverage.first;
   for (const int64_t length : lengths) {
     end += length;
     int64_t run = 0;
-    while (run < length && end[-1 - run] == tokens_seen - 1 - run) ++run;
-    shortest = std::min(shortest, run);
+    while (run < length && end[-1 - run] == coverage.end - 1 - run) ++run;
+    coverage.unbroken_tail = std::min(coverage.unbroken_tail, run);
+    coverage.consecutive = coverage.consecutive && run == length;
   }
-  return shortest;
+  return coverage;
 }
 
-void restore_layer(Session::State& state, int64_t layer, const Field& entry, const Safetensors& file) {
-  Session::State::LayerState& own = state.layers[layer];
-  std::vector<int64_t> lengths;
-  for (const Field& length : entry["lengths"].items()) lengths.push_back(length.integer(0, state.tokens_seen));
-  if (std::ssize(lengths) != own.cache.heads()) entry["lengths"].refuse("must have one number for each head");
-  std::vector<std::string> columns;
-  for (const Field& column : entry["columns"].items()) columns.push_back(column.text());
+/// Rebuilds one layer of a session.
+class LayerReader {
+ public:
+  LayerReader(Session::State& state, int64_t layer, const Safetensors& file)
+      : state_(state), own_(state.layers[layer]), layer_(layer), file_(file) {}
 
-  std::vector<at::Tensor> planes;
-  for (size_t plane = 0; plane < LayerCache::first_column + columns.size(); ++plane) {
-    const auto found = file.tensors.find(plane_name(layer, plane));
-    const at::Tensor like = plane < LayerCache::first_column ? own.cache.plane(plane) : at::empty({0}, at::kFloat);
-    std::vector<int64_t> shape = like.sizes().vec();
-    shape[0] = std::reduce(lengths.begin(), lengths.end());
-    if (found == file.tensors.end() || found->second.sizes() != shape || found->second.dtype() != like.dtype() ||
-        (plane == LayerCache::positions && !positions_are_sound(found->second, lengths, state.tokens_seen))) {
-      entry.refuse(fmt::format("does not agree with the tensor {}", plane_name(layer, plane)));
+  /// Version 1 has all entries in one part.
+  void read_single_part(const Field& entry) {
+    const int64_t tokens = state_.tokens_seen;
+    CachePart part =
+        read_part(entry, fmt::format("layers.{}", layer_), state_.format(), {.end = tokens, .tokens = tokens});
+    const int64_t protected_end = std::min(state_.options.protected_tokens, tokens);
+    own_.trimmed_to = protected_end - (part.head_rows(CachePart::positions, 0) < protected_end).sum().item<int64_t>();
+    if (tokens > 0) own_.cache.add_sealed(std::move(part), Hold::open);
+  }
+
+  void read_parts(const Field& entry) {
+    own_.trimmed_to = entry["trimmed_to"].integer(0, state_.tokens_seen);
+    own_.cache.set_lowest_rope_position(entry["lowest_rope_position"].integer(0, state_.tokens_seen));
+    const std::vector<Field> parts = entry["parts"].items();
+    int64_t unprotected_end = 0;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const Field& part = parts[i];
+      const bool is_tail = i + 1 == parts.size() && part["hold"].text() == "tail";
+      const auto* const hold = std::ranges::find(hold_names, part["hold"].text());
+      if (!is_tail && hold == hold_names.end()) part["hold"].refuse("is unknown");
+      const bool is_protected = part["hold"].text() == "protected";
+
+      detail::Coverage coverage{.first = part["first"].integer(is_protected ? 0 : unprotected_end, state_.tokens_seen)};
+      coverage.end = part["end"].integer(coverage.first + 1, state_.tokens_seen);
+      coverage.tokens = part["tokens"].integer(1, coverage.end - coverage.first);
+      if (!is_protected) unprotected_end = coverage.end;
+      const RowFormat format{read_row_type(part["type"]), state_.model->head_dim};
+      CachePart rows = read_part(part, part_prefix(layer_, i), format, coverage);
+      if (is_tail) {
+        own_.cache.tail() = std::move(rows);
+      } else {
+        own_.cache.add_sealed(std::move(rows), static_cast<Hold>(hold - hold_names.begin()));
+      }
     }
-    planes.push_back(found->second.to(own.cache.device()));
   }
-  const at::Tensor& positions = file.tensors.at(plane_name(layer, LayerCache::positions));
-  own.cache = LayerCache(own.cache.format(), std::move(planes), std::move(columns), lengths,
-                         unbroken_tail(positions, lengths, state.tokens_seen));
-  const int64_t protected_tokens = std::min(state.options.protected_tokens, state.tokens_seen);
-  own.protected_gone = protected_tokens - (positions.narrow(0, 0, lengths[0]) < protected_tokens).sum().item<int64_t>();
 
-  for (const auto& counter : entry["counters"].json().items()) {
-    own.press_state.counter(counter.key()) =
-        entry["counters"][counter.key()].integer(-(int64_t{1} << 53), int64_t{1} << 53);
+  void read_press_state(const Field& counters) {
+    for (const auto& counter : counters.json().items())
+      own_.press_state.counter(counter.key()) = counters[counter.key()].integer(-(int64_t{1} << 53), int64_t{1} << 53);
+    const std::string prefix = fmt::format("layers.{}.state.", layer_);
+    for (auto it = file_.tensors.lower_bound(prefix); it != file_.tensors.end() && it->first.starts_with(prefix); ++it)
+      own_.press_state.set(it->first.substr(prefix.size()), own_copy(it->second));
   }
-  const std::string prefix = fmt::format("layers.{}.state.", layer);
-  for (auto it = file.tensors.lower_bound(prefix); it != file.tensors.end() && it->first.starts_with(prefix); ++it) {
-    own.press_state.set(it->first.substr(prefix.size()), it->second.clone().to(own.cache.device()));
+
+ private:
+  /// The file is only mapped, and may be replaced.
+  at::Tensor own_copy(const at::Tensor& tensor) const {
+    return tensor.to(state_.model->layers[layer_].device, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
   }
-  state.count_bytes(layer);
+
+  CachePart read_part(const Field& entry, const std::string& prefix, RowFormat format, detail::Coverage coverage) {
+    std::vector<int64_t> lengths;
+    for (const Field& length : entry["lengths"].items()) lengths.push_back(length.integer(0, coverage.tokens));
+    if (std::ssize(lengths) != state_.model->kv_heads) entry["lengths"].refuse("must have one number for each head");
+    std::vector<std::string> columns;
+    for (const Field& column : entry["columns"].items()) columns.push_back(column.text());
+
+    std::vector<at::Tensor> planes;
+    for (size_t plane = 0; plane < CachePart::first_column + columns.size(); ++plane) {
+      const auto found = file_.tensors.find(plane_name(prefix, plane));
+      const at::Tensor like = plane < CachePart::positions
+                                  ? ops::empty_rows(0, format, at::kCPU)
+                                  : at::empty({0}, plane == CachePart::positions ? at::kInt : at::kFloat);
+      std::vector<int64_t> shape = like.sizes().vec();
+      shape[0] = std::reduce(lengths.begin(), lengths.end());
+      if (found == file_.tensors.end() || found->second.sizes() != shape || found->second.dtype() != like.dtype() ||
+          (plane == CachePart::positions && !positions_are_sound(found->second, lengths, coverage))) {
+        entry.refuse(fmt::format("does not agree with the tensor {}", plane_name(prefix, plane)));
+      }
+      if (plane == CachePart::positions) coverage = with_gaps(coverage, found->second, lengths);
+      planes.push_back(own_copy(found->second));
+    }
+    return {format, std::move(planes), std::move(columns), lengths, coverage, state_.meter};
+  }
+
+  Session::State& state_;
+  Session::State::LayerState& own_;
+  int64_t layer_;
+  const Safetensors& file_;
+};
+
+/// Adds the layer's tensors to `contents`, and returns the rest.
+detail::OrderedJson write_layer(const Session::State::LayerState& own, int64_t layer, Safetensors& contents) {
+  detail::OrderedJson parts = detail::OrderedJson::array();
+  const auto write_part = [&](const CachePart& part, std::string_view hold) {
+    for (size_t plane = 0; plane < CachePart::first_column + part.columns().size(); ++plane)
+      contents.tensors[plane_name(part_prefix(layer, parts.size()), plane)] = part.packed(plane).cpu();
+    parts.push_back({{"hold", hold},
+                     {"type", detail::name_of(part.format().type)},
+                     {"first", part.coverage().first},
+                     {"end", part.coverage().end},
+                     {"tokens", part.coverage().tokens},
+                     {"lengths", part.lengths()},
+                     {"columns", part.columns()}});
+  };
+  for (const auto& [rows, hold] : own.cache.sealed()) write_part(rows, hold_names[static_cast<size_t>(hold)]);
+  if (own.cache.tail().coverage().tokens > 0) write_part(own.cache.tail(), "tail");
+  for (const auto& [name, tensor] : own.press_state.tensors())
+    contents.tensors[fmt::format("layers.{}.state.{}", layer, name)] = tensor;
+  return {{"parts", parts},
+          {"trimmed_to", own.trimmed_to},
+          {"lowest_rope_position", own.cache.lowest_rope_position()},
+          {"counters", own.press_state.counters()}};
 }
 
 }  // namespace
 
 void Session::save(const std::filesystem::path& file, const std::map<std::string, std::string>& notes) const {
   const State& state = usable();
-  state.check_room(0, Phase::question);
+  state.check_between_spans("it is saved");
   Safetensors contents;
   detail::OrderedJson layers = detail::OrderedJson::array();
-  for (int64_t layer = 0; layer < std::ssize(state.layers); ++layer) {
-    const LayerCache& cache = state.layers[layer].cache;
-    const PressState& press_state = state.layers[layer].press_state;
-    for (size_t plane = 0; plane < LayerCache::first_column + cache.columns().size(); ++plane) {
-      contents.tensors[plane_name(layer, plane)] = cache.packed(plane).cpu();
-    }
-    for (const auto& [name, tensor] : press_state.tensors()) {
-      contents.tensors[fmt::format("layers.{}.state.{}", layer, name)] = tensor;
-    }
-    std::vector<int64_t> lengths;
-    for (const ops::Segment& head : cache.segments()) lengths.push_back(head.length);
-    layers.push_back({{"lengths", lengths}, {"columns", cache.columns()}, {"counters", press_state.counters()}});
-  }
-  const detail::OrderedJson session{
-      {"press", state.press.spec()},
-      {"cache_type", type_names[static_cast<size_t>(state.layers[0].cache.format().type)]},
-      {"tokens_seen", state.tokens_seen},
-      {"protected_tokens", state.options.protected_tokens},
-      {"seed", state.options.seed},
-      {"long_rope", state.long_range},
-      {"layers", layers},
-      {"warnings", state.warnings},
-      {"notes", notes}};
+  for (int64_t layer = 0; layer < std::ssize(state.layers); ++layer)
+    layers.push_back(write_layer(state.layers[layer], layer, contents));
+  const detail::OrderedJson session{{"press", state.press.spec()},
+                                    {"cache_type", detail::name_of(state.format().type)},
+                                    {"tokens_seen", state.tokens_seen},
+                                    {"protected_tokens", state.options.protected_tokens},
+                                    {"seed", state.options.seed},
+                                    {"long_rope", state.long_range},
+                                    {"layers", layers},
+                                    {"warnings", state.warnings},
+                                    {"notes", notes}};
   contents.metadata = {{"format", std::string(format_name)},
                        {"version", std::string(format_version)},
                        {"fingerprint", fingerprint(*state.model)},
@@ -168,19 +244,26 @@ Session Session::load(const std::filesystem::path& file, std::shared_ptr<const M
   Safetensors contents = read_verified(file, *model);
   const detail::Json document = detail::parse_json(contents.metadata["session"], file.string());
   const Field session(document, file);
-  const auto* const type = std::ranges::find(type_names, session["cache_type"].text());
-  if (type == type_names.end()) session["cache_type"].refuse("is unknown");
   if (!session["seed"].json().is_number_unsigned()) session["seed"].refuse("must be a whole number");
-  const SessionOptions options{.cache_type = static_cast<RowType>(type - type_names.begin()),
+  const SessionOptions options{.cache_type = read_row_type(session["cache_type"]),
                                .protected_tokens = session["protected_tokens"].integer(0),
                                .seed = session["seed"].json().get<uint64_t>()};
 
-  auto state = std::make_unique<State>(std::move(model), make_press(session["press"].text()), options);
+  auto state = std::make_shared<State>(std::move(model), make_press(session["press"].text()), options);
   state->tokens_seen = session["tokens_seen"].integer(0);
   state->long_range = session["long_rope"].flag_or(false) && state->model->long_rope;
   const std::vector<Field> layers = session["layers"].items();
   if (layers.size() != state->layers.size()) session["layers"].refuse("must have an entry for each layer");
-  for (int64_t layer = 0; layer < std::ssize(layers); ++layer) restore_layer(*state, layer, layers[layer], contents);
+  for (int64_t layer = 0; layer < std::ssize(layers); ++layer) {
+    LayerReader reader(*state, layer, contents);
+    if (contents.metadata["version"] == "1") {
+      reader.read_single_part(layers[layer]);
+    } else {
+      reader.read_parts(layers[layer]);
+    }
+    reader.read_press_state(layers[layer]["counters"]);
+  }
+  state->meter.set_peak(state->meter.held());
   if (session["warnings"]) {
     for (const Field& warning : session["warnings"].items()) state->warnings.push_back(warning.text());
   }

@@ -1,145 +1,73 @@
 #include <ATen/ATen.h>
 
 #include <kvpress/ops/rows.hpp>
-#include <kvpress/session/step.hpp>
 
 #include "core/fail.hpp"
 #include "core/no_autograd.hpp"
-#include "core/stopwatch.hpp"
 #include "session/state.hpp"
 
 namespace kvpress {
 namespace {
 
+using detail::CachePart;
 using detail::fail;
-using detail::LayerCache;
-using State = Session::State;
+using detail::Status;
 
-class SessionRunner final : public Runner {
- public:
-  SessionRunner(Session& session, State& state, std::span<const TokenId> context, const Session::Forward& forward,
-                const PromptInfo& info)
-      : session_(session), state_(state), tokens_(context), forward_(forward), prompt_(info) {
-    open_layers();
-  }
-
-  std::span<const TokenId> tokens() const override { return tokens_; }
-  const PromptInfo& prompt() const override { return prompt_; }
-  std::span<Layer> layers() override { return layers_; }
-
-  void probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) override {
-    state_.probe_visitor = &visit;
-    run({.tokens = probe_tokens}, State::Mode::probing);
-  }
-
-  void extend(const Pass& pass) override { run(pass, State::Mode::extending); }
-
- private:
-  void run(const Pass& pass, State::Mode mode) {
-    state_.mode = mode;
-    state_.in_step = false;
-    Step step(session_, pass.size(), Phase::context);
-    forward_(step, pass);
-    step.finish();
-    state_.in_step = true;
-    state_.mode = State::Mode::pressing;
-    open_layers();
-  }
-
-  void open_layers() {
-    layers_.clear();
-    for (int64_t layer = 0; layer < std::ssize(state_.layers); ++layer) {
-      if (state_.is_pressed(layer)) layers_.push_back(state_.open_layer(layer, state_.tokens_seen, Phase::context, {}));
-    }
-  }
-
-  Session& session_;
-  State& state_;
-  std::span<const TokenId> tokens_;
-  const Session::Forward& forward_;
-  const PromptInfo& prompt_;
-  std::vector<Layer> layers_;
-};
-
-const LayerCache& cache_of(const State& state, int64_t layer) {
+const detail::LayerCache& cache_of(const Session::State& state, int64_t layer) {
   if (layer < 0 || layer >= std::ssize(state.layers)) fail("there is no layer {} among {}", layer, state.layers.size());
   return state.layers[layer].cache;
 }
 
-void press_whole_context(Session& session, State& state, std::span<const TokenId> tokens,
-                         const Session::Forward& forward, const PromptInfo& prompt) {
-  if (std::ssize(tokens) != state.tokens_seen)
-    fail("the context has {} tokens, not {}", state.tokens_seen, tokens.size());
-  const detail::NoAutograd no_autograd;
-  state.wait_for_devices();
-  const detail::Stopwatch watch;
-  state.in_step = true;
-  const size_t warnings_before = state.warnings.size();
-  SessionRunner runner(session, state, tokens, forward, prompt);
-  state.press->after_context(runner);
-  state.press_has_warned = state.press_has_warned || state.warnings.size() > warnings_before;
-  for (int64_t layer = 0; layer < std::ssize(state.layers); ++layer) {
-    state.layers[layer].cache.settle();
-    state.trim_to_window(layer, state.tokens_seen, Phase::context);
-    state.count_bytes(layer);
+/// A plane's rows of one head, part after part, with keys and values as float32.
+at::Tensor whole_head(const detail::LayerCache& cache, size_t plane, int64_t head) {
+  std::vector<at::Tensor> pieces;
+  for (const CachePart* const part : cache.parts()) {
+    const at::Tensor rows = part->head_rows(plane, head);
+    pieces.push_back(plane == CachePart::positions ? rows.to(at::kLong) : ops::decode_rows(rows, part->format()));
   }
-  state.wait_for_devices();
-  state.in_step = state.context_unfinished = false;
-  state.compress_seconds += watch.seconds();
-}
-
-/// A press that has warned has given its own reason, and one that acts later still may evict.
-void warn_if_idle(State& state, const CacheStats& stats) {
-  if (!state.schedule.context || state.schedule.decoding || state.press_has_warned) return;
-  const std::optional<Budget> target = state.press->target();
-  if (stats.tokens == 0 || (target && target->as_ratio() == 0.0)) return;
-  const std::string opening = fmt::format("{} evicted nothing from a context", state.press->press_name());
-  // It may have been said of an earlier part of this one.
-  std::erase_if(state.warnings, [&](const std::string& warning) { return warning.starts_with(opening); });
-  if (stats.entries < stats.entries_without_press) return;
-  const bool slides = stats.entries < stats.tokens * stats.heads;
-  state.warn(opening + (slides ? ", beyond what the model's sliding window drops by itself"
-                               : ": its budget, window or threshold let all of it stay"));
+  return at::cat(pieces);
 }
 
 /// `source` under `press`, with empty layers.
-std::unique_ptr<State> copy_counters(const State& source, const AnyPress& press) {
-  auto copy = std::make_unique<State>(source.model, press, source.options);
+std::shared_ptr<Session::State> empty_like(const Session::State& source, const AnyPress& press) {
+  auto copy = std::make_shared<Session::State>(source.model, press, source.options);
   copy->options.record.reset();
   copy->long_range = source.long_range;
-  copy->context_unfinished = source.context_unfinished;
+  copy->is_chat = source.is_chat;
+  copy->limit_chose_budget = source.limit_chose_budget;
   return copy;
 }
 
 }  // namespace
 
 Session::Session(std::shared_ptr<const ModelInfo> model, const AnyPress& press, const SessionOptions& options)
-    : state_(std::make_unique<State>(std::move(model), press, options)) {}
-Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
+    : state_(std::make_shared<State>(std::move(model), press, options)) {}
+Session::Session(std::shared_ptr<State> state) : state_(std::move(state)) {}
 Session::Session(Session&&) noexcept = default;
 Session& Session::operator=(Session&&) noexcept = default;
 Session::~Session() = default;
 
-State& Session::usable() const {
+Session::State& Session::usable() const {
   if (!state_) fail("this session was moved from");
-  if (state_->in_step) fail("this session is in the middle of a step, or one failed; use a fork made earlier");
+  if (state_->status == Status::busy) fail("this session is in the middle of a step");
+  if (state_->status == Status::failed) fail("a step on this session failed; use a fork made earlier");
   return *state_;
 }
 
 Session Session::fork() const {
   const State& source = usable();
   const detail::NoAutograd no_autograd;
-  std::unique_ptr<State> copy = copy_counters(source, source.press);
+  std::shared_ptr<State> copy = empty_like(source, source.press);
   for (size_t i = 0; i < source.layers.size(); ++i) {
-    const State::LayerState& layer = source.layers[i];
-    copy->layers[i] = {.cache = layer.cache.clone(),
-                       .press_state = layer.press_state,
-                       .counted_bytes = layer.counted_bytes,
-                       .protected_gone = layer.protected_gone};
+    copy->layers[i].cache.share(source.layers[i].cache);
+    copy->layers[i].press_state = source.layers[i].press_state;
+    copy->layers[i].trimmed_to = source.layers[i].trimmed_to;
   }
+  copy->status = source.status;
   copy->tokens_seen = source.tokens_seen;
-  copy->bytes = source.bytes;
-  copy->peak_bytes = source.peak_bytes;
+  copy->announced = source.announced;
+  copy->protect_until = source.protect_until;
+  copy->meter.set_peak(source.meter.peak());
   copy->warnings = source.warnings;
   copy->press_has_warned = source.press_has_warned;
   return Session(std::move(copy));
@@ -148,69 +76,62 @@ Session Session::fork() const {
 Session Session::fork_with(const AnyPress& press) const {
   const State& source = usable();
   const detail::NoAutograd no_autograd;
-  std::unique_ptr<State> copy = copy_counters(source, press);
+  std::shared_ptr<State> copy = empty_like(source, press);
   const std::optional<Needs>& record = source.options.record;
-  if (source.press || !record || copy->needs.step_queries() > record->step_queries() ||
-      (copy->needs.hidden_states > 0 && record->hidden_states == 0)) {
+  const Needs& needs = copy->traits.needs;
+  if (source.press || !record || needs.step_queries() > record->step_queries() ||
+      (needs.hidden_states > 0 && record->hidden_states == 0)) {
     fail("fork_with() needs a session without a press that recorded what {} needs", press.spec());
   }
   const int64_t tokens = source.tokens_seen;
   for (int64_t layer = 0; tokens > 0 && layer < std::ssize(source.layers); ++layer) {
-    copy->layers[layer].cache = source.layers[layer].cache.clone();
-    copy->layers[layer].protected_gone = source.layers[layer].protected_gone;
-    if (copy->is_pressed(layer)) {
-      const DenseLayer entries = dense(layer);
-      if (entries.keys.size(1) != tokens) fail("fork_with() needs a session that was fed one step of context");
-      Activations activations = source.layers[layer].recorded;
-      activations.keys = entries.keys.transpose(0, 1);
-      activations.values = entries.values.transpose(0, 1);
-      if (press) copy->press_watches[layer].start();
-      copy->after_attention(layer, tokens, Phase::context, activations);
-      if (press) copy->press_watches[layer].stop();
-    }
-    copy->count_bytes(layer);
+    const State::LayerState& recorded = source.layers[layer];
+    copy->meter.admit(recorded.cache.bytes());
+    copy->layers[layer].cache.share(recorded.cache);
+    copy->layers[layer].trimmed_to = recorded.trimmed_to;
+    if (!copy->is_pressed(layer)) continue;
+    const DenseLayer entries = dense(layer);
+    if (entries.keys.size(1) != tokens || !recorded.cache.sealed().empty())
+      fail("fork_with() needs a session that was fed one step of context");
+    Activations activations = recorded.recorded;
+    activations.keys = entries.keys.transpose(0, 1);
+    activations.values = entries.values.transpose(0, 1);
+    if (press) copy->press_watches[layer].start();
+    copy->after_attention(layer, tokens, Phase::context, activations);
+    if (press) copy->press_watches[layer].stop();
   }
   copy->wait_for_devices();
   copy->compress_seconds = copy->take_press_seconds();
   copy->tokens_seen = tokens;
-  copy->context_unfinished = copy->schedule.whole_context && tokens > 0;
+  if (copy->traits.schedule.whole_context && tokens > 0) copy->status = Status::unpressed;
   return Session(std::move(copy));
 }
 
-void Session::announce_context(int64_t tokens, int64_t chunk) {
+void Session::set_cache_limit(int64_t bytes) {
   State& state = usable();
-  state.check_room(tokens, Phase::context);
-  const bool in_pieces = chunk > 0 || state.tokens_seen > 0;
-  if (in_pieces && (state.needs.every_token || state.schedule.whole_context)) {
-    fail("{} needs the whole context at once, so it cannot compress it piece by piece", state.press.spec());
-  }
-  if (chunk > 0 && state.press && !state.schedule.context) {
-    state.warn(fmt::format("{} leaves the context whole, so chunks do not bound it", state.press->press_name()));
-  }
-  const detail::NoAutograd no_autograd;
-  state.expect_length(state.tokens_seen + tokens);
-}
-
-void Session::finish_context(std::span<const TokenId> tokens, const Forward& forward, const PromptInfo& prompt) {
-  State& state = usable();
-  if (state.context_unfinished) press_whole_context(*this, state, tokens, forward, prompt);
-  warn_if_idle(state, stats());
+  if (bytes < 0) fail("a cache limit cannot be {} bytes", bytes);
+  if (bytes > 0 && state.meter.held() > bytes)
+    fail<OverCacheLimit>("the cache takes {} bytes, which is above the limit of {}", state.meter.held(), bytes);
+  state.options.cache_limit = bytes;
+  state.meter.set_limit(bytes);
 }
 
 const std::shared_ptr<const ModelInfo>& Session::model() const { return usable().model; }
 const AnyPress& Session::press() const { return usable().press; }
 int64_t Session::tokens_seen() const { return usable().tokens_seen; }
+int64_t Session::room() const { return usable().room(); }
 double Session::compress_seconds() const { return usable().compress_seconds; }
 const std::vector<std::string>& Session::warnings() const { return usable().warnings; }
 void Session::warn(const std::string& message) { usable().warn(message); }
 
 CacheStats Session::stats() const {
   const State& state = usable();
-  CacheStats stats{.tokens = state.tokens_seen, .bytes = state.bytes, .peak_bytes = state.peak_bytes};
+  CacheStats stats{.tokens = state.tokens_seen, .bytes = state.meter.held(), .peak_bytes = state.meter.peak()};
   for (const State::LayerState& layer : state.layers) {
     stats.entries += layer.cache.entries();
-    stats.heads += layer.cache.heads();
+    stats.heads += state.model->kv_heads;
     stats.press_state_bytes += layer.press_state.bytes();
+    stats.shared_bytes += layer.cache.inherited_bytes();
   }
   for (const LayerInfo& layer : state.model->layers)
     stats.entries_without_press += state.model->kv_heads * (stats.tokens - layer.first_visible(stats.tokens));
@@ -222,36 +143,42 @@ CacheStats Session::stats() const {
 KeptTokens Session::kept() const {
   KeptTokens all;
   for (const State::LayerState& layer : usable().layers) {
-    const at::Tensor positions = layer.cache.plane(LayerCache::positions).cpu();
-    const auto* const rows = positions.const_data_ptr<int32_t>();
-    all.emplace_back();
-    for (const ops::Segment& head : layer.cache.segments())
-      all.back().emplace_back(rows + head.offset, rows + head.end());
+    std::vector<std::vector<int32_t>>& heads = all.emplace_back(state_->model->kv_heads);
+    for (const CachePart* const part : layer.cache.parts()) {
+      const at::Tensor positions = part->plane(CachePart::positions).cpu();
+      const auto* const rows = positions.const_data_ptr<int32_t>();
+      for (size_t h = 0; h < heads.size(); ++h) {
+        const ops::Segment head = part->segments()[h];
+        const auto added = heads[h].insert(heads[h].end(), rows + head.offset, rows + head.end());
+        std::inplace_merge(heads[h].begin(), added, heads[h].end());
+      }
+    }
   }
   return all;
 }
 
 DenseLayer Session::dense(int64_t layer) const {
-  const LayerCache& cache = cache_of(usable(), layer);
-  const int64_t length = cache.segments()[0].length;
-  if (std::ranges::count(cache.segments(), length, &ops::Segment::length) != cache.heads()) {
-    fail("the heads of layer {} differ in length, so it has no dense form; use masked_key_indices()", layer);
+  const detail::LayerCache& cache = cache_of(usable(), layer);
+  std::vector<at::Tensor> keys;
+  std::vector<at::Tensor> values;
+  std::vector<at::Tensor> positions;
+  for (int64_t head = 0; head < state_->model->kv_heads; ++head) {
+    const auto [sorted, order] = whole_head(cache, CachePart::positions, head).sort();
+    if (head > 0 && sorted.size(0) != positions[0].size(0))
+      fail("the heads of layer {} differ in length, so it has no dense form; use masked_key_indices()", layer);
+    positions.push_back(sorted);
+    keys.push_back(whole_head(cache, CachePart::keys, head).index_select(0, order).to(state_->model->dtype));
+    values.push_back(whole_head(cache, CachePart::values, head).index_select(0, order).to(state_->model->dtype));
   }
-  const auto by_head = [&](size_t plane) { return cache.packed(plane).unflatten(0, {cache.heads(), length}); };
-  const auto vectors = [&](size_t plane) {
-    return ops::decode_rows(by_head(plane), cache.format()).to(state_->model->dtype);
-  };
-  return {vectors(LayerCache::keys), vectors(LayerCache::values), by_head(LayerCache::positions).to(at::kLong)};
+  return {at::stack(keys), at::stack(values), at::stack(positions)};
 }
 
 at::Tensor Session::masked_key_indices(int64_t layer) const {
-  const LayerCache& cache = cache_of(usable(), layer);
+  const detail::LayerCache& cache = cache_of(usable(), layer);
+  const int64_t heads = state_->model->kv_heads;
   const at::Tensor gone =
-      at::ones({cache.heads(), state_->tokens_seen}, at::TensorOptions(cache.device()).dtype(at::kBool));
-  for (int64_t h = 0; h < cache.heads(); ++h) {
-    const ops::Segment head = cache.segments()[h];
-    gone[h].index_fill_(0, cache.plane(LayerCache::positions).narrow(0, head.offset, head.length).to(at::kLong), false);
-  }
+      at::ones({heads, state_->tokens_seen}, at::TensorOptions(cache.tail().device()).dtype(at::kBool));
+  for (int64_t h = 0; h < heads; ++h) gone[h].index_fill_(0, whole_head(cache, CachePart::positions, h), false);
   return gone.nonzero().t();
 }
 

@@ -5,44 +5,49 @@
 #include <kvpress/ops/rows.hpp>
 
 #include "core/fail.hpp"
+#include "press/layer_parts.hpp"
 
 namespace kvpress {
 namespace {
 
+using detail::CachePart;
 using detail::fail;
-using detail::LayerCache;
+using detail::most_renumbered_tokens;
 
-/// Finding a pressed head's expired entries costs a GPU a wait, so generation does it only once in this many tokens.
-constexpr int64_t exact_trim_interval = 32;
-
-at::Tensor last_rows(const at::Tensor& rows, int64_t count) {
-  if (count <= 0 || !rows.defined()) return {};
-  return count < rows.size(0) ? rows.slice(0, -count) : rows;
+/// Stored scores go by their scorer's spec, which names its budget. `after` is `before` with another budget.
+void rename_stored_scores(detail::LayerCache& cache, const BasePress& before, const BasePress& after) {
+  using detail::LayerAccess;
+  for (CachePart* const part : cache.parts()) part->rename_column(LayerAccess::spec(before), LayerAccess::spec(after));
+  for (size_t i = 0; i < std::min(LayerAccess::inner(before).size(), LayerAccess::inner(after).size()); ++i)
+    rename_stored_scores(cache, *LayerAccess::inner(before)[i], *LayerAccess::inner(after)[i]);
 }
 
-/// So that what a press does cannot depend on what happens to be at hand.
-Activations as_declared(const Activations& all, const Needs& needs) {
-  return {.queries = last_rows(all.queries, needs.step_queries()),
-          .keys = all.keys,
-          .values = all.values,
-          .hidden_states = last_rows(all.hidden_states, needs.step_hidden_states()),
-          .output_projection = needs.output_projection ? all.output_projection : at::Tensor()};
+void turn_keys(CachePart& part, const Rope& from, const Rope& to) {
+  at::Tensor positions = part.packed(CachePart::positions);
+  if (const size_t offsets = part.find_column(detail::rope_offset_column)) positions = positions + part.packed(offsets);
+  const at::Tensor keys = ops::decode_rows(part.packed(CachePart::keys), part.format());
+  part.write_packed(CachePart::keys,
+                    ops::encode_rows(to.shift(from.shift(keys, -positions), positions), part.format()));
 }
-
-at::Tensor copy_of(const at::Tensor& rows) { return rows.defined() ? rows.clone(at::MemoryFormat::Contiguous) : rows; }
 
 }  // namespace
 
 Session::State::State(std::shared_ptr<const ModelInfo> info, const AnyPress& unbound, const SessionOptions& settings)
-    : model(std::move(info)), options(settings) {
+    : model(std::move(info)), options(settings), meter([this] {
+        int64_t bytes = 0;
+        for (const LayerState& layer : layers) bytes += layer.cache.bytes();
+        return bytes;
+      }) {
   if (!model || model->layers.empty() || model->head_dim < 1 || model->kv_heads < 1 || model->query_heads < 1 ||
       model->query_heads % model->kv_heads != 0) {
     fail("a ModelInfo needs layers, a head_dim, and query_heads that are a multiple of its kv_heads");
   }
   if (options.protected_tokens < 0) fail("cannot protect {} tokens", options.protected_tokens);
-  const RowFormat format{options.cache_type.value_or(ops::row_type(model->dtype)), model->head_dim};
+  if (options.cache_limit < 0) fail("a cache limit cannot be {} bytes", options.cache_limit);
+  meter.set_limit(options.cache_limit);
+  layers.reserve(model->layers.size());
   for (const LayerInfo& layer : model->layers) {
-    layers.push_back({LayerCache(model->kv_heads, format, layer.device)});
+    layers.push_back({detail::LayerCache(model->kv_heads, format(), layer.device, meter)});
     press_watches.emplace_back(layer.device);
     has_full_layers = has_full_layers || layer.sliding_window == 0;
   }
@@ -51,133 +56,105 @@ Session::State::State(std::shared_ptr<const ModelInfo> info, const AnyPress& unb
 
 void Session::State::set_press(const AnyPress& unbound) {
   press = unbound.bound_to(model);
-  schedule = press ? press->schedule() : Schedule{.context = false};
-  needs = press ? press->needs() : Needs{};
+  traits = detail::traits_of(press);
+}
+
+void Session::State::set_budget(Budget budget) {
+  const AnyPress before = press;
+  set_press(press.with(budget));
+  for (LayerState& layer : layers) rename_stored_scores(layer.cache, *before, *press);
+}
+
+RowFormat Session::State::format() const {
+  return {options.cache_type.value_or(ops::row_type(model->dtype)), model->head_dim};
+}
+
+RowFormat Session::State::protected_format() const {
+  return format().quantized() ? RowFormat{ops::row_type(model->dtype), model->head_dim} : format();
 }
 
 bool Session::State::is_pressed(int64_t layer) const {
   return !has_full_layers || model->layers[layer].sliding_window == 0;
 }
 
-bool Session::State::acts_in(Phase phase) const {
-  // A decoding press watches the context too, to take note of its entries.
-  if (phase == Phase::context) return static_cast<bool>(press);
-  return schedule.decoding || (schedule.question && phase == Phase::question);
+const detail::LayerCache& Session::State::first_pressed_cache() const {
+  int64_t layer = 0;
+  while (!is_pressed(layer)) ++layer;
+  return layers[layer].cache;
 }
 
-bool Session::State::presses(int64_t layer, Phase phase) const {
-  return mode == Mode::pressing && is_pressed(layer) && acts_in(phase);
+int64_t Session::State::largest_part_bytes() const {
+  int64_t largest = 0;
+  for (const LayerState& layer : layers) largest = std::max(largest, layer.cache.largest_part_bytes());
+  return largest;
 }
 
-Layer Session::State::open_layer(int64_t layer, int64_t next_position, Phase phase, const Activations& activations) {
-  const detail::LayerParts parts{.cache = &layers[layer].cache,
-                                 .state = &layers[layer].press_state,
-                                 .warnings = &warnings,
-                                 .model = model.get(),
-                                 .rope = &rope(layer),
-                                 .index = layer,
-                                 .next_position = next_position,
-                                 .protected_tokens = options.protected_tokens,
-                                 .seed = options.seed,
-                                 .needs = needs,
-                                 .protected_gone = layers[layer].protected_gone};
-  return {parts, phase, as_declared(activations, needs)};
+int64_t Session::State::room() const {
+  // RoPE sees only distances, so what counts is how far back the oldest key lies.
+  int64_t lowest = first_pressed_cache().lowest_rope_position();
+  for (int64_t layer = 0; lowest > 0 && layer < std::ssize(layers); ++layer) {
+    if (is_pressed(layer)) lowest = std::min(lowest, layers[layer].cache.lowest_rope_position());
+  }
+  return model->max_positions - tokens_seen +
+         std::clamp<int64_t>(most_renumbered_tokens - model->max_positions, 0, lowest);
+}
+
+void Session::State::check_length(int64_t tokens, std::string_view what) const {
+  if (tokens <= room()) return;
+  fail("{} has {} tokens, but the model's maximum length is {}", what, model->max_positions - room() + tokens,
+       model->max_positions);
 }
 
 void Session::State::check_room(int64_t tokens, Phase phase) const {
-  if (mode != Mode::pressing) return;
-  if (tokens > model->max_positions - tokens_seen) {
-    fail("the input has {} tokens, but the model's maximum length is {}", tokens_seen + tokens, model->max_positions);
+  check_length(tokens);
+  if (is_protecting()) {
+    if (tokens > protect_until - tokens_seen)
+      fail("a step of {} tokens passes the end of a protected span, {} tokens on", tokens, protect_until - tokens_seen);
+  } else if (status == detail::Status::unpressed) {
+    if (phase != Phase::context || traits.needs.every_token) check_between_spans("a further step");
+  } else if (phase == Phase::context && !(announced.first < tokens_seen && tokens_seen < announced.end)) {
+    check_further_span();
   }
-  if (phase != Phase::context && context_unfinished) {
-    fail("{} acts on the whole context, so call Session::finish_context() first", press->press_name());
-  }
-  if (phase == Phase::context && tokens_seen > 0 && needs.every_token) {
-    fail("{} needs the whole context in one step", press->press_name());
-  }
+}
+
+void Session::State::prepare(int64_t tokens, Phase phase) {
+  const bool starts_span =
+      phase == Phase::context && traits.needs_whole_context && !is_protecting() && status != detail::Status::unpressed;
+  if (starts_span) seal(detail::Hold::pressed, format());
+  expect_length(tokens_seen + tokens);
+  // A longer step takes its room layer by layer, as each is compressed or trimmed before the next.
+  for (int64_t layer = 0; tokens == 1 && layer < std::ssize(layers); ++layer) make_room(layer, tokens, phase);
+  // A decoding press may copy a part, and running out of bytes by then would cost the whole answer.
+  if (phase == Phase::generated && traits.schedule.decoding && meter.is_bounded()) meter.require(largest_part_bytes());
 }
 
 void Session::State::expect_length(int64_t length) {
-  if (!model->long_rope || long_range || length <= model->long_rope->after || mode != Mode::pressing) return;
+  if (!model->long_rope || long_range || length <= model->long_rope->after) return;
   // Evicted tokens cannot be fed again, so the keys that are there turn to their new angles.
-  for (int64_t index = 0; index < std::ssize(layers); ++index) {
-    LayerCache& cache = layers[index].cache;
-    at::Tensor positions = cache.packed(LayerCache::positions);
-    if (const size_t offsets = cache.find_column(detail::rope_offset_column))
-      positions = positions + cache.packed(offsets);
-    const at::Tensor keys = ops::decode_rows(cache.packed(LayerCache::keys), cache.format());
-    const at::Tensor turned = model->long_rope->rope.shift(rope(index).shift(keys, -positions), positions);
-    cache.write_packed(LayerCache::keys, ops::encode_rows(turned, cache.format()));
+  meter.require(largest_part_bytes());
+  detail::Change change(status);
+  for (int64_t layer = 0; layer < std::ssize(layers); ++layer) {
+    for (CachePart* const part : layers[layer].cache.parts()) turn_keys(*part, rope(layer), model->long_rope->rope);
   }
   long_range = true;
+  change.complete();
 }
 
-void Session::State::after_attention(int64_t layer, int64_t next_position, Phase phase,
-                                     const Activations& activations) {
-  LayerState& own = layers[layer];
-  const int64_t tokens = next_position - tokens_seen;
-  if (mode == Mode::probing) {
-    if (is_pressed(layer)) (*probe_visitor)(open_layer(layer, next_position, phase, activations));
-    return own.cache.drop_newest(tokens);
-  }
-  if (options.record && tokens_seen == 0) {
-    own.recorded = {
-        .queries = copy_of(last_rows(activations.queries, options.record->step_queries())),
-        .hidden_states = copy_of(last_rows(activations.hidden_states, options.record->hidden_states > 0 ? tokens : 0)),
-        .output_projection = activations.output_projection};
-  }
-  if (presses(layer, phase)) {
-    Layer opened = open_layer(layer, next_position, phase, activations);
-    const size_t warnings_before = warnings.size();
-    try {
-      press->observe(opened);
-      if (phase != Phase::context || schedule.context) press->after_attention(opened);
-    } catch (const c10::Error& error) {
-      const std::string_view reason = error.what_without_backtrace();
-      fail<Error>("{} failed in layer {}: {}", press->press_name(), layer, reason.substr(0, reason.find('\n')));
-    }
-    press_has_warned = press_has_warned || warnings.size() > warnings_before;
-    // Memory must be back before the next layer of a long context takes its own.
-    if (phase == Phase::context) own.cache.settle();
-  }
-  const bool press_still_to_come = phase == Phase::context && (schedule.whole_context || options.record);
-  if (is_pressed(layer) && press_still_to_come) return;
-  // Trimming would have to wait for an edit that is pending, so Step::finish() does it then.
-  if (own.cache.pending().empty()) trim_to_window(layer, next_position, phase);
-}
-
-void Session::State::trim_to_window(int64_t layer, int64_t next_position, Phase phase) {
-  const int64_t first_visible = model->layers[layer].first_visible(next_position);
-  if (first_visible == 0) return;
-  LayerState& own = layers[layer];
-  // Protected tokens lead every head alike, and presses must know how many are left.
-  const int64_t protected_expired = std::min(options.protected_tokens, first_visible);
-  if (protected_expired > own.protected_gone) own.cache.drop_oldest(protected_expired - own.protected_gone);
-  own.protected_gone = protected_expired;
-
-  const bool may_have_gaps = press && is_pressed(layer) && own.cache.unbroken_tail() < next_position - first_visible;
-  if (may_have_gaps && (phase != Phase::generated || next_position % exact_trim_interval == 0)) {
-    own.cache.drop_before(first_visible);
-  } else {
-    own.cache.keep_newest(next_position - first_visible);
-  }
+void Session::State::discard_cache() {
+  meter.set_limit(0);
+  meter.set_grant({});
+  for (size_t i = 0; i < layers.size(); ++i)
+    layers[i].cache = detail::LayerCache(model->kv_heads, format(), model->layers[i].device, meter);
 }
 
 void Session::State::warn(const std::string& message) {
   if (std::ranges::count(warnings, message) == 0) warnings.push_back(message);
 }
 
-void Session::State::count_bytes(int64_t layer) {
-  LayerState& own = layers[layer];
-  const int64_t others = bytes - own.counted_bytes;
-  peak_bytes = std::max(peak_bytes, others + own.cache.take_peak_bytes());
-  own.counted_bytes = own.cache.bytes();
-  bytes = others + own.counted_bytes;
-}
-
 void Session::State::wait_for_devices() const {
-  for (size_t i = 0; i < layers.size(); ++i) {
-    if (i == 0 || layers[i].cache.device() != layers[i - 1].cache.device()) detail::wait_for(layers[i].cache.device());
+  const std::vector<LayerInfo>& all = model->layers;
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (i == 0 || all[i].device != all[i - 1].device) detail::wait_for(all[i].device);
   }
 }
 

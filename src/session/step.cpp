@@ -12,7 +12,6 @@ namespace kvpress {
 namespace {
 
 using detail::fail;
-using Mode = Session::State::Mode;
 
 Activations rows_of(const Activations& all, int64_t first, int64_t count) {
   if (count == all.keys.size(0)) return all;
@@ -34,106 +33,174 @@ std::pair<at::Tensor, at::Tensor> read_together(std::vector<at::Tensor> outcomes
 
 }  // namespace
 
-Step::Step(std::span<const Sequence> sequences) { begin(sequences); }
+class Step::Run {
+ public:
+  Run(std::span<const Sequence> sequences, const detail::ExtraPass* extra);
 
-Step::Step(Session& session, int64_t tokens, Phase phase) {
-  const Sequence only{&session, tokens, phase};
-  begin({&only, 1});
-}
+  int64_t tokens() const { return positions_.size(0); }
+  const at::Tensor& positions() const { return positions_; }
+  const Rope::Angles& angles(int64_t layer);
+  at::Tensor run_layer(int64_t layer, const Activations& activations, bool with_attention);
+  Outcome finish(const at::Tensor& result);
 
-void Step::begin(std::span<const Sequence> sequences) {
+ private:
+  struct Member {
+    std::shared_ptr<Session::State> state;
+    int64_t first_row;
+    int64_t tokens;
+    Phase phase;
+    detail::Change change;
+    std::exception_ptr failure;
+    double press_seconds = 0;  ///< On the host's clock
+
+    int64_t next_position() const { return state->tokens_seen + tokens; }
+  };
+
+  const ModelInfo& model() const { return *members_[0].state->model; }
+  void check(int64_t layer, const Activations& activations) const;
+  at::Tensor attend(int64_t layer, const at::Tensor& queries);
+  void press_layer(int64_t layer, std::span<const Activations> by_member);
+  void after_extra_pass(int64_t layer, const Activations& activations);
+  at::Tensor settle_edits(const at::Tensor& result);
+  void count_press_time();
+  void commit(Member& member);
+  /// If `work` throws, the member fails. Its tokens then attend to each other alone, which keeps the batch's rows in
+  /// place.
+  void on_behalf_of(Member& member, const auto& work);
+
+  std::vector<Member> members_;
+  std::optional<detail::ExtraPass> extra_;
+  int64_t next_layer_ = 0;
+  at::Tensor positions_;
+  std::vector<std::pair<const LayerInfo*, Rope::Angles>> angles_;
+  std::vector<ops::CachedHeads> sealed_rows_;  ///< All members', during one layer's attention
+};
+
+Step::Run::Run(std::span<const Sequence> sequences, const detail::ExtraPass* extra) {
   if (sequences.empty()) fail("a step needs at least one sequence");
-  for (const auto& [session, tokens, phase] : sequences) {
-    Session::State* const state = &session->usable();
-    if (tokens < 1) fail("a step must feed each sequence at least one token");
-    if (std::ranges::count(members_, state, &Member::state) > 0) fail("a session cannot be in one step twice");
-    if (!members_.empty() && state->model != members_[0].state->model) fail("a step's sessions must share their model");
-    state->check_room(tokens, phase);
-    members_.push_back({state, tokens_, tokens, phase});
-    tokens_ += tokens;
+  if (extra != nullptr) extra_ = *extra;
+  for (const Sequence& sequence : sequences) {
+    if (sequence.tokens < 1) fail("a step must feed each sequence at least one token");
+    if (extra_) continue;
+    sequence.session->usable().check_room(sequence.tokens, sequence.phase);
+    if (std::ranges::count(sequences, sequence.session, &Sequence::session) > 1)
+      fail("a session cannot be in one step twice");
+    if (sequence.session->model() != sequences[0].session->model()) fail("a step's sessions must share their model");
   }
-  positions_ = at::empty({tokens_}, at::kLong);
   const detail::NoAutograd no_autograd;
-  for (const Member& member : members_) {
-    member.state->in_step = true;
-    member.state->expect_length(member.state->tokens_seen + member.tokens);
-    int64_t* const first = positions_.data_ptr<int64_t>() + member.first_row;
-    std::iota(first, first + member.tokens, member.state->tokens_seen);
+  int64_t rows = 0;
+  for (const auto& [session, count, phase] : sequences) {
+    if (!extra_) session->state_->prepare(count, phase);
+    rows += count;
+  }
+  positions_ = at::empty({rows}, at::kLong);
+  members_.reserve(sequences.size());
+  for (int64_t row = 0; const auto& [session, count, phase] : sequences) {
+    const std::span own(positions_.data_ptr<int64_t>() + row, count);
+    std::iota(own.begin(), own.end(), session->state_->tokens_seen);
+    members_.push_back({session->state_, row, count, phase, detail::Change(session->state_->status)});
+    row += count;
   }
 }
 
-const Rope::Angles& Step::angles(int64_t layer) {
-  const ModelInfo& model = *members_[0].state->model;
-  const LayerInfo& info = model.layers.at(layer);
+void Step::Run::on_behalf_of(Member& member, const auto& work) {
+  if (member.failure) return;
+  try {
+    work();
+  } catch (...) {
+    if (members_.size() == 1) throw;
+    member.failure = std::current_exception();
+  }
+}
+
+const Rope::Angles& Step::Run::angles(int64_t layer) {
+  const LayerInfo& info = model().layers.at(layer);
   for (const auto& [known, angles] : angles_) {
     if (known->rope.frequencies().is_same(info.rope.frequencies()) && known->device == info.device) return angles;
   }
   // On the CPU, so that every device turns by the same angles.
   Rope::Angles angles = info.rope.angles(positions_);
   for (const Member& member : members_) {
-    if (!member.state->long_range) continue;
-    const auto [cos, sin] = model.long_rope->rope.angles(positions_.narrow(0, member.first_row, member.tokens));
+    // Renumbered keys let positions grow until float32 angles would be noise.
+    const bool is_past_maximum = !extra_ && member.next_position() > model().max_positions;
+    if (!member.state->long_range && !is_past_maximum) continue;
+    const at::Tensor own = positions_.narrow(0, member.first_row, member.tokens);
+    const auto [cos, sin] = member.state->rope(layer).angles(is_past_maximum ? own.to(at::kDouble) : own);
     angles.cos.narrow(0, member.first_row, member.tokens).copy_(cos);
     angles.sin.narrow(0, member.first_row, member.tokens).copy_(sin);
   }
-  angles_.reserve(model.layers.size());  // References that were handed out stay valid.
+  angles_.reserve(model().layers.size());  // References that were handed out stay valid.
   angles_.emplace_back(&info, Rope::Angles{upload(angles.cos, info.device), upload(angles.sin, info.device)});
   return angles_.back().second;
 }
 
-void Step::check(int64_t layer, const Activations& activations) const {
-  const ModelInfo& model = *members_[0].state->model;
-  if (layer != next_layer_ || layer >= std::ssize(model.layers)) {
-    fail("a step takes each of {} layers once and in order, but got layer {} after {}", model.layers.size(), layer,
+void Step::Run::check(int64_t layer, const Activations& activations) const {
+  const ModelInfo& info = model();
+  if (layer != next_layer_ || layer >= std::ssize(info.layers)) {
+    fail("a step takes each of {} layers once and in order, but got layer {} after {}", info.layers.size(), layer,
          next_layer_);
   }
   const auto expect = [&](const at::Tensor& tensor, at::IntArrayRef shape, std::string_view what) {
     if (tensor.defined() && tensor.sizes() == shape) return;
     fail("layer {}: expected {} of [{}], but got {}", layer, what, fmt::join(shape, ", "), ops::describe(tensor));
   };
-  expect(activations.queries, {tokens_, model.query_heads, model.head_dim}, "queries");
-  expect(activations.keys, {tokens_, model.kv_heads, model.head_dim}, "keys");
-  expect(activations.values, {tokens_, model.kv_heads, model.head_dim}, "values");
+  expect(activations.queries, {tokens(), info.query_heads, info.head_dim}, "queries");
+  expect(activations.keys, {tokens(), info.kv_heads, info.head_dim}, "keys");
+  expect(activations.values, {tokens(), info.kv_heads, info.head_dim}, "values");
   for (const Member& member : members_) {
-    const Needs& needs = member.state->needs;
-    if (needs.hidden_states > 0) expect(activations.hidden_states, {tokens_, model.hidden_size}, "hidden states");
+    const Needs& needs = member.state->traits.needs;
+    if (needs.hidden_states > 0) expect(activations.hidden_states, {tokens(), info.hidden_size}, "hidden states");
     if (needs.output_projection) {
-      expect(activations.output_projection, {model.hidden_size, model.query_heads * model.head_dim},
+      expect(activations.output_projection, {info.hidden_size, info.query_heads * info.head_dim},
              "an output projection");
     }
   }
 }
 
-at::Tensor Step::run_layer(int64_t layer, const Activations& activations, bool with_attention) {
+at::Tensor Step::Run::run_layer(int64_t layer, const Activations& activations, bool with_attention) {
   check(layer, activations);
   const detail::NoAutograd no_autograd;
   c10::SmallVector<Activations, 8> parts;
-  c10::SmallVector<ops::AttentionSequence, 8> sequences;
-  for (const Member& member : members_) {
+  for (Member& member : members_) {
     parts.push_back(rows_of(activations, member.first_row, member.tokens));
-    detail::LayerCache& cache = member.state->layers[layer].cache;
-    cache.append(parts.back().keys, parts.back().values, member.state->tokens_seen);
-    sequences.push_back({cache.rows(), member.tokens});
-    // A loaded cache does not know this.
-    if (!member.state->is_pressed(layer)) sequences.back().cache.consecutive = true;
+    if (!extra_ && member.tokens > 1)
+      on_behalf_of(member, [&] { member.state->make_room(layer, member.tokens, member.phase); });
+    if (member.failure) member.state->discard_cache();
+    member.state->layers[layer].cache.tail().append(parts.back().keys, parts.back().values, member.state->tokens_seen);
   }
-  const ModelInfo& model = *members_[0].state->model;
-  at::Tensor output;
-  if (with_attention) {
-    // A window that hides nothing yet would only keep a GPU from its quickest kernels.
-    const int64_t window = model.layers[layer].sliding_window;
-    const auto outgrows = [&](const Member& member) { return member.state->tokens_seen + member.tokens > window; };
-    output = ops::attention(activations.queries, sequences,
-                            {model.scale(), std::ranges::any_of(members_, outgrows) ? window : 0});
+  at::Tensor output = with_attention ? attend(layer, activations.queries) : at::Tensor();
+  if (extra_) {
+    after_extra_pass(layer, activations);
+  } else {
+    press_layer(layer, {parts.data(), parts.size()});
   }
-  sequences.clear();  // They hold the old planes, which eviction is about to free.
-
-  press_layer(layer, {parts.data(), parts.size()});
   ++next_layer_;
   return output;
 }
 
-void Step::press_layer(int64_t layer, std::span<const Activations> by_member) {
+at::Tensor Step::Run::attend(int64_t layer, const at::Tensor& queries) {
+  sealed_rows_.clear();
+  for (const Member& member : members_) {
+    for (const detail::SealedPart& part : member.state->layers[layer].cache.sealed())
+      sealed_rows_.push_back(part.rows.rows());
+  }
+  c10::SmallVector<ops::AttentionSequence, 8> sequences;
+  std::span<const ops::CachedHeads> rest = sealed_rows_;
+  for (const Member& member : members_) {
+    const detail::LayerCache& cache = member.state->layers[layer].cache;
+    sequences.push_back({cache.tail().rows(), member.tokens, rest.first(cache.sealed().size())});
+    rest = rest.subspan(cache.sealed().size());
+  }
+  // A window that hides nothing yet would only keep a GPU from its quickest kernels.
+  const int64_t window = model().layers[layer].sliding_window;
+  const auto outgrows = [&](const Member& member) { return member.next_position() > window; };
+  at::Tensor output =
+      ops::attention(queries, sequences, {model().scale(), std::ranges::any_of(members_, outgrows) ? window : 0});
+  sealed_rows_.clear();  // They hold planes that the window may be about to free.
+  return output;
+}
+
+void Step::Run::press_layer(int64_t layer, std::span<const Activations> by_member) {
   const auto is_pressed = [&](const Member& member) { return member.state->presses(layer, member.phase); };
   const bool any_pressed = std::ranges::any_of(members_, is_pressed);
   detail::DeviceStopwatch& batch_watch = members_[0].state->press_watches[layer];
@@ -141,15 +208,54 @@ void Step::press_layer(int64_t layer, std::span<const Activations> by_member) {
   for (size_t i = 0; i < members_.size(); ++i) {
     Member& member = members_[i];
     const detail::Stopwatch watch;
-    member.state->after_attention(layer, member.state->tokens_seen + member.tokens, member.phase, by_member[i]);
+    on_behalf_of(member,
+                 [&] { member.state->after_attention(layer, member.next_position(), member.phase, by_member[i]); });
     if (is_pressed(member)) member.press_seconds += watch.seconds();
-    member.state->count_bytes(layer);
   }
   if (any_pressed) batch_watch.stop();
 }
 
+void Step::Run::after_extra_pass(int64_t layer, const Activations& activations) {
+  const Member& member = members_[0];
+  Session::State& state = *member.state;
+  if (extra_->probe == nullptr) {
+    // The press has yet to choose among the entries of its own layers.
+    if (!state.is_pressed(layer)) state.trim_to_window(layer, member.next_position(), member.phase);
+    return;
+  }
+  if (state.is_pressed(layer))
+    (*extra_->probe)(state.open_layer(layer, member.next_position(), member.phase, activations));
+  state.layers[layer].cache.tail().drop_newest(member.tokens);
+}
+
+/// Reads the outcomes of the edits that only the device knows, together with `result`, which it returns.
+at::Tensor Step::Run::settle_edits(const at::Tensor& result) {
+  std::vector<std::pair<Member*, int64_t>> waiting;
+  std::vector<at::Tensor> outcomes;
+  for (Member& member : members_) {
+    for (int64_t layer = 0; layer < std::ssize(model().layers); ++layer) {
+      const std::vector<at::Tensor> pending = member.state->layers[layer].cache.tail().pending();
+      if (!pending.empty()) waiting.emplace_back(&member, layer);
+      outcomes.insert(outcomes.end(), pending.begin(), pending.end());
+    }
+  }
+  const std::pair<at::Tensor, at::Tensor> on_host = read_together(std::move(outcomes), result);
+  // Otherwise the read has waited. Whoever times a step must not leave its work to be charged to the next.
+  if (!result.defined() || result.is_cpu()) members_[0].state->wait_for_devices();
+  const size_t each = 1 + model().kv_heads;
+  for (size_t i = 0; i < waiting.size(); ++i) {
+    Member& member = *waiting[i].first;
+    const int64_t layer = waiting[i].second;
+    on_behalf_of(member, [&] {
+      member.state->layers[layer].cache.tail().settle({on_host.first.const_data_ptr<int64_t>() + i * each, each});
+      member.state->trim_to_window(layer, member.next_position(), member.phase);
+    });
+  }
+  return on_host.second;
+}
+
 /// Timing each sequence on a GPU would cost more than many presses do, so they share the batch's time as on the host.
-void Step::count_press_time() {
+void Step::Run::count_press_time() {
   const double on_devices = members_[0].state->take_press_seconds();
   double on_host = 0;
   for (const Member& member : members_) on_host += member.press_seconds;
@@ -157,46 +263,63 @@ void Step::count_press_time() {
   for (const Member& member : members_) member.state->compress_seconds += on_devices * member.press_seconds / on_host;
 }
 
-at::Tensor Step::attend(int64_t layer, const Activations& activations) { return run_layer(layer, activations, true); }
+void Step::Run::commit(Member& member) {
+  Session::State& state = *member.state;
+  const bool was_protected = state.is_protecting();
+  if (!extra_ || extra_->probe == nullptr) state.tokens_seen += member.tokens;
+  if (was_protected && !state.is_protecting()) state.seal(detail::Hold::fixed, state.format());
+  if (!extra_ && !was_protected && member.phase == Phase::context && state.traits.schedule.whole_context) {
+    member.change.end_as(detail::Status::unpressed);
+  } else {
+    member.change.complete();
+  }
+}
 
-void Step::observe(int64_t layer, const Activations& activations) { run_layer(layer, activations, false); }
-
-at::Tensor Step::finish(const at::Tensor& result) {
-  const int64_t layers = std::ssize(members_[0].state->layers);
+Step::Outcome Step::Run::finish(const at::Tensor& result) {
+  const int64_t layers = std::ssize(model().layers);
   if (next_layer_ > layers) fail("this step is already finished");
   if (next_layer_ < layers) fail("a step cannot finish after {} of {} layers", next_layer_, layers);
   if (result.defined()) ops::expect(result.scalar_type() == at::kFloat, "Step::finish", "a float32 result", result);
   ++next_layer_;
 
   const detail::NoAutograd no_autograd;
-  std::vector<std::pair<const Member*, int64_t>> waiting;
-  std::vector<at::Tensor> outcomes;
-  for (const Member& member : members_) {
-    for (int64_t layer = 0; layer < layers; ++layer) {
-      const std::vector<at::Tensor> pending = member.state->layers[layer].cache.pending();
-      if (!pending.empty()) waiting.emplace_back(&member, layer);
-      outcomes.insert(outcomes.end(), pending.begin(), pending.end());
-    }
-  }
-  const auto [numbers, host_result] = read_together(std::move(outcomes), result);
-  // Otherwise the read has waited. Whoever times a step must not leave its work to be charged to the next.
-  if (!result.defined() || result.is_cpu()) members_[0].state->wait_for_devices();
-  const size_t each = 1 + members_[0].state->model->kv_heads;
-  for (size_t i = 0; i < waiting.size(); ++i) {
-    const auto [member, layer] = waiting[i];
-    Session::State& state = *member->state;
-    state.layers[layer].cache.settle({numbers.const_data_ptr<int64_t>() + i * each, each});
-    state.trim_to_window(layer, state.tokens_seen + member->tokens, member->phase);
-    state.count_bytes(layer);
-  }
+  Outcome outcome{settle_edits(result)};
   count_press_time();
-  for (const Member& member : members_) {
-    Session::State& state = *member.state;
-    if (state.mode != Mode::probing) state.tokens_seen += member.tokens;
-    if (member.phase == Phase::context && state.schedule.whole_context) state.context_unfinished = true;
-    state.in_step = false;
+  for (Member& member : members_) {
+    on_behalf_of(member, [&] { commit(member); });
+    if (member.failure) member.change.end_as(detail::Status::failed);
+    outcome.failures.push_back(member.failure);
   }
-  return host_result;
+  return outcome;
+}
+
+Step::Step(std::span<const Sequence> sequences) : run_(std::make_unique<Run>(sequences, nullptr)) {}
+
+Step::Step(Session& session, int64_t tokens, Phase phase) : Step(std::array{Sequence{&session, tokens, phase}}) {}
+
+Step::Step(Session& session, int64_t tokens, const detail::ExtraPass& pass)
+    : run_(std::make_unique<Run>(std::array{Sequence{&session, tokens, Phase::context}}, &pass)) {}
+
+Step::~Step() = default;
+
+int64_t Step::tokens() const { return run_->tokens(); }
+const at::Tensor& Step::positions() const { return run_->positions(); }
+const Rope::Angles& Step::angles(int64_t layer) { return run_->angles(layer); }
+
+at::Tensor Step::attend(int64_t layer, const Activations& activations) {
+  return run_->run_layer(layer, activations, true);
+}
+
+void Step::observe(int64_t layer, const Activations& activations) { run_->run_layer(layer, activations, false); }
+
+Step::Outcome Step::finish_each(const at::Tensor& result) { return run_->finish(result); }
+
+at::Tensor Step::finish(const at::Tensor& result) {
+  const Outcome outcome = run_->finish(result);
+  for (const std::exception_ptr& failure : outcome.failures) {
+    if (failure) std::rethrow_exception(failure);
+  }
+  return outcome.result;
 }
 
 }  // namespace kvpress

@@ -87,16 +87,14 @@ TEST_CASE("a chunked prefill that evicts nothing equals one pass") {
   }
 }
 
-TEST_CASE("a chunked prefill bounds the peak, under every press that allows it") {
+TEST_CASE("a chunked prefill bounds the peak, under every press with a budget") {
   const Model& model = tiny().model();
   const int64_t bound = prefilled(model, {}, 256 + 128).stats().bytes;
   int bounded = 0;
   for (const auto& [name, spec] : sample_specs()) {
     CAPTURE(spec);
     const AnyPress press = active_press(spec);
-    if (press->needs().every_token || press->schedule().whole_context) {
-      CHECK_REFUSED(prefilled(model, press, 100, {}, 10), "whole context");
-    } else if (press->target() && press->schedule().context) {
+    if (press->target() && press->schedule().context) {
       const CacheStats stats = prefilled(model, press.with(Budget::count(256)), 1500, {}, 128).stats();
       CHECK(std::abs(stats.entries_per_head() - 256) < 1);
       CHECK(stats.peak_bytes < 1.3 * bound);

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int64_t mistral_window = 96;
 
-at::Tensor next_logits(const Model& model, Session session) {
+at::Tensor logits_after(const Model& model, Session session) {
   return model.forward(session, random_tokens(5, 1), Phase::question);
 }
 
@@ -26,11 +26,11 @@ std::vector<std::string> specs_without_assets() {
 
 TEST_CASE("sliding windows go by position", "[gpu-routes]") {
   const Model& mistral = tiny("mistral").model();
-  const at::Tensor whole = next_logits(mistral, prefilled(mistral, {}, 400));
+  const at::Tensor whole = logits_after(mistral, prefilled(mistral, {}, 400));
   for (const char* const spec : {"streaming_llm", "knorm", "adakv", "merging(knorm)", "kvzip", "compactor"}) {
     CAPTURE(spec);
     const Session pressed = prefilled(mistral, make_press(spec, Budget::count(mistral_window - 1)), 400);
-    CHECK(max_difference(next_logits(mistral, pressed.fork()), whole) < 1e-4);
+    CHECK(max_difference(logits_after(mistral, pressed.fork()), whole) < 1e-4);
   }
   const KeptTokens hybrid = prefilled(tiny("gemma3_text").model(), make_press("knorm(budget=10)"), 400).kept();
   CHECK(hybrid[0][0] == span_of(337, 400));
@@ -125,5 +125,5 @@ TEST_CASE("when LongRoPE switches, the cached keys become those of a sequence th
   const TemporaryFolder folder;
   fed("none", 1020).save(folder / "cache");
   Session loaded = Session::load(folder / "cache", model.info(), [](const std::string&) { return AnyPress(); });
-  CHECK(max_difference(next_logits(model, loaded.fork()), next_logits(model, fed("none", 1020))) < 1e-4);
+  CHECK(max_difference(logits_after(model, loaded.fork()), logits_after(model, fed("none", 1020))) < 1e-4);
 }

@@ -63,10 +63,19 @@ TEST_CASE("the fingerprint follows the weights and the settings, not the folder"
   CHECK_REFUSED(load(folder / "cache", tiny("llama").model()), "fingerprint");
 }
 
-TEST_CASE("a cache of format version 1 opens and answers as it did") {
-  const json expected = read_json(source_dir() / "tests/formats/cache-v1.answer.json");
-  const Context context = tiny().load_context(source_dir() / "tests/formats/cache-v1.safetensors",
-                                              [](const std::string& spec) { return make_press(spec); });
+TEST_CASE("a conversation of format version 2 opens and goes on as it did") {
+  const json expected = read_json(source_dir() / "tests/formats/conversation-v2.answer.json");
+  Conversation chat = Conversation::load(tiny(), source_dir() / "tests/formats/conversation-v2.safetensors");
+  CHECK(chat.messages().at(0).content == " Who?");
+  const Answer answer = chat.say("Why?", {.generate = {.max_new_tokens = 6}});
+  CHECK(answer.tokens == expected["token_ids"].get<std::vector<TokenId>>());
+  CHECK(answer.session.kept() == expected["cache"]["kept"].get<KeptTokens>());
+}
+
+TEST_CASE("a cache of each format version opens and answers as it did") {
+  const std::string name = source_dir() / "tests/formats" / GENERATE("cache-v1", "cache-v2");
+  const json expected = read_json(name + ".answer.json");
+  const Context context = tiny().load_context(name + ".safetensors");
   CHECK(context.session.kept() == expected["cache"]["kept"].get<KeptTokens>());
   const Answer answer = tiny().answer(context, "Which?", {.generate = {.max_new_tokens = 6}});
   CHECK(answer.tokens == expected["answers"][0]["token_ids"].get<std::vector<TokenId>>());

@@ -1,8 +1,12 @@
 #pragma once
 
-#include <kvpress/session/session.hpp>
+#include <kvpress/session/step.hpp>
 
 namespace kvpress {
+
+namespace detail {
+class Prefill;
+}
 
 struct ModelOptions {
   /// Of the weights and, by default, the cache. Without it, the checkpoint's.
@@ -22,6 +26,8 @@ struct PrefillOptions {
   int64_t chunk = 0;
   PromptInfo prompt;
   Progress progress;
+  /// Feeds the tokens as a protected span; see Session::protect_next().
+  bool protect = false;
 };
 
 /// A decoder with the weights of a Hugging Face checkpoint. Immutable, cheap to copy and safe to share between threads.
@@ -49,16 +55,20 @@ class Model {
   at::Tensor forward(std::span<const Feed> batch, Logits logits = Logits::last) const;
   at::Tensor forward(Session& session, std::span<const TokenId> tokens, Phase phase,
                      Logits logits = Logits::last) const;
+  /// forward() for a batch in which a sequence's failure costs only that one. Its rows of the logits mean nothing.
+  Step::Outcome forward_each(std::span<const Feed> batch, Logits logits = Logits::last) const;
 
-  /// Feeds and compresses a whole context.
+  /// Feeds and compresses a whole context. Call Session::seal() first to leave what was fed earlier as it is.
   void prefill(Session& session, std::span<const TokenId> tokens, const PrefillOptions& options = {}) const;
   /// The last part of prefill(), for a session from Session::fork_with().
   void finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt = {}) const;
 
  private:
+  friend class detail::Prefill;
   struct Parts;
   explicit Model(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
   void check(const Session& session, std::span<const TokenId> tokens) const;
+  void feed_context(Session& session, std::span<const TokenId> tokens, const Progress& progress) const;
 
   std::shared_ptr<const Parts> parts_;
 };

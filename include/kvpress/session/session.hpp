@@ -7,6 +7,9 @@
 namespace kvpress {
 
 class Step;
+namespace detail {
+struct SessionAccess;
+}
 
 struct SessionOptions {
   /// By default, the model's type.
@@ -17,6 +20,9 @@ struct SessionOptions {
   uint64_t seed = 0;
   /// If given, the context's activations are kept as far as this says, for fork_with().
   std::optional<Needs> record;
+  /// If not 0, CacheStats::peak_bytes never passes it: what would, throws OverCacheLimit. Pipeline, Conversation and
+  /// Engine choose the chunk and the press's budget so that it need not.
+  int64_t cache_limit = 0;
 };
 
 struct CacheStats {
@@ -28,6 +34,7 @@ struct CacheStats {
   int64_t peak_bytes = 0;
   int64_t press_state_bytes = 0;      ///< Buffered queries and the like, which `bytes` leaves out
   int64_t entries_without_press = 0;  ///< One for each token and head, less what sliding windows leave behind
+  int64_t shared_bytes = 0;           ///< The part of `bytes` that it has from the session that it was forked from
 
   double entries_per_head() const { return static_cast<double>(entries) / static_cast<double>(heads); }
   /// The fraction of entries that is gone.
@@ -45,6 +52,9 @@ struct DenseLayer {
 };
 
 /// One sequence: its cache, its press and the press's state. Several threads may read or fork a session at once.
+///
+/// Its tokens come in spans, such as a system prompt, a document or a turn. A span that is complete is sealed, and
+/// forks share it. What follows goes into a tail, which each fork has to itself.
 class Session {
  public:
   /// Runs the model once over `pass`, calling `step` in every layer but leaving it unfinished.
@@ -56,23 +66,37 @@ class Session {
   Session& operator=(Session&&) noexcept;
   ~Session();
 
-  /// An independent copy, which costs a copy of the cache.
+  /// An independent copy, which costs a copy of the tail.
   Session fork() const;
   /// What feeding the context under `press` would have given, short of finish_context(). This session must have no
   /// press, and must have been fed one step of context with SessionOptions::record covering the press's needs.
   Session fork_with(const AnyPress& press) const;
 
   /// Says that a context of `tokens` more follows, in steps of `chunk` (0 for one step). Throws at once if the model or
-  /// the press cannot take it. Optional for one step.
+  /// the press cannot take it. Optional for one step. A press that needs_whole_context() takes each chunk as a span,
+  /// with its share of a budget, so call finish_context() after each.
   void announce_context(int64_t tokens, int64_t chunk = 0);
   /// Says that the context, `tokens`, is complete. Presses whose schedule is `whole_context` need it. It warns if the
-  /// press has evicted nothing.
+  /// press has evicted nothing. From here on, forks share the context.
   void finish_context(std::span<const TokenId> tokens, const Forward& forward, const PromptInfo& prompt = {});
+
+  /// Ends the span that is being fed. A ratio is then done with it, and applies to later tokens alone; a budget and a
+  /// decoding press may still evict from it.
+  void seal();
+  /// Ends the span too, and makes the next `tokens` a protected one: no press evicts them, they do not count against a
+  /// budget, and they are not quantized. A step may not pass their end.
+  void protect_next(int64_t tokens);
+  /// Protects all that has been fed and is left.
+  void protect_all();
+  /// Replaces SessionOptions::cache_limit. Throws OverCacheLimit if the cache takes more already.
+  void set_cache_limit(int64_t bytes);
 
   const std::shared_ptr<const ModelInfo>& model() const;
   const AnyPress& press() const;
   /// The position of the next token.
   int64_t tokens_seen() const;
+  /// The tokens that can be fed before the model's maximum length. A press that closes gaps gains room as it evicts.
+  int64_t room() const;
   CacheStats stats() const;
   KeptTokens kept() const;
   double compress_seconds() const;
@@ -97,11 +121,12 @@ class Session {
 
  private:
   friend class Step;
-  explicit Session(std::unique_ptr<State> state);
+  friend struct detail::SessionAccess;
+  explicit Session(std::shared_ptr<State> state);
   /// Throws if the session was moved from, or if a step on it failed or is under way.
   State& usable() const;
 
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;  // A step under way holds it too.
 };
 
 }  // namespace kvpress

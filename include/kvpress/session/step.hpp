@@ -1,8 +1,13 @@
 #pragma once
 
+#include <exception>
 #include <kvpress/session/session.hpp>
 
 namespace kvpress {
+
+namespace detail {
+struct ExtraPass;
+}
 
 /// One pass of some tokens through a model: the hook that its attention modules call.
 ///
@@ -16,49 +21,41 @@ class Step {
     Phase phase;
   };
 
-  /// The rows of all activations are the sequences' tokens, one sequence after another.
+  struct Outcome {
+    at::Tensor result;
+    std::vector<std::exception_ptr> failures;  ///< For each sequence: null, or why its session is now unusable.
+  };
+
+  /// The rows of all activations are the sequences' tokens, one sequence after another. Their presses and cache types
+  /// may differ. If this throws, every session is still usable.
   explicit Step(std::span<const Sequence> sequences);
   Step(Session& session, int64_t tokens, Phase phase);
+  Step(Session& session, int64_t tokens, const detail::ExtraPass& pass);
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
-  ~Step() = default;
+  ~Step();
 
-  int64_t tokens() const { return tokens_; }
+  int64_t tokens() const;
   /// [tokens], int64, on the CPU.
-  const at::Tensor& positions() const { return positions_; }
+  const at::Tensor& positions() const;
   /// [tokens, pairs], on the layer's device.
   const Rope::Angles& angles(int64_t layer);
 
   /// Caches the keys and values, attends over the cache, and then lets the press act. Returns [tokens, query heads,
-  /// dim].
+  /// dim]. In a batch, a press that throws costs only its own sequence, and the step goes on.
   at::Tensor attend(int64_t layer, const Activations& activations);
   /// The same without the attention, for a module that does its own.
   void observe(int64_t layer, const Activations& activations);
 
   /// Waits for the step's work, and returns `result` (float32, if given) on the CPU. This is the only wait for a device
-  /// that a decoding step makes.
+  /// that a decoding step makes. If a sequence has failed, it completes the others and throws that one's error.
   at::Tensor finish(const at::Tensor& result = {});
+  /// The same, but it returns the sequences' errors.
+  Outcome finish_each(const at::Tensor& result = {});
 
  private:
-  struct Member {
-    Session::State* state;
-    int64_t first_row;
-    int64_t tokens;
-    Phase phase;
-    double press_seconds = 0;  ///< On the host's clock
-  };
-
-  void begin(std::span<const Sequence> sequences);
-  void check(int64_t layer, const Activations& activations) const;
-  at::Tensor run_layer(int64_t layer, const Activations& activations, bool with_attention);
-  void press_layer(int64_t layer, std::span<const Activations> by_member);
-  void count_press_time();
-
-  std::vector<Member> members_;
-  int64_t tokens_ = 0;
-  int64_t next_layer_ = 0;
-  at::Tensor positions_;
-  std::vector<std::pair<const LayerInfo*, Rope::Angles>> angles_;
+  class Run;
+  std::unique_ptr<Run> run_;
 };
 
 }  // namespace kvpress

@@ -1,0 +1,60 @@
+#include "model/prefill.hpp"
+
+#include "core/fail.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+constexpr int64_t earlier_tokens = 8;
+
+}  // namespace
+
+Prefill::Prefill(const Model& model, Session& session, std::span<const TokenId> tokens, PrefillOptions options,
+                 bool only_paces)
+    : model_(model),
+      tokens_(tokens),
+      options_(std::move(options)),
+      chunks_are_spans_(!options_.protect && session.press() && session.press()->needs_whole_context()) {
+  model.check(session, tokens);
+  if (options_.chunk < 0) fail("a prefill chunk cannot have {} tokens", options_.chunk);
+  if (options_.protect) session.protect_next(std::ssize(tokens));
+  const bool can_bound = session.press() && session.press()->schedule().context;
+  session.announce_context(std::ssize(tokens), can_bound || !only_paces ? options_.chunk : 0);
+}
+
+PromptInfo Prefill::prompt_from(int64_t first) const {
+  PromptInfo prompt = options_.prompt;
+  if (first > prompt.opening_tokens) {
+    const int64_t count = std::min(earlier_tokens, first - prompt.opening_tokens);
+    prompt.earlier.assign(tokens_.begin() + first - count, tokens_.begin() + first);
+  }
+  prompt.opening_tokens = std::max<int64_t>(0, prompt.opening_tokens - first);
+  return prompt;
+}
+
+int64_t Prefill::advance(Session& session) {
+  const int64_t total = std::ssize(tokens_);
+  const int64_t left = total - fed_;
+  int64_t count = options_.chunk > 0 ? std::min(options_.chunk, left) : left;
+  if (chunks_are_spans_ && count < left) {
+    // Equal chunks, as a short last one would leave the press little to choose from.
+    const int64_t chunks = (left + count - 1) / count;
+    count = (left + chunks - 1) / chunks;
+  }
+  const std::span<const TokenId> chunk = tokens_.subspan(fed_, count);
+  const auto report = [&](double part) {
+    options_.progress((static_cast<double>(fed_) + part * static_cast<double>(count)) / static_cast<double>(total));
+  };
+  if (count > 0) model_.feed_context(session, chunk, options_.progress ? report : Progress());
+  is_done_ = count == left;
+  if (chunks_are_spans_) {
+    model_.finish_context(session, chunk, prompt_from(fed_));
+  } else if (is_done_) {
+    model_.finish_context(session, tokens_, options_.prompt);
+  }
+  fed_ += count;
+  if (is_done_ && options_.progress) options_.progress(1);
+  return count;
+}
+
+}  // namespace kvpress::detail

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <kvpress/model/model.hpp>
+
+namespace kvpress::detail {
+
+/// Model::prefill() a chunk at a time, so that other work can come in between.
+class Prefill {
+ public:
+  /// Announces the context to `session`. `model` and `tokens` must outlive this. With `only_paces`, the chunk is not
+  /// meant to bound the cache, so no one is warned if it does not.
+  Prefill(const Model& model, Session& session, std::span<const TokenId> tokens, PrefillOptions options,
+          bool only_paces = false);
+
+  bool is_done() const { return is_done_; }
+  /// Feeds the next chunk, and finishes the context after the last. Returns the number of tokens fed.
+  int64_t advance(Session& session);
+
+ private:
+  /// How a chunk that is compressed on its own sits in the prompt.
+  PromptInfo prompt_from(int64_t first) const;
+
+  const Model& model_;
+  std::span<const TokenId> tokens_;
+  PrefillOptions options_;
+  bool chunks_are_spans_;
+  int64_t fed_ = 0;
+  bool is_done_ = false;
+};
+
+}  // namespace kvpress::detail
