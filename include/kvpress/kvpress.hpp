@@ -2,6 +2,7 @@
 
 #include <kvpress/core/hub.hpp>
 #include <kvpress/core/version.hpp>
+#include <kvpress/engine/engine.hpp>
 #include <kvpress/model/devices.hpp>
 #include <kvpress/pipeline/conversation.hpp>
 #include <kvpress/pipeline/pipeline.hpp>

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <kvpress/engine/detail/byte_ledger.hpp>
+#include <vector>
+
+namespace kvpress::detail {
+
+/// Decides which requests run, and what each does in a step. It knows them only by numbers, and knows no model.
+///
+/// Requests are admitted in order, so a large one is never starved, and each with all the bytes that it will need at
+/// its peak, so none is ever preempted.
+class Scheduler {
+ public:
+  using Id = int64_t;
+
+  struct Limits {
+    int64_t requests = 1;
+    int64_t bytes = 0;           ///< 0 for no limit
+    int64_t prefill_tokens = 0;  ///< In a step; 0 for no limit
+  };
+
+  struct Demand {
+    int64_t own_bytes = 0;
+    std::vector<SharedBlock> shared;
+    int64_t prompt_tokens = 0;
+
+    int64_t total_bytes() const { return own_bytes + ByteLedger().cost(shared); }
+  };
+
+  struct Prefill {
+    Id request;
+    int64_t tokens;  ///< It feeds chunks until it has fed this many.
+
+    bool operator==(const Prefill&) const = default;
+  };
+
+  struct Plan {
+    std::vector<Id> too_large;  ///< They would not fit even alone. The caller removes them.
+    std::vector<Id> admitted;
+    std::vector<Id> decode;
+    std::vector<Prefill> prefill;
+  };
+
+  explicit Scheduler(Limits limits) : limits_(limits) {}
+
+  void enqueue(Id request) { waiting_.push_back(request); }
+  /// Frees its place and its bytes.
+  void remove(Id request);
+  /// Replaces a running request's demand, unless that would take more bytes.
+  void lower_demand(Id request, Demand demand);
+  /// For a request that is about to hold `total_bytes`, `blocks` among them. If that is more than it has reserved, it
+  /// gets the rest from what is free. Returns false if that is not enough.
+  bool cover(Id request, int64_t total_bytes, std::span<const SharedBlock> blocks);
+  /// With none left, it decodes.
+  void set_prompt_tokens_left(Id request, int64_t tokens);
+
+  /// `demand_of` is asked when a request's turn comes, as what it can share may have changed while it waited.
+  Plan plan(const std::function<Demand(Id)>& demand_of);
+
+  int64_t waiting() const { return std::ssize(waiting_); }
+  int64_t running() const { return std::ssize(running_); }
+  int64_t reserved_bytes() const { return own_bytes_ + shared_.bytes(); }
+  const ByteLedger& shared() const { return shared_; }
+
+ private:
+  struct Running {
+    Id id;
+    Demand demand;
+  };
+
+  int64_t reserved_with(const Demand& demand) const;
+  void reserve(const Demand& demand);
+  void release(const Demand& demand);
+  void admit(const std::function<Demand(Id)>& demand_of, Plan& plan);
+
+  Limits limits_;
+  std::deque<Id> waiting_;
+  std::vector<Running> running_;  ///< The oldest first
+  int64_t own_bytes_ = 0;
+  ByteLedger shared_;
+};
+
+}  // namespace kvpress::detail

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <kvpress/model/model.hpp>
+#include <kvpress/text/tokenizer.hpp>
+#include <stop_token>
+
+namespace kvpress {
+
+struct GenerateOptions {
+  int64_t max_new_tokens = 256;
+  double temperature = 0;  ///< 0 is greedy.
+  double top_p = 1;
+  int64_t top_k = 0;              ///< 0 for no limit.
+  double repetition_penalty = 1;  ///< On the tokens of the answer so far.
+  uint64_t seed = 0;
+  bool ignore_stop_tokens = false;
+  /// The answer ends before the first of these in its text. Up to 64, of up to 1,024 bytes each.
+  std::vector<std::string> stop;
+  /// A decoding press evicts from the answer alone, and leaves the context and the question as they are.
+  bool protect_prompt = false;
+  /// Any thread may end the answer through this. What there is of it is kept.
+  std::stop_token cancel;
+
+  /// Throws if a value is out of range.
+  void validate() const;
+};
+
+/// A system prompt, a document or a turn: tokens that are fed, compressed and sealed together.
+struct ContextSpan {
+  std::vector<TokenId> tokens;
+  bool protect = false;        ///< No press evicts them.
+  int64_t opening_tokens = 0;  ///< As in PromptInfo.
+
+  bool operator==(const ContextSpan&) const = default;
+};
+
+/// One answer to generate: from a session, which may be new, a fork or loaded, after more context and a question.
+struct GenerationRequest {
+  Session session;
+  std::vector<TokenId> question;
+  GenerateOptions options;
+  /// The number of tokens at the end of `question` that a question-guided press does not take as part of it.
+  int64_t closing_tokens = 0;
+  /// Gets each token as it is chosen, with the model's log-probabilities ([vocab]) at that point.
+  std::function<void(TokenId, const at::Tensor& logprobs)> on_token;
+  /// Tokens to take in place of the first choices, to measure how likely the model finds them.
+  std::vector<TokenId> forced;
+
+  /// Fed before the question. If the session is new, an Engine reuses the leading spans that it has seen before.
+  std::vector<ContextSpan> context;
+  /// For presses that ask the model about `context`.
+  PromptInfo prompt;
+  /// In place of EngineOptions::prefill_chunk.
+  std::optional<int64_t> prefill_chunk;
+  /// Without it there is no text, and there can be no stop string.
+  std::optional<Tokenizer> tokenizer;
+};
+
+struct Generation {
+  Session session;              ///< As it was when the last token was chosen. That token is not fed.
+  std::vector<TokenId> tokens;  ///< Ends with the stop token, or the one that completed a stop string, if `stopped`.
+  std::vector<float> logprobs;  ///< The model's own, before temperature or truncation.
+  /// Else it was cancelled, or reached max_new_tokens, the model's maximum length or the cache limit.
+  bool stopped = false;
+  double question_seconds = 0;
+  double decode_seconds = 0;  ///< Of the steps it took part in.
+  bool cancelled = false;
+  int64_t cached_tokens = 0;  ///< Of the request's `context`, those that needed no prefill.
+};
+
+struct Answer : Generation {
+  std::string text;  ///< Without the stop string.
+};
+
+Generation generate(const Model& model, GenerationRequest request);
+
+/// Decodes up to `batch_size` sequences together, without padding, and refills a finished one's place from `next`
+/// until that gives none. `done` gets each with the index of its request. Each gives what it would give alone.
+///
+/// If one fails, those under way are finished, no more are taken, and its error is thrown. An Engine can go on.
+void generate_batch(const Model& model, int64_t batch_size,
+                    const std::function<std::optional<GenerationRequest>()>& next,
+                    const std::function<void(int64_t index, Generation)>& done);
+
+}  // namespace kvpress

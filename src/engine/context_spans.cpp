@@ -1,0 +1,48 @@
+#include "engine/context_spans.hpp"
+
+#include "core/fail.hpp"
+#include "session/state.hpp"
+
+namespace kvpress::detail {
+
+Workload with_spans(Workload work, std::span<const ContextSpan> spans) {
+  for (const ContextSpan& span : spans) work.add_span(std::ssize(span.tokens), span.protect);
+  return work;
+}
+
+void check_spans(const Session& session, std::span<const ContextSpan> spans, int64_t chunk, int64_t tokens_after,
+                 std::string_view what) {
+  const Session::State& state = state_of(session);
+  const auto pressed = std::ranges::count(spans, false, &ContextSpan::protect);
+  if (pressed > 0) state.check_further_span();
+  if (pressed > 1 && state.traits.needs_whole_context && state.traits.counts_context())
+    refuse_budget_over_spans(state.press);
+  const Workload work = with_spans({}, spans);
+  const bool gains_room = state.traits.schedule.closes_gaps && (chunk > 0 || spans.size() > 1 || tokens_after > 0);
+  if (!gains_room) state.check_length(work.protected_tokens + work.context_tokens + tokens_after, what);
+}
+
+Prefill begin_span(const Model& model, Session& session, const ContextSpan& span, PrefillOptions options,
+                   bool only_paces) {
+  session.seal();
+  options.protect = span.protect;
+  options.prompt.opening_tokens = span.opening_tokens;
+  return {model, session, span.tokens, std::move(options), only_paces};
+}
+
+void feed_spans(const Model& model, Session& session, std::span<const ContextSpan> spans,
+                const PrefillOptions& options) {
+  const Workload work = with_spans({}, spans);
+  const auto total = static_cast<double>(std::max<int64_t>(1, work.protected_tokens + work.context_tokens));
+  double fed = 0;
+  for (const ContextSpan& span : spans) {
+    const auto size = static_cast<double>(span.tokens.size());
+    PrefillOptions own = options;
+    if (options.progress) own.progress = [&](double part) { options.progress((fed + part * size) / total); };
+    Prefill prefill = begin_span(model, session, span, std::move(own));
+    while (!prefill.is_done()) prefill.advance(session);
+    fed += size;
+  }
+}
+
+}  // namespace kvpress::detail

@@ -1,0 +1,247 @@
+#include <ATen/ATen.h>
+
+#include <kvpress/engine/engine.hpp>
+#include <mutex>
+
+#include "core/fail.hpp"
+#include "core/stopwatch.hpp"
+#include "engine/sequence.hpp"
+
+namespace kvpress {
+namespace {
+
+using detail::fail;
+using detail::Scheduler;
+using detail::Sequence;
+
+std::string message_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& exception) {
+    const std::string_view message = exception.what();
+    return std::string(message.substr(0, message.find('\n')));  // LibTorch appends a backtrace.
+  } catch (...) {
+    return "an exception of an unknown type";
+  }
+}
+
+Scheduler::Limits checked_limits(const EngineOptions& options) {
+  if (options.batch_size < 1) fail("the batch size must be at least 1, but got {}", options.batch_size);
+  if (std::min({options.prefill_chunk, options.prefill_tokens_per_step, options.cache_limit, options.prefix_bytes}) < 0)
+    fail("an engine's limits cannot be negative");
+  return {
+      .requests = options.batch_size, .bytes = options.cache_limit, .prefill_tokens = options.prefill_tokens_per_step};
+}
+
+}  // namespace
+
+class Engine::Loop {
+ public:
+  Loop(Model model, const EngineOptions& options)
+      : model_(std::move(model)), options_(options), scheduler_(checked_limits(options)) {}
+
+  RequestId submit(GenerationRequest request) {
+    auto sequence = std::make_unique<Sequence>(model_, std::move(request), options_.prefill_chunk);
+    const std::scoped_lock lock(mutex_);
+    inbox_.submitted.emplace_back(next_id_, std::move(sequence));
+    return next_id_++;
+  }
+
+  void cancel(RequestId request) {
+    const std::scoped_lock lock(mutex_);
+    inbox_.cancelled.push_back(request);
+  }
+
+  EngineStats stats() const {
+    const std::scoped_lock lock(mutex_);
+    EngineStats now = stats_;
+    now.waiting += std::ssize(inbox_.submitted);
+    return now;
+  }
+
+  std::vector<Event> step() {
+    read_inbox();
+    const Scheduler::Plan plan = scheduler_.plan([&](RequestId id) { return sequences_.at(id)->demand(prefixes_); });
+    admit(plan);
+    decode(plan.decode);
+    for (const Scheduler::Prefill& turn : plan.prefill) prefill(turn);
+    publish_stats();
+    return std::exchange(events_, {});
+  }
+
+ private:
+  struct Inbox {
+    std::vector<std::pair<RequestId, std::unique_ptr<Sequence>>> submitted;
+    std::vector<RequestId> cancelled;
+  };
+
+  void read_inbox() {
+    Inbox inbox;
+    {
+      const std::scoped_lock lock(mutex_);
+      std::swap(inbox, inbox_);
+      stats_.waiting += std::ssize(inbox.submitted);
+    }
+    for (auto& [id, sequence] : inbox.submitted) {
+      sequences_.emplace(id, std::move(sequence));
+      scheduler_.enqueue(id);
+      attend_to(id, [](Sequence&) {});  // It may have nothing to do.
+    }
+    for (const auto& [id, sequence] : sequences_) {
+      if (sequence->wants_cancel()) inbox.cancelled.push_back(id);
+    }
+    for (const RequestId id : inbox.cancelled) attend_to(id, [](Sequence& sequence) { sequence.cancel(); });
+  }
+
+  void admit(const Scheduler::Plan& plan) {
+    for (const RequestId id : plan.too_large) {
+      attend_to(id, [&](Sequence& sequence) {
+        fail<OverCacheLimit>("the request needs about {} bytes of cache, which is above the engine's limit of {}",
+                             sequence.demand(prefixes_).total_bytes(), options_.cache_limit);
+      });
+    }
+    for (const RequestId id : plan.admitted) {
+      attend_to(id, [&](Sequence& sequence) {
+        sequence.take_prefix(prefixes_);
+        if (options_.cache_limit > 0) sequence.set_grant(std::bind_front(&Loop::grant, this, id));
+      });
+    }
+    if (!plan.admitted.empty()) trim_prefixes();
+  }
+
+  /// A reservation is only an estimate, so every allocation is held against it.
+  bool grant(RequestId id, int64_t total_bytes, std::span<const detail::SharedBlock> blocks) {
+    const int64_t reserved_before = scheduler_.reserved_bytes();
+    const bool is_covered = scheduler_.cover(id, total_bytes, blocks);
+    if (scheduler_.reserved_bytes() > reserved_before) trim_prefixes();
+    return is_covered;
+  }
+
+  /// Every member takes its memory before any cache changes, so one that has none is left out and harms no other.
+  void decode(std::span<const RequestId> ids) {
+    const detail::Stopwatch watch;
+    std::vector<RequestId> members;
+    std::vector<Model::Feed> batch;
+    for (const RequestId id : ids) {
+      attend_to(id, [&](Sequence& sequence) {
+        const std::optional<Model::Feed> feed = sequence.prepare_token();
+        if (!feed) return;
+        members.push_back(id);
+        batch.push_back(*feed);
+      });
+    }
+    if (batch.empty()) return;
+    Step::Outcome outcome;
+    try {
+      outcome = model_.forward_each(batch);
+    } catch (...) {  // What fails for the whole batch, such as a device
+      outcome.failures.assign(batch.size(), std::current_exception());
+    }
+    for (int64_t row = 0; row < std::ssize(members); ++row) {
+      attempt(members[row], [&](Sequence& sequence) {
+        if (outcome.failures[row]) std::rethrow_exception(outcome.failures[row]);
+        report(members[row], sequence.choose(outcome.result[row]));
+      });
+    }
+    const double seconds = watch.seconds();
+    for (const RequestId id : members) attend_to(id, [&](Sequence& sequence) { sequence.add_decode_seconds(seconds); });
+  }
+
+  void prefill(const Scheduler::Prefill& turn) {
+    attend_to(turn.request, [&](Sequence& sequence) {
+      for (int64_t fed = 0; fed < turn.tokens && sequence.prompt_tokens_left() > 0;) {
+        Sequence::Advance advance = sequence.advance_prompt(prefixes_);
+        fed += advance.tokens;
+        if (advance.token) report(turn.request, std::move(*advance.token));
+        if (advance.sealed_span) after_span(turn.request, sequence);
+      }
+      scheduler_.set_prompt_tokens_left(turn.request, sequence.prompt_tokens_left());
+    });
+  }
+
+  /// The span's bytes are now known, and shared with the store, so the request may need less than it has reserved.
+  void after_span(RequestId id, Sequence& sequence) {
+    if (options_.prefix_bytes > 0) sequence.store_prefix(prefixes_);
+    if (options_.cache_limit > 0) {
+      sequence.take_prefix(prefixes_);
+      scheduler_.lower_demand(id, sequence.demand(prefixes_));
+    }
+    trim_prefixes();
+  }
+
+  /// Does `work` for a request that has not ended. If that throws, the request fails.
+  void attempt(RequestId id, const std::function<void(Sequence&)>& work) {
+    const auto found = sequences_.find(id);
+    if (found == sequences_.end()) return;
+    try {
+      work(*found->second);
+    } catch (...) {
+      end(id, {.what = Event::Failed{std::current_exception(), message_of(std::current_exception())}});
+    }
+  }
+
+  /// The same, and then ends the request if it is finished.
+  void attend_to(RequestId id, const std::function<void(Sequence&)>& work) {
+    attempt(id, [&](Sequence& sequence) {
+      work(sequence);
+      if (sequence.is_finished()) end(id, sequence.finish());
+    });
+  }
+
+  void end(RequestId id, Event last) {
+    report(id, std::move(last));
+    scheduler_.remove(id);
+    sequences_.erase(id);
+  }
+
+  void report(RequestId id, Event event) {
+    event.request = id;
+    events_.push_back(std::move(event));
+  }
+
+  void trim_prefixes() {
+    prefixes_.trim(options_.prefix_bytes);
+    if (options_.cache_limit > 0)
+      prefixes_.trim(options_.cache_limit - scheduler_.reserved_bytes(), scheduler_.shared());
+  }
+
+  void publish_stats() {
+    const std::scoped_lock lock(mutex_);
+    stats_ = {.waiting = scheduler_.waiting(),
+              .running = scheduler_.running(),
+              .reserved_bytes = scheduler_.reserved_bytes(),
+              .prefix_bytes = prefixes_.bytes()};
+  }
+
+  const Model model_;
+  const EngineOptions options_;
+
+  // Any thread's.
+  mutable std::mutex mutex_;
+  Inbox inbox_;
+  RequestId next_id_ = 0;
+  EngineStats stats_;
+
+  // The stepping thread's.
+  Scheduler scheduler_;
+  detail::PrefixStore prefixes_;
+  std::map<RequestId, std::unique_ptr<Sequence>> sequences_;
+  std::vector<Event> events_;
+};
+
+Engine::Engine(Model model, const EngineOptions& options) : loop_(std::make_unique<Loop>(std::move(model), options)) {}
+Engine::Engine(Engine&&) noexcept = default;
+Engine& Engine::operator=(Engine&&) noexcept = default;
+Engine::~Engine() = default;
+
+RequestId Engine::submit(GenerationRequest request) { return loop_->submit(std::move(request)); }
+void Engine::cancel(RequestId request) { loop_->cancel(request); }
+std::vector<Event> Engine::step() { return loop_->step(); }
+EngineStats Engine::stats() const { return loop_->stats(); }
+
+bool Engine::is_idle() const {
+  const EngineStats now = stats();
+  return now.waiting + now.running == 0;
+}
+
+}  // namespace kvpress

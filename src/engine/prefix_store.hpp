@@ -1,0 +1,64 @@
+#pragma once
+
+#include <kvpress/engine/detail/byte_ledger.hpp>
+#include <kvpress/engine/generation.hpp>
+#include <list>
+#include <map>
+
+namespace kvpress::detail {
+
+std::vector<SharedBlock> sealed_blocks(const Session::State& state);
+
+/// Keeps sessions as they were at the ends of spans, for later requests that start with the same spans.
+///
+/// A compressed cache cannot be cut back, and what survives depends on where compression fell. So a prefix is whole
+/// spans, and it is found only under the settings that made it: a hit then gives the very bits that a miss would.
+class PrefixStore {
+ public:
+  /// All that decides a session's contents besides its spans. A store serves one model.
+  using Settings = std::string;
+  static Settings settings_of(const Session& session, const PromptInfo& prompt, int64_t chunk);
+
+  struct Hit {
+    Session session;  ///< A fork
+    size_t spans;
+  };
+
+  /// The longest stored prefix of `spans`, if it has more than `least_spans`.
+  std::optional<Hit> find(const Settings& settings, std::span<const ContextSpan> spans, size_t least_spans);
+  /// `session` has just been fed `spans`. It is kept if all the shorter prefixes are.
+  void add(const Settings& settings, std::span<const ContextSpan> spans, const Session& session);
+  /// Drops prefixes, the least recently used first, until they take at most `bytes` beyond what `in_use` has.
+  void trim(int64_t bytes, const ByteLedger& in_use = {});
+
+  int64_t bytes() const { return ledger_.bytes(); }
+
+ private:
+  struct Prefix;
+  /// Whole spans are compared, so no two can be mistaken for each other.
+  struct SpanOrder {
+    bool operator()(const ContextSpan& a, const ContextSpan& b) const {
+      return std::tie(a.protect, a.opening_tokens, a.tokens) < std::tie(b.protect, b.opening_tokens, b.tokens);
+    }
+  };
+  using Children = std::map<ContextSpan, std::list<Prefix>::iterator, SpanOrder>;
+
+  struct Prefix {
+    Session session;
+    std::vector<SharedBlock> blocks;
+    Children children;
+    Children* siblings;
+    Children::iterator place;
+  };
+
+  /// The stored prefixes of `spans`, from the shortest.
+  std::vector<std::list<Prefix>::iterator> path(const Settings& settings, std::span<const ContextSpan> spans);
+  void mark_used(std::span<const std::list<Prefix>::iterator> path);
+
+  std::map<Settings, Children> roots_;
+  /// From the least recently used. A prefix counts as used after those that extend it, so the first is always a leaf.
+  std::list<Prefix> prefixes_;
+  ByteLedger ledger_;
+};
+
+}  // namespace kvpress::detail

@@ -1,0 +1,199 @@
+#include "engine/sequence.hpp"
+
+#include <ATen/ATen.h>
+
+#include "core/fail.hpp"
+#include "core/no_autograd.hpp"
+#include "session/idle.hpp"
+#include "session/state.hpp"
+
+namespace kvpress::detail {
+
+Sequence::Sequence(const Model& model, GenerationRequest request, int64_t default_chunk)
+    : model_(model),
+      request_(std::move(request)),
+      answer_{{std::move(request_.session)}},
+      sampler_(request_.options),
+      chunk_(request_.prefill_chunk.value_or(default_chunk)) {
+  std::erase_if(request_.context, [](const ContextSpan& span) { return span.tokens.empty(); });
+  if (request_.options.max_new_tokens == 0) request_.question.clear();
+  Session::State& state = state_of(session());
+  request_.options.protect_prompt = request_.options.protect_prompt && state.traits.schedule.decoding;
+  check_request();
+  is_finished_ = prompt_tokens_left() == 0;
+  if (is_finished_) return;
+  chunk_ = fit_to_limits(session(), workload(request_.context));
+  check_spans(session(), request_.context, chunk_, std::ssize(request_.question));
+  if (request_.tokenizer) text_.emplace(*request_.tokenizer, request_.options.stop);
+  if (state.tokens_seen == 0 && !state.options.record && !state.is_protecting() && !request_.context.empty()) {
+    settings_ = PrefixStore::settings_of(session(), request_.prompt, chunk_);
+    warnings_ = std::exchange(state.warnings, {});
+  }
+}
+
+void Sequence::check_request() const {
+  request_.options.validate();
+  if (session().model() != model_.info()) fail("the session was made for another model than {}", model_.info()->name);
+  if (chunk_ < 0) fail("a prefill chunk cannot have {} tokens", chunk_);
+  if (!request_.options.stop.empty() && !request_.tokenizer) fail("stop strings need the request to have a tokenizer");
+  if (request_.question.empty() && request_.options.max_new_tokens > 0)
+    fail("generation needs at least one token to continue from");
+  for (const TokenId token : request_.forced) {
+    if (token < 0 || token >= model_.vocab_size()) fail("the forced token {} is outside the model's vocabulary", token);
+  }
+}
+
+Workload Sequence::workload(std::span<const ContextSpan> spans) const {
+  return with_spans({.chunk = chunk_,
+                     .question_tokens = std::ssize(request_.question),
+                     .new_tokens = std::min(request_.options.max_new_tokens, most_further_tokens(session())),
+                     .protects_prompt = request_.options.protect_prompt},
+                    spans);
+}
+
+int64_t Sequence::prompt_tokens_left() const {
+  int64_t left = std::ssize(request_.question) - question_tokens_fed_ - span_tokens_fed_;
+  for (const ContextSpan& span : spans_left()) left += std::ssize(span.tokens);
+  return left;
+}
+
+std::optional<PrefixStore::Hit> Sequence::find_prefix(PrefixStore& store) const {
+  return settings_ ? store.find(*settings_, request_.context, spans_fed_) : std::nullopt;
+}
+
+Scheduler::Demand Sequence::demand(PrefixStore& store) const {
+  const std::optional<PrefixStore::Hit> hit = find_prefix(store);
+  const Session& first = hit ? hit->session : session();
+  const Workload work = workload(std::span(request_.context).subspan(hit ? hit->spans : spans_fed_));
+  ExpectedPeak peak = expected_peak(first, state_of(first).traits, work);
+  const int64_t own_limit = state_of(first).options.cache_limit;
+  if (own_limit > 0) peak.new_bytes = std::min(peak.new_bytes, own_limit - peak.resting_bytes);
+  return {.own_bytes = peak.new_bytes + peak.copied_bytes,
+          .shared = sealed_blocks(state_of(first)),
+          .prompt_tokens = work.protected_tokens + work.context_tokens + work.question_tokens};
+}
+
+void Sequence::take_prefix(PrefixStore& store) {
+  std::optional<PrefixStore::Hit> hit = find_prefix(store);
+  if (!hit) return;
+  state_of(hit->session).set_press(session().press());
+  answer_.session = std::move(hit->session);
+  set_grant(grant_);
+  for (; spans_fed_ < hit->spans; ++spans_fed_)
+    answer_.cached_tokens += std::ssize(request_.context[spans_fed_].tokens);
+  is_finished_ = prompt_tokens_left() == 0;
+}
+
+void Sequence::set_grant(Grant grant) {
+  grant_ = std::move(grant);
+  Session::State& state = state_of(session());
+  const auto ask = [this, &state](int64_t total_bytes) { return grant_(total_bytes, sealed_blocks(state)); };
+  state.meter.set_grant(grant_ ? ask : std::function<bool(int64_t)>());
+}
+
+void Sequence::store_prefix(PrefixStore& store) const {
+  if (settings_) store.add(*settings_, std::span(request_.context).first(spans_fed_), session());
+}
+
+Sequence::Advance Sequence::advance_prompt(PrefixStore& store) {
+  // A request ahead of this one may have fed the same spans meanwhile.
+  if (!span_ && !spans_left().empty()) take_prefix(store);
+  if (is_finished_) return {};
+  if (spans_left().empty()) return advance_question();
+  if (!span_) {
+    const bool only_paces = !request_.prefill_chunk;
+    span_.emplace(
+        begin_span(model_, session(), spans_left()[0], {.chunk = chunk_, .prompt = request_.prompt}, only_paces));
+  }
+  const int64_t tokens = span_->advance(session());
+  span_tokens_fed_ += tokens;
+  if (!span_->is_done()) return {.tokens = tokens};
+  span_.reset();
+  span_tokens_fed_ = 0;
+  ++spans_fed_;
+  is_finished_ = prompt_tokens_left() == 0;
+  return {.tokens = tokens, .sealed_span = true};
+}
+
+/// Prompts run alone, so that what shares the batch cannot change how their products are rounded.
+Sequence::Advance Sequence::advance_question() {
+  const Stopwatch watch;
+  const bool is_protected = request_.options.protect_prompt;
+  if (is_protected && question_tokens_fed_ == 0) {
+    session().protect_all();
+    session().protect_next(std::ssize(request_.question));
+  }
+  const Schedule schedule = state_of(session()).traits.schedule;
+  std::span<const TokenId> tokens = std::span(request_.question).subspan(question_tokens_fed_);
+  Phase phase = Phase::question;
+  if (schedule.question && request_.closing_tokens > 0 && request_.closing_tokens < std::ssize(request_.question)) {
+    const int64_t asked = std::ssize(tokens) - request_.closing_tokens;
+    if (asked > 0) tokens = tokens.first(asked);
+    if (asked == 0) phase = Phase::generated;
+  } else if (chunk_ > 0 && !schedule.question && (is_protected || !schedule.decoding)) {
+    // To a press that acts on it, the whole question is one step.
+    tokens = tokens.first(std::min(chunk_, std::ssize(tokens)));
+  }
+  const bool is_last = question_tokens_fed_ + std::ssize(tokens) == std::ssize(request_.question);
+  const at::Tensor logits = model_.forward(session(), tokens, phase, is_last ? Logits::last : Logits::none);
+  question_tokens_fed_ += std::ssize(tokens);
+  Advance advance{.tokens = std::ssize(tokens)};
+  if (is_last) advance.token = choose(logits[0]);
+  answer_.question_seconds += watch.seconds();
+  return advance;
+}
+
+std::optional<Model::Feed> Sequence::prepare_token() {
+  try {
+    const NoAutograd no_autograd;
+    state_of(session()).prepare(1, Phase::generated);
+  } catch (const OverCacheLimit&) {
+    cut_off("the cache limit");
+    return std::nullopt;
+  }
+  return Model::Feed{&session(), std::span(answer_.tokens).last(1), Phase::generated};
+}
+
+Event Sequence::choose(const at::Tensor& logits) {
+  const GenerateOptions& options = request_.options;
+  const std::span values(logits.const_data_ptr<float>(), logits.numel());
+  const size_t step = answer_.tokens.size();
+  const TokenId token = step < request_.forced.size() ? request_.forced[step] : sampler_.choose(values, answer_.tokens);
+  const at::Tensor logprobs = logits.log_softmax(0);
+  answer_.tokens.push_back(token);
+  answer_.logprobs.push_back(logprobs.const_data_ptr<float>()[token]);
+  Event event{.what = Event::Token{token, answer_.logprobs.back()}, .text = text_ ? text_->push(token) : ""};
+  answer_.text += event.text;
+
+  const bool is_stop_token = !options.ignore_stop_tokens && std::ranges::count(model_.stop_tokens(), token) > 0;
+  answer_.stopped = is_stop_token || (text_ && text_->has_stopped());
+  is_finished_ = answer_.stopped || std::ssize(answer_.tokens) == options.max_new_tokens;
+  if (!is_finished_ && session().room() <= 0)
+    cut_off(fmt::format("the model's maximum length of {} tokens", model_.info()->max_positions));
+  if (request_.on_token) request_.on_token(token, logprobs);
+  return event;
+}
+
+void Sequence::cut_off(const std::string& reason) {
+  session().warn("an answer is cut off at " + reason);
+  is_finished_ = true;
+}
+
+void Sequence::cancel() {
+  const NoAutograd no_autograd;
+  state_of(session()).end_protection();
+  answer_.cancelled = !is_finished_;
+  is_finished_ = true;
+}
+
+Event Sequence::finish() {
+  std::string rest = text_ ? text_->finish() : "";
+  answer_.text += rest;
+  answer_.stopped = answer_.stopped || (text_ && text_->has_stopped());
+  for (const std::string& warning : warnings_) session().warn(warning);
+  if (!answer_.tokens.empty() && !answer_.cancelled) warn_if_answer_untouched(session());
+  set_grant({});
+  return {.what = Event::Finished{std::move(answer_)}, .text = std::move(rest)};
+}
+
+}  // namespace kvpress::detail

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <kvpress/engine/detail/scheduler.hpp>
+#include <kvpress/engine/engine.hpp>
+
+#include "engine/answer_text.hpp"
+#include "engine/context_spans.hpp"
+#include "engine/prefix_store.hpp"
+#include "engine/sampler.hpp"
+
+namespace kvpress::detail {
+
+/// One request on its way through an engine: its context span by span, its question, and then a token at a time.
+class Sequence {
+ public:
+  /// Throws if the request is not valid. `model` must outlive this.
+  Sequence(const Model& model, GenerationRequest request, int64_t default_chunk);
+  Sequence(const Sequence&) = delete;
+  Sequence& operator=(const Sequence&) = delete;
+
+  bool wants_cancel() const { return request_.options.cancel.stop_requested(); }
+  bool is_finished() const { return is_finished_; }
+  int64_t prompt_tokens_left() const;
+
+  /// What the rest of its work needs, if it goes on from what `store` has now. Only between spans.
+  Scheduler::Demand demand(PrefixStore& store) const;
+  /// Goes on from there.
+  void take_prefix(PrefixStore& store);
+  /// Until it is finished, its cache grows only as far as `grant` agrees. That gets the bytes, and the sealed parts.
+  using Grant = std::function<bool(int64_t total_bytes, std::span<const SharedBlock> blocks)>;
+  void set_grant(Grant grant);
+
+  /// What advance_prompt() has done.
+  struct Advance {
+    int64_t tokens = 0;
+    bool sealed_span = false;
+    std::optional<Event> token;  ///< The answer's first, after the question's last chunk.
+  };
+  /// Feeds a chunk of the context or of the question, or takes spans from `store`.
+  Advance advance_prompt(PrefixStore& store);
+  /// Offers the spans that are complete to `store`.
+  void store_prefix(PrefixStore& store) const;
+
+  /// Takes the memory for one more token, and returns what to feed. Without the memory, the answer ends here.
+  std::optional<Model::Feed> prepare_token();
+  /// `logits` is [vocab]. The event lacks its request's id.
+  Event choose(const at::Tensor& logits);
+  void add_decode_seconds(double seconds) { answer_.decode_seconds += seconds; }
+
+  void cancel();
+  /// Its last event, likewise.
+  Event finish();
+
+ private:
+  Session& session() { return answer_.session; }
+  const Session& session() const { return answer_.session; }
+  std::span<const ContextSpan> spans_left() const { return std::span(request_.context).subspan(spans_fed_); }
+  void check_request() const;
+  std::optional<PrefixStore::Hit> find_prefix(PrefixStore& store) const;
+  Workload workload(std::span<const ContextSpan> spans) const;
+  Advance advance_question();
+  void cut_off(const std::string& reason);
+
+  const Model& model_;
+  GenerationRequest request_;
+  Answer answer_;
+  Sampler sampler_;
+  std::optional<AnswerText> text_;
+  int64_t chunk_;
+  Grant grant_;
+  /// Set if it starts from an empty session, which is what stored prefixes start from.
+  std::optional<PrefixStore::Settings> settings_;
+  /// The request's own, which a stored prefix must not pass on to others.
+  std::vector<std::string> warnings_;
+
+  size_t spans_fed_ = 0;
+  std::optional<Prefill> span_;
+  int64_t span_tokens_fed_ = 0;
+  int64_t question_tokens_fed_ = 0;
+  bool is_finished_ = false;
+};
+
+}  // namespace kvpress::detail
