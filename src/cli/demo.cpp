@@ -7,7 +7,7 @@
 namespace kvpress::cli {
 namespace {
 
-constexpr std::string_view document =
+constexpr std::string_view demo_document =
 #include "demo_document.inc"
     ;
 
@@ -21,7 +21,7 @@ constexpr std::array questions{
     Question{"On which day of the week does the supply boat come?", "The supply boat comes every"},
     Question{"What colour is the door of the generator shed?", "The door of the generator shed is painted"}};
 
-constexpr std::array<std::pair<const char*, double>, 5> settings{
+constexpr std::array<std::pair<const char*, double>, 5> demo_settings{
     {{"none", 0}, {"streaming_llm", 0.5}, {"adakv(snapkv)", 0.5}, {"keydiff", 0.75}, {"compactor", 0.75}}};
 
 class Demo {
@@ -34,18 +34,18 @@ class Demo {
     print(fmt::format("{} reads a station handbook of {} tokens. Each press compresses it before it sees a question.\n",
                       printable(model_.name), whole.session.tokens_seen()));
     std::vector<Context> contexts;
-    contexts.reserve(settings.size());
-    for (const auto& [spec, ratio] : settings)
+    contexts.reserve(demo_settings.size());
+    for (const auto& [spec, ratio] : demo_settings)
       contexts.push_back({whole.session.fork_with(make_press(spec, Budget::ratio(ratio)))});
 
     for (const Question& question : questions) {
       Table table({"press", "ratio", "cache", "tok/s", "answer"}, "lrrrl");
-      for (size_t i = 0; i < settings.size(); ++i) {
+      for (size_t i = 0; i < demo_settings.size(); ++i) {
         const Answer answer =
             pipeline.answer(contexts[i], fmt::format("\n\n{}", question.text),
                             {.generate = {.max_new_tokens = 12}, .answer_prefix = question.answer_prefix});
         const auto steps = static_cast<double>(answer.tokens.size() - 1);
-        table.add({settings[i].first, fmt::format("{:.2f}", settings[i].second),
+        table.add({demo_settings[i].first, fmt::format("{:.2f}", demo_settings[i].second),
                    format_bytes(contexts[i].session.stats().bytes),
                    steps > 0 ? fmt::format("{:.0f}", steps / answer.decode_seconds) : "-",
                    std::string(detail::trim(answer.text.substr(0, answer.text.find_first_of(".,\n"))))});
@@ -59,10 +59,10 @@ class Demo {
   static Context prefill(const Pipeline& pipeline) {
     ProgressBar bar("prefill");
     Needs needs;
-    for (const auto& setting : settings) {
+    for (const auto& setting : demo_settings) {
       if (const AnyPress press = make_press(setting.first)) needs.include(press->needs());
     }
-    return pipeline.compress(document, {}, {.session = {.record = needs}, .progress = bar.callback()});
+    return pipeline.compress(demo_document, {}, {.session = {.record = needs}, .progress = bar.callback()});
   }
 
   ModelFlags model_{.name = "HuggingFaceTB/SmolLM2-135M-Instruct"};

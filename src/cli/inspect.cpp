@@ -1,7 +1,6 @@
 #include <unistd.h>
 
 #include "cli/flags.hpp"
-#include "cli/outputs.hpp"
 #include "cli/terminal.hpp"
 #include "eval/eval.hpp"
 #include "pipeline/prompt_encoder.hpp"
@@ -84,7 +83,7 @@ class Inspect {
     std::vector<TokenId> tokens = pipeline.context_tokens(document);
     if (question_) detail::PromptEncoder(pipeline).check_fit("the question", std::ssize(tokens), *question_, "", false);
     if (!html_file_.empty())
-      Inputs().add(context_file_).add(press_.plugins.files).add(pipeline).add(press).check_output(html_file_);
+      detail::Inputs().add(context_file_).add(press_.plugins.files).add(pipeline).add(press).check_output(html_file_);
     Context context = [&] {
       ProgressBar bar("prefill");
       CompressOptions options = cache_.options();

@@ -1,7 +1,6 @@
 #include <kvpress/pipeline/prototypes.hpp>
 
 #include "cli/flags.hpp"
-#include "cli/outputs.hpp"
 #include "cli/terminal.hpp"
 #include "data/records.hpp"
 
@@ -36,7 +35,7 @@ class Profile {
         texts.push_back(record.text({"text", "context"}));
     }
     const Pipeline pipeline = model_.load_pipeline();
-    Inputs().add(files_).add(pipeline).check_output(out_);
+    detail::Inputs().add(files_).add(pipeline).check_output(out_);
     ProgressBar bar("profile");
     options_.progress = bar.callback();
     save_prototypes(out_, build_prototypes(pipeline, texts, options_));

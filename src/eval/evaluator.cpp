@@ -30,7 +30,6 @@ Evaluator::Evaluator(Pipeline pipeline, std::span<const AnyPress> presses, Evalu
   }
   for (const AnyPress& press : presses) {
     if (press) recorded_.include(press->needs());
-    Session(pipeline_.model().info(), press).announce_context(0, options_.cache.prefill_chunk);
   }
 }
 
@@ -64,12 +63,14 @@ bool Evaluator::can_share(const AnyPress& press) const {
   return options_.cache.prefill_chunk == 0 && !options_.cache.session.cache_type && (!needs_records || records_fit());
 }
 
+Session Evaluator::from_recording(const AnyPress& press) const {
+  Session session = whole_->fork_with(press);
+  pipeline_.model().finish_context(session, context_, prompt_);
+  return session;
+}
+
 Session Evaluator::compress(const AnyPress& press) const {
-  if (can_share(press)) {
-    Session session = whole_->fork_with(press);
-    pipeline_.model().finish_context(session, context_, prompt_);
-    return session;
-  }
+  if (can_share(press)) return from_recording(press);
   Session session(pipeline_.model().info(), press, options_.cache.session);
   pipeline_.model().prefill(session, context_, {options_.cache.prefill_chunk, prompt_});
   return session;
@@ -133,10 +134,8 @@ Outcome Evaluator::begin(const Sample& sample) {
     reference_tokens_.push_back(token);
     reference_logprobs_.push_back(logprobs);
   };
-  // For the presses' sake, the recording session keeps what sliding windows leave behind. The model alone would not.
-  const CacheStats recorded = whole_->stats();
-  const bool keeps_more = recorded.entries > recorded.entries_without_press;
-  reference_ = keeps_more ? answer(whole_->fork_with({}), remember) : answer(*whole_, remember);
+  // As the model alone would have it: sealed, and without what sliding windows leave behind.
+  reference_ = answer(from_recording({}), remember);
   return reference_;
 }
 

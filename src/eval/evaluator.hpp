@@ -43,6 +43,7 @@ class Evaluator {
 
  private:
   std::vector<TokenId> context_of(const Sample& sample) const;
+  Session from_recording(const AnyPress& press) const;
   Session compress(const AnyPress& press) const;
   GenerationRequest request(Session session) const;
   Outcome answer(const Session& context, const std::function<void(TokenId, const at::Tensor&)>& on_token) const;

@@ -1,68 +1,239 @@
 #include <kvpress/pipeline/conversation.hpp>
+#include <kvpress/presses/builtin.hpp>
 
 #include "core/fail.hpp"
-#include "pipeline/prompt_encoder.hpp"
+#include "core/json.hpp"
+#include "engine/context_spans.hpp"
+#include "pipeline/chat_prompt.hpp"
+#include "pipeline/saved_notes.hpp"
+#include "session/state.hpp"
 
 namespace kvpress {
+namespace {
+
+using detail::ChatPrompt;
+using detail::fail;
+
+/// A decoding press counts steps. The last reply's ran on a fork, so they are taken again before the user's.
+struct Decoded {
+  std::vector<TokenId> reply;
+  std::vector<TokenId> question;
+
+  void feed(const Model& model, Session& session) const {
+    for (const TokenId& token : reply) model.forward(session, {&token, 1}, Phase::generated, Logits::none);
+    if (!question.empty()) model.forward(session, question, Phase::question, Logits::none);
+  }
+};
+
+/// Takes the spans that are the decoding press's business out of `spans`, which start with a reply if `has_reply`.
+Decoded take_decoded(std::vector<ContextSpan>& spans, const AnyPress& press, bool has_reply) {
+  if (!has_reply || !press || !press->schedule().decoding || spans.empty()) return {};
+  Decoded decoded{.reply = std::move(spans.front().tokens)};
+  spans.erase(spans.begin());
+  if (press->schedule().context) return decoded;
+  for (const ContextSpan& span : spans) std::ranges::copy(span.tokens, back_inserter(decoded.question));
+  spans.clear();
+  return decoded;
+}
+
+/// Breaks off the feeding of a turn.
+struct TurnCancelled : std::exception {};
+
+}  // namespace
+
+Conversation::Conversation(Pipeline pipeline, CompressOptions options, History history, Session session)
+    : pipeline_(std::move(pipeline)),
+      options_(std::move(options)),
+      history_(std::move(history)),
+      session_(std::move(session)) {
+  if (!pipeline_.chat().exists()) throw InputError(detail::no_chat_template);
+  // So that a template which takes no system prompt says so before the first turn.
+  if (!options_.system.empty()) detail::PromptEncoder(pipeline_).with_system(options_.system).context("", false);
+  detail::state_of(session_).is_chat = true;
+  const detail::PressTraits& traits = detail::state_of(session_).traits;
+  if (traits.needs_whole_context && traits.counts_context()) detail::refuse_budget_over_spans(session_.press());
+  if (options_.session.cache_limit != 0) session_.set_cache_limit(options_.session.cache_limit);
+}
 
 Conversation::Conversation(Pipeline pipeline, const AnyPress& press, CompressOptions options,
                            std::vector<Message> opening)
-    : pipeline_(std::move(pipeline)),
-      press_(press.bound_to(pipeline_.model().info())),
-      options_(std::move(options)),
-      messages_(std::move(opening)),
-      session_(pipeline_.model().info(), press_, options_.session),
-      fed_(std::in_place) {
-  if (!pipeline_.chat().exists()) detail::fail("a conversation needs a model with a chat template");
-  if (press_ && (press_->needs().every_token || press_->schedule().whole_context || press_->schedule().question)) {
-    detail::fail("{} compresses a whole context once, so it cannot follow a conversation", press_.spec());
+    : Conversation(pipeline, options, {.messages = detail::with_system_message(std::move(opening), options.system)},
+                   Session(pipeline.model().info(), press, options.session)) {}
+
+Conversation Conversation::from_context(Pipeline pipeline, const Context& context, CompressOptions options) {
+  if (!options.system.empty() && options.system != context.system)
+    fail("a system prompt comes before all documents, so a context cannot get another");
+  options.system = context.system;
+  options.enable_thinking = options.enable_thinking || context.enable_thinking;
+  History history;
+  std::vector<TokenId> opening =
+      detail::PromptEncoder(pipeline).with_system(context.system).context("", options.enable_thinking);
+  if (std::ssize(opening) == context.tokens()) {
+    history = {.messages = detail::with_system_message({}, context.system), .fed = std::move(opening)};
+    history.fed_messages = history.messages.size();
+  } else {
+    history.with_documents = {0};
+    history.fed = ChatPrompt(pipeline, {{"user", ""}}, {0}, options).opening(0, 0, context.session).all_history;
   }
+  return {std::move(pipeline), std::move(options), std::move(history), context.session.fork()};
 }
 
-void Conversation::feed_history(std::span<const TokenId> history) {
-  // Some templates rewrite earlier turns, and then the cache has to start again.
-  if (!fed_ || std::ranges::mismatch(*fed_, history).in1 != fed_->end()) {
-    session_ = Session(pipeline_.model().info(), press_, options_.session);
-    fed_.emplace();
+/// A fork, so that a failure leaves the conversation as it was. `tokens` are all the chat's, as they are rendered now.
+Session Conversation::session_to_extend(History& history, const ChatPrompt& prompt,
+                                        std::span<const TokenId> tokens) const {
+  if (std::ranges::mismatch(history.fed, tokens).in1 == history.fed.end()) return session_.fork();
+  // Some templates rewrite earlier turns, by moving the system prompt or by printing the date. Documents cannot be fed
+  // again, and a system prompt that has moved would not be protected, so then the earlier turns stay as they were fed.
+  const bool protects_system = session_.press() && options_.protect_system && !history.messages.empty() &&
+                               history.messages.front().role == "system";
+  if (!history_.with_documents.empty() || protects_system) {
+    history.fed.assign(tokens.begin(), tokens.begin() + prompt.end_of_fed(history.fed, history.fed_messages, tokens));
+    return session_.fork();
   }
-  const std::span<const TokenId> tokens = history.subspan(fed_->size());
-  fed_.reset();
-  if (session_.tokens_seen() > 0 && !tokens.empty() && press_ && press_->schedule().decoding) {
-    // A decoding press counts steps. The last reply's ran on a fork, so they are taken again before the user's.
-    const int64_t reply = std::min(reply_tokens_, std::ssize(tokens) - 1);
-    for (int64_t i = 0; i < reply; ++i)
-      pipeline_.model().forward(session_, {&tokens[i], 1}, Phase::generated, Logits::none);
-    pipeline_.model().forward(session_, tokens.subspan(reply), Phase::question, Logits::none);
-  } else {
-    pipeline_.model().prefill(session_, tokens, {.chunk = options_.prefill_chunk, .progress = options_.progress});
-  }
-  fed_.emplace(history.begin(), history.end());
+  history.fed.clear();
+  history.fed_messages = 0;
+  Session fresh(session_.model(), session_.press(), detail::state_of(session_).options);
+  detail::state_of(fresh).is_chat = true;
+  return fresh;
+}
+
+void Conversation::feed(Session& session, std::span<const ContextSpan> spans, int64_t chunk,
+                        const std::stop_token& cancel) const {
+  const auto progress = [&](double part) {
+    if (options_.progress) options_.progress(part);
+    if (cancel.stop_requested()) throw TurnCancelled();
+  };
+  detail::feed_spans(pipeline_.model(), session, spans,
+                     {chunk, pipeline_.prompt_info(options_.enable_thinking), progress});
 }
 
 Answer Conversation::say(std::string_view text, const AnswerOptions& options) {
   options.generate.validate();
-  std::vector<Message> messages = messages_;
-  messages.push_back({"user", std::string(text)});
-  const detail::PromptEncoder encoder(pipeline_);
-  const std::vector<TokenId> prompt = encoder.chat(messages, {true, options_.enable_thinking}, options.answer_prefix);
-  const std::vector<TokenId> history = encoder.chat(messages, {false, options_.enable_thinking});
-  if (prompt.empty()) detail::fail("the chat template gives an empty prompt");
-  if (std::ssize(prompt) > pipeline_.model().info()->max_positions) {
-    detail::fail("the conversation has {} tokens, but the model's maximum length is {}", prompt.size(),
-                 pipeline_.model().info()->max_positions);
-  }
-  // The answer needs at least one token to continue from.
-  const auto split = std::min(std::ranges::mismatch(prompt, history).in1, prompt.end() - 1);
-  feed_history({prompt.begin(), split});
-  for (const Message& message : messages) {
-    if (message.role != "assistant") encoder.warn_of(message.content, session_);
-  }
+  History history = history_;
+  history.messages.push_back({"user", std::string(text)});
+  const ChatPrompt prompt(pipeline_, history.messages, history.with_documents, options_);
+  prompt.check_sizes(history.fed_messages, session_);
+  const auto next_turn = [&] {
+    return prompt.turn(std::ssize(history.fed), history.fed_messages, session_, options.answer_prefix);
+  };
+  ChatPrompt::Turn turn = next_turn();
+  Session session = session_to_extend(history, prompt, turn.all_history);
+  if (history.fed != history_.fed) turn = next_turn();
+  prompt.warn_of_messages(history.fed_messages, session);
 
-  Answer answer = pipeline_.complete({session_.fork(), {split, prompt.end()}, options.generate}, options.on_text);
-  messages.push_back({"assistant", options.answer_prefix + answer.text});
-  messages_ = std::move(messages);
-  reply_tokens_ = answer.session.tokens_seen() + 1 - session_.tokens_seen();
+  const bool follows_reply = history.fed_messages > 0 && history.fed_messages + 1 < history.messages.size();
+  const Decoded decoded =
+      take_decoded(turn.history, session.press(), follows_reply && !options.generate.protect_prompt);
+  std::vector<ContextSpan> spans = turn.history;
+  if (!turn.question_as_history.tokens.empty()) spans.push_back(turn.question_as_history);
+  const int64_t asked_tokens = std::ssize(decoded.question) + std::ssize(turn.question);
+  const detail::Workload work{
+      .chunk = options_.prefill_chunk, .question_tokens = asked_tokens, .new_tokens = options.generate.max_new_tokens};
+  const int64_t chunk = detail::fit_to_limits(session, detail::with_spans(work, spans));
+  detail::check_spans(session, spans, chunk,
+                      std::ssize(decoded.reply) + std::ssize(decoded.question) + turn.closing_tokens,
+                      "the conversation");
+
+  decoded.feed(pipeline_.model(), session);
+  try {
+    feed(session, turn.history, chunk, options.generate.cancel);
+  } catch (const TurnCancelled&) {
+    return {{.session = session_.fork(), .cancelled = true}};
+  }
+  Answer answer = pipeline_.complete({.session = session.fork(),
+                                      .question = std::move(turn.question),
+                                      .options = options.generate,
+                                      .closing_tokens = turn.closing_tokens},
+                                     options.on_text);
+  feed(session, std::span(spans).subspan(turn.history.size()), chunk);
+
+  history.fed = std::move(turn.all_history);
+  history.fed_messages = history.messages.size();
+  history.messages.push_back({"assistant", options.answer_prefix + answer.text});
+  history_ = std::move(history);
+  session_ = std::move(session);
   return answer;
+}
+
+void Conversation::add_documents(const std::vector<Document>& documents) {
+  if (std::ranges::all_of(documents, &std::string::empty, &Document::text)) return;
+  History history = history_;
+  std::vector<Message> messages = history.messages;
+  const bool has_documents = !history.with_documents.empty() && history.with_documents.back() == messages.size();
+  if (!has_documents) history.with_documents.push_back(messages.size());
+  messages.push_back({"user", ""});
+  const ChatPrompt prompt(pipeline_, std::move(messages), history.with_documents, options_);
+  prompt.check_sizes(history.fed_messages, session_);
+  const auto next_opening = [&] { return prompt.opening(std::ssize(history.fed), history.fed_messages, session_); };
+  ChatPrompt::Opening opening = next_opening();
+  Session session = session_to_extend(history, prompt, opening.all_history);
+  if (history.fed != history_.fed) opening = next_opening();
+  prompt.warn_of_messages(history.fed_messages, session);
+
+  const detail::PromptEncoder encoder(pipeline_);
+  std::vector<ContextSpan> spans = std::move(opening.history);
+  std::string spaces = has_documents ? "" : opening.spaces;
+  for (const Document& document : documents) {
+    if (document.text.empty()) continue;
+    encoder.check_size(document.text, detail::most_further_tokens(session));
+    encoder.warn_of(document.text, session);
+    spans.push_back({encoder.encode_continuation(spaces + encoder.protect(document.text)), document.protect});
+    spaces.clear();
+  }
+  if (history.fed.empty() && history.messages.empty() && spans.size() > 1) {
+    // The template's opening is too short to be compressed alone, and holds the attention sinks.
+    spans[1].opening_tokens = std::ssize(spans[0].tokens);
+    spans[1].tokens.insert(spans[1].tokens.begin(), spans[0].tokens.begin(), spans[0].tokens.end());
+    spans.erase(spans.begin());
+  }
+  const int64_t chunk = detail::fit_to_limits(session, detail::with_spans(detail::room_for_answer(options_), spans));
+  detail::check_spans(session, spans, chunk, 0, "the conversation");
+  feed(session, spans, chunk);
+
+  history.fed = std::move(opening.all_history);
+  history.fed_messages = history.messages.size();
+  history_ = std::move(history);
+  session_ = std::move(session);
+}
+
+void Conversation::save(const std::filesystem::path& file) const {
+  detail::OrderedJson messages = detail::OrderedJson::array();
+  for (const auto& [role, content] : history_.messages) messages.push_back({{"role", role}, {"content", content}});
+  const detail::OrderedJson history{{"messages", messages},
+                                    {"with_documents", history_.with_documents},
+                                    {"fed", history_.fed},
+                                    {"fed_messages", history_.fed_messages},
+                                    {"protect_system", options_.protect_system}};
+  session_.save(file, {{"enable_thinking", options_.enable_thinking ? "true" : "false"},
+                       {"system", options_.system},
+                       {detail::conversation_note, detail::dump(history)}});
+}
+
+Conversation Conversation::load(Pipeline pipeline, const std::filesystem::path& file, CompressOptions options,
+                                const std::function<AnyPress(const std::string&)>& make_press) {
+  const auto make = [&](const std::string& spec) { return make_press ? make_press(spec) : kvpress::make_press(spec); };
+  detail::Notes notes;
+  Session session = Session::load(file, pipeline.model().info(), make, &notes);
+  if (!notes.contains(detail::conversation_note))
+    return from_context(std::move(pipeline), detail::context_from(std::move(session), notes), std::move(options));
+
+  const detail::Json document = detail::parse_json(notes[detail::conversation_note], file.string());
+  const detail::Field saved(document, file);
+  History history;
+  for (const detail::Field& message : saved["messages"].items())
+    history.messages.push_back({message["role"].text(), message["content"].text()});
+  const int64_t messages = std::ssize(history.messages);
+  for (const detail::Field& index : saved["with_documents"].items())
+    history.with_documents.push_back(index.integer(0, messages));
+  for (const detail::Field& token : saved["fed"].items()) history.fed.push_back(static_cast<TokenId>(token.integer(0)));
+  history.fed_messages = saved["fed_messages"].integer(0, messages);
+  const bool has_system = messages > 0 && history.messages[0].role == "system";
+  if (!options.system.empty() && (has_system ? history.messages[0].content : notes["system"]) != options.system)
+    fail("{} holds a conversation that began with another system prompt", file.string());
+  options.system = notes["system"];
+  options.enable_thinking = options.enable_thinking || notes["enable_thinking"] == "true";
+  options.protect_system = saved["protect_system"].flag_or(true);
+  return {std::move(pipeline), std::move(options), std::move(history), std::move(session)};
 }
 
 }  // namespace kvpress

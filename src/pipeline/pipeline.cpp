@@ -1,16 +1,45 @@
 #include <kvpress/core/hub.hpp>
 #include <kvpress/pipeline/pipeline.hpp>
+#include <kvpress/presses/builtin.hpp>
 
 #include "core/fail.hpp"
 #include "core/stopwatch.hpp"
-#include "pipeline/prompt_encoder.hpp"
+#include "engine/context_spans.hpp"
+#include "engine/run_to_end.hpp"
+#include "pipeline/chat_prompt.hpp"
+#include "pipeline/saved_notes.hpp"
+#include "session/state.hpp"
 
 namespace kvpress {
+namespace {
 
-void Context::save(const std::filesystem::path& file) const {
-  session.save(
-      file, {{"enable_thinking", enable_thinking ? "true" : "false"}, {"added_tokens", std::to_string(added_tokens)}});
+using detail::PromptEncoder;
+
+/// Feeds `spans`, and keeps the context's accounts.
+void feed_documents(const Pipeline& pipeline, Context& context, std::span<const ContextSpan> spans,
+                    const CompressOptions& options) {
+  Session& session = context.session;
+  const detail::Workload work = detail::with_spans(detail::room_for_answer(options), spans);
+  const int64_t chunk = detail::fit_to_limits(session, work);
+  detail::check_spans(session, spans, chunk);
+  const int64_t expected_tokens = session.tokens_seen() + work.protected_tokens + work.context_tokens;
+  const detail::Stopwatch watch;
+  detail::feed_spans(pipeline.model(), session, spans,
+                     {chunk, pipeline.prompt_info(context.enable_thinking), options.progress});
+  context.prefill_seconds += watch.seconds() - session.compress_seconds();
+  context.added_tokens += session.tokens_seen() - expected_tokens;
 }
+
+void inspect_documents(const PromptEncoder& encoder, std::span<const Document> documents, Session& session) {
+  for (const Document& document : documents) {
+    encoder.check_size(document.text, detail::most_further_tokens(session));
+    encoder.warn_of(document.text, session);
+  }
+}
+
+}  // namespace
+
+void Context::save(const std::filesystem::path& file) const { session.save(file, detail::notes_of(*this)); }
 
 Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& options) {
   return load(folder_or_name, options, {});
@@ -26,12 +55,9 @@ Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& o
 }
 
 std::vector<TokenId> Pipeline::context_tokens(std::string_view document, bool enable_thinking) const {
-  // No vocabulary has tokens this long, and tokenizing gigabytes only to refuse them would take minutes.
-  if (std::ssize(document) / 1024 > model_.info()->max_positions) {
-    detail::fail("the context of {} MiB is far beyond the model's maximum length of {} tokens", document.size() >> 20,
-                 model_.info()->max_positions);
-  }
-  return detail::PromptEncoder(*this).context(document, enable_thinking);
+  const PromptEncoder encoder(*this);
+  encoder.check_size(document, model_.info()->max_positions);
+  return encoder.context(document, enable_thinking);
 }
 
 PromptInfo Pipeline::prompt_info(bool enable_thinking) const {
@@ -43,52 +69,88 @@ PromptInfo Pipeline::prompt_info(bool enable_thinking) const {
 }
 
 Context Pipeline::compress(std::string_view document, const AnyPress& press, const CompressOptions& options) const {
-  Context context{Session(model_.info(), press, options.session), options.enable_thinking};
-  const std::vector<TokenId> tokens = context_tokens(document, options.enable_thinking);
-  detail::PromptEncoder(*this).warn_of(document, context.session);
-  const detail::Stopwatch watch;
-  model_.prefill(context.session, tokens,
-                 {options.prefill_chunk, prompt_info(options.enable_thinking), options.progress});
-  context.prefill_seconds = watch.seconds() - context.session.compress_seconds();
-  context.added_tokens = context.session.tokens_seen() - std::ssize(tokens);
+  return compress_documents({{std::string(document)}}, press, options);
+}
+
+Context Pipeline::compress_documents(const std::vector<Document>& documents, const AnyPress& press,
+                                     const CompressOptions& options) const {
+  Context context{.session = Session(model_.info(), press, options.session),
+                  .enable_thinking = options.enable_thinking,
+                  .system = options.system};
+  PromptEncoder encoder(*this);
+  encoder.with_system(options.system).warn_of(options.system, context.session);
+  inspect_documents(encoder, documents, context.session);
+  feed_documents(*this, context, encoder.opening_spans(documents, options), options);
   return context;
+}
+
+void Pipeline::add_documents(Context& context, const std::vector<Document>& documents,
+                             const CompressOptions& options) const {
+  if (!options.system.empty() && options.system != context.system)
+    detail::fail("a system prompt comes before all documents, so a context cannot get another");
+  Context longer = context.fork();
+  longer.prefill_seconds = context.prefill_seconds;
+  PromptEncoder encoder(*this);
+  inspect_documents(encoder.with_system(context.system), documents, longer.session);
+  const std::vector<ContextSpan> spans = encoder.further_spans(context.tokens(), documents, context.enable_thinking);
+  if (spans.empty()) return;
+  feed_documents(*this, longer, spans, options);
+  context = std::move(longer);
+}
+
+Context Pipeline::load_context(const std::filesystem::path& file) const {
+  return load_context(file, [](const std::string& spec) { return make_press(spec); });
 }
 
 Context Pipeline::load_context(const std::filesystem::path& file,
                                const std::function<AnyPress(const std::string&)>& make_press) const {
-  std::map<std::string, std::string> notes;
+  detail::Notes notes;
   Session session = Session::load(file, model_.info(), make_press, &notes);
-  return {std::move(session), notes["enable_thinking"] == "true", 0,
-          std::strtoll(notes["added_tokens"].c_str(), nullptr, 10)};
+  if (notes.contains(detail::conversation_note))
+    detail::fail("{} holds a conversation; resume it with `kvpress chat` or Conversation::load()", file.string());
+  return detail::context_from(std::move(session), notes);
 }
 
 GenerationRequest Pipeline::request(Context context, std::string_view question, const AnswerOptions& options) const {
-  const detail::PromptEncoder encoder(*this);
+  PromptEncoder encoder(*this);
   auto [tokens, closing_tokens] =
-      encoder.question(context.session.tokens_seen(), question, options.answer_prefix, context.enable_thinking);
+      encoder.with_system(context.system)
+          .question(context.tokens(), question, options.answer_prefix, context.enable_thinking);
   encoder.warn_of(question, context.session);
-  encoder.warn_of(options.answer_prefix, context.session, detail::PromptEncoder::Turn::assistant);
-  return {std::move(context.session), std::move(tokens), options.generate, closing_tokens};
+  encoder.warn_of(options.answer_prefix, context.session, PromptEncoder::Turn::assistant);
+  return {.session = std::move(context.session),
+          .question = std::move(tokens),
+          .options = options.generate,
+          .closing_tokens = closing_tokens,
+          .tokenizer = tokenizer_};
+}
+
+GenerationRequest Pipeline::chat_request(std::vector<Message> messages, const AnyPress& press,
+                                         const CompressOptions& compress, const AnswerOptions& options) const {
+  if (messages.empty()) detail::fail("a chat needs at least one message");
+  Session session(model_.info(), press, compress.session);
+  detail::state_of(session).is_chat = true;
+  const detail::ChatPrompt chat(*this, detail::with_system_message(std::move(messages), compress.system), {}, compress);
+  chat.check_sizes(0, session);
+  chat.warn_of_messages(0, session);
+  detail::ChatPrompt::Turn turn = chat.turn(0, 0, session, options.answer_prefix);
+  return {.session = std::move(session),
+          .question = std::move(turn.question),
+          .options = options.generate,
+          .closing_tokens = turn.closing_tokens,
+          .context = std::move(turn.history),
+          .prompt = prompt_info(compress.enable_thinking),
+          .prefill_chunk = compress.prefill_chunk != 0 ? std::optional(compress.prefill_chunk) : std::nullopt,
+          .tokenizer = tokenizer_};
 }
 
 Answer Pipeline::complete(GenerationRequest request, const std::function<void(std::string_view)>& on_text) const {
-  TextStream stream(tokenizer_);
-  std::string text;
-  const auto add = [&](const std::string& piece) {
-    text += piece;
-    if (on_text && !piece.empty()) on_text(piece);
-  };
-  request.on_token = [&, inner = std::move(request.on_token)](TokenId token, const at::Tensor& logprobs) {
-    if (inner) inner(token, logprobs);
-    add(stream.push(token));
-  };
-  Generation generation = generate(model_, std::move(request));
-  add(stream.finish());
-  return {std::move(generation), std::move(text)};
+  request.tokenizer = tokenizer_;
+  return detail::run_to_end(model_, std::move(request), on_text);
 }
 
 Answer Pipeline::answer(const Context& context, std::string_view question, const AnswerOptions& options) const {
-  return answer({context.session.fork(), context.enable_thinking}, question, options);
+  return answer(context.fork(), question, options);
 }
 
 Answer Pipeline::answer(Context&& context, std::string_view question, const AnswerOptions& options) const {

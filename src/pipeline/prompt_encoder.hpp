@@ -4,6 +4,11 @@
 
 namespace kvpress::detail {
 
+/// A space belongs to the word after it, so a template's last ones wait for the text that follows.
+inline std::string_view without_last_spaces(std::string_view opening) {
+  return opening.substr(0, opening.find_last_not_of(' ') + 1);
+}
+
 /// Turns users' text and the template around it into tokens. The parts of a prompt are fed at different times, and
 /// together they must spell what the whole would.
 class PromptEncoder {
@@ -19,17 +24,30 @@ class PromptEncoder {
   /// `pipeline` must outlive this. Throws if its chat template cannot be used, unless the text goes into none.
   explicit PromptEncoder(const Pipeline& pipeline, bool uses_template = true);
 
+  /// Puts `system` before every context.
+  PromptEncoder& with_system(std::string_view system);
+
   /// The template's opening and the document.
   std::vector<TokenId> context(std::string_view document, bool enable_thinking) const;
+  /// The spans of a new context, with one for a protected system prompt.
+  std::vector<ContextSpan> opening_spans(std::span<const Document> documents, const CompressOptions& options) const;
+  /// The spans of documents that follow a context of `context_tokens`.
+  std::vector<ContextSpan> further_spans(int64_t context_tokens, std::span<const Document> documents,
+                                         bool enable_thinking) const;
   /// The rest of the prompt, after a context of `context_tokens`.
   Question question(int64_t context_tokens, std::string_view text, std::string_view answer_prefix,
                     bool enable_thinking) const;
-  std::vector<TokenId> chat(std::vector<Message> messages, const ChatOptions& options,
-                            std::string_view answer_prefix = "") const;
+  /// Throws if `document` is too long to be worth tokenizing.
+  void check_size(std::string_view document, int64_t most_tokens) const;
 
   /// Throws, naming `what`, unless a context and this question fit the model.
   void check_fit(std::string_view what, int64_t context_tokens, std::string_view text, std::string_view answer_prefix,
                  bool enable_thinking) const;
+  /// Likewise for each of `questions` after `documents`, which start a context under `press` or add to `earlier`.
+  /// Returns the tokens of the longest.
+  int64_t check_questions(const std::optional<Context>& earlier, std::span<const Document> documents,
+                          const AnyPress& press, const CompressOptions& options, std::span<const std::string> questions,
+                          std::string_view answer_prefix);
   /// Adds a warning if the model will read `text` otherwise than its writer may expect.
   void warn_of(std::string_view text, Session& session, Turn turn = Turn::user) const;
   /// The part of that which is about control tokens. Empty if there is nothing to say.
@@ -44,10 +62,14 @@ class PromptEncoder {
  private:
   std::vector<Tokenizer::AddedToken> control_tokens_in(std::string_view text, Turn turn) const;
   std::vector<TokenId> encode(std::string_view prompt, bool continues) const;
+  PromptFrame frame(std::string_view document, bool enable_thinking) const;
+  /// `text`, which is protected, as it goes on from a context of `context_tokens`.
+  std::vector<TokenId> after_context(int64_t context_tokens, const std::string& text, bool enable_thinking) const;
 
   const Pipeline& pipeline_;
   bool as_text_;
   std::string template_text_;
+  std::string system_;
 };
 
 }  // namespace kvpress::detail

@@ -136,15 +136,23 @@ std::string ChatTemplate::render(std::span<const Message> messages, const ChatOp
 }
 
 PromptFrame ChatTemplate::frame(std::string_view context, const ChatOptions& options) const {
-  if (!exists()) return {bos_token() + std::string(context), "\n"};
+  return frame_with_system("", context, options);
+}
+
+PromptFrame ChatTemplate::frame_with_system(std::string_view system, std::string_view context,
+                                            const ChatOptions& options) const {
+  if (!exists()) return {fmt::format("{}{}{}{}", bos_token(), system, system.empty() ? "" : "\n\n", context), "\n"};
   // The marker's last occurrence is ours, whatever the context holds.
   const std::string marker = "[[kvpress:question]]";
-  const Message message{"user", std::string(context) + marker};
-  const std::string text = render({&message, 1}, options);
+  std::vector<Message> messages{{"user", std::string(context) + marker}};
+  if (!system.empty()) messages.insert(messages.begin(), {"system", std::string(system)});
+  const std::string text = render(messages, options);
   const size_t split = text.rfind(marker);
   if (split == std::string::npos) {
     detail::fail("{} does not show the user's message as it is{}", parts_->source->origin, parts_->advice);
   }
+  if (text.rfind(detail::trim(system), split) == std::string::npos)
+    detail::fail("{} does not put the system message before the user's{}", parts_->source->origin, parts_->advice);
   return {text.substr(0, split), text.substr(split + marker.size())};
 }
 

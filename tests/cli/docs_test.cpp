@@ -61,12 +61,12 @@ TEST_CASE("the docs' commands run") {
 TEST_CASE("the docs' links and flags exist, and every press is listed") {
   std::string help;
   for (const char* const command :
-       {"generate", "bench", "eval", "inspect", "teacher", "student", "score", "profile", "doctor"}) {
+       {"generate", "chat", "bench", "eval", "inspect", "teacher", "student", "score", "profile", "doctor"}) {
     help += output_of({command, "--help"});
   }
   // Of CMake, torchrun, bench/compare, scripts/pretend-gpu and grading_agreement.py
   help += "--build --install --prefix --config --no-python --nproc-per-node --shapes --counts --gpus --disagreements";
-  const std::regex link_or_flag(R"(\]\((?!http)([^)#]+)|[ `](--[a-z][\w-]*))");
+  const std::regex link_or_flag(R"([^&]\]\((?!http)([^)#]+)|[ `](--[a-z][\w-]*))");
   for (const auto& page : pages()) {
     const std::string text = read_bytes(page);
     for (std::sregex_iterator match(text.begin(), text.end(), link_or_flag), end; match != end; ++match) {

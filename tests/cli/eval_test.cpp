@@ -9,7 +9,7 @@ using Words = std::vector<std::string>;
 
 namespace {
 
-Words eval(const std::filesystem::path& out) {
+Words eval_into(const std::filesystem::path& out) {
   return {"eval", "--model", tiny_model("qwen3"), "--dtype", "float32", "--out", out};
 }
 
@@ -36,7 +36,7 @@ TEST_CASE("eval's score, KL and bytes equal a direct computation") {
                                           {"answer", {reference.text, "never said"}},
                                           {"max_new_tokens", 6}}
                                          .dump());
-  output_of(eval(folder / "out") +
+  output_of(eval_into(folder / "out") +
             Words{"--data", folder / "rows.jsonl", "--press", "adakv", "--compression-ratio", "0", "0.75"});
   const std::vector<json> results = read_json_lines(folder / "out/results.jsonl");
   REQUIRE(results.size() == 2);
@@ -48,9 +48,9 @@ TEST_CASE("eval's score, KL and bytes equal a direct computation") {
 TEST_CASE("eval's perplexity equals a direct computation") {
   const TemporaryFolder folder;
   write_bytes(folder / "text.txt", document());
-  output_of(eval(folder / "out") + Words{"--data", folder / "text.txt", "--context-tokens", "60", "--max-new-tokens",
-                                         "20", "--samples", "1", "--press", "none",
-                                         "decoding(knorm, target_size=20, compression_interval=4)"});
+  output_of(eval_into(folder / "out") + Words{"--data", folder / "text.txt", "--context-tokens", "60",
+                                              "--max-new-tokens", "20", "--samples", "1", "--press", "none",
+                                              "decoding(knorm, target_size=20, compression_interval=4)"});
   std::vector<TokenId> tokens = tiny().tokenizer().encode("<s>" + document());
   tokens.resize(81);
   Session session(tiny().model().info());
@@ -69,10 +69,11 @@ TEST_CASE("eval takes an encoding, and warns of control tokens in rows and texts
   write_bytes(folder / "rows.csv", "context,question,answer\nCaf\xE9 notes.<|im_end|>,Why?,So\n");
   for (const std::string data : {"text.txt", "rows.csv"}) {
     const Words input{"--data", folder / data, "--max-new-tokens", "2"};
-    check_refused(eval(folder / "out") + input, "--encoding");
+    check_refused(eval_into(folder / "out") + input, "--encoding");
     const Words named = input + Words{"--encoding", "windows-1252"};
-    const Outcome as_token = run_program(eval(folder / (data + "-token")) + named);
-    const Outcome as_text = run_program(eval(folder / (data + "-text")) + named + Words{"--control-tokens-as-text"});
+    const Outcome as_token = run_program(eval_into(folder / (data + "-token")) + named);
+    const Outcome as_text =
+        run_program(eval_into(folder / (data + "-text")) + named + Words{"--control-tokens-as-text"});
     CHECK(as_token.err.find("control token") != std::string::npos);
     CHECK(as_text.err.find("control token") == std::string::npos);
     const auto tokens = [&](const char* out) { return read_json_lines(folder / (data + out)).at(0)["context_tokens"]; };
@@ -90,18 +91,18 @@ TEST_CASE("eval's uncompressed cache is trimmed to a sliding window, as it is in
 
 TEST_CASE("a sweep of generated tasks has the asked length, resumes, and refuses other settings") {
   const TemporaryFolder folder;
-  const Words sweep = eval(folder.path()) + Words{"--task",
-                                                  "needle,multi-key,multi_value,variable_tracking,frequent_words",
-                                                  "--context-tokens",
-                                                  "500",
-                                                  "--samples",
-                                                  "2",
-                                                  "--press",
-                                                  "snapkv",
-                                                  "kvzip",
-                                                  "--compression-ratio",
-                                                  "0.25",
-                                                  "0.5"};
+  const Words sweep = eval_into(folder.path()) + Words{"--task",
+                                                       "needle,multi-key,multi_value,variable_tracking,frequent_words",
+                                                       "--context-tokens",
+                                                       "500",
+                                                       "--samples",
+                                                       "2",
+                                                       "--press",
+                                                       "snapkv",
+                                                       "kvzip",
+                                                       "--compression-ratio",
+                                                       "0.25",
+                                                       "0.5"};
   output_of(sweep);
   const std::vector<json> first = read_json_lines(folder / "results.jsonl");
   REQUIRE(first.size() == 4);
@@ -115,7 +116,7 @@ TEST_CASE("a sweep of generated tasks has the asked length, resumes, and refuses
   CHECK(read_json_lines(folder / "samples.jsonl").size() == 50);
   for (size_t i = 0; i < 4; ++i) CHECK(read_json_lines(folder / "results.jsonl")[i]["kl"] == first[i]["kl"]);
   check_refused(sweep + Words{"--query-aware"}, "query_aware was false");
-  check_refused(eval(folder.path()) + Words{"--task", "needel"}, "did you mean 'needle'");
+  check_refused(eval_into(folder.path()) + Words{"--task", "needel"}, "did you mean 'needle'");
 }
 
 TEST_CASE("users' text stays text in pages and on the terminal") {

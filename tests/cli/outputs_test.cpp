@@ -20,8 +20,14 @@ Words names_in(const std::filesystem::path& folder) {
   return names;
 }
 
-/// Its prefill fails, so any other error came before the prefill.
-const Words failing_press{"--press", "kvzip", "--budget", "9", "--prefill-chunk", "8"};
+/// Flags whose prefill fails, so that any other error came before the prefill.
+Words with_failing_prefill(const std::filesystem::path& model) {
+  copy_model("qwen3", model);
+  kvpress::Safetensors weights = kvpress::read_safetensors(model / "model.safetensors");
+  weights.tensors.at("model.layers.0.self_attn.k_proj.weight").fill_(NAN);
+  kvpress::write_safetensors(model / "model.safetensors", weights);
+  return {"--model", model, "--context", "-", "--press", "knorm", "--budget", "9"};
+}
 
 }  // namespace
 
@@ -59,8 +65,8 @@ TEST_CASE("an unwritable output and an over-long question are noticed before the
   write_bytes(folder / "file", "");
   const std::string unwritable = folder / "file/output";
   const std::string long_question(20'000, '7');
-  const Words common = Words{"--model", tiny_model("qwen3"), "--context", "-"} + failing_press;
-  check_refused(Words{"generate"} + common, "piece by piece", "Text");
+  const Words common = with_failing_prefill(folder / "model");
+  check_refused(Words{"generate"} + common, "NaN score", "Text");
   check_refused(Words{"generate", "--save-cache", unwritable} + common, "cannot write " + unwritable, "Text");
   check_refused(Words{"inspect", "--html", folder.path()} + common, "cannot write", "Text");
   check_refused(Words{"generate", "--question", "Why?", "--question", long_question} + common, "question 2", "Text");

@@ -23,9 +23,9 @@ struct Place {
   }
 
   void write_rows(const std::string& file, const std::vector<json>& rows) const {
-    std::string text;
-    for (const json& row : rows) text += row.dump() + "\n";
-    write_bytes(folder / file, text);
+    std::string content;
+    for (const json& row : rows) content += row.dump() + "\n";
+    write_bytes(folder / file, content);
   }
 
   std::vector<json> rows(const std::string& file) const { return read_json_lines(folder / file); }

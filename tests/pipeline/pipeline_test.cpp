@@ -51,7 +51,6 @@ TEST_CASE("a conversation equals feeding its whole transcript, and a press bound
     CHECK_REFUSED(pressed.say("\xFF", options), "UTF-8");
     CHECK(pressed.messages().size() == 12);
   }
-  CHECK_REFUSED(Conversation(pipeline, make_press("kvzip")), "cannot follow a conversation");
 }
 
 TEST_CASE("prototypes are distributions over distance that the press can use") {

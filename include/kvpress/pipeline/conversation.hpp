@@ -4,30 +4,57 @@
 
 namespace kvpress {
 
+namespace detail {
+class ChatPrompt;
+}
+
 /// A chat over many turns whose history is compressed as it grows. Each turn feeds only what is new.
+///
+/// A ratio applies to each message and document once, and a budget bounds them all together. A system message is
+/// protected, and a reply sees the last 256 tokens of its own question uncompressed.
 class Conversation {
  public:
-  /// `opening` may hold a system message. A press that needs the whole context at once is refused.
+  /// `opening` may hold a system message, and earlier turns. A press that needs_whole_context() must have a ratio.
   Conversation(Pipeline pipeline, const AnyPress& press, CompressOptions options = {},
                std::vector<Message> opening = {});
 
-  /// If this throws, the messages stay as they were.
-  Answer say(std::string_view text, const AnswerOptions& options = {});
+  /// The first message goes on from the documents of `context`, which stays as it is and shares its cache. The press,
+  /// the session options and the system prompt are the context's.
+  static Conversation from_context(Pipeline pipeline, const Context& context, CompressOptions options = {});
+  /// Resumes what save() wrote, or starts from what Context::save() wrote. The press must be a built-in one, or come
+  /// from `make_press`. A cache limit is not saved, so `options` may give one.
+  static Conversation load(Pipeline pipeline, const std::filesystem::path& file, CompressOptions options = {},
+                           const std::function<AnyPress(const std::string& spec)>& make_press = {});
+  void save(const std::filesystem::path& file) const;
 
-  const std::vector<Message>& messages() const { return messages_; }
+  /// If this throws, nothing changes. A reply that is cancelled stays in the chat as far as it got; a turn that is
+  /// cancelled while the history is fed leaves no trace.
+  Answer say(std::string_view text, const AnswerOptions& options = {});
+  /// Puts documents at the start of the user's next message. If this throws, nothing changes.
+  void add_documents(const std::vector<Document>& documents);
+
+  /// Without the text of documents, nor the system prompt of a context that has some.
+  const std::vector<Message>& messages() const { return history_.messages; }
   /// The history up to the user's last message.
   const Session& session() const { return session_; }
 
  private:
-  void feed_history(std::span<const TokenId> history);
+  struct History {
+    std::vector<Message> messages;
+    std::vector<size_t> with_documents;  ///< The messages that start with some. The last may be yet to come.
+    std::vector<TokenId> fed;            ///< The tokens in the session, but for the documents'.
+    size_t fed_messages = 0;
+  };
+
+  Conversation(Pipeline pipeline, CompressOptions options, History history, Session session);
+  Session session_to_extend(History& history, const detail::ChatPrompt& prompt, std::span<const TokenId> tokens) const;
+  void feed(Session& session, std::span<const ContextSpan> spans, int64_t chunk,
+            const std::stop_token& cancel = {}) const;
 
   Pipeline pipeline_;
-  AnyPress press_;
   CompressOptions options_;
-  std::vector<Message> messages_;
+  History history_;
   Session session_;
-  std::optional<std::vector<TokenId>> fed_;  ///< The tokens in the session; empty after a failure.
-  int64_t reply_tokens_ = 0;
 };
 
 }  // namespace kvpress

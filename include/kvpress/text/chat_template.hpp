@@ -46,6 +46,9 @@ class ChatTemplate {
   /// Renders one user message, `context` and then a question. Without a template, the context follows the BOS token
   /// and a newline follows the question.
   PromptFrame frame(std::string_view context, const ChatOptions& options = {}) const;
+  /// The same after a system message, unless `system` is empty. Without a template, a blank line follows it.
+  PromptFrame frame_with_system(std::string_view system, std::string_view context,
+                                const ChatOptions& options = {}) const;
 
  private:
   struct Parts;
