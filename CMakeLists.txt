@@ -8,6 +8,7 @@ option(KVPRESS_BUILD_TESTS "Build the tests and examples" OFF)
 option(KVPRESS_BUILD_BENCHMARKS "Build the kernel benchmarks" OFF)
 option(KVPRESS_CUDA "Build the CUDA kernels if there is an nvcc" ON)
 option(KVPRESS_EMULATOR_TESTS "With the tests, build the CUDA emulator and the pretend GPU" ON)
+option(KVPRESS_UNITY "Compile each folder as one unit, which is several times quicker" ON)
 option(KVPRESS_WERROR "Treat compiler warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -1,11 +1,14 @@
 find_package(benchmark REQUIRED)
 
 add_executable(kernel_bench kernels.cpp)
-kvpress_configure(kernel_bench)
-target_compile_options(kernel_bench PRIVATE -O1)
+kvpress_configure_like_library(kernel_bench -O1)
 target_link_libraries(kernel_bench PRIVATE kvpress::kvpress benchmark::benchmark)
 
 add_executable(ceilings ceilings.cpp)
 kvpress_configure(ceilings)
 target_compile_options(ceilings PRIVATE -O3 -march=native -ffp-contract=fast)
 target_link_libraries(ceilings PRIVATE kvpress_openmp)
+
+add_executable(sharing_bench sharing.cpp)
+kvpress_configure_like_library(sharing_bench -O1)
+target_link_libraries(sharing_bench PRIVATE kvpress::kvpress)

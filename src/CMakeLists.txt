@@ -2,22 +2,67 @@
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/kvpress)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/presses ${PROJECT_BINARY_DIR}/include/kvpress/presses SYMBOLIC)
 
-function(kvpress_add_part target)
-  add_library(${target} OBJECT ${ARGN})
-  kvpress_configure(${target})
-  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
-  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+set(public_headers ${PROJECT_SOURCE_DIR}/include ${PROJECT_BINARY_DIR}/include)
+set(private_libraries kvpress_fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc ICU::uc ICU::i18n hwy::hwy
+  ZLIB::ZLIB)
+
+add_library(kvpress SHARED)
+add_library(kvpress::kvpress ALIAS kvpress)
+
+# The library is made of parts that differ in their compiler flags.
+function(kvpress_add_part part)
+  add_library(${part} OBJECT ${ARGN})
+  set_target_properties(${part} PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
+  target_include_directories(${part} PRIVATE ${public_headers} ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(${part} PRIVATE ${private_libraries})
+  target_sources(kvpress PRIVATE $<TARGET_OBJECTS:${part}>)
 endfunction()
 
-# These two parts see no torch header, which keeps them quick to compile.
+# Tensor work happens inside LibTorch and the kernels, so more optimisation than this would only slow the build.
+# The hot folders are those that every decoding step runs through.
+set(hot_folders ops cache press session model engine)
+kvpress_add_part(kvpress_hot)
+kvpress_configure_like_library(kvpress_hot -O2)
+target_precompile_headers(kvpress_hot PRIVATE <ATen/ATen.h> <fmt/format.h> <nlohmann/json.hpp> <filesystem>)
+kvpress_add_part(kvpress_glue)
+kvpress_configure_like_library(kvpress_glue -O1)
+
+kvpress_folders(folders)
+list(REMOVE_ITEM folders cli text)
+foreach(folder IN LISTS folders)
+  kvpress_sources(sources ${folder})
+  list(FILTER sources EXCLUDE REGEX "/ops/(cpu/kernels|cuda)/[^/]*$")
+  if(folder IN_LIST hot_folders)
+    kvpress_add_unit(kvpress_hot ${folder} ${sources})
+  else()
+    kvpress_add_unit(kvpress_glue ${folder} ${sources})
+  endif()
+endforeach()
+
+# The remaining parts see no torch header.
+function(kvpress_add_text_part unit release_optimisation)
+  kvpress_add_part(kvpress_${unit})
+  kvpress_configure(kvpress_${unit})
+  target_compile_options(kvpress_${unit} PRIVATE $<$<CONFIG:Release>:${release_optimisation}>)
+  kvpress_add_unit(kvpress_${unit} ${unit} ${ARGN})
+endfunction()
 kvpress_sources(text_sources text)
-kvpress_add_part(kvpress_text ${text_sources})
-target_link_libraries(kvpress_text PRIVATE kvpress_fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc
-  ICU::uc ICU::i18n)
+kvpress_sources(jinja_sources text/jinja)
+list(REMOVE_ITEM text_sources ${jinja_sources})
+kvpress_add_text_part(text -O2 ${text_sources})
+kvpress_add_text_part(jinja -O1 ${jinja_sources})
 
 kvpress_sources(kernel_sources ops/cpu/kernels)
-kvpress_add_part(kvpress_cpu_kernels ${kernel_sources})
-target_link_libraries(kvpress_cpu_kernels PRIVATE hwy::hwy kvpress_openmp)
+kvpress_add_part(kvpress_cpu_kernels ops/cpu/kernels/target.cpp)
+list(FILTER kernel_sources EXCLUDE REGEX "/target\\.cpp$")
+kvpress_add_unit(kvpress_cpu_kernels kernels ${kernel_sources})
+# Highway includes the file that HWY_TARGET_INCLUDE names once for each instruction set. That must be the whole unit.
+set(name_the_unit "#undef HWY_TARGET_INCLUDE\n#define HWY_TARGET_INCLUDE __BASE_FILE__")
+set_target_properties(kvpress_cpu_kernels PROPERTIES
+  UNITY_BUILD_CODE_BEFORE_INCLUDE "${name_the_unit}\n#include <hwy/foreach_target.h>"
+  UNITY_BUILD_CODE_AFTER_INCLUDE "${name_the_unit}")
+kvpress_configure(kvpress_cpu_kernels)
+target_link_libraries(kvpress_cpu_kernels PRIVATE kvpress_openmp)
 # Unoptimised, they are far too slow, and a project that fetches kvpress may set no build type.
 target_compile_options(kvpress_cpu_kernels PRIVATE $<$<NOT:$<CONFIG:Release>>:-O3>)
 # The kernels keep tiles in arrays of vectors, which scalable targets forbid. The other omissions add nothing here.
@@ -28,25 +73,14 @@ endif()
 list(JOIN omitted_targets "|" omitted_targets)
 target_compile_definitions(kvpress_cpu_kernels PRIVATE "HWY_DISABLED_TARGETS=(${omitted_targets})")
 
-kvpress_sources(sources core ops cache press presses session model pipeline host grading data runs eval reasoning)
-list(FILTER sources EXCLUDE REGEX "/ops/(cpu/kernels|cuda)/[^/]*$")
-add_library(kvpress SHARED ${sources} $<TARGET_OBJECTS:kvpress_text> $<TARGET_OBJECTS:kvpress_cpu_kernels>)
-add_library(kvpress::kvpress ALIAS kvpress)
-kvpress_configure(kvpress)
-set_target_properties(kvpress PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-  VISIBILITY_INLINES_HIDDEN ON)
+kvpress_configure_like_library(kvpress -O2)
+set_target_properties(kvpress PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_compile_features(kvpress PUBLIC cxx_std_20)
-# Tensor work happens inside LibTorch and the kernels; -O3 here would only slow the build.
-target_compile_options(kvpress PRIVATE $<$<CONFIG:Release>:-O2>)
 target_include_directories(kvpress
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_directories(kvpress INTERFACE $<BUILD_INTERFACE:${KVPRESS_TORCH_LIBRARY_DIR}>)
-target_link_libraries(kvpress
-  PUBLIC torch
-  PRIVATE kvpress_fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc hwy::hwy kvpress_openmp ZLIB::ZLIB
-    ICU::uc ICU::i18n ${CMAKE_DL_LIBS})
-target_precompile_headers(kvpress PRIVATE <ATen/ATen.h> <fmt/format.h> <nlohmann/json.hpp> <filesystem>)
+target_link_libraries(kvpress PUBLIC torch PRIVATE ${private_libraries} ${CMAKE_DL_LIBS})
 
 # pip's torch 2.11 exports parts of std::filesystem, of which remove_all crashes. So the C++ runtime must come first.
 target_link_options(kvpress PUBLIC LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state)

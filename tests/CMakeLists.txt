@@ -1,49 +1,61 @@
-find_package(Catch2 3 REQUIRED)
+find_package(Catch2 3 REQUIRED GLOBAL)  # The examples share these settings.
 
 function(kvpress_configure_test target)
   kvpress_configure(${target})
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
+  target_compile_definitions(${target} PRIVATE
+    KVPRESS_SOURCE_DIR="${PROJECT_SOURCE_DIR}" KVPRESS_BINARY_DIR="${PROJECT_BINARY_DIR}")
   # Tests spend their time in the library, so optimising them would only slow the build.
   target_compile_options(${target} PRIVATE -O0)
   target_link_libraries(${target} PRIVATE kvpress::kvpress Catch2::Catch2 kvpress_fmt nlohmann_json::nlohmann_json)
 endfunction()
 
+# Adds a program of tests, compiled as one unit.
+function(kvpress_add_test_program target)
+  add_executable(${target})
+  kvpress_add_unit(${target} ${target} ${ARGN})
+  kvpress_configure_test(${target})
+  target_link_libraries(${target} PRIVATE kvpress_test_support Catch2::Catch2WithMain)
+  target_precompile_headers(${target} REUSE_FROM kvpress_test_support)
+  set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+endfunction()
+
 kvpress_sources(support_sources support)
-add_library(kvpress_test_support OBJECT ${support_sources})
+add_library(kvpress_test_support OBJECT)
+kvpress_add_unit(kvpress_test_support support ${support_sources})
 kvpress_configure_test(kvpress_test_support)
 target_precompile_headers(kvpress_test_support PRIVATE
   <ATen/ATen.h> <catch2/catch_all.hpp> <fmt/ranges.h> <nlohmann/json.hpp> <filesystem> <fstream> <random>)
-set_source_files_properties(support/files.cpp PROPERTIES COMPILE_DEFINITIONS
-  "KVPRESS_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";KVPRESS_BINARY_DIR=\"${PROJECT_BINARY_DIR}\"")
 
 # One program for each folder of tests.
-foreach(area core text ops cache press session model pipeline grading data eval reasoning cli)
+kvpress_folders(areas)
+list(REMOVE_ITEM areas support fuzz sanitize cuda_on_host pretend_gpu)
+# On tiny models, waking threads costs more than they save. These areas keep them, to test how the work is shared out.
+set(threaded_areas ops cache session model engine)
+foreach(area IN LISTS areas)
   kvpress_sources(sources ${area})
-  if(NOT sources)
-    continue()
-  endif()
-  add_executable(${area}_tests ${sources})
-  kvpress_configure_test(${area}_tests)
-  target_link_libraries(${area}_tests PRIVATE kvpress_test_support Catch2::Catch2WithMain)
-  target_precompile_headers(${area}_tests REUSE_FROM kvpress_test_support)
-  set_target_properties(${area}_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  kvpress_add_test_program(${area}_tests ${sources})
   add_test(NAME ${area} COMMAND ${area}_tests)
+  if(NOT area IN_LIST threaded_areas)
+    set_tests_properties(${area} PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
+  endif()
 endforeach()
 
 # These drive the library's own comparison of kernels and twins over all instruction sets.
 target_include_directories(ops_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ops_tests PRIVATE hwy::hwy)
-add_dependencies(cli_tests kvpress_cli)
-add_dependencies(eval_tests kvpress_cli)
-add_dependencies(reasoning_tests kvpress_cli)
+foreach(area cli pipeline eval reasoning)
+  if(area IN_LIST areas)
+    add_dependencies(${area}_tests kvpress_cli)
+  endif()
+endforeach()
 
 foreach(way installed fetched)
   add_test(NAME package_${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${way} ${PROJECT_BINARY_DIR}
     "${CMAKE_PREFIX_PATH}" ${CMAKE_COMMAND} -G ${CMAKE_GENERATOR} -DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}
-    -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER})
+    -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER} -DKVPRESS_UNITY=${KVPRESS_UNITY} --no-warn-unused-cli)
   set_tests_properties(package_${way} PROPERTIES LABELS package)
 endforeach()
-set_tests_properties(package_fetched PROPERTIES PROCESSORS 2 TIMEOUT 3000)
 
 if(KVPRESS_EMULATOR_TESTS)
   add_subdirectory(cuda_on_host)

@@ -89,7 +89,7 @@ std::optional<size_t> as_index(std::string_view reference) {
 enum class Form { letter, text, index0, index1 };
 constexpr std::array<std::string_view, 4> form_names{"letter", "text", "index0", "index1"};
 
-std::string_view name_of(Form form) { return form_names.at(static_cast<size_t>(form)); }
+std::string_view form_name(Form form) { return form_names.at(static_cast<size_t>(form)); }
 
 Places places_named(std::span<const Choice> choices, const std::string& reference, Form form) {
   if (form == Form::text) return places_of_text(choices, reference);
@@ -115,7 +115,7 @@ Readings readings_of(const Record& record, std::span<const Choice> choices, std:
     stated.refuse("must be letter, text, index0 or index1");
   Readings readings;
   for (const Form form : {Form::letter, Form::text, Form::index0, Form::index1}) {
-    if (stated && stated.text() != name_of(form)) continue;
+    if (stated && stated.text() != form_name(form)) continue;
     for (const std::string& reference : references) {
       Places places = places_named(choices, reference, form);
       if (places.empty()) {
@@ -143,8 +143,8 @@ const Readings::value_type& sure_reading(const Record& record, std::span<const C
         "{}: the answer may mean choice {} (as {}) or {} (as {}), and the other rows do not settle it; give the "
         "letter, "
         "or a field {} that says text, index0 (from 0) or index1 (from 1)",
-        record.place, choices[*first.second.begin()].label, name_of(first.first), choices[*places.begin()].label,
-        name_of(form), answer_form_field);
+        record.place, choices[*first.second.begin()].label, form_name(first.first), choices[*places.begin()].label,
+        form_name(form), answer_form_field);
   }
   return first;
 }
@@ -212,7 +212,7 @@ void settle_answer_form(std::span<const AnsweredRecord> answered) {
     if (is_numbered) keep_those_that_fit(fit_numbers, readings);
     if (fit_numbers.empty()) {
       fail("{}: the answer {} names a choice as {}, but earlier rows do not; give the letters", record->place,
-           references.front(), name_of(readings.begin()->first));
+           references.front(), form_name(readings.begin()->first));
     }
     questions.push_back({record, std::move(choices), std::move(readings), is_numbered});
   }
@@ -221,7 +221,7 @@ void settle_answer_form(std::span<const AnsweredRecord> answered) {
     const Forms& forms = fit_all.empty() ? fit_numbers : fit_all;
     const size_t ruled_out = std::erase_if(readings, [&](const auto& entry) { return !forms.contains(entry.first); });
     const Form form = sure_reading(*record, choices, readings).first;
-    if (ruled_out > 0 && form != Form::letter) record->fields[answer_form_field] = name_of(form);
+    if (ruled_out > 0 && form != Form::letter) record->fields[answer_form_field] = form_name(form);
   }
 }
 

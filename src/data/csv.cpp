@@ -11,7 +11,7 @@ namespace {
 constexpr size_t max_columns = 10'000;
 constexpr int max_title_lines = 32;
 
-std::string_view first_line(std::string_view text) { return text.substr(0, text.find('\n')); }
+std::string_view opening_line(std::string_view text) { return text.substr(0, text.find('\n')); }
 
 char commonest_delimiter(std::string_view line) {
   return std::ranges::max({',', ';', '\t'}, {}, [&](char c) { return std::ranges::count(line, c); });
@@ -38,7 +38,7 @@ size_t find_header(std::string_view text, std::optional<char> delimiter) {
   int64_t most = 0;
   size_t at = 0;
   for (int lines = 0; lines <= max_title_lines && at < text.size(); ++lines) {
-    const std::string_view line = first_line(text.substr(at));
+    const std::string_view line = opening_line(text.substr(at));
     if (const int64_t count = count_known_columns(line, delimiter.value_or(commonest_delimiter(line))); count > most) {
       header = at;
       most = count;
@@ -66,7 +66,7 @@ class CsvReader {
     std::optional<char> hinted;  // By Excel
     if (rest_.starts_with("sep=") && rest_.substr(4).find('\n') == 1) hinted = advance(6)[4];
     advance(find_header(rest_, hinted));
-    delimiter_ = hinted.value_or(commonest_delimiter(first_line(trim_left(rest_))));
+    delimiter_ = hinted.value_or(commonest_delimiter(opening_line(trim_left(rest_))));
   }
 
   char delimiter() const { return delimiter_; }

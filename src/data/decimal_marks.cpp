@@ -10,7 +10,7 @@
 namespace kvpress::detail {
 namespace {
 
-enum class Form {
+enum class Notation {
   comma_or_thousands,  // 1,234
   point_or_thousands,  // 1.234
   decimal_comma,       // 8,5 or 1.234,5
@@ -25,24 +25,24 @@ struct Cell {
   std::string_view column;
   std::string* text;
   bool is_medcalc;  ///< So it is never a list.
-  Form form;
+  Notation form;
   std::string written;
 };
 
-Form form_of(std::string_view text) {
+Notation form_of(std::string_view text) {
   static const std::array forms{
-      std::pair{Form::comma_or_thousands, Regex(R"(^[-+]?[1-9]\d{0,2},\d{3}$)")},
-      std::pair{Form::point_or_thousands, Regex(R"(^[-+]?[1-9]\d{0,2}(\.\d{3})+$)")},
-      std::pair{Form::decimal_comma, Regex(R"(^[-+]?(\d+|\d{1,3}([.\p{Zs}]\d{3})+),\d+([eE][-+]?\d+)?$)")},
-      std::pair{Form::decimal_point, Regex(R"(^[-+]?(\d*|\d{1,3}([,\p{Zs}]\d{3})+)\.\d+([eE][-+]?\d+)?$)")},
-      std::pair{Form::whole, Regex(R"(^[-+]?(\d+|\d{1,3}([,\p{Zs}]\d{3})+)$)")}};
+      std::pair{Notation::comma_or_thousands, Regex(R"(^[-+]?[1-9]\d{0,2},\d{3}$)")},
+      std::pair{Notation::point_or_thousands, Regex(R"(^[-+]?[1-9]\d{0,2}(\.\d{3})+$)")},
+      std::pair{Notation::decimal_comma, Regex(R"(^[-+]?(\d+|\d{1,3}([.\p{Zs}]\d{3})+),\d+([eE][-+]?\d+)?$)")},
+      std::pair{Notation::decimal_point, Regex(R"(^[-+]?(\d*|\d{1,3}([,\p{Zs}]\d{3})+)\.\d+([eE][-+]?\d+)?$)")},
+      std::pair{Notation::whole, Regex(R"(^[-+]?(\d+|\d{1,3}([,\p{Zs}]\d{3})+)$)")}};
   constexpr size_t longest_number = 100;
-  if (text.empty()) return Form::blank;
-  if (text.size() > longest_number) return Form::other;
+  if (text.empty()) return Notation::blank;
+  if (text.size() > longest_number) return Notation::other;
   for (const auto& [form, pattern] : forms) {
     if (is_all(pattern, trim(text))) return form;
   }
-  return Form::other;
+  return Notation::other;
 }
 
 bool is_limit(std::string_view key) { return key == "lowerlimit" || key == "upperlimit"; }
@@ -91,29 +91,29 @@ std::string with_decimal_point(std::string_view text) { return replace_all(witho
 
 void settle_decimal_marks(std::span<Record> records) {
   const std::vector<Cell> cells = reference_cells(records);
-  const auto has = [&](Form form) { return std::ranges::find(cells, form, &Cell::form) != cells.end(); };
-  const bool has_points = has(Form::decimal_point);
-  const bool has_commas = has(Form::decimal_comma);
-  const bool only_numbers = !has(Form::other);
+  const auto has = [&](Notation form) { return std::ranges::find(cells, form, &Cell::form) != cells.end(); };
+  const bool has_points = has(Notation::decimal_point);
+  const bool has_commas = has(Notation::decimal_comma);
+  const bool only_numbers = !has(Notation::other);
 
   for (const Cell& cell : cells) {
     std::string& text = *cell.text;
     // Spreadsheets write semicolons where the comma is the decimal mark.
     const bool semicolons = cell.record->separator == ';';
     const bool commas_are_decimal = has_commas && (cell.is_medcalc || semicolons);
-    if (cell.form == Form::decimal_comma) {
+    if (cell.form == Notation::decimal_comma) {
       if (cell.is_medcalc || (semicolons && only_numbers && !has_points)) {
         text = with_decimal_point(text);
       } else if (semicolons) {
         refuse(cell, with_decimal_point(text), replace_all(text, ",", ", "));
       }
-    } else if (cell.form == Form::comma_or_thousands && (commas_are_decimal || (semicolons && !has_points))) {
+    } else if (cell.form == Notation::comma_or_thousands && (commas_are_decimal || (semicolons && !has_points))) {
       // MedCalc's limits often have three decimals, and one program wrote them all.
       if (!cell.is_medcalc || !has_commas || has_points) refuse(cell, with_decimal_point(text), without(text, ','));
       text = with_decimal_point(text);
-    } else if (cell.form == Form::point_or_thousands && commas_are_decimal) {
+    } else if (cell.form == Notation::point_or_thousands && commas_are_decimal) {
       refuse(cell, text, without(text, '.'));
-    } else if (cell.form != Form::other && is_limit(column_key(cell.column))) {
+    } else if (cell.form != Notation::other && is_limit(column_key(cell.column))) {
       text = without(text, ',');
     }
     if (text == cell.written) continue;
@@ -132,10 +132,10 @@ const Json* cell_written_as(const Json& fields, const Json& written) {
 }
 
 void CommaDoubt::add(std::string_view reference, const std::string& place) {
-  const Form form = form_of(reference);
+  const Notation form = form_of(reference);
   // Sets that are written in LaTeX have lists among their answers.
-  if (form == Form::decimal_point || contains(reference, "\\")) is_ruled_out_ = true;
-  if (form != Form::decimal_comma || !first_.empty()) return;
+  if (form == Notation::decimal_point || contains(reference, "\\")) is_ruled_out_ = true;
+  if (form != Notation::decimal_comma || !first_.empty()) return;
   first_ = fmt::format("{}: references such as {:?} count as two numbers; write {:?} for one, or {:?} to confirm two",
                        place, reference, with_decimal_point(reference), replace_all(reference, ",", ", "));
 }

@@ -14,7 +14,7 @@ namespace {
 /// These scripts join words, or words and their particles, without spaces. So each of their characters is a word.
 constexpr std::string_view unspaced =
     R"(\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\x{30FC}\p{sc=Hangul}\p{sc=Thai}\p{sc=Lao}\p{sc=Khmer}\p{sc=Myanmar})";
-constexpr std::string_view number =
+constexpr std::string_view numeral_syntax =
     R"(([0-9]{1,3}(,[0-9]{3}(?![0-9])){1,30}|[0-9]++|(?<![a-z0-9.)])(?=\.[0-9]))(\.[0-9]++(e[-+]?[0-9]++)?|e[-+][0-9]{1,3}(?![-\w]))?)";
 
 /// Matches one word, number or sign of folded text.
@@ -25,8 +25,8 @@ Regex word_pattern() {
   const std::string minus = R"(((?<![-a-z0-9)%])-(?=\.?[0-9]))?)";                  // Not in 10-18
   const std::string fraction = "(?<![0-9]/)[0-9]++/[0-9]++(?!/[0-9])";              // Not a date
   const std::string word = letter + R"(++((?<=[0-9])\.[0-9]++){0,30})";             // Also v1.18
-  return Regex(
-      fmt::format(R"({}|{}|{}({}|{})|{}|(?=[{}])\X|\S)", code, compound, minus, fraction, number, word, unspaced));
+  return Regex(fmt::format(R"({}|{}|{}({}|{})|{}|(?=[{}])\X|\S)", code, compound, minus, fraction, numeral_syntax, word,
+                           unspaced));
 }
 
 /// Folds the signs that keyboards lack, too. A Chinese comma never stands between thousands.
@@ -39,7 +39,7 @@ std::string fold_with_signs(std::string_view text) {
 }
 
 bool is_folded_number(std::string_view word) {
-  static const Regex pattern(fmt::format("^-?{}$", number));
+  static const Regex pattern(fmt::format("^-?{}$", numeral_syntax));
   return is_all(pattern, word);
 }
 

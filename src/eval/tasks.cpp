@@ -26,7 +26,7 @@ constexpr std::array keys{"falcon",  "lantern", "walnut", "glacier", "violin", "
                           "helmet",  "jungle",  "kettle", "lemon",   "magnet", "napkin",  "oyster", "pillow"};
 
 /// The facts of a sample, which go among its filler in this order.
-struct Draft {
+struct TaskText {
   Sample sample;
   std::string opening;
   std::vector<std::string> facts;
@@ -42,9 +42,9 @@ class Writer {
 
   size_t below(size_t bound) { return random_() % bound; }
 
-  Draft needles(size_t key_count, size_t value_count) {
-    Draft draft{.opening = "Secret numbers are hidden in the following text. Remember them.\n",
-                .filler = [this] { return sentence(); }};
+  TaskText needles(size_t key_count, size_t value_count) {
+    TaskText draft{.opening = "Secret numbers are hidden in the following text. Remember them.\n",
+                   .filler = [this] { return sentence(); }};
     const size_t asked = below(key_count);
     for (size_t i = 0; i < key_count * value_count; ++i) {
       const std::string value = number();
@@ -59,9 +59,9 @@ class Writer {
     return draft;
   }
 
-  Draft variable_tracking() {
-    Draft draft{.opening = "Variables are assigned in the following text. Keep track of them.\n",
-                .filler = [this] { return sentence(); }};
+  TaskText variable_tracking() {
+    TaskText draft{.opening = "Variables are assigned in the following text. Keep track of them.\n",
+                   .filler = [this] { return sentence(); }};
     const std::string value = number();
     for (size_t hop = 0; hop < 4; ++hop) {
       draft.facts.push_back(
@@ -75,7 +75,7 @@ class Writer {
   }
 
   /// In each round of 16 words, three come 5, 4 and 3 times, and four others once.
-  Draft frequent_words() {
+  TaskText frequent_words() {
     const auto round = [this] {
       std::vector<std::string_view> words;
       for (size_t rank = 0; rank < 3; ++rank) words.insert(words.end(), 5 - rank, keys_[rank]);
@@ -84,7 +84,7 @@ class Writer {
       for (size_t i = 0; i < words.size(); ++i) std::swap(words[i], words[i + below(words.size() - i)]);
       return fmt::to_string(fmt::join(words, " "));
     };
-    Draft draft{
+    TaskText draft{
         .opening = "Count how often each word comes in the following list.\n", .facts = {round()}, .filler = round};
     draft.sample.answers.assign(keys_.begin(), keys_.begin() + 3);
     draft.sample.question = "\nWhat are the three most frequent words in the list?";
@@ -105,7 +105,7 @@ class Writer {
   std::vector<std::string_view> keys_;
 };
 
-Draft make_draft(const std::string& task, Writer& writer) {
+TaskText make_draft(const std::string& task, Writer& writer) {
   if (task == "needle") return writer.needles(1, 1);
   if (task == "multi_key") return writer.needles(4, 1);
   if (task == "multi_value") return writer.needles(1, 4);
@@ -132,7 +132,7 @@ std::vector<Sample> generate_samples(const Pipeline& pipeline, const std::string
   std::vector<Sample> samples;
   for (int64_t index = 0; index < count; ++index) {
     Writer writer(mix(digest(seed, task), index));
-    Draft draft = make_draft(task, writer);
+    TaskText draft = make_draft(task, writer);
     std::vector<std::string> lines;
     int64_t tokens = std::ssize(pipeline.context_tokens(draft.opening + fmt::to_string(fmt::join(draft.facts, " "))));
     for (std::string line = draft.filler();

@@ -191,7 +191,7 @@ Scoreboard read_scoreboard(std::span<const std::filesystem::path> files, const s
   for (const std::filesystem::path& file : files) {
     if (std::error_code error; files.size() > 1 && is_regular_file(file, error) && is_empty(file, error)) continue;
     try {
-      for (reasoning::Row& row : read_traces({&file, 1}, mode, encoding)) {
+      for (reasoning::Row& row : reasoning::read_traces({&file, 1}, mode, encoding)) {
         Json meta = Json::parse(row.meta);
         sources.push_back({split_rank_path(file).first, std::move(row), std::move(meta)});
       }

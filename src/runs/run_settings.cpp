@@ -23,7 +23,7 @@ std::string was_and_is(const std::string& key, const Json& stored, const Json& w
                      wanted.value(key, Json()).dump());
 }
 
-std::string first_difference(const Json& stored, const Json& wanted, bool unset_are_equal) {
+std::string first_differing_flag(const Json& stored, const Json& wanted, bool unset_are_equal) {
   Json both = stored;
   both.update(wanted);
   for (const auto& entry : both.items()) {
@@ -38,7 +38,7 @@ std::string first_difference(const Json& stored, const Json& wanted, bool unset_
 }  // namespace
 
 std::string first_difference(const Json& stored, const Json& wanted) {
-  return stored.is_object() ? first_difference(stored, wanted, false) : "it has no settings";
+  return stored.is_object() ? first_differing_flag(stored, wanted, false) : "it has no settings";
 }
 
 Json deciding_flags(const Json& settings) {
@@ -61,7 +61,8 @@ std::string changed_digests(const Json& stored, const Json& wanted) {
 std::string settings_difference(const Json& stored, const Json& wanted) {
   if (!stored.is_object() || !wanted.contains("digests")) return first_difference(stored, wanted);
   const bool has_digests = stored.contains("digests");
-  std::string flag = first_difference(without_places(stored, has_digests), without_places(wanted, has_digests), true);
+  std::string flag =
+      first_differing_flag(without_places(stored, has_digests), without_places(wanted, has_digests), true);
   if (!flag.empty() || !has_digests) return flag;
   std::string contents = changed_digests(stored.at("digests"), wanted.at("digests"));
   if (!contents.empty() && stored.value("model", Json()) != wanted.value("model", Json()))

@@ -5,27 +5,24 @@ set(emulated ${kernels} ../cuda_on_host/emulator.cpp)
 set_source_files_properties(${emulated} PROPERTIES LANGUAGE CXX SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS "-O2;-fno-strict-aliasing;-fvisibility=hidden;-Wno-unknown-pragmas")
 kvpress_sources(sources device)
-add_library(pretend_gpu SHARED ${sources} ${emulated}
+add_library(pretend_gpu SHARED ${emulated})
+kvpress_add_unit(pretend_gpu device ${sources}
   ${PROJECT_SOURCE_DIR}/src/ops/cuda/ops.cpp ${PROJECT_SOURCE_DIR}/src/ops/cuda/default_stream.cpp)
-kvpress_configure(pretend_gpu)
-target_compile_options(pretend_gpu PRIVATE -O1)
+kvpress_configure_like_library(pretend_gpu -O1)
 target_include_directories(pretend_gpu PRIVATE .. ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cuda)
-target_link_libraries(pretend_gpu PRIVATE kvpress::kvpress nlohmann_json::nlohmann_json)
-target_precompile_headers(pretend_gpu PRIVATE <ATen/ATen.h>)
+target_link_libraries(pretend_gpu PRIVATE kvpress::kvpress)
 
 function(kvpress_add_pretend_test name environment)
   add_test(NAME pretend_gpu_${name} COMMAND ${ARGN})
-  set_tests_properties(pretend_gpu_${name} PROPERTIES LABELS pretend-gpu ENVIRONMENT "${environment}")
+  set_tests_properties(pretend_gpu_${name} PROPERTIES LABELS pretend-gpu ENVIRONMENT "OMP_NUM_THREADS=1;${environment}")
 endfunction()
 
 # What only the pretend GPU can show.
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
-add_executable(pretend_gpu_tests ${sources})
-target_link_libraries(pretend_gpu_tests PRIVATE pretend_gpu)
-kvpress_configure_test(pretend_gpu_tests)
-target_link_libraries(pretend_gpu_tests PRIVATE kvpress_test_support Catch2::Catch2WithMain)
-target_precompile_headers(pretend_gpu_tests REUSE_FROM kvpress_test_support)
-set_target_properties(pretend_gpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+kvpress_add_test_program(pretend_gpu_tests ${sources})
+# First, so that it is loaded before libkvpress.
+get_target_property(libraries pretend_gpu_tests LINK_LIBRARIES)
+set_target_properties(pretend_gpu_tests PROPERTIES LINK_LIBRARIES "pretend_gpu;${libraries}")
 add_dependencies(pretend_gpu_tests kvpress_cli)
 kvpress_add_pretend_test(own "PRETEND_GPUS=2;KVPRESS_TEST_DEVICE=cuda" pretend_gpu_tests "~[program]")
 # These go through scripts/pretend-gpu, which would configure a build anew that the scripts did not set up.
@@ -40,6 +37,8 @@ set(on_gpu LD_PRELOAD=$<TARGET_FILE_NAME:pretend_gpu> LD_LIBRARY_PATH=$<TARGET_F
   KVPRESS_TEST_DEVICE=cuda)
 kvpress_add_pretend_test(ops "${on_gpu}" ops_tests)
 kvpress_add_pretend_test(routes "${on_gpu}" model_tests "[gpu-routes]")
-foreach(area press session model pipeline reasoning)
-  kvpress_add_pretend_test(${area} "${on_gpu};KVPRESS_KERNELS=reference" ${area}_tests)
+foreach(area cache press session model engine pipeline eval reasoning)
+  if(TARGET ${area}_tests)
+    kvpress_add_pretend_test(${area} "${on_gpu};KVPRESS_KERNELS=reference" ${area}_tests)
+  endif()
 endforeach()

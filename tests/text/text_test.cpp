@@ -31,12 +31,12 @@ void check_tokenizer(const Tokenizer& tokenizer, const json& expected) {
   }
 }
 
-std::string render(const std::string& source) {
+std::string render_hi(const std::string& source) {
   const Message message{"user", "hi"};
   return ChatTemplate::parse(source).render({&message, 1});
 }
 
-std::string repeated(const std::string& text, int count) {
+std::string copies_of(const std::string& text, int count) {
   return fmt::to_string(fmt::join(std::vector(count, text), ""));
 }
 
@@ -95,19 +95,21 @@ TEST_CASE("users' text is never read as a template") {
 }
 
 TEST_CASE("broken and hostile templates are refused") {
-  CHECK_REFUSED(render("\n\n{% if true %}"), "line 3: expected endif");
-  CHECK_REFUSED(render("\n{{ messages | shuffle }}"), "line 2: the filter \"shuffle\"");
-  CHECK_REFUSED(render("{{ raise_exception('no') }}"), "\"no\"");
-  CHECK_REFUSED(render("{{ " + repeated("(", 100'000) + " }}"), "parts");
-  CHECK_REFUSED(render("{{ 1" + repeated(" + 1", 100'000) + " }}"), "parts");
-  CHECK_REFUSED(render(repeated("{% if true %}", 10'000)), "nested deeper");
-  CHECK_REFUSED(render("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"), "more work");
-  CHECK_REFUSED(render("{{ 'ab' * 2000000000 }}"), "more work");
-  CHECK_REFUSED(render("{% set n = namespace(s='a') %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}"),
+  CHECK_REFUSED(render_hi("\n\n{% if true %}"), "line 3: expected endif");
+  CHECK_REFUSED(render_hi("\n{{ messages | shuffle }}"), "line 2: the filter \"shuffle\"");
+  CHECK_REFUSED(render_hi("{{ raise_exception('no') }}"), "\"no\"");
+  CHECK_REFUSED(render_hi("{{ " + copies_of("(", 100'000) + " }}"), "parts");
+  CHECK_REFUSED(render_hi("{{ 1" + copies_of(" + 1", 100'000) + " }}"), "parts");
+  CHECK_REFUSED(render_hi(copies_of("{% if true %}", 10'000)), "nested deeper");
+  CHECK_REFUSED(render_hi("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"),
                 "more work");
-  CHECK_REFUSED(render("{% set n = namespace(s=[]) %}{% for i in range(9999) %}{% set n.s = [n.s] %}{% endfor %}"),
+  CHECK_REFUSED(render_hi("{{ 'ab' * 2000000000 }}"), "more work");
+  CHECK_REFUSED(
+      render_hi("{% set n = namespace(s='a') %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}"),
+      "more work");
+  CHECK_REFUSED(render_hi("{% set n = namespace(s=[]) %}{% for i in range(9999) %}{% set n.s = [n.s] %}{% endfor %}"),
                 "nested deeper");
-  CHECK_REFUSED(render("{% set n = namespace() %}{% set n.self = n %}"), "namespace");
+  CHECK_REFUSED(render_hi("{% set n = namespace() %}{% set n.self = n %}"), "namespace");
 }
 
 TEST_CASE("text files read alike in every encoding") {
@@ -147,7 +149,7 @@ TEST_CASE("UTF-16 opens without a mark, whatever its script and length") {
     for (const int count : {1, 20'000}) {
       CAPTURE(text, count);
       for (const std::string& bytes : {little, big, text})
-        CHECK((decode_text(repeated(bytes, count), "f") == repeated(text, count)));
+        CHECK((decode_text(copies_of(bytes, count), "f") == copies_of(text, count)));
     }
   }
   for (const char* const empty : {"", "\xEF\xBB\xBF", "\xFF\xFE"}) CHECK(decode_text(empty, "f").empty());
@@ -161,7 +163,7 @@ TEST_CASE("only the marks of UTF-8, UTF-16 and UTF-32 count") {
 }
 
 TEST_CASE("an encoding that was only detected is not blamed") {
-  CHECK_REFUSED(decode_text(repeated("a\0b\0"s, 50) + "\0\xDCz\0"s, "f"), "f is not Unicode that could be recognised");
+  CHECK_REFUSED(decode_text(copies_of("a\0b\0"s, 50) + "\0\xDCz\0"s, "f"), "f is not Unicode that could be recognised");
   CHECK_REFUSED(decode_text("caf\xE9 au lait", "f"), "not Unicode that could be recognised");
 }
 
@@ -171,9 +173,9 @@ TEST_CASE("other encodings are never guessed, and open by name") {
                                                {"\xCC\xE8\xF0", "cp1251", "Мир"},
                                                {"\xB1\xB1\xBE\xA9", "gb18030", "北京"},
                                                {"\x93\x8C\x8B\x9E", "Shift_JIS", "東京"}}) {
-    CHECK_REFUSED(decode_text(repeated(bytes, 500), "f"), "--encoding");
-    CHECK_REFUSED(decode_text(repeated("line\n", 9999) + bytes, "f"), "f, line 10000: invalid UTF-8");
-    CHECK((decode_text(repeated(bytes, 9999), "f", encoding) == repeated(text, 9999)));
+    CHECK_REFUSED(decode_text(copies_of(bytes, 500), "f"), "--encoding");
+    CHECK_REFUSED(decode_text(copies_of("line\n", 9999) + bytes, "f"), "f, line 10000: invalid UTF-8");
+    CHECK((decode_text(copies_of(bytes, 9999), "f", encoding) == copies_of(text, 9999)));
   }
   CHECK(decode_text("\xEF\xBB\xBFé", "f", "windows-1252") == "é");
   CHECK_REFUSED(decode_text("a", "f", "klingon"), "unknown encoding \"klingon\"");

@@ -96,7 +96,8 @@ std::string Chart::svg(bool standalone) const {
     }
     body += fmt::format(R"(<polyline points="{}" fill="none" stroke="{}" stroke-width="1.5"/>{})", path,
                         colours[s % colours.size()], markers);
-    body += legend_entry(series[s].name.size() > 38 ? series[s].name.substr(0, 35) + "..." : series[s].name);
+    const std::string_view name = series[s].name;
+    body += legend_entry(name.size() > 38 ? fmt::format("{}...", name.substr(0, 35)) : series[s].name);
     body += marker(s, right + 28, legend, series[s].name) + "\n";
   }
   if (uncompressed) {

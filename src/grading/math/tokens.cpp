@@ -11,7 +11,6 @@
 namespace kvpress::detail::math {
 namespace {
 
-using Kind = Token::Kind;
 using Spellings = std::initializer_list<std::pair<std::string_view, std::string_view>>;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
@@ -69,7 +68,7 @@ class Tokenizer {
   std::string_view take_while(bool (*fits)(char)) {
     return take(std::ranges::find_if_not(rest_, fits) - rest_.begin());
   }
-  void add(Kind kind, std::string_view text) { tokens_.push_back({kind, std::string(text)}); }
+  void add(Token::Kind kind, std::string_view text) { tokens_.push_back({kind, std::string(text)}); }
   bool in_text() const { return !braces_.empty() && braces_.back() == Brace::text; }
 
   void number() {
@@ -86,33 +85,33 @@ class Tokenizer {
 
     std::string_view scale = first_match(exponent, rest_);
     if (scale.empty() && (digits == "1" || digits.find('.') != digits.npos)) scale = first_match(short_exponent, rest_);
-    if (scale.empty()) return add(Kind::number, digits);
-    add(Kind::symbol, "{");
-    add(Kind::number, digits);
+    if (scale.empty()) return add(Token::Kind::number, digits);
+    add(Token::Kind::symbol, "{");
+    add(Token::Kind::number, digits);
     for (Token& token : tokenize("*10^{" + std::string(take(scale.size()).substr(1)) + "}"))
       tokens_.push_back(std::move(token));
-    add(Kind::symbol, "}");
+    add(Token::Kind::symbol, "}");
   }
 
   bool follows(char c) const { return rest_.data() != source_.data() && *(rest_.data() - 1) == c; }
 
   /// A run of letters is a word, or a product of variables such as xyz.
   void letters() {
-    const bool after_number = !tokens_.empty() && tokens_.back().kind == Kind::number;
+    const bool after_number = !tokens_.empty() && tokens_.back().kind == Token::Kind::number;
     const bool after_space = follows(' ');
     const std::string_view run = take_while(is_letter);
     const std::string word = to_lower(run);
     if (word == "and" || word == "or") return separator();
-    if (word == "pi") return add(Kind::letter, word);
-    if (word == "inf" || word == "infinity" || word == "oo") return add(Kind::letter, "infty");
-    if (word == "percent") return add(Kind::symbol, "%");
-    if (word == "degree" || word == "degrees") return add(Kind::symbol, "degree");
-    if (word == "sqrt" || is_function(word)) return add(Kind::symbol, word);
+    if (word == "pi") return add(Token::Kind::letter, word);
+    if (word == "inf" || word == "infinity" || word == "oo") return add(Token::Kind::letter, "infty");
+    if (word == "percent") return add(Token::Kind::symbol, "%");
+    if (word == "degree" || word == "degrees") return add(Token::Kind::symbol, "degree");
+    if (word == "sqrt" || is_function(word)) return add(Token::Kind::symbol, word);
 
     bool is_word = false;
     if (in_text()) {
       is_word = run != "e" && run != "i" && (run.size() > 1 || !tokens_.empty());
-    } else if (!tokens_.empty() && tokens_.back().kind == Kind::word) {
+    } else if (!tokens_.empty() && tokens_.back().kind == Token::Kind::word) {
       is_word = true;
     } else if (!standard_unit(word).empty()) {
       is_word = run.size() > 2 || (after_number && (run.size() > 1 || (after_space && tokens_.size() == 1)));
@@ -121,12 +120,12 @@ class Tokenizer {
       is_word = has_vowel && (run.size() > 3 || (run.size() == 3 && after_space) || word == "yes" || word == "odd") &&
                 !word.starts_with("abc");
     }
-    if (is_word) return add(Kind::word, word);
-    for (const char letter : run) add(Kind::letter, {&letter, 1});
+    if (is_word) return add(Token::Kind::word, word);
+    for (const char letter : run) add(Token::Kind::letter, {&letter, 1});
   }
 
   void separator() {
-    if (tokens_.empty() || tokens_.back().text != ",") add(Kind::symbol, ",");
+    if (tokens_.empty() || tokens_.back().text != ",") add(Token::Kind::symbol, ",");
   }
 
   void command() {
@@ -160,9 +159,9 @@ class Tokenizer {
       // Matrices are alike whatever their brackets, but not a determinant.
       static const Regex environment(R"(^\{([pb]?matrix|array)\}(\{[lcr]+\})?)");
       take(first_match(environment, rest_).size());
-      add(Kind::symbol, name);
+      add(Token::Kind::symbol, name);
     } else if (named_letters.contains(name)) {
-      add(Kind::letter, name);
+      add(Token::Kind::letter, name);
     } else {
       symbol(synonyms.contains(name) ? synonyms.at(name) : name);
     }
@@ -182,7 +181,7 @@ class Tokenizer {
   void symbol(std::string_view text) {
     if (text == "(" || text == "[" || text == "\\{" || text == "langle") ++open_brackets_;
     if (text == ")" || text == "]" || text == "\\}" || text == "rangle") --open_brackets_;
-    add(Kind::symbol, text);
+    add(Token::Kind::symbol, text);
   }
 
   std::string source_;

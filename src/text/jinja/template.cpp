@@ -52,9 +52,9 @@ struct FilteredBlock {
   }
 };
 
-class Parser {
+class TemplateParser {
  public:
-  explicit Parser(std::string_view source) : tokens_(source) {}
+  explicit TemplateParser(std::string_view source) : tokens_(source) {}
 
   Statement whole() {
     Statement body = block();
@@ -252,7 +252,7 @@ class Parser {
 
 Template::Template(std::string_view source) {
   if (source.size() > max_source_bytes) detail::fail("the template is larger than 1 MiB");
-  body_ = Parser(source).whole();
+  body_ = TemplateParser(source).whole();
 }
 
 std::string Template::render(Variables variables) const {
