@@ -39,8 +39,8 @@ std::vector<Message> with_system_message(std::vector<Message> messages, const st
   return messages;
 }
 
-ChatPrompt::ChatPrompt(const Pipeline& pipeline, std::vector<Message> messages, std::vector<size_t> with_documents,
-                       const CompressOptions& options)
+ChatPrompt::ChatPrompt(const Pipeline& pipeline, std::vector<Message> messages,
+                       const std::vector<size_t>& with_documents, const CompressOptions& options)
     : pipeline_(pipeline),
       encoder_(pipeline),
       messages_(std::move(messages)),

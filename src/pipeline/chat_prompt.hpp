@@ -44,7 +44,7 @@ class ChatPrompt {
   };
 
   /// `with_documents` lists the messages that start with documents. `pipeline` must outlive this.
-  ChatPrompt(const Pipeline& pipeline, std::vector<Message> messages, std::vector<size_t> with_documents,
+  ChatPrompt(const Pipeline& pipeline, std::vector<Message> messages, const std::vector<size_t>& with_documents,
              const CompressOptions& options);
 
   /// Throws if a message from `first_message` on is too long to be worth tokenizing.

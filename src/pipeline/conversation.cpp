@@ -55,7 +55,7 @@ Conversation::Conversation(Pipeline pipeline, CompressOptions options, History h
   if (options_.session.cache_limit != 0) session_.set_cache_limit(options_.session.cache_limit);
 }
 
-Conversation::Conversation(Pipeline pipeline, const AnyPress& press, CompressOptions options,
+Conversation::Conversation(const Pipeline& pipeline, const AnyPress& press, const CompressOptions& options,
                            std::vector<Message> opening)
     : Conversation(pipeline, options, {.messages = detail::with_system_message(std::move(opening), options.system)},
                    Session(pipeline.model().info(), press, options.session)) {}

@@ -95,9 +95,11 @@ class LimitFit {
   void lower_budget() {
     const PressTraits tightest = traits_with(1);
     if (fit_by_chunks(tightest, least_chunk)) {
-      const auto numbers = std::views::iota(int64_t{1}, 1 + (tightest.needs_whole_context ? ratio_steps : capacity()));
+      const auto numbers = std::views::iota(
+          int64_t{1}, 1 + (tightest.needs_whole_context ? ratio_steps : std::max<int64_t>(1, capacity())));
       const auto still_fits = [&](int64_t number) { return fits(traits_with(number)); };
-      return choose(budget(std::ranges::partition_point(numbers, still_fits) - numbers.begin()));
+      const auto last_fitting = std::ranges::prev(std::ranges::partition_point(numbers, still_fits));
+      return choose(budget(*last_fitting));
     }
     if (tightest.schedule.context) {
       const bool is_stuck = tightest.needs_whole_context && state_.first_pressed_cache().unfixed_tokens() > 0;

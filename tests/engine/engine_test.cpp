@@ -201,7 +201,7 @@ TEST_CASE("a request that is cancelled at any point of its prompt gives a sessio
           std::ranges::none_of(session.warnings(), [](const auto& text) { return text.find("chunks") != text.npos; }));
       session.seal();
       tiny().model().prefill(session, random_tokens(20));
-      CHECK(continued(tiny().model(), std::move(session), 2).tokens.size() == 2);
+      CHECK(continued(tiny().model(), session.fork(), 2).tokens.size() == 2);
     }
   }
 }

@@ -178,7 +178,8 @@ TEST_CASE("a cancelled or failed reply costs the next turn no new prefill") {
   std::stop_source source;
   std::string shown;
   const auto show = [&](std::string_view piece) {
-    if ((shown += piece).size() > 10) source.request_stop();
+    shown += piece;
+    if (shown.size() > 10) source.request_stop();
   };
   const Answer cancelled =
       chat.say(" Why?", {.generate = {.ignore_stop_tokens = true, .cancel = source.get_token()}, .on_text = show});
@@ -248,7 +249,7 @@ TEST_CASE("a cache limit bounds a long chat and a long answer, and changes nothi
     const Answer answer = chat.say(passage(300 * turn, 200), eight_tokens);
     CHECK((answer.tokens.size() == 8 && answer.session.stats().peak_bytes <= 1'500'000));
   }
-  CHECK(chat.session().stats().uncompressed_bytes > 2 * 1'500'000);
+  CHECK(chat.session().stats().uncompressed_bytes > 3'000'000);
   CHECK(chat.session().stats().peak_bytes <= 1'500'000);
 
   const AnswerOptions long_answer{.generate = {.max_new_tokens = 600, .ignore_stop_tokens = true}};

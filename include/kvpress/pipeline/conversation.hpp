@@ -15,7 +15,7 @@ class ChatPrompt;
 class Conversation {
  public:
   /// `opening` may hold a system message, and earlier turns. A press that needs_whole_context() must have a ratio.
-  Conversation(Pipeline pipeline, const AnyPress& press, CompressOptions options = {},
+  Conversation(const Pipeline& pipeline, const AnyPress& press, const CompressOptions& options = {},
                std::vector<Message> opening = {});
 
   /// The first message goes on from the documents of `context`, which stays as it is and shares its cache. The press,
