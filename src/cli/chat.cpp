@@ -75,7 +75,10 @@ class Chat {
       if (is_typed) std::cerr << "> " << std::flush;
       if (!std::getline(input, line) || CaughtSignals::peek() != 0) break;
       try {
-        take_turn(conversation, decode_text(line, "the turn", encoding));
+        // A carriage return ends a line too.
+        std::istringstream turns(decode_text(line, "the turn", encoding));
+        for (std::string turn; CaughtSignals::peek() == 0 && std::getline(turns, turn, '\r');)
+          take_turn(conversation, turn);
       } catch (const InputError& error) {
         if (!is_typed) detail::fail("line {} of standard input: {}", number, error.what());
         note(std::string("error: ") + error.what());
@@ -84,8 +87,7 @@ class Chat {
     }
   }
 
-  void take_turn(Conversation& conversation, std::string text) {
-    if (text.ends_with('\r')) text.pop_back();
+  void take_turn(Conversation& conversation, const std::string& text) {
     if (text.find_first_not_of(" \t") == std::string::npos) return;
     turn_stop_ = {};
     const Answer answer = conversation.say(text, streamed({flags_.generate}, !json_, turn_stop_));

@@ -83,6 +83,7 @@ TEST_CASE("chat takes a turn from each line however it is saved, and resumes whe
   CHECK(desk.chat(opening + Words{"--save-cache", desk.cache}, "\xEF\xBB\xBFWhy?\r\n\r\nHow?") ==
         std::vector(turns.begin(), turns.end() - 1));
   const std::vector<json> accented = desk.chat({}, "Café?\nNo.");
+  CHECK(desk.chat({}, "Café?\rNo.\r") == accented);
   CHECK(desk.chat({"--encoding", "latin1"}, "Caf\xE9?\nNo.") == accented);
   CHECK(desk.chat({}, std::string("\xFF\xFE"
                                   "C\0a\0f\0\xE9\0?\0\r\0\n\0N\0o\0.\0",
