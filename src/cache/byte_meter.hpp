@@ -19,7 +19,6 @@ class ByteMeter {
   int64_t peak() const { return peak_; }
   void set_peak(int64_t bytes) { peak_ = bytes; }
   /// 0 for none.
-  int64_t limit() const { return limit_; }
   void set_limit(int64_t bytes) { limit_ = bytes; }
 
   /// From now on `grant` must agree to each total, such as an engine that has other sequences to think of.

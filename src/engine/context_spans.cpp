@@ -15,8 +15,7 @@ void check_spans(const Session& session, std::span<const ContextSpan> spans, int
   const Session::State& state = state_of(session);
   const auto pressed = std::ranges::count(spans, false, &ContextSpan::protect);
   if (pressed > 0) state.check_further_span();
-  if (pressed > 1 && state.traits.needs_whole_context && state.traits.counts_context())
-    refuse_budget_over_spans(state.press);
+  if (pressed > 1 && state.traits.counts_one_span()) refuse_budget_over_spans(state.press);
   const Workload work = with_spans({}, spans);
   const bool gains_room = state.traits.schedule.closes_gaps && (chunk > 0 || spans.size() > 1 || tokens_after > 0);
   if (!gains_room) state.check_length(work.protected_tokens + work.context_tokens + tokens_after, what);

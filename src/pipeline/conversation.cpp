@@ -50,8 +50,7 @@ Conversation::Conversation(Pipeline pipeline, CompressOptions options, History h
   // So that a template which takes no system prompt says so before the first turn.
   if (!options_.system.empty()) detail::PromptEncoder(pipeline_).with_system(options_.system).context("", false);
   detail::state_of(session_).is_chat = true;
-  const detail::PressTraits& traits = detail::state_of(session_).traits;
-  if (traits.needs_whole_context && traits.counts_context()) detail::refuse_budget_over_spans(session_.press());
+  if (detail::state_of(session_).traits.counts_one_span()) detail::refuse_budget_over_spans(session_.press());
   if (options_.session.cache_limit != 0) session_.set_cache_limit(options_.session.cache_limit);
 }
 

@@ -61,10 +61,9 @@ std::vector<TokenId> Pipeline::context_tokens(std::string_view document, bool en
 }
 
 PromptInfo Pipeline::prompt_info(bool enable_thinking) const {
-  // A template may trim the message, which would take the opening's last space with an empty one.
   const PromptFrame frame = chat_.frame("x", {.enable_thinking = enable_thinking});
   return {[tokenizer = tokenizer_](std::string_view text) { return tokenizer.encode_continuation(text); },
-          std::ssize(tokenizer_.encode(frame.context.substr(0, frame.context.rfind('x')))),
+          PromptEncoder(*this, /*uses_template=*/false).opening_length(enable_thinking),
           tokenizer_.encode_continuation(frame.after_question)};
 }
 

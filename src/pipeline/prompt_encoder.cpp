@@ -93,23 +93,27 @@ std::vector<TokenId> PromptEncoder::context(std::string_view document, bool enab
   return encode(document.empty() ? without_last_spaces(text) : text);
 }
 
+int64_t PromptEncoder::opening_length(bool enable_thinking) const {
+  // A template may trim the message, which would take the opening's last space with an empty one.
+  const std::string with_letter = frame("x", enable_thinking).context;
+  return std::ssize(encode(with_letter.substr(0, with_letter.rfind('x'))));
+}
+
 std::vector<ContextSpan> PromptEncoder::opening_spans(std::span<const Document> documents,
                                                       const CompressOptions& options) const {
   while (!documents.empty() && documents.front().text.empty()) documents = documents.subspan(1);
   const Document none;
   const Document& first = documents.empty() ? none : documents.front();
   const std::vector<TokenId> tokens = context(first.text, options.enable_thinking);
-  const std::vector<TokenId> opening = context("", options.enable_thinking);
-  const auto document_start = std::ranges::mismatch(tokens, opening).in1;
 
   std::vector<ContextSpan> spans;
   if (!system_.empty() && options.protect_system) {
+    const std::vector<TokenId> opening = context("", options.enable_thinking);
+    const auto document_start = std::ranges::mismatch(tokens, opening).in1;
     spans.push_back({.tokens = {tokens.begin(), document_start}, .protect = true});
     if (document_start != tokens.end()) spans.push_back({{document_start, tokens.end()}, first.protect});
   } else {
-    // A template may trim the message, which would take the opening's last space with an empty one.
-    const std::string with_letter = frame("x", options.enable_thinking).context;
-    spans.push_back({tokens, first.protect, std::ssize(encode(with_letter.substr(0, with_letter.rfind('x'))))});
+    spans.push_back({tokens, first.protect, opening_length(options.enable_thinking)});
   }
   if (documents.empty()) return spans;
   for (const Document& document : documents.subspan(1)) {

@@ -29,6 +29,8 @@ class PromptEncoder {
 
   /// The template's opening and the document.
   std::vector<TokenId> context(std::string_view document, bool enable_thinking) const;
+  /// The template's tokens before a document.
+  int64_t opening_length(bool enable_thinking) const;
   /// The spans of a new context, with one for a protected system prompt.
   std::vector<ContextSpan> opening_spans(std::span<const Document> documents, const CompressOptions& options) const;
   /// The spans of documents that follow a context of `context_tokens`.

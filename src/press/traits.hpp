@@ -13,6 +13,8 @@ struct PressTraits {
   std::optional<Budget> decoding_budget;
 
   bool counts_context() const { return context_budget && context_budget->as_count(); }
+  /// Whether it has a count to keep, but cannot evict from an earlier span to keep it.
+  bool counts_one_span() const { return needs_whole_context && counts_context(); }
   /// Whether it presses the spans of a context together, and not each on its own.
   bool bounds_all_spans() const {
     return schedule.context && !needs_whole_context && (schedule.revisits || counts_context());
@@ -21,7 +23,7 @@ struct PressTraits {
 
 PressTraits traits_of(const AnyPress& press);
 
-/// For a press that needs a whole context, and has a count for its budget.
+/// For a press that counts_one_span().
 [[noreturn]] void refuse_budget_over_spans(const AnyPress& press);
 
 }  // namespace kvpress::detail

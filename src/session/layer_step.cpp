@@ -36,9 +36,8 @@ Activations recording_of(const Activations& all, const Needs& wanted) {
 detail::ChunkShare share_of_chunk(const Session::State& state, const detail::Coverage& chunk) {
   const int64_t first = state.announced.first;
   const int64_t total = state.announced.end - first;
-  const bool is_shared_out = state.traits.needs_whole_context && state.traits.counts_context();
   const bool is_whole = chunk.first <= first && chunk.end >= state.announced.end;
-  if (!is_shared_out || is_whole || total <= 0 || chunk.first >= state.announced.end) return {};
+  if (!state.traits.counts_one_span() || is_whole || total <= 0 || chunk.first >= state.announced.end) return {};
   const auto place = [&](int64_t position) { return std::clamp<int64_t>(position - first, 0, total); };
   return {.begin = place(chunk.first), .end = place(chunk.end), .total = total};
 }

@@ -104,7 +104,7 @@ void Session::State::check_between_spans(std::string_view action) const {
 }
 
 void Session::State::check_further_span() const {
-  if (!traits.needs_whole_context || !traits.counts_context()) return;
+  if (!traits.counts_one_span()) return;
   if (first_pressed_cache().unfixed_tokens() <= 0 || tokens_seen <= options.protected_tokens) return;
   detail::refuse_budget_over_spans(press);
 }

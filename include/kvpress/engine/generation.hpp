@@ -30,8 +30,6 @@ struct ContextSpan {
   std::vector<TokenId> tokens;
   bool protect = false;        ///< No press evicts them.
   int64_t opening_tokens = 0;  ///< As in PromptInfo.
-
-  bool operator==(const ContextSpan&) const = default;
 };
 
 /// One answer to generate: from a session, which may be new, a fork or loaded, after more context and a question.
