@@ -41,8 +41,8 @@ at::Tensor encode_rows(const at::Tensor& vectors, RowFormat format) {
 at::Tensor decode_rows(const at::Tensor& rows, RowFormat format) {
   expect(is_stored(rows, format), "decode_rows", "rows of the given format", rows);
   if (!format.quantized()) return rows.to(at::kFloat);
-  return use_kernel("decode_rows", rows.is_cpu()) ? cpu::decode_rows(rows, format)
-                                                  : reference::decode_rows(rows, format);
+  return use_kernel("decode_rows", rows.is_cpu() && !format.calibrated) ? cpu::decode_rows(rows, format)
+                                                                        : reference::decode_rows(rows, format);
 }
 
 void check_cache(std::string_view op, const CachedHeads& cache, at::Device device, int64_t room) {

@@ -4,6 +4,7 @@
 
 #include <kvpress/ops/row_format.hpp>
 #include <kvpress/ops/segment.hpp>
+#include <optional>
 #include <span>
 
 namespace kvpress::ops {
@@ -20,6 +21,11 @@ struct CachedHeads {
   /// Optional: [rows], float32, finite. attention() adds it to an entry's scaled logit for every query, so log(2)
   /// counts an entry twice. append(), received_attention() and peak_attention() ignore it.
   at::Tensor bias;
+  /// Optional: [heads, 3, dim], bfloat16: each head's key centre, key balance and value centre. The rows then hold
+  /// hadamard((key − centre) × balance) and hadamard(value − centre). Only attention() takes it, in a sealed part.
+  at::Tensor calibration;
+  /// Optional: the values' format, if `format` is the keys' alone. Only attention() takes it, in a sealed part.
+  std::optional<RowFormat> value_format;
 };
 
 /// Writes `keys` and `values` ([tokens, heads, dim], of any floating type, last dimension contiguous) into the rows

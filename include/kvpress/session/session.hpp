@@ -12,7 +12,7 @@ struct SessionAccess;
 }
 
 struct SessionOptions {
-  /// By default, the model's type.
+  /// By default, the model's type. In a quantized cache the first and the newest tokens keep the model's type.
   std::optional<RowType> cache_type;
   /// The first tokens, such as a prompt. No press evicts them, and they do not count against the budget.
   int64_t protected_tokens = 0;
@@ -23,6 +23,8 @@ struct SessionOptions {
   /// If not 0, CacheStats::peak_bytes never passes it: what would, throws OverCacheLimit. Pipeline, Conversation and
   /// Engine choose the chunk and the press's budget so that it need not.
   int64_t cache_limit = 0;
+  /// Gives values another width than the keys, which `cache_type` then is for. Both must be quantized.
+  std::optional<RowType> value_type;
 };
 
 struct CacheStats {

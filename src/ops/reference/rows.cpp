@@ -3,6 +3,7 @@
 #include <kvpress/ops/rows.hpp>
 
 #include "ops/backend.hpp"
+#include "ops/calibration.hpp"
 
 namespace kvpress::ops::reference {
 namespace {
@@ -24,6 +25,7 @@ at::Tensor steps(const at::Tensor& distances, const at::Tensor& scales) {
 }  // namespace
 
 at::Tensor encode_rows(const at::Tensor& vectors, RowFormat format) {
+  if (format.calibrated) return encode_calibrated(vectors, format);
   const at::Tensor wide = vectors.to(at::kFloat);
   const at::Tensor groups = grouped(wide, format);
   if (format.type == RowType::int8) {
@@ -44,6 +46,7 @@ at::Tensor encode_rows(const at::Tensor& vectors, RowFormat format) {
 }
 
 at::Tensor decode_rows(const at::Tensor& rows, RowFormat format) {
+  if (format.calibrated) return decode_calibrated(rows, format);
   const at::Tensor header = rows.slice(-1, 0, 4 * format.groups()).clone(at::MemoryFormat::Contiguous);
   const at::Tensor codes = rows.slice(-1, 4 * format.groups());
   at::Tensor groups;

@@ -1,0 +1,141 @@
+#include "ops/calibration.hpp"
+
+#include <ATen/ATen.h>
+
+#include <bit>
+#include <kvpress/core/upload.hpp>
+
+namespace kvpress::ops {
+namespace {
+
+/// Eight codes fill a whole number of bytes at any width, and fit one word.
+constexpr int64_t codes_per_word = 8;
+/// A channel that hardly varies, or that no query reads, gets a balance as if it had this share of the typical size.
+constexpr double least_relative_size = 1e-3;
+
+at::Tensor calibration_row(const at::Tensor& calibration, CalibrationRow row) {
+  return calibration.narrow(-2, row, 1).to(at::kFloat);
+}
+
+/// [dim]: a fixed pattern without structure, so that channels that move together do not add up in one.
+at::Tensor scattered_signs(int64_t dim, at::Device device) {
+  at::Tensor signs = at::empty({dim}, at::kFloat);
+  for (int64_t channel = 0; channel < dim; ++channel) {
+    const bool flips = std::popcount(static_cast<uint64_t>(channel + 1) * 0x9E3779B97F4A7C15) % 2 == 1;
+    signs.data_ptr<float>()[channel] = flips ? -1 : 1;
+  }
+  return upload(signs, device);
+}
+
+/// `sizes` ([..., dim]) over their median, and never 0.
+at::Tensor relative_sizes(const at::Tensor& sizes) {
+  const at::Tensor typical = std::get<0>(sizes.sort(-1)).narrow(-1, sizes.size(-1) / 2, 1);
+  return (sizes / at::where(typical > 0, typical, 1)).clamp_min(least_relative_size);
+}
+
+at::Tensor bit_shifts(int64_t count, int64_t bits, const at::Tensor& like) {
+  return at::arange(0, count * bits, bits, like.options().dtype(at::kLong));
+}
+
+}  // namespace
+
+at::Tensor calibrate(const at::Tensor& keys, const at::Tensor& values, const at::Tensor& query_sizes,
+                     const at::Tensor& weights) {
+  const auto mean = [&](const at::Tensor& rows) {
+    if (!weights.defined()) return rows.to(at::kFloat).mean(1, true);
+    return at::bmm((weights / weights.sum(1, true).clamp_min(1e-30)).unsqueeze(1), rows.to(at::kFloat));
+  };
+  const at::Tensor centre = mean(keys).to(at::kBFloat16).to(at::kFloat);
+  const at::Tensor spread = mean((keys - centre).square()).sqrt();
+  // A logit's error grows with |query / balance| × |key × balance|, and this balance makes that product least.
+  const at::Tensor balance = (relative_sizes(query_sizes.unsqueeze(1)) / relative_sizes(spread)).sqrt();
+  return at::cat({centre, balance * scattered_signs(keys.size(2), keys.device()), mean(values)}, 1).to(at::kBFloat16);
+}
+
+at::Tensor hadamard(const at::Tensor& vectors) {
+  const int64_t block = hadamard_block(vectors.size(-1));
+  const at::Tensor matrix = at::empty({block, block}, at::kFloat);
+  const float size = 1 / std::sqrt(static_cast<float>(block));
+  auto* cell = matrix.data_ptr<float>();
+  for (uint64_t row = 0; row < static_cast<uint64_t>(block); ++row) {
+    for (uint64_t column = 0; column < static_cast<uint64_t>(block); ++column)
+      *cell++ = std::popcount(row & column) % 2 == 0 ? size : -size;
+  }
+  return at::mm(vectors.to(at::kFloat).reshape({-1, block}), upload(matrix, vectors.device())).view(vectors.sizes());
+}
+
+at::Tensor to_stored_keys(const at::Tensor& keys, const at::Tensor& calibration) {
+  return hadamard((keys - calibration_row(calibration, key_centre)) * calibration_row(calibration, key_balance));
+}
+
+at::Tensor to_plain_keys(const at::Tensor& stored, const at::Tensor& calibration) {
+  return hadamard(stored) / calibration_row(calibration, key_balance) + calibration_row(calibration, key_centre);
+}
+
+at::Tensor to_stored_values(const at::Tensor& values, const at::Tensor& calibration) {
+  return hadamard(values - calibration_row(calibration, value_centre));
+}
+
+at::Tensor to_plain_values(const at::Tensor& stored, const at::Tensor& calibration) {
+  return hadamard(stored) + calibration_row(calibration, value_centre);
+}
+
+at::Tensor levels_of(RowFormat format, at::Device device) {
+  const int64_t bits = format.bits();
+  const auto from = [](const auto& table) { return at::tensor(std::vector<float>(table.begin(), table.end())); };
+  at::Tensor steps;
+  switch (bits) {
+    case 2:
+      steps = from(two_bit_levels);
+      break;
+    case 3:
+      steps = from(three_bit_levels);
+      break;
+    case 4:
+      steps = from(four_bit_levels);
+      break;
+    default:
+      steps = at::arange(256, at::kFloat) - 127.5;
+  }
+  return upload(steps * level_step(bits), device);
+}
+
+at::Tensor nearest_codes(const at::Tensor& values, const at::Tensor& levels) {
+  return at::bucketize(values.contiguous(), (levels.slice(0, 1) + levels.slice(0, 0, -1)) / 2);
+}
+
+at::Tensor pack_calibrated(const at::Tensor& codes, const at::Tensor& scales, RowFormat format) {
+  const int64_t bits = format.bits();
+  const int64_t words = (format.bytes() - 2) / bits;
+  const at::Tensor padded = at::constant_pad_nd(codes, {0, words * codes_per_word - format.dim});
+  const at::Tensor stream =
+      padded.unflatten(-1, {words, codes_per_word}).bitwise_left_shift(bit_shifts(codes_per_word, bits, codes));
+  const at::Tensor bytes = stream.sum(-1, true).view(at::kByte).narrow(-1, 0, bits).flatten(-2);
+  return at::cat({bytes, scales.to(at::kBFloat16).contiguous().view(at::kByte)}, -1);
+}
+
+namespace reference {
+
+at::Tensor encode_calibrated(const at::Tensor& vectors, RowFormat format) {
+  const at::Tensor wide = vectors.to(at::kFloat);
+  const at::Tensor levels = levels_of(format, wide.device());
+  const at::Tensor energy = wide.square().sum(-1, true);
+  const at::Tensor size = format.bits() == 8 ? wide.abs().amax(-1, true) / levels[-1] : (energy / format.dim).sqrt();
+  const at::Tensor codes = nearest_codes(wide / at::where(size > 0, size, 1), levels);
+  // The nearest levels are shorter than the row on average, which would damp every logit. This scale undoes that.
+  const at::Tensor overlap = (wide * levels.take(codes)).sum(-1, true);
+  return pack_calibrated(codes, energy / at::where(overlap > 0, overlap, 1), format);
+}
+
+at::Tensor decode_calibrated(const at::Tensor& rows, RowFormat format) {
+  const int64_t bits = format.bits();
+  const at::Tensor scales = rows.slice(-1, -2).clone(at::MemoryFormat::Contiguous).view(at::kBFloat16).to(at::kFloat);
+  const at::Tensor bytes = rows.slice(-1, 0, -2).unflatten(-1, {(format.bytes() - 2) / bits, bits});
+  const at::Tensor words = at::constant_pad_nd(bytes, {0, codes_per_word - bits}).clone().view(at::kLong);
+  const at::Tensor codes =
+      words.bitwise_right_shift(bit_shifts(codes_per_word, bits, rows)).bitwise_and((1 << bits) - 1);
+  return levels_of(format, rows.device()).take(codes.flatten(-2).narrow(-1, 0, format.dim)) * scales;
+}
+
+}  // namespace reference
+}  // namespace kvpress::ops

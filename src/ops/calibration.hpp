@@ -1,0 +1,43 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <kvpress/ops/row_format.hpp>
+
+#include "ops/levels.hpp"
+
+// What makes a few bits enough. A calibrated row holds hadamard((row − centre) × balance): without the channels'
+// offsets, with the precision where queries look, and with every outlier spread over all channels.
+namespace kvpress::ops {
+
+/// The rows of a head's calibration, which is [3, dim], bfloat16. Values have no balance.
+enum CalibrationRow : int64_t { key_centre, key_balance, value_centre, calibration_rows };
+
+/// [heads, 3, dim], from samples of each head's `keys` and `values` ([heads, rows, dim]) and the root mean square of
+/// its queries' channels ([heads, dim]). `weights` ([heads, rows]), if given, says how much each row counts.
+at::Tensor calibrate(const at::Tensor& keys, const at::Tensor& values, const at::Tensor& query_sizes,
+                     const at::Tensor& weights = {});
+
+/// Float32 [..., dim], turned by an orthonormal Hadamard matrix in blocks of hadamard_block(dim). Its own inverse.
+at::Tensor hadamard(const at::Tensor& vectors);
+
+// Between plain vectors ([..., rows, dim]) and what calibrated rows hold, in float32. `calibration` is [..., 3, dim].
+at::Tensor to_stored_keys(const at::Tensor& keys, const at::Tensor& calibration);
+at::Tensor to_plain_keys(const at::Tensor& stored, const at::Tensor& calibration);
+at::Tensor to_stored_values(const at::Tensor& values, const at::Tensor& calibration);
+at::Tensor to_plain_values(const at::Tensor& stored, const at::Tensor& calibration);
+
+/// Float32 [2^bits], rising, for channels with a root mean square of 1.
+at::Tensor levels_of(RowFormat format, at::Device device);
+/// Int64: the code of the level that is nearest to each of `values`.
+at::Tensor nearest_codes(const at::Tensor& values, const at::Tensor& levels);
+/// Calibrated rows from their `codes` ([..., dim], int64) and `scales` ([..., 1]). A channel is scale × level.
+at::Tensor pack_calibrated(const at::Tensor& codes, const at::Tensor& scales, RowFormat format);
+
+namespace reference {
+// encode_rows() and decode_rows() for the calibrated layout.
+at::Tensor encode_calibrated(const at::Tensor& vectors, RowFormat format);
+at::Tensor decode_calibrated(const at::Tensor& rows, RowFormat format);
+}  // namespace reference
+
+}  // namespace kvpress::ops
