@@ -4,6 +4,10 @@
 
 #include <bit>
 #include <kvpress/core/upload.hpp>
+#include <kvpress/ops/rows.hpp>
+
+#include "ops/backend.hpp"
+#include "ops/parts.hpp"
 
 namespace kvpress::ops {
 namespace {
@@ -35,6 +39,25 @@ at::Tensor relative_sizes(const at::Tensor& sizes) {
 
 at::Tensor bit_shifts(int64_t count, int64_t bits, const at::Tensor& like) {
   return at::arange(0, count * bits, bits, like.options().dtype(at::kLong));
+}
+
+/// A view as another type needs these very strides, which contiguous() does not give to a dimension of size 1.
+at::Tensor reinterpreted(const at::Tensor& tensor, at::ScalarType type) {
+  return tensor.clone(at::MemoryFormat::Contiguous).view(type);
+}
+
+/// On a GPU the twin is the only way, whichever kernels are asked for.
+at::Tensor stored_vectors(const at::Tensor& plane, RowFormat format) {
+  if (!format.quantized()) return plane.to(at::kFloat);
+  return plane.is_cpu() ? ops::decode_rows(plane, format) : reference::decode_rows(plane, format);
+}
+
+/// [rows, 3, dim]: the calibration of each row's head.
+at::Tensor calibration_by_row(const CachedHeads& part) {
+  const at::Tensor head_of_row = at::zeros({part.keys.size(0)}, at::kInt);
+  for (int32_t h = 0; h < std::ssize(part.heads); ++h)
+    std::fill_n(head_of_row.data_ptr<int32_t>() + part.heads[h].offset, part.heads[h].length, h);
+  return part.calibration.index_select(0, upload(head_of_row, part.calibration.device()));
 }
 
 }  // namespace
@@ -80,6 +103,17 @@ at::Tensor to_plain_values(const at::Tensor& stored, const at::Tensor& calibrati
   return hadamard(stored) + calibration_row(calibration, value_centre);
 }
 
+at::Tensor plain_keys(const CachedHeads& part) {
+  const at::Tensor stored = stored_vectors(part.keys, part.format);
+  return part.calibration.defined() ? to_plain_keys(stored.unsqueeze(1), calibration_by_row(part)).squeeze(1) : stored;
+}
+
+at::Tensor plain_values(const CachedHeads& part) {
+  const at::Tensor stored = stored_vectors(part.values, format_of_values(part));
+  return part.calibration.defined() ? to_plain_values(stored.unsqueeze(1), calibration_by_row(part)).squeeze(1)
+                                    : stored;
+}
+
 at::Tensor levels_of(RowFormat format, at::Device device) {
   const int64_t bits = format.bits();
   const auto from = [](const auto& table) { return at::tensor(std::vector<float>(table.begin(), table.end())); };
@@ -110,8 +144,8 @@ at::Tensor pack_calibrated(const at::Tensor& codes, const at::Tensor& scales, Ro
   const at::Tensor padded = at::constant_pad_nd(codes, {0, words * codes_per_word - format.dim});
   const at::Tensor stream =
       padded.unflatten(-1, {words, codes_per_word}).bitwise_left_shift(bit_shifts(codes_per_word, bits, codes));
-  const at::Tensor bytes = stream.sum(-1, true).view(at::kByte).narrow(-1, 0, bits).flatten(-2);
-  return at::cat({bytes, scales.to(at::kBFloat16).contiguous().view(at::kByte)}, -1);
+  const at::Tensor bytes = reinterpreted(stream.sum(-1, true), at::kByte).narrow(-1, 0, bits).flatten(-2);
+  return at::cat({bytes, reinterpreted(scales.to(at::kBFloat16), at::kByte)}, -1);
 }
 
 namespace reference {
@@ -119,19 +153,22 @@ namespace reference {
 at::Tensor encode_calibrated(const at::Tensor& vectors, RowFormat format) {
   const at::Tensor wide = vectors.to(at::kFloat);
   const at::Tensor levels = levels_of(format, wide.device());
-  const at::Tensor energy = wide.square().sum(-1, true);
-  const at::Tensor size = format.bits() == 8 ? wide.abs().amax(-1, true) / levels[-1] : (energy / format.dim).sqrt();
-  const at::Tensor codes = nearest_codes(wide / at::where(size > 0, size, 1), levels);
+  // In units of the largest channel, squares neither overflow nor vanish.
+  const at::Tensor peak = wide.abs().amax(-1, true);
+  const at::Tensor row = wide / at::where(peak > 0, peak, 1);
+  const at::Tensor energy = row.square().sum(-1, true);
+  const at::Tensor gain = format.bits() == 8 ? levels[-1] : (format.dim / energy.clamp_min(1)).sqrt();
+  const at::Tensor codes = nearest_codes(row * gain, levels);
   // The nearest levels are shorter than the row on average, which would damp every logit. This scale undoes that.
-  const at::Tensor overlap = (wide * levels.take(codes)).sum(-1, true);
-  return pack_calibrated(codes, energy / at::where(overlap > 0, overlap, 1), format);
+  const at::Tensor overlap = (row * levels.take(codes)).sum(-1, true);
+  return pack_calibrated(codes, peak * (energy / at::where(overlap > 0, overlap, 1)), format);
 }
 
 at::Tensor decode_calibrated(const at::Tensor& rows, RowFormat format) {
   const int64_t bits = format.bits();
-  const at::Tensor scales = rows.slice(-1, -2).clone(at::MemoryFormat::Contiguous).view(at::kBFloat16).to(at::kFloat);
+  const at::Tensor scales = reinterpreted(rows.slice(-1, -2), at::kBFloat16).to(at::kFloat);
   const at::Tensor bytes = rows.slice(-1, 0, -2).unflatten(-1, {(format.bytes() - 2) / bits, bits});
-  const at::Tensor words = at::constant_pad_nd(bytes, {0, codes_per_word - bits}).clone().view(at::kLong);
+  const at::Tensor words = reinterpreted(at::constant_pad_nd(bytes, {0, codes_per_word - bits}), at::kLong);
   const at::Tensor codes =
       words.bitwise_right_shift(bit_shifts(codes_per_word, bits, rows)).bitwise_and((1 << bits) - 1);
   return levels_of(format, rows.device()).take(codes.flatten(-2).narrow(-1, 0, format.dim)) * scales;

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <kvpress/ops/row_format.hpp>
+#include <kvpress/ops/cached_heads.hpp>
 
 #include "ops/levels.hpp"
 
@@ -26,6 +26,11 @@ at::Tensor to_stored_keys(const at::Tensor& keys, const at::Tensor& calibration)
 at::Tensor to_plain_keys(const at::Tensor& stored, const at::Tensor& calibration);
 at::Tensor to_stored_values(const at::Tensor& values, const at::Tensor& calibration);
 at::Tensor to_plain_values(const at::Tensor& stored, const at::Tensor& calibration);
+
+// Float32 [rows, dim]: what a part in any format stands for. May be its own plane. Rows outside the heads are
+// arbitrary.
+at::Tensor plain_keys(const CachedHeads& part);
+at::Tensor plain_values(const CachedHeads& part);
 
 /// Float32 [2^bits], rising, for channels with a root mean square of 1.
 at::Tensor levels_of(RowFormat format, at::Device device);

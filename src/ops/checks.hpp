@@ -50,6 +50,9 @@ inline void check_planes(std::string_view op, Planes planes, Heads heads, at::De
   }
 }
 
+/// For a part that may have a calibration, and values in a format of their own.
+void check_sealed(std::string_view op, const CachedHeads& part, at::Device device);
+/// For a part that may have neither.
 void check_cache(std::string_view op, const CachedHeads& cache, at::Device device, int64_t room = 0);
 
 }  // namespace kvpress::ops

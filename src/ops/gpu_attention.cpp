@@ -96,10 +96,10 @@ at::Tensor attend_early_and_late(const at::Tensor& queries, AttentionSequence ea
                   attend_with_aten(Route::flash, queries.slice(0, early.tokens), late, options)});
 }
 
-/// How many sequences to take next. One with quantized parts goes alone, so that only its own are unpacked at a time.
+/// How many sequences to take next. One with packed parts goes alone, so that only its own are unpacked at a time.
 size_t sequences_in_next_call(std::span<const AttentionSequence> sequences, int64_t sliding_window) {
   const auto needs_own_call = [&](const AttentionSequence& sequence) {
-    return has_quantized_part(sequence) || route_of(sequence, sliding_window) != Route::own_kernel ||
+    return has_packed_part(sequence) || route_of(sequence, sliding_window) != Route::own_kernel ||
            late_queries(sequence, sliding_window).has_value();
   };
   return std::max<size_t>(1, std::ranges::find_if(sequences, needs_own_call) - sequences.begin());
@@ -108,7 +108,7 @@ size_t sequences_in_next_call(std::span<const AttentionSequence> sequences, int6
 at::Tensor attend_together(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
                            const AttentionOptions& options) {
   const AttentionSequence& first = sequences[0];
-  if (has_quantized_part(first)) {
+  if (has_packed_part(first)) {
     const UnpackedBatch floating(sequences, UnpackedBatch::Parts::all, queries.scalar_type());
     return attend_together(queries, floating.sequences(), options);
   }
@@ -137,7 +137,7 @@ at::Tensor attend_in_runs(const at::Tensor& queries, std::span<const AttentionSe
 
 at::Tensor gpu_attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
                          const AttentionOptions& options) {
-  if (std::ranges::none_of(sequences, has_quantized_part)) return attend_in_runs(queries, sequences, options);
+  if (std::ranges::none_of(sequences, has_packed_part)) return attend_in_runs(queries, sequences, options);
   const UnpackedBatch batch(sequences, UnpackedBatch::Parts::shared, queries.scalar_type());
   return attend_in_runs(queries, batch.sequences(), options);
 }

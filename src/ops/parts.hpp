@@ -6,6 +6,13 @@
 // Walks over the parts of a sequence, sealed and open.
 namespace kvpress::ops {
 
+inline RowFormat format_of_values(const CachedHeads& part) { return part.value_format.value_or(part.format); }
+
+/// Whether a part's rows are its keys and values themselves, in one floating type.
+inline bool is_plain(const CachedHeads& part) {
+  return !part.format.quantized() && format_of_values(part) == part.format && !part.calibration.defined();
+}
+
 bool any_part(const AttentionSequence& sequence, const auto& holds) {
   return holds(sequence.cache) || std::ranges::any_of(sequence.sealed, holds);
 }

@@ -2,7 +2,9 @@
 
 #include <kvpress/ops/rows.hpp>
 
+#include "ops/calibration.hpp"
 #include "ops/checks.hpp"
+#include "ops/parts.hpp"
 
 namespace kvpress::ops {
 namespace {
@@ -19,6 +21,27 @@ bool is_stored(const at::Tensor& rows, RowFormat format) {
          rows.size(-1) == storage_width(format);
 }
 
+void check_format(std::string_view op, RowFormat format) {
+  if (format.calibrated && !format.quantized())
+    kvpress::detail::fail("{}: rows of a floating type have no calibrated layout", op);
+  if (!format.calibrated && format.bits() < 4)
+    kvpress::detail::fail("{}: int{} rows have only the calibrated layout", op, format.bits());
+}
+
+void check_rows(std::string_view op, const CachedHeads& cache, at::Device device, int64_t room) {
+  expect(is_dense(cache.positions, at::kInt, 1) && cache.positions.device() == device, op,
+         "int32 positions on the inputs' device", cache.positions);
+  const auto check_plane = [&](const at::Tensor& plane, RowFormat format) {
+    check_format(op, format);
+    expect(is_stored(plane, format) && plane.dim() == 2 && plane.is_contiguous() &&
+               plane.size(0) == cache.positions.size(0) && plane.device() == device,
+           op, "keys and values of the cache's format, with a row for each position", plane);
+  };
+  check_plane(cache.keys, cache.format);
+  check_plane(cache.values, format_of_values(cache));
+  check_heads(op, cache.heads, cache.positions.size(0), room);
+}
+
 }  // namespace
 
 RowType row_type(at::ScalarType type) {
@@ -33,27 +56,39 @@ at::Tensor empty_rows(int64_t rows, RowFormat format, at::Device device) {
 }
 
 at::Tensor encode_rows(const at::Tensor& vectors, RowFormat format) {
+  check_format("encode_rows", format);
   expect(vectors.defined() && vectors.dim() >= 1 && vectors.size(-1) == format.dim, "encode_rows", "[..., dim]",
          vectors);
   return format.quantized() ? reference::encode_rows(vectors, format) : vectors.to(storage_type(format));
 }
 
 at::Tensor decode_rows(const at::Tensor& rows, RowFormat format) {
+  check_format("decode_rows", format);
   expect(is_stored(rows, format), "decode_rows", "rows of the given format", rows);
   if (!format.quantized()) return rows.to(at::kFloat);
   return use_kernel("decode_rows", rows.is_cpu() && !format.calibrated) ? cpu::decode_rows(rows, format)
                                                                         : reference::decode_rows(rows, format);
 }
 
-void check_cache(std::string_view op, const CachedHeads& cache, at::Device device, int64_t room) {
-  expect(is_dense(cache.positions, at::kInt, 1) && cache.positions.device() == device, op,
-         "int32 positions on the inputs' device", cache.positions);
-  for (const at::Tensor* const plane : {&cache.keys, &cache.values}) {
-    expect(is_stored(*plane, cache.format) && plane->dim() == 2 && plane->is_contiguous() &&
-               plane->size(0) == cache.positions.size(0) && plane->device() == device,
-           op, "keys and values of the cache's format, with a row for each position", *plane);
+void check_sealed(std::string_view op, const CachedHeads& part, at::Device device) {
+  const int64_t dim = part.format.dim;
+  if (format_of_values(part).dim != dim) {
+    kvpress::detail::fail("{}: a part's values have dim {}, but its keys have {}", op, format_of_values(part).dim, dim);
   }
-  check_heads(op, cache.heads, cache.positions.size(0), room);
+  check_rows(op, part, device, 0);
+  if (!part.calibration.defined()) return;
+  const std::array<int64_t, 3> shape{std::ssize(part.heads), calibration_rows, dim};
+  expect(is_dense(part.calibration, at::kBFloat16, 3) && part.calibration.sizes().equals(shape) &&
+             part.calibration.device() == device,
+         op, "a bfloat16 calibration of [the part's heads, 3, dim], on the inputs' device", part.calibration);
+}
+
+void check_cache(std::string_view op, const CachedHeads& cache, at::Device device, int64_t room) {
+  if (cache.calibration.defined() || format_of_values(cache) != cache.format) {
+    kvpress::detail::fail("{}: only a sealed part in attention() can have {}", op,
+                          cache.calibration.defined() ? "a calibration" : "values in another format than its keys");
+  }
+  check_rows(op, cache, device, room);
 }
 
 void append(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& values, int64_t first_position) {
@@ -66,7 +101,7 @@ void append(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& 
   if (first_position < 0 || first_position > std::numeric_limits<int32_t>::max() - keys.size(0)) {
     kvpress::detail::fail("append: positions from {} do not fit in int32", first_position);
   }
-  const bool fit = keys.is_cpu() ? is_cpu_float(keys) : !cache.format.quantized();
+  const bool fit = keys.is_cpu() ? is_cpu_float(keys) && !cache.format.calibrated : !cache.format.quantized();
   ops_for("append", keys, fit).append(cache, keys, values, first_position);
 }
 

@@ -5,9 +5,10 @@
 
 namespace kvpress::ops {
 
-bool has_quantized_part(const AttentionSequence& sequence);
+/// Whether any part is not plain.
+bool has_packed_part(const AttentionSequence& sequence);
 
-/// A batch with floating copies in place of quantized parts, for kernels that read no others. A part has one copy,
+/// A batch with plain copies in place of packed parts, for kernels that read no others. A part has one copy,
 /// however many sequences use it.
 class UnpackedBatch {
  public:

@@ -3,6 +3,7 @@
 #include <kvpress/ops/rows.hpp>
 
 #include "ops/backend.hpp"
+#include "ops/calibration.hpp"
 #include "ops/parts.hpp"
 
 namespace kvpress::ops::reference {
@@ -36,10 +37,18 @@ JoinedHead join_parts(const AttentionSequence& sequence, int64_t h, at::ScalarTy
     for_head_parts(sequence, h, [&](const CachedHeads& part, Segment head) { pieces.push_back(rows_of(part, head)); });
     return pieces.size() == 1 ? pieces[0] : at::cat(pieces);
   };
-  JoinedHead all{
-      joined([&](const CachedHeads& part, Segment head) { return head_rows(part.keys, head, part.format, type); }),
-      joined([&](const CachedHeads& part, Segment head) { return head_rows(part.values, head, part.format, type); }),
-      joined([](const CachedHeads& part, Segment head) { return part.positions.narrow(0, head.offset, head.length); })};
+  const auto keys_of = [&](const CachedHeads& part, Segment head) {
+    if (!part.calibration.defined()) return head_rows(part.keys, head, part.format, type);
+    return to_plain_keys(head_rows(part.keys, head, part.format, at::kFloat), part.calibration[h]).to(type);
+  };
+  const auto values_of = [&](const CachedHeads& part, Segment head) {
+    const RowFormat format = format_of_values(part);
+    if (!part.calibration.defined()) return head_rows(part.values, head, format, type);
+    return to_plain_values(head_rows(part.values, head, format, at::kFloat), part.calibration[h]).to(type);
+  };
+  JoinedHead all{joined(keys_of), joined(values_of), joined([](const CachedHeads& part, Segment head) {
+                   return part.positions.narrow(0, head.offset, head.length);
+                 })};
   if (has_bias(sequence)) {
     all.bias = joined([](const CachedHeads& part, Segment head) {
       return part.bias.defined() ? part.bias.narrow(0, head.offset, head.length)
