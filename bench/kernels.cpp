@@ -96,6 +96,29 @@ void attention(benchmark::State& state, at::Device device, RowType type) {
   measure(state, device, [&] { ops::attention(queries, {&sequence, 1}, {0.09}); }, {{"vs_copy", cache.copy(0.5)}});
 }
 
+/// Over a sealed, calibrated part, beside the same entries in bfloat16 and in uncalibrated int4.
+void calibrated_attention(benchmark::State& state, at::Device device, RowType type) {
+  constexpr int64_t heads = 8;
+  const std::vector lengths(heads, state.range(0));
+  const int64_t dim = state.range(1);
+  const int64_t group = state.range(2);
+  const int64_t tokens = state.range(3);
+  const Cache open(std::vector(heads, tokens), {RowType::bfloat16, dim}, device);
+  open.rows.positions.add_(lengths[0]);
+  const at::Tensor queries =
+      at::randn({tokens, heads * group, dim}, device).to(device.is_cpu() ? at::kFloat : at::kBFloat16);
+  const auto over = [&](const Cache& sealed) -> Work {
+    return [&] {
+      ops::attention(queries, std::array{ops::AttentionSequence{open.rows, tokens, {&sealed.rows, 1}}}, {0.09});
+    };
+  };
+  Cache calibrated(lengths, {type, dim, /*calibrated=*/true}, device);
+  calibrated.rows.calibration = (0.5 + at::rand({heads, 3, dim}, device)).to(at::kBFloat16);
+  const Cache bfloat16(lengths, {RowType::bfloat16, dim}, device);
+  const Cache int4(lengths, {RowType::int4, dim}, device);
+  measure(state, device, over(calibrated), {{"vs_bfloat16", over(bfloat16)}, {"vs_plain_int4", over(int4)}});
+}
+
 /// The scoring pass of snapkv, with 64 queries, or of observed_attention, with all.
 void received_attention(benchmark::State& state, at::Device device) {
   const int64_t length = state.range(0);
@@ -125,6 +148,15 @@ int main(int argc, char** argv) {
   add("cpu/select_and_compact", select_and_compact, cpu)->Arg(4096)->Arg(32'768);
   add("cpu/attention/bfloat16", attention, cpu, RowType::bfloat16)->Args({32'768, 1})->Args({2048, 512});
   add("cpu/attention/int8", attention, cpu, RowType::int8)->Args({32'768, 1});
+  const std::map<std::string, RowType> widths{
+      {"int8", RowType::int8}, {"int4", RowType::int4}, {"int3", RowType::int3}, {"int2", RowType::int2}};
+  for (const auto& [name, type] : widths) {
+    add("cpu/calibrated_attention/" + name, calibrated_attention, cpu, type)
+        ->ArgNames({"entries", "dim", "group", "tokens"})
+        ->Args({4096, 64, 3, 1})
+        ->Args({16'384, 128, 4, 1})
+        ->Args({4096, 64, 3, 16});
+  }
   add("cpu/received_attention", received_attention, cpu)->Args({4096, 64});
   add("cpu/linear/bfloat16", linear, at::kBFloat16)->Arg(1)->Arg(8)->Arg(256);
   add("cpu/linear/float16", linear, at::kHalf)->Arg(1)->Arg(8);
@@ -133,6 +165,7 @@ int main(int argc, char** argv) {
     add(gpu.str() + "/attention/bfloat16", attention, gpu, RowType::bfloat16)->Args({4096, 1})->Args({262'144, 1});
     // Either side of where flash attention takes over from our kernel, and a chunk of a prefill.
     add(gpu.str() + "/attention/bfloat16", attention, gpu, RowType::bfloat16)->ArgsProduct({{8192}, {15, 16, 512}});
+    add(gpu.str() + "/calibrated_attention/int4", calibrated_attention, gpu, RowType::int4)->Args({16'384, 128, 4, 1});
     add(gpu.str() + "/received_attention", received_attention, gpu)->Args({32'768, 64})->Args({4096, 4096});
   }
   benchmark::Initialize(&argc, argv);

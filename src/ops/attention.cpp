@@ -3,8 +3,6 @@
 #include "ops/checks.hpp"
 #include "ops/cuda/ops.hpp"
 #include "ops/gpu_attention.hpp"
-#include "ops/parts.hpp"
-#include "ops/unpacked_batch.hpp"
 
 namespace kvpress::ops {
 namespace {
@@ -43,7 +41,7 @@ void check_sequence(const at::Tensor& queries, const AttentionSequence& sequence
 at::Tensor gather_attention(std::string_view op, const at::Tensor& queries, int64_t first_position,
                             const CachedHeads& cache, const AttentionOptions& options, Gather gather) {
   check_queries(op, queries, cache);
-  const bool fit = queries.is_cpu() ? is_cpu_float(queries) && !cache.format.calibrated : !cache.format.quantized();
+  const bool fit = queries.is_cpu() ? is_cpu_float(queries) : !cache.format.quantized();
   return ops_for(op, queries, fit).received_attention(queries, first_position, cache, options, gather);
 }
 
@@ -62,15 +60,6 @@ at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequenc
   expect(tokens > 0 && queries.size(0) == tokens, "attention", "a query for each of the sequences' tokens", queries);
   if (cuda::serves(queries) && use_kernel("attention", queries.size(2) <= cuda::backend()->max_head_dim))
     return gpu_attention(queries, sequences, options);
-  const bool calibrated = std::ranges::any_of(sequences, [](const AttentionSequence& sequence) {
-    return any_part(sequence, [](const CachedHeads& part) {
-      return part.format.calibrated || part.value_format || part.calibration.defined();
-    });
-  });
-  if (calibrated) {
-    const UnpackedBatch plain(sequences, UnpackedBatch::Parts::all, at::kFloat);
-    return ops_for("attention", queries, is_cpu_float(queries)).attention(queries, plain.sequences(), options);
-  }
   return ops_for("attention", queries, is_cpu_float(queries)).attention(queries, sequences, options);
 }
 

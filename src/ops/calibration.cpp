@@ -129,7 +129,7 @@ at::Tensor levels_of(RowFormat format, at::Device device) {
       steps = from(four_bit_levels);
       break;
     default:
-      steps = at::arange(256, at::kFloat) - 127.5;
+      steps = at::arange(256, at::kFloat) - middle_of_eight_bits;
   }
   return upload(steps * level_step(bits), device);
 }

@@ -10,9 +10,6 @@
 // offsets, with the precision where queries look, and with every outlier spread over all channels.
 namespace kvpress::ops {
 
-/// The rows of a head's calibration, which is [3, dim], bfloat16. Values have no balance.
-enum CalibrationRow : int64_t { key_centre, key_balance, value_centre, calibration_rows };
-
 /// [heads, 3, dim], from samples of each head's `keys` and `values` ([heads, rows, dim]) and the root mean square of
 /// its queries' channels ([heads, dim]). `weights` ([heads, rows]), if given, says how much each row counts.
 at::Tensor calibrate(const at::Tensor& keys, const at::Tensor& values, const at::Tensor& query_sizes,

@@ -66,8 +66,8 @@ at::Tensor decode_rows(const at::Tensor& rows, RowFormat format) {
   check_format("decode_rows", format);
   expect(is_stored(rows, format), "decode_rows", "rows of the given format", rows);
   if (!format.quantized()) return rows.to(at::kFloat);
-  return use_kernel("decode_rows", rows.is_cpu() && !format.calibrated) ? cpu::decode_rows(rows, format)
-                                                                        : reference::decode_rows(rows, format);
+  return use_kernel("decode_rows", rows.is_cpu()) ? cpu::decode_rows(rows, format)
+                                                  : reference::decode_rows(rows, format);
 }
 
 void check_sealed(std::string_view op, const CachedHeads& part, at::Device device) {

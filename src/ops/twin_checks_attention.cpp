@@ -4,6 +4,7 @@
 #include <kvpress/ops/rows.hpp>
 
 #include "core/activation_type.hpp"
+#include "ops/levels.hpp"
 #include "ops/twin_inputs.hpp"
 
 namespace kvpress::ops {
@@ -16,7 +17,7 @@ CachedHeads random_cache(Inputs& inputs, int64_t dim, at::ScalarType type) {
 }
 
 CachedHeads on(at::Device device, CachedHeads cache) {
-  for (at::Tensor* const plane : {&cache.keys, &cache.values, &cache.positions, &cache.bias}) {
+  for (at::Tensor* const plane : {&cache.keys, &cache.values, &cache.positions, &cache.bias, &cache.calibration}) {
     if (plane->defined()) *plane = plane->to(device);
   }
   return cache;
@@ -26,13 +27,22 @@ struct PartCase {
   RowType type;
   std::vector<int64_t> lengths;
   bool biased = false;
+  std::optional<RowType> calibrated_values;  ///< Makes the part a calibrated one, with `type` for its keys.
 };
 
 /// Its heads are those of `inputs`.
 CachedHeads random_part(Inputs& inputs, const PartCase& wanted, int64_t dim) {
-  const RowFormat format{wanted.type, dim};
-  const auto rows = [&] { return ops::encode_rows(inputs.plane(dim, at::kFloat), format); };
-  CachedHeads part{rows(), rows(), inputs.positions(), inputs.heads, format};
+  const bool calibrated = wanted.calibrated_values.has_value();
+  const RowFormat keys{wanted.type, dim, calibrated};
+  const RowFormat values{wanted.calibrated_values.value_or(wanted.type), dim, calibrated};
+  const auto rows = [&](RowFormat format) { return ops::encode_rows(inputs.plane(dim, at::kFloat), format); };
+  CachedHeads part{rows(keys), rows(values), inputs.positions(), inputs.heads, keys};
+  if (calibrated) {
+    const at::Tensor terms = inputs.normal({std::ssize(inputs.heads), calibration_rows, dim}) / 4;
+    terms.select(1, key_balance).exp_();
+    part.calibration = terms.to(at::kBFloat16);
+    part.value_format = values;
+  }
   if (wanted.biased) part.bias = 2 * inputs.plane(1, at::kFloat).flatten();
   return part;
 }
@@ -58,6 +68,24 @@ double worst_row_error(const at::Tensor& got, const at::Tensor& expected) {
 /// Kernels may round the scaled queries, the weights and the result to the cache's type.
 double allowed_row_error(at::ScalarType type) {
   return type == at::kFloat ? 2e-5 : type == at::kHalf ? 0x1p-9 : 0x1p-6;
+}
+
+void check_calibrated_on_cpu(uint64_t seed) {
+  constexpr std::array types{RowType::int8, RowType::int4, RowType::int3, RowType::int2};
+  for (size_t i = 0; i < types.size(); ++i) {
+    Inputs sealed_inputs(seed + i, {300, 0, 41});
+    Inputs open_inputs(seed + i, {9, 9, 12});
+    const int64_t dim = std::array<int64_t, 4>{64, 128, 24, 7}[sealed_inputs.up_to(3)];
+    const PartCase wanted{
+        .type = types[i], .biased = i % 2 == 0, .calibrated_values = types[(seed + i) % types.size()]};
+    const std::array sealed{random_part(sealed_inputs, wanted, dim)};
+    CachedHeads open = random_cache(open_inputs, dim, at::kFloat);
+    place_after(open, 9, sealed);
+    const at::Tensor queries = open_inputs.normal({10, 3 * (1 + open_inputs.up_to(4)), dim});
+    const std::array<AttentionSequence, 2> batch{{{open, 9, sealed}, {open, 1, sealed}}};
+    require_near_twin([&] { return attention(queries, batch, {1 / std::sqrt(dim)}); }, false,
+                      "attention over a calibrated part");
+  }
 }
 
 }  // namespace
@@ -161,8 +189,15 @@ void check_sealed_parts(const DeviceOps& kernels, at::Device device, uint64_t se
       {at::kHalf, 8, 2, 26, {float16, {28}}, {{float16, {12}}}, /*window=*/9}};
   // The emulator's tests call the CUDA kernels directly, and those take no quantized part.
   if (!device.is_cpu()) {
-    for (const int64_t tokens : {1, 16})
+    for (const int64_t tokens : {1, 16}) {
       cases.push_back({at::kBFloat16, 64, 2, tokens, {bfloat16, {16, 20}}, {{int4, {40, 9}}, {int8, {0, 30}}}});
+      cases.push_back({at::kHalf,
+                       24,
+                       2,
+                       tokens,
+                       {float16, {16, 20}},
+                       {{int4, {40, 9}, false, int2}, {int8, {0, 30}, false, int3}}});
+    }
   }
   for (const auto& [type, dim, group, tokens, open_case, sealed_cases, window] : cases) {
     std::deque<Inputs> inputs;
@@ -233,6 +268,7 @@ void check_prefill(const DeviceOps& /*kernels*/, at::Device /*device*/, uint64_t
     require_near_twin([&] { return received_attention(queries, 50, cache, options); }, type == RowType::bfloat16,
                       "received attention");
   }
+  check_calibrated_on_cpu(seed);
 }
 
 }  // namespace kvpress::ops

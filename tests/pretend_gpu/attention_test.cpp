@@ -125,6 +125,26 @@ TEST_CASE("a quantized part is unpacked once for all the sequences that share it
   CHECK(counts_of_forks(sealed, 8, 1).launches == counts_of_forks(sealed, 1, 1).launches);
 }
 
+TEST_CASE("a calibrated part is unpacked once for all its heads and sequences, with no wait for the GPU") {
+  const auto launches = [](int64_t heads, int64_t forks) {
+    std::vector<ops::Segment> segments;
+    for (int64_t h = 0; h < heads; ++h) segments.push_back({h * 120 / heads, 10 + h});
+    std::array parts{part_on_gpu(RowType::int3, 0), part_on_gpu(RowType::bfloat16, 60)};
+    for (ops::CachedHeads& part : parts) part.heads = segments;
+    parts[0].value_format = RowFormat{RowType::int2, 32};
+    parts[0].values = part_on_gpu(RowType::int2, 0).values;
+    parts[0].calibration = at::ones({heads, 3, 32}).to(device(), at::kBFloat16);
+    const std::vector batch(forks, ops::AttentionSequence{parts[1], 1, std::span(parts).first(1)});
+    const at::Tensor queries = at::randn({forks, heads, 32}).to(device(), at::kBFloat16);
+    take_counts();
+    ops::attention(queries, batch, {});
+    const Counts counts = take_counts();
+    CHECK(pretend_gpu::total(counts.syncs) == 0);
+    return counts.launches;
+  };
+  CHECK(launches(6, 3) == launches(2, 1));
+}
+
 TEST_CASE("many tokens take flash attention for each part, unless a bias or a window reaches one") {
   std::array sealed{part_on_gpu(RowType::bfloat16, 0), part_on_gpu(RowType::int8, 0)};
   const auto calls = [&](int64_t tokens, int64_t window) {

@@ -10,12 +10,15 @@ namespace {
 
 HeadPart head_part(const CachedHeads& part, const Segment& head) {
   return {.keys = Rows{bytes(part.keys), 0, part.format}.part(head.offset, head.length),
-          .values = Rows{bytes(part.values), 0, part.format}.part(head.offset, head.length),
+          .values = Rows{bytes(part.values), 0, format_of_values(part)}.part(head.offset, head.length),
           .positions = part.positions.const_data_ptr<int32_t>() + head.offset};
 }
 
-HeadPart biased_head_part(const CachedHeads& part, const Segment& head) {
+/// With what only attention() takes.
+HeadPart attended_head_part(const CachedHeads& part, int64_t h) {
+  const Segment& head = part.heads[h];
   HeadPart result = head_part(part, head);
+  if (part.calibration.defined()) result.calibration = bytes(part.calibration) + h * row_bytes(part.calibration);
   if (part.bias.defined()) result.bias = part.bias.const_data_ptr<float>() + head.offset;
   return result;
 }
@@ -49,8 +52,8 @@ at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequenc
     const int64_t tokens = sequence.tokens;
     for (int64_t h = 0; h < std::ssize(sequence.cache.heads); ++h) {
       const HeadPart* const first = parts.end();
-      for_head_parts(sequence, h, [&](const CachedHeads& part, const Segment& head) {
-        parts.push_back(biased_head_part(part, head));
+      for_head_parts(sequence, h, [&](const CachedHeads& part, const Segment& /*head*/) {
+        parts.push_back(attended_head_part(part, h));
       });
       (tokens == 1 ? single : several)
           .push_back({std::span(first, parts.end()), from.at(token, h * group), tokens, to.at(token, h * group)});

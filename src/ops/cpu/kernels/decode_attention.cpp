@@ -7,6 +7,7 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/kernels/decode_attention.cpp"
 #include <hwy/foreach_target.h>
 
+#include "ops/cpu/kernels/calibrated-inl.hpp"
 #include "ops/cpu/kernels/stream-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -73,35 +74,77 @@ struct Partials {
   float& total(float* partial) const { return partial[padded_dim + 1]; }
 };
 
+/// Multiplies each query's numbers ([group, chunk_keys]) by what a LevelReader leaves out of their rows.
+void apply_scales(const Rows& rows, float* numbers, int64_t group) {
+  const int64_t row_bytes = rows.format.bytes();
+  const int64_t padded = round_up(rows.count, lanes);
+  HWY_ALIGN float scales[chunk_keys];
+  for (int64_t row = 0; row < rows.count; ++row) scales[row] = scale_of_row(rows.data + row * row_bytes, row_bytes);
+  std::fill(scales + rows.count, scales + padded, 0.0F);
+  const Vector step = hn::Set(df, level_step(rows.format.bits()));
+  for (int64_t row = 0; row < padded; row += lanes) {
+    const Vector factor = hn::Mul(hn::Load(df, scales + row), step);
+    for (float* own = numbers + row; own < numbers + group * chunk_keys; own += chunk_keys)
+      hn::StoreU(hn::Mul(hn::LoadU(df, own), factor), df, own);
+  }
+}
+
+/// `scores` ([group, chunk_keys]) get the products of `queries` ([group, dim]) and `keys`.
+void score_keys(const Rows& keys, const float* queries, int64_t group, float* scores) {
+  with_unscaled_reader(keys.format, [&](auto read) HWY_ATTR {
+    for (int64_t key = 0; key < keys.count; key += streams * lanes) {
+      Streams rows{.prefetch_bytes = streams * lanes * keys.format.bytes()};
+      for (int s = 0; s < streams; ++s) {
+        const int64_t first = std::min(key + s * lanes, keys.count - 1);
+        rows.blocks[s] = keys.part(first, std::min(lanes, keys.count - first));
+      }
+      dot_rows(read, rows, queries, group, scores + key, chunk_keys);
+    }
+  });
+  if (keys.format.calibrated) apply_scales(keys, scores, group);
+}
+
+/// Fills `partials` from the chunk's rows as they are stored. `scores` is scratch of [group, chunk_keys].
+void attend_stored(const Chunk& chunk, const float* queries, int64_t group, const Partials& layout, float* scores,
+                   float* partials) {
+  const HeadPart& part = *chunk.part;
+  score_keys(part.keys.part(chunk.first, chunk.count), queries, group, scores);
+  const int64_t padded = round_up(chunk.count, lanes);
+  for (int64_t q = 0; q < group; ++q) {
+    float* const own = scores + q * chunk_keys;
+    float* const partial = partials + q * layout.stride;
+    if (part.bias != nullptr) add_bias(own, part.bias + chunk.first, chunk.count);
+    std::fill(own + chunk.count, own + padded, minus_infinity);
+    layout.peak(partial) = highest(own, padded);
+    layout.total(partial) = exponentiate(own, padded, layout.peak(partial));
+  }
+  const Rows values = part.values.part(chunk.first, chunk.count);
+  if (values.format.calibrated) apply_scales(values, scores, group);
+  with_unscaled_reader(values.format,
+                       [&](auto read) HWY_ATTR { weigh_values(read, values, scores, group, partials, layout.stride); });
+}
+
 void attend_chunk(const AttentionJob& job, const Chunk& chunk, const Partials& layout, float* scratch,
                   float* partials) {
   float* const scores = scratch;  // [group, chunk_keys]
-  float* const queries = scratch + job.group * chunk_keys;
+  float* const queries = scores + job.group * chunk_keys;
   for (int64_t q = 0; q < job.group; ++q) {
     const float* const query = chunk.head->queries + q * job.query_head_stride;
     for (int64_t i = 0; i < layout.dim; ++i) queries[q * layout.dim + i] = query[i] * (job.scale * log2_e);
   }
-  const HeadPart& part = *chunk.part;
-  with_reader(part.keys.format, [&](auto read) HWY_ATTR {
-    for (int64_t key = 0; key < chunk.count; key += streams * lanes) {
-      Streams keys{.prefetch_bytes = streams * lanes * part.keys.format.bytes()};
-      for (int s = 0; s < streams; ++s) {
-        const int64_t first = std::min(key + s * lanes, chunk.count - 1);
-        keys.blocks[s] = part.keys.part(chunk.first + first, std::min(lanes, chunk.count - first));
-      }
-      dot_rows(read, keys, queries, job.group, scores + key, chunk_keys);
-    }
-    const int64_t padded = round_up(chunk.count, lanes);
-    for (int64_t q = 0; q < job.group; ++q) {
-      float* const own = scores + q * chunk_keys;
-      float* const partial = partials + q * layout.stride;
-      if (part.bias != nullptr) add_bias(own, part.bias + chunk.first, chunk.count);
-      std::fill(own + chunk.count, own + padded, minus_infinity);
-      layout.peak(partial) = highest(own, padded);
-      layout.total(partial) = exponentiate(own, padded, layout.peak(partial));
-    }
-    weigh_values(read, part.values.part(chunk.first, chunk.count), scores, job.group, partials, layout.stride);
-  });
+  if (chunk.part->calibration == nullptr) return attend_stored(chunk, queries, job.group, layout, scores, partials);
+
+  const HeadCalibration calibration(*chunk.part);
+  float* const stored_queries = queries + job.group * layout.dim;
+  std::copy_n(queries, job.group * layout.dim, stored_queries);
+  calibration.to_stored_queries(stored_queries, job.group);
+  attend_stored(chunk, stored_queries, job.group, layout, scores, partials);
+  for (int64_t q = 0; q < job.group; ++q) {
+    float* const partial = partials + q * layout.stride;
+    // The centre moves all of the chunk's scores alike, so it changes none of their weights relative to the peak.
+    layout.peak(partial) += calibration.centre_logit(queries + q * layout.dim);
+    calibration.to_plain_values(partial, 1, layout.total(partial));
+  }
 }
 
 void merge(const Partials& layout, float* partials, int64_t count, int64_t stride, float* output) {
@@ -140,7 +183,7 @@ void run_decode_attention(const AttentionJob& job) {
   const std::vector<Chunk> chunks = visible_chunks(job);
   const Partials layout{job.heads[0].open().keys.format.dim};
   const int64_t chunk_size = job.group * layout.stride;
-  const int64_t scratch_size = job.group * (chunk_keys + layout.padded_dim);
+  const int64_t scratch_size = job.group * (chunk_keys + 2 * layout.padded_dim);
   const Floats partials(std::ssize(chunks) * chunk_size);
   const Floats scratch(job.threads * scratch_size);
   in_turns(std::ssize(chunks), job.threads, [&](int64_t c, int thread) HWY_ATTR {

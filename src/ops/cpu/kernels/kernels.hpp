@@ -21,6 +21,7 @@ struct Rows {
 };
 
 void widen_rows(const Rows& rows, float* output);
+/// Not for the calibrated layout.
 void narrow_row(const float* input, RowFormat format, std::byte* row);
 
 struct Product {
@@ -48,6 +49,7 @@ struct HeadPart {
   Rows values;
   const int32_t* positions;
   const float* bias = nullptr;
+  const std::byte* calibration = nullptr;  ///< [3, dim], bfloat16
 };
 
 /// One cache head and the queries that read it.

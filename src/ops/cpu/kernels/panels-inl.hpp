@@ -10,6 +10,7 @@
 #include <tuple>
 #include <vector>
 
+#include "ops/cpu/kernels/calibrated-inl.hpp"
 #include "ops/cpu/kernels/tile-inl.hpp"
 #include "ops/cpu/kernels/visibility.hpp"
 
@@ -23,7 +24,7 @@ struct PackedPart {
   const HeadPart* source;
   int64_t begin;  ///< The first key that is packed: a multiple of panel_width.
   int64_t end = round_up(source->keys.count, panel_width);
-  bool paired = can_pair(source->keys.format);
+  bool paired = can_pair(source->keys.format) && can_pair(source->values.format) && source->calibration == nullptr;
   int64_t words = paired ? source->keys.format.dim / 2 : source->keys.format.dim;  ///< Of a key
   float* keys = nullptr;
   float* values = nullptr;
@@ -41,11 +42,24 @@ struct PackedPart {
     }
   }
 
-  /// Fills the panels of the panel_width entries from `first_key` on.
-  void pack(int64_t first_key) const {
+  /// Fills the panels of the panel_width entries from `first_key` on. `scratch` is [panel_width, dim].
+  void pack(int64_t first_key, float* scratch) const {
     const int64_t count = std::min(panel_width, source->keys.count - first_key);
-    pack_columns(source->keys.part(first_key, count), paired, key_panel(first_key));
-    if (values != nullptr) pack_values(source->values.part(first_key, count), first_key);
+    const bool has_calibration = source->calibration != nullptr;
+    const Rows key_rows = readable(source->keys.part(first_key, count), scratch);
+    if (has_calibration) HeadCalibration(*source).to_plain_keys(scratch, count);
+    pack_columns(key_rows, paired, key_panel(first_key));
+    if (values == nullptr) return;
+    const Rows value_rows = readable(source->values.part(first_key, count), scratch);
+    if (has_calibration) HeadCalibration(*source).to_plain_values(scratch, count);
+    pack_values(value_rows, first_key);
+  }
+
+  /// `rows`, or their copy as floats in `scratch` if their layout or their part is calibrated.
+  Rows readable(const Rows& rows, float* scratch) const {
+    if (!rows.format.calibrated && source->calibration == nullptr) return rows;
+    widen(rows, scratch);
+    return {reinterpret_cast<const std::byte*>(scratch), rows.count, {RowType::float32, rows.format.dim}};
   }
 
   void pack_values(const Rows rows, int64_t first_key) const {
@@ -86,17 +100,22 @@ class PackedHeads {
   const int64_t padded_dim;
 
  private:
+  /// All that a part's panels depend on.
+  static auto identity(const HeadPart& part) {
+    const auto of = [](const Rows& rows) {
+      return std::tuple(rows.data, rows.count, rows.format.type, rows.format.calibrated);
+    };
+    return std::tuple(of(part.keys), of(part.values), part.calibration);
+  }
+
   void list_parts(const AttentionJob& job, const auto& first_needed) {
-    std::map<std::tuple<const std::byte*, const std::byte*, int64_t, RowType>, size_t> sealed;
+    std::map<decltype(identity(job.heads[0].open())), size_t> sealed;
     for (const HeadJob& head : job.heads) {
       first_use_.push_back(std::ssize(uses_));
       for (const HeadPart& own : head.parts) {
         const int64_t begin = first_needed(head, own) / panel_width * panel_width;
         size_t index = distinct_.size();
-        if (&own != &head.open()) {
-          const std::tuple identity{own.keys.data, own.values.data, own.keys.count, own.keys.format.type};
-          index = sealed.try_emplace(identity, index).first->second;
-        }
+        if (&own != &head.open()) index = sealed.try_emplace(identity(own), index).first->second;
         if (index == distinct_.size()) distinct_.push_back({&own, begin});
         distinct_[index].begin = std::min(distinct_[index].begin, begin);
         uses_.push_back(index);
@@ -131,10 +150,13 @@ class PackedHeads {
     std::vector<int64_t> first_panels{0};
     for (const PackedPart& own : distinct_)
       first_panels.push_back(first_panels.back() + (own.end - own.begin) / panel_width);
-    in_shares(first_panels.back(), threads, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+    const int64_t scratch_size = panel_width * dim;
+    const Floats scratch(threads * scratch_size);
+    in_shares(first_panels.back(), threads, [&](int64_t begin, int64_t end, int thread) HWY_ATTR {
       for (int64_t panel = begin; panel < end; ++panel) {
         const int64_t index = std::ranges::upper_bound(first_panels, panel) - first_panels.begin() - 1;
-        distinct_[index].pack(distinct_[index].begin + (panel - first_panels[index]) * panel_width);
+        distinct_[index].pack(distinct_[index].begin + (panel - first_panels[index]) * panel_width,
+                              scratch.data() + thread * scratch_size);
       }
     });
   }

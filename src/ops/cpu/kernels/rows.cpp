@@ -4,21 +4,13 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/kernels/rows.cpp"
 #include <hwy/foreach_target.h>
 
-#include "ops/cpu/kernels/simd-inl.hpp"
+#include "ops/cpu/kernels/calibrated-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvpress::ops::cpu::HWY_NAMESPACE {
 namespace {
 
-void run_widen_rows(const Rows& rows, float* output) {
-  with_reader(rows.format, [&](auto read) HWY_ATTR {
-    for (int64_t index = 0; index < rows.count; ++index, output += rows.format.dim) {
-      const std::byte* const row = rows.part(index, 1).data;
-      for_vectors(rows.format.dim,
-                  [&](int64_t i, int64_t count) KVPRESS_INLINE { store(read(row, i, count), df, output + i, count); });
-    }
-  });
-}
+void run_widen_rows(const Rows& rows, float* output) { widen(rows, output); }
 
 template <class Half>
 void narrow_to(const float* input, int64_t dim, std::byte* row) {

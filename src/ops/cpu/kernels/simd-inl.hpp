@@ -140,6 +140,7 @@ HWY_INLINE void with_float_reader(RowFormat format, const auto& work) {
   work(FloatReader<float>());
 }
 
+/// For any layout but the calibrated one.
 HWY_INLINE void with_reader(RowFormat format, const auto& work) {
   if (format.type == RowType::int8) return work(Int8Reader{4 * format.groups()});
   if (format.type == RowType::int4) return work(Int4Reader{4 * format.groups()});

@@ -1,0 +1,192 @@
+// Compiled once for each Highway target, hence the toggling guard.
+#if defined(KVPRESS_CALIBRATED_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef KVPRESS_CALIBRATED_INL
+#undef KVPRESS_CALIBRATED_INL
+#else
+#define KVPRESS_CALIBRATED_INL
+#endif
+
+#include <cmath>
+
+#include "ops/cpu/kernels/simd-inl.hpp"
+#include "ops/levels.hpp"
+
+// Reading the calibrated layout, and undoing a calibration.
+HWY_BEFORE_NAMESPACE();
+namespace kvpress::ops::cpu::HWY_NAMESPACE {
+
+/// The codes of `lanes` channels, one in each lane.
+template <int Bits>
+HWY_INLINE hn::Vec<decltype(du)> narrow_codes(const std::byte* row, uint64_t channel) {
+  // Eight codes fill `Bits` bytes. What a word takes beyond the row's last code is still the row's scale.
+  const auto word_from = [&](uint64_t first) KVPRESS_INLINE {
+    uint32_t word = 0;
+    std::memcpy(&word, row + first / 8 * Bits, sizeof(word));
+    return hn::Set(du, lanes < 8 ? word >> (first % 8 * Bits) : word);
+  };
+  alignas(64) static constexpr auto shifts = [] {
+    std::array<uint32_t, lanes> each{};
+    for (uint32_t lane = 0; lane < lanes; ++lane) each[lane] = lane % 8 * Bits;
+    return each;
+  }();
+  auto words = word_from(channel);
+  if constexpr (lanes > 8) words = hn::ConcatUpperLower(du, word_from(channel + 8), words);
+  return hn::And(hn::Shr(words, hn::Load(du, shifts.data())), hn::Set(du, (1 << Bits) - 1));
+}
+
+/// A reader of calibrated rows. It gives whole steps, and leaves level_step() and the row's scale to the caller, who
+/// can apply them once for the row.
+template <int Bits>
+struct LevelReader {
+  static constexpr int64_t vector_bytes = lanes * Bits / 8;
+
+  HWY_INLINE Vector operator()(const std::byte* row, int64_t channel, int64_t /*count*/) const {
+    if constexpr (Bits == 8) {
+      const auto codes = hn::LoadU(hn::Rebind<uint8_t, FloatTag>(), reinterpret_cast<const uint8_t*>(row) + channel);
+      return hn::Sub(hn::ConvertTo(df, hn::PromoteTo(di, codes)), hn::Set(df, middle_of_eight_bits));
+    } else if constexpr ((1 << Bits) <= lanes) {
+      alignas(64) static constexpr auto table = levels_above<float>(0);
+      return hn::TableLookupLanes(hn::Load(df, table.data()), hn::IndicesFromVec(df, narrow_codes<Bits>(row, channel)));
+    } else {
+      // A lane's upper bytes look up code 0, so that one must give 0.
+      constexpr int lowest = narrow_levels<Bits>()[0];
+      alignas(16) static constexpr auto table = levels_above<uint8_t>(lowest);
+      const auto heights = hn::TableLookupBytes(hn::LoadDup128(hn::Repartition<uint8_t, FloatTag>(), table.data()),
+                                                narrow_codes<Bits>(row, channel));
+      return hn::Add(hn::ConvertTo(df, hn::BitCast(di, heights)), hn::Set(df, lowest));
+    }
+  }
+
+ private:
+  template <class Number>
+  static constexpr std::array<Number, 16> levels_above(int base) {
+    std::array<Number, 16> table{};
+    for (size_t code = 0; code < 1 << Bits; ++code)
+      table[code] = static_cast<Number>(narrow_levels<Bits>()[code] - base);
+    return table;
+  }
+};
+
+HWY_INLINE void with_level_reader(RowFormat format, const auto& work) {
+  if (format.type == RowType::int8) return work(LevelReader<8>());
+  if (format.type == RowType::int4) return work(LevelReader<4>());
+  if (format.type == RowType::int3) return work(LevelReader<3>());
+  work(LevelReader<2>());
+}
+
+/// For any layout. What the reader gives for calibrated rows still needs their scales.
+HWY_INLINE void with_unscaled_reader(RowFormat format, const auto& work) {
+  format.calibrated ? with_level_reader(format, work) : with_reader(format, work);
+}
+
+HWY_INLINE float scale_of_row(const std::byte* row, int64_t row_bytes) {
+  hwy::bfloat16_t scale;
+  std::memcpy(&scale, row + row_bytes - sizeof(scale), sizeof(scale));
+  return hwy::F32FromBF16(scale);
+}
+
+/// Rows of any layout as float32 [rows, dim].
+inline HWY_NOINLINE void widen(const Rows rows, float* output) {
+  const int64_t row_bytes = rows.format.bytes();
+  const Vector step = hn::Set(df, level_step(rows.format.bits()));
+  with_unscaled_reader(rows.format, [&](auto read) HWY_ATTR {
+    for (int64_t index = 0; index < rows.count; ++index, output += rows.format.dim) {
+      const std::byte* const row = rows.data + index * row_bytes;
+      const Vector scale = hn::Set(df, rows.format.calibrated ? scale_of_row(row, row_bytes) : 1);
+      for_vectors(rows.format.dim, [&](int64_t i, int64_t count) KVPRESS_INLINE {
+        const Vector stored = read(row, i, count);
+        store(rows.format.calibrated ? hn::Mul(hn::Mul(stored, step), scale) : stored, df, output + i, count);
+      });
+    }
+  });
+}
+
+/// ops::hadamard() in place, for `count` adjacent vectors.
+inline HWY_NOINLINE void hadamard_in_place(float* vectors, int64_t count, int64_t dim) {
+  const int64_t block = hadamard_block(dim);
+  const int64_t size = count * dim;
+  const Vector norm = hn::Set(df, 1 / std::sqrt(static_cast<float>(block)));
+  // Each round replaces two channels by their sum and difference. The first rounds find both in one vector.
+  for_vectors(size, [&](int64_t i, int64_t used) KVPRESS_INLINE {
+    Vector own = hn::Mul(load(df, vectors + i, used), norm);
+    HWY_UNROLL(4)
+    for (int32_t distance = 1; distance < lanes; distance *= 2) {
+      if (distance >= block) break;
+      const auto lane = hn::Iota(di, 0);
+      const Vector partner = hn::TableLookupLanes(own, hn::IndicesFromVec(df, hn::Xor(lane, hn::Set(di, distance))));
+      const auto is_second = hn::RebindMask(df, hn::TestBit(lane, hn::Set(di, distance)));
+      own = hn::MulAdd(own, hn::IfThenElse(is_second, hn::Set(df, -1), hn::Set(df, 1)), partner);
+    }
+    store(own, df, vectors + i, used);
+  });
+  for (int64_t distance = lanes; distance < block; distance *= 2) {
+    for (float* pair = vectors; pair < vectors + size; pair += 2 * distance) {
+      for (int64_t i = 0; i < distance; i += lanes) {
+        const Vector first = hn::LoadU(df, pair + i);
+        const Vector second = hn::LoadU(df, pair + distance + i);
+        hn::StoreU(hn::Add(first, second), df, pair + i);
+        hn::StoreU(hn::Sub(first, second), df, pair + distance + i);
+      }
+    }
+  }
+}
+
+/// One head's calibration. Keys and values can be turned back to plain ones, or, which is less work for few queries,
+/// the queries and the results can be turned instead.
+class HeadCalibration {
+ public:
+  explicit HeadCalibration(const HeadPart& part) : rows_(part.calibration), dim_(part.keys.format.dim) {}
+
+  void to_plain_keys(float* keys, int64_t count) const {
+    hadamard_in_place(keys, count, dim_);
+    update(keys, count, [&](Vector key, int64_t i, int64_t size) KVPRESS_INLINE {
+      return hn::Add(hn::Div(key, read(key_balance, i, size)), read(key_centre, i, size));
+    });
+  }
+
+  /// `values` are single values, or weighted sums whose weights add up to `weight`.
+  void to_plain_values(float* values, int64_t count, float weight = 1) const {
+    hadamard_in_place(values, count, dim_);
+    update(values, count, [&](Vector value, int64_t i, int64_t size) KVPRESS_INLINE {
+      return hn::MulAdd(read(value_centre, i, size), hn::Set(df, weight), value);
+    });
+  }
+
+  /// Afterwards, query · stored key + centre_logit(the query before) is the plain product.
+  void to_stored_queries(float* queries, int64_t count) const {
+    update(queries, count, [&](Vector query, int64_t i, int64_t size) KVPRESS_INLINE {
+      return hn::Div(query, read(key_balance, i, size));
+    });
+    hadamard_in_place(queries, count, dim_);
+  }
+
+  float centre_logit(const float* query) const {
+    Vector sum = hn::Zero(df);
+    for_vectors(dim_, [&](int64_t i, int64_t size) KVPRESS_INLINE {
+      sum = hn::MulAdd(load(df, query + i, size), read(key_centre, i, size), sum);
+    });
+    return hn::ReduceSum(df, sum);
+  }
+
+ private:
+  HWY_INLINE Vector read(CalibrationRow row, int64_t channel, int64_t count) const {
+    return FloatReader<hwy::bfloat16_t>()(rows_ + row * dim_ * sizeof(hwy::bfloat16_t), channel, count);
+  }
+
+  /// Replaces the channels of `count` adjacent vectors by changed(channels, the first's index, their number).
+  HWY_INLINE void update(float* vectors, int64_t count, const auto& changed) const {
+    for (float* vector = vectors; vector < vectors + count * dim_; vector += dim_) {
+      for_vectors(dim_, [&](int64_t i, int64_t size) KVPRESS_INLINE {
+        store(changed(load(df, vector + i, size), i, size), df, vector + i, size);
+      });
+    }
+  }
+
+  const std::byte* rows_;
+  int64_t dim_;
+};
+
+}  // namespace kvpress::ops::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
