@@ -26,19 +26,26 @@ HWY_NOINLINE void weigh_pass(Reader read, const Rows& values, int64_t channel, c
   const int64_t count = Vectors > 1 ? lanes : values.format.dim - channel;
   const int64_t ahead = streams * lanes * row_bytes + channel / lanes * Reader::vector_bytes;
   Vector sums[Inputs][Vectors];
-  for (auto& row : sums) {
-    for (Vector& sum : row) sum = hn::Zero(df);
+  // Unless every loop over them is unrolled early, GCC writes the sums to memory for each key.
+  HWY_UNROLL(4)
+  for (int i = 0; i < Inputs; ++i) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < Vectors; ++v) sums[i][v] = hn::Zero(df);
   }
   const std::byte* row = values.data;
   for (int64_t key = 0; key < values.count; ++key, row += row_bytes) {
     for (int64_t line = 0; line < Vectors * Reader::vector_bytes; line += 64) hwy::Prefetch(row + ahead + line);
+    HWY_UNROLL(4)
     for (int v = 0; v < Vectors; ++v) {
       const Vector value = read(row, channel + v * lanes, count);
+      HWY_UNROLL(4)
       for (int i = 0; i < Inputs; ++i)
         sums[i][v] = hn::MulAdd(hn::Set(df, weights[i * chunk_keys + key]), value, sums[i][v]);
     }
   }
+  HWY_UNROLL(4)
   for (int i = 0; i < Inputs; ++i) {
+    HWY_UNROLL(4)
     for (int v = 0; v < Vectors; ++v) hn::StoreU(sums[i][v], df, output + i * output_stride + channel + v * lanes);
   }
 }
