@@ -5,7 +5,9 @@
 #include <kvpress/core/upload.hpp>
 #include <kvpress/ops/rows.hpp>
 
+#include "cache/rounding.hpp"
 #include "ops/backend.hpp"
+#include "ops/calibration.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -30,6 +32,20 @@ Coverage followed_by(const Coverage& earlier, const Coverage& later) {
 
 }  // namespace
 
+Coverage with_gaps(Coverage coverage, const at::Tensor& positions, std::span<const int64_t> lengths) {
+  const auto* end = positions.const_data_ptr<int32_t>();
+  coverage.unbroken_tail = coverage.end - coverage.first;
+  coverage.consecutive = true;
+  for (const int64_t length : lengths) {
+    end += length;
+    int64_t run = 0;
+    while (run < length && end[-1 - run] == coverage.end - 1 - run) ++run;
+    coverage.unbroken_tail = std::min(coverage.unbroken_tail, run);
+    coverage.consecutive = coverage.consecutive && run == length;
+  }
+  return coverage;
+}
+
 CachePart::CachePart(int64_t heads, RowFormat format, at::Device device, ByteMeter& meter)
     : format_(format),
       planes_{ops::empty_rows(0, format, device), ops::empty_rows(0, format, device),
@@ -49,6 +65,7 @@ CachePart CachePart::fork(ByteMeter& meter) const {
   copy.meter_ = &meter;
   copy.inherited_ = identity_ != nullptr;
   if (copy.inherited_ || limits_.back() == 0) return copy;
+  copy.host_positions_.reset();
   for (at::Tensor& plane : copy.planes_) plane = plane.clone();
   return copy;
 }
@@ -89,6 +106,7 @@ void CachePart::seal() {
   expects_more_ = false;
   // Near a limit, keeping the slack is better than failing for the sake of it.
   if (limits_.back() > entries() && meter_->affords(entries() * row_bytes())) reallocate(0);
+  host_positions_.reset();
   renew_identity();
 }
 
@@ -132,7 +150,41 @@ ops::CachedHeads CachePart::rows() const {
           .heads = heads_now,
           .format = format_,
           .consecutive = coverage_.consecutive,
-          .bias = bias != 0 ? planes_[bias] : at::Tensor()};
+          .bias = bias != 0 ? planes_[bias] : at::Tensor(),
+          .calibration = calibration_ ? *calibration_ : at::Tensor(),
+          .value_format = calibration_ ? std::optional(value_format_) : std::nullopt};
+}
+
+void CachePart::set_calibration(std::shared_ptr<const at::Tensor> calibration, RowFormat value_format) {
+  calibration_ = std::move(calibration);
+  value_format_ = value_format;
+}
+
+/// [entries, 3, dim], so that ragged heads take one pass.
+at::Tensor CachePart::calibration_by_entry(std::span<const int64_t> lengths) const {
+  const at::Tensor head_of = at::repeat_interleave(at::tensor(at::IntArrayRef(lengths.data(), lengths.size())));
+  return calibration_->index_select(0, upload(head_of, device()));
+}
+
+at::Tensor CachePart::decode(size_t index, const at::Tensor& stored, std::span<const int64_t> lengths) const {
+  if (stored.size(0) == 0) return at::empty({0, format_.dim}, stored.options().dtype(at::kFloat));
+  const at::Tensor vectors = ops::decode_rows(stored, index == keys ? format_ : value_format_);
+  if (!calibration_) return vectors;
+  const auto to_plain = index == keys ? ops::to_plain_keys : ops::to_plain_values;
+  return to_plain(vectors.unsqueeze(1), calibration_by_entry(lengths)).squeeze(1);
+}
+
+at::Tensor CachePart::encode(size_t index, const at::Tensor& vectors, std::span<const int64_t> lengths) const {
+  const RowFormat format = index == keys ? format_ : value_format_;
+  if (vectors.size(0) == 0) return ops::empty_rows(0, format, device());
+  if (!calibration_) return ops::encode_rows(vectors, format);
+  const auto to_stored = index == keys ? ops::to_stored_keys : ops::to_stored_values;
+  return ops::encode_rows(to_stored(vectors.unsqueeze(1), calibration_by_entry(lengths)).squeeze(1), format);
+}
+
+const at::Tensor& CachePart::host_positions() {
+  if (!identity_ || !host_positions_.defined()) host_positions_ = planes_[positions].cpu();
+  return host_positions_;
 }
 
 at::Tensor CachePart::head_rows(size_t index, int64_t head) const {
@@ -182,7 +234,24 @@ void CachePart::write_tail(size_t index, const at::Tensor& tail) {
   planes_[index].index_copy_(0, upload(rows, device()), tail.reshape({-1}));
 }
 
-int64_t CachePart::row_bytes() const { return bytes_per_row(format_, std::ssize(columns_)); }
+void CachePart::replace(std::vector<at::Tensor> packed, std::vector<std::string> columns,
+                        std::span<const int64_t> lengths) {
+  const at::Tensor on_host = packed[positions];
+  meter_->admit(on_host.size(0) * rounded_row_bytes(format_, value_format_, std::ssize(columns)));
+  packed[positions] = upload(on_host, device());
+  adopt(std::move(packed));
+  host_positions_ = on_host;
+  columns_ = std::move(columns);
+  lay_out(lengths, 0);
+  coverage_ = with_gaps(coverage_, on_host, lengths);
+}
+
+void CachePart::cover_until(int64_t end) {
+  coverage_.end = end;
+  coverage_.tokens = end - coverage_.first;
+}
+
+int64_t CachePart::row_bytes() const { return rounded_row_bytes(format_, value_format_, std::ssize(columns_)); }
 
 int64_t CachePart::bytes() const { return planes_[positions].size(0) * row_bytes(); }
 
@@ -313,8 +382,7 @@ void CachePart::drop_oldest(int64_t count) {
 void CachePart::drop_before(int64_t position) {
   settle();
   if (coverage_.consecutive) return keep_newest(coverage_.end - position);
-  const at::Tensor on_host = host_positions_.defined() ? host_positions_ : planes_[positions].cpu();
-  if (identity_) host_positions_ = on_host;
+  const at::Tensor on_host = host_positions();
   shorten_fronts([&](const ops::Segment& head) {
     const std::span own(on_host.const_data_ptr<int32_t>() + head.offset, head.length);
     return std::ranges::lower_bound(own, position) - own.begin();

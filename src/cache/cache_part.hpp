@@ -28,11 +28,14 @@ struct Coverage {
   bool consecutive = true;    ///< Until an edit may have left gaps in the positions.
 };
 
+/// `coverage` with what `positions` (packed, on the CPU) tell of gaps.
+Coverage with_gaps(Coverage coverage, const at::Tensor& positions, std::span<const int64_t> lengths);
+
 /// Some of a sequence's entries in one layer: its tail, or a sealed part. Each head is a segment of rows in planes that
 /// all heads share: keys, values, positions and any named float32 columns. An edit moves all planes together.
 ///
 /// A tail has a little slack after each head. A sealed part has none, and its planes are never written to, because
-/// forks hold them too.
+/// forks hold them too. A rounded part is a sealed one with a calibration.
 ///
 /// An edit whose outcome only the device knows leaves it pending, so that a step can read all layers' outcomes at once.
 /// Whatever needs the segments before then reads its own.
@@ -62,7 +65,17 @@ class CachePart {
   /// Of a key, a value, a position and the columns.
   static int64_t bytes_per_row(RowFormat format, int64_t columns) { return 2 * format.bytes() + 4 * (1 + columns); }
 
+  /// Makes it a rounded part. `calibration` is [heads, 3, dim], and format() is then the keys' alone.
+  void set_calibration(std::shared_ptr<const at::Tensor> calibration, RowFormat value_format);
+  /// Null unless it is a rounded part.
+  const std::shared_ptr<const at::Tensor>& calibration() const { return calibration_; }
+  /// Between the rows of the keys' or the values' plane and plain float32 vectors, for heads of these `lengths`,
+  /// packed.
+  at::Tensor decode(size_t index, const at::Tensor& stored, std::span<const int64_t> lengths) const;
+  at::Tensor encode(size_t index, const at::Tensor& vectors, std::span<const int64_t> lengths) const;
+
   RowFormat format() const { return format_; }
+  RowFormat value_format() const { return value_format_; }
   at::Device device() const { return planes_[keys].device(); }
   int64_t heads() const { return std::ssize(segments_); }
   std::span<const ops::Segment> segments() const;
@@ -75,6 +88,8 @@ class CachePart {
   at::Tensor head_rows(size_t index, int64_t head) const;
   /// A copy of a plane's entries, without the slack.
   at::Tensor packed(size_t index) const;
+  /// The plane of positions on the CPU. It waits for the device; a sealed part does so once.
+  const at::Tensor& host_positions();
   const std::vector<std::string>& columns() const { return columns_; }
   /// The plane of a column, or 0 if there is none of this name.
   size_t find_column(std::string_view name) const;
@@ -87,6 +102,13 @@ class CachePart {
   /// Writes `tail` ([heads, count]) to each head's last entries.
   void write_tail(size_t index, const at::Tensor& tail);
 
+  /// Takes `packed` planes in place of its own, without slack. The positions are on the CPU.
+  void replace(std::vector<at::Tensor> packed, std::vector<std::string> columns, std::span<const int64_t> lengths);
+  /// For a rounded part that is about to take later entries.
+  void cover_until(int64_t end);
+
+  int64_t row_bytes() const;
+  /// Without a calibration, which parts may share.
   int64_t bytes() const;
   /// Whether the planes came from the sequence that this one was forked from.
   bool is_inherited() const { return inherited_; }
@@ -107,7 +129,7 @@ class CachePart {
   // These three also serve a sealed part, as they only move where its heads start.
   void keep_newest(int64_t count);
   void drop_oldest(int64_t count);
-  /// If the positions may have gaps, it waits for the device to read them; a sealed part does so once.
+  /// If the positions may have gaps, it reads host_positions().
   void drop_before(int64_t position);
 
   /// The int64 tensors that settle() needs, joined in this order. Empty if nothing is pending.
@@ -124,7 +146,7 @@ class CachePart {
   };
 
   CachePart(const CachePart&) = default;
-  int64_t row_bytes() const;
+  at::Tensor calibration_by_entry(std::span<const int64_t> lengths) const;
   int64_t slack_for(int64_t total_entries) const;
   void adopt(std::vector<at::Tensor> planes);
   void renew_identity();
@@ -135,6 +157,8 @@ class CachePart {
   void shorten_fronts(const std::function<int64_t(const ops::Segment& head)>& count);
 
   RowFormat format_;
+  RowFormat value_format_ = format_;
+  std::shared_ptr<const at::Tensor> calibration_;
   std::vector<at::Tensor> planes_;
   std::vector<std::string> columns_;
   std::vector<ops::Segment> segments_;
@@ -143,7 +167,7 @@ class CachePart {
   Pending pending_;
   ByteMeter* meter_;
   std::shared_ptr<const void> identity_;  ///< Set once it is sealed.
-  at::Tensor host_positions_;             ///< What drop_before() has read of a sealed part.
+  at::Tensor host_positions_;             ///< As last read
   bool expects_more_ = true;
   bool inherited_ = false;
 };

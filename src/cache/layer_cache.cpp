@@ -18,6 +18,18 @@ bool should_join(const CachePart& earlier, const CachePart& later) {
          first.tokens + second.tokens <= most_joined_tokens && is_small_beside(first.tokens, second.tokens);
 }
 
+int64_t bytes_of_rounded(std::span<const CachePart> parts, bool only_inherited) {
+  int64_t total = 0;
+  const at::Tensor* counted = nullptr;
+  for (const CachePart& part : parts) {
+    if (only_inherited && !part.is_inherited()) continue;
+    total += part.bytes();
+    if (part.calibration().get() != counted) total += calibration_bytes(part.heads(), part.format().dim);
+    counted = part.calibration().get();
+  }
+  return total;
+}
+
 }  // namespace
 
 LayerCache::LayerCache(int64_t heads, RowFormat format, at::Device device, ByteMeter& meter)
@@ -26,6 +38,9 @@ LayerCache::LayerCache(int64_t heads, RowFormat format, at::Device device, ByteM
 void LayerCache::share(const LayerCache& source) {
   sealed_.clear();
   for (const auto& [rows, hold] : source.sealed_) sealed_.push_back({rows.fork(*meter_), hold});
+  rounded_.clear();
+  for (const CachePart& part : source.rounded_) rounded_.push_back(part.fork(*meter_));
+  progress_ = source.progress_;
   tail_ = source.tail_.fork(*meter_);
   lowest_rope_position_ = source.lowest_rope_position_;
 }
@@ -33,6 +48,7 @@ void LayerCache::share(const LayerCache& source) {
 std::vector<CachePart*> LayerCache::parts() {
   std::vector<CachePart*> all;
   for (SealedPart& part : sealed_) all.push_back(&part.rows);
+  for (CachePart& part : rounded_) all.push_back(&part);
   all.push_back(&tail_);
   return all;
 }
@@ -40,32 +56,49 @@ std::vector<CachePart*> LayerCache::parts() {
 std::vector<const CachePart*> LayerCache::parts() const {
   std::vector<const CachePart*> all;
   for (const SealedPart& part : sealed_) all.push_back(&part.rows);
+  for (const CachePart& part : rounded_) all.push_back(&part);
   all.push_back(&tail_);
   return all;
+}
+
+std::vector<std::shared_ptr<const at::Tensor>> LayerCache::calibrations() const {
+  std::vector<std::shared_ptr<const at::Tensor>> each;
+  for (const CachePart& part : rounded_) {
+    if (each.empty() || each.back() != part.calibration()) each.push_back(part.calibration());
+  }
+  return each;
 }
 
 int64_t LayerCache::entries() const {
   int64_t total = tail_.entries();
   for (const SealedPart& part : sealed_) total += part.rows.entries();
+  for (const CachePart& part : rounded_) total += part.entries();
   return total;
 }
 
 int64_t LayerCache::bytes() const {
   int64_t total = tail_.bytes();
   for (const SealedPart& part : sealed_) total += part.rows.bytes();
-  return total;
+  return total + bytes_of_rounded(rounded_, /*only_inherited=*/false);
 }
 
 int64_t LayerCache::inherited_bytes() const {
   int64_t total = 0;
   for (const SealedPart& part : sealed_) total += part.rows.is_inherited() ? part.rows.bytes() : 0;
-  return total;
+  return total + bytes_of_rounded(rounded_, /*only_inherited=*/true);
 }
 
 int64_t LayerCache::largest_part_bytes() const {
   int64_t largest = tail_.bytes();
   for (const SealedPart& part : sealed_) largest = std::max(largest, part.rows.bytes());
-  return largest;
+  int64_t frozen = 0;
+  for (const CachePart& part : rounded_) {
+    largest = std::max(largest, part.bytes());
+    if (tail_covers(part)) frozen += part.entries();
+  }
+  if (frozen == 0) return largest;
+  // The thawed tail, and the copy that an eviction makes of it.
+  return std::max(largest, 2 * CachePart::most_rows(frozen, tail_.heads()) * tail_.row_bytes() + 2 * tail_.bytes());
 }
 
 int64_t LayerCache::joinable_bytes(int64_t tokens) const {
@@ -137,6 +170,15 @@ void LayerCache::drop_sealed_before(int64_t position) {
   for (SealedPart& part : sealed_) {
     if (part.rows.coverage().first < position) part.rows.drop_before(position);
   }
+  for (CachePart& part : rounded_) {
+    if (part.coverage().first < position) part.drop_before(position);
+  }
+  drop_empty_rounded();
+}
+
+void LayerCache::drop_empty_rounded() {
+  if (!rounded_.empty() && rounded_.back().entries() == 0) progress_.horizon = 0;
+  std::erase_if(rounded_, [](const CachePart& part) { return part.entries() == 0; });
 }
 
 }  // namespace kvpress::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cache/cache_part.hpp"
+#include "cache/rounding.hpp"
 
 namespace kvpress::detail {
 
@@ -19,11 +20,20 @@ struct SealedPart {
   Hold hold;
 };
 
+/// How far a layer's entries have been rounded.
+struct RoundingProgress {
+  int64_t until = 0;    ///< Exact entries before this position stay exact, so none is ever rounded twice.
+  int64_t horizon = 0;  ///< The last rounded part's calibration was made for the positions before this one.
+};
+
 /// One sequence's entries in one layer: sealed parts, which its forks share, and a tail of its own, which takes new
 /// tokens and is all that a press sees.
 ///
 /// The parts that are not fixed are in the order of their tokens, and the tail follows them. Fixed ones may lie
 /// anywhere between those tokens.
+///
+/// Rounded parts hold entries that were withdrawn from the others. Such an entry still belongs to the part that covers
+/// its position, and has that part's hold.
 class LayerCache {
  public:
   LayerCache(int64_t heads, RowFormat format, at::Device device, ByteMeter& meter);
@@ -33,13 +43,17 @@ class LayerCache {
   CachePart& tail() { return tail_; }
   const CachePart& tail() const { return tail_; }
   std::span<const SealedPart> sealed() const { return sealed_; }
-  /// The sealed parts, and then the tail.
+  std::span<const CachePart> rounded() const { return rounded_; }
+  /// Those of the rounded parts, each once.
+  std::vector<std::shared_ptr<const at::Tensor>> calibrations() const;
+  /// The sealed parts, the rounded ones, and then the tail.
   std::vector<CachePart*> parts();
   std::vector<const CachePart*> parts() const;
 
   int64_t entries() const;
   int64_t bytes() const;
   int64_t inherited_bytes() const;
+  /// The most that an edit of one part may allocate, with the thawing that it needs.
   int64_t largest_part_bytes() const;
   /// Of the sealed parts that spans of `tokens` in all may come to be joined with.
   int64_t joinable_bytes(int64_t tokens) const;
@@ -58,16 +72,56 @@ class LayerCache {
   void raise_holds(Hold hold);
   /// Copies the parts that are held no more firmly than `firmest` into the tail, with room for `room` more tokens.
   void reopen(Hold firmest, int64_t room);
-  /// Drops the sealed entries before `position`.
+  /// Drops the sealed and the rounded entries before `position`.
   void drop_sealed_before(int64_t position);
+
+  // Rounding, in rounding.cpp.
+  /// Adds a rounded part for each of `tiers` that has entries, which no other part may hold. It keeps the tensors.
+  /// They take rounded_row_bytes() each, and calibration_bytes() once.
+  void add_rounded(const at::Tensor& calibration, std::span<const RoundedRows> tiers);
+  void add_rounded(CachePart part);
+  /// Moves the run's entries into rounded parts, apart from fixed ones. It waits for the device, and does nothing if
+  /// they are too few or there is no room.
+  void round(const RoundingRun& run);
+  const RoundingProgress& progress() const { return progress_; }
+  void set_progress(RoundingProgress progress) { progress_ = progress; }
+  /// A press says that it will yet evict among this many of the newest tokens. It holds for one step.
+  void note_undecided_tokens(int64_t tokens) { undecided_tokens_ = std::max(undecided_tokens_, tokens); }
+  int64_t take_undecided_tokens() { return std::exchange(undecided_tokens_, 0); }
+
+  // What a press sees, in thawing.cpp: the open entries, which are the tail's and the rounded ones that it covers.
+  /// Whether the tail lacks some of them.
+  bool has_frozen_entries() const;
+  int64_t open_length(int64_t head);
+  /// Packed. Each head ends with the tail's entries, but is otherwise in no order.
+  at::Tensor open_column(std::string_view name);
+  /// The tail, with plain copies of the rounded entries that it covers. Call refreeze() before anything else reads the
+  /// layer.
+  CachePart& thaw();
+  /// Likewise, for one who writes into keys or values.
+  CachePart& thaw_to_rewrite();
+  /// Takes the copies out of the tail, and does to the rounded parts what was done to them.
+  void refreeze();
+  /// Turns rounded entries into exact ones for good. `masks` has one for each rounded part: packed, on the CPU.
+  void make_exact(std::span<const at::Tensor> masks);
 
  private:
   void join_small_neighbours();
+  void begin_rounded(const at::Tensor& calibration, const RoundingRun& run, int64_t first);
+  void drop_empty_rounded();
+  bool tail_covers(const CachePart& rounded) const;
+  /// Those that are open, but not in the tail.
+  ops::Segment covered_rows(CachePart& rounded, int64_t head);
 
   std::vector<SealedPart> sealed_;
+  std::vector<CachePart> rounded_;  ///< Those with one calibration are neighbours.
   CachePart tail_;
   ByteMeter* meter_;
   int64_t lowest_rope_position_ = 0;
+  RoundingProgress progress_;
+  int64_t undecided_tokens_ = 0;
+  bool is_thawed_ = false;
+  bool is_rewritten_ = false;
 };
 
 }  // namespace kvpress::detail

@@ -10,6 +10,9 @@ std::vector<SharedBlock> sealed_blocks(const Session::State& state) {
   std::vector<SharedBlock> blocks;
   for (const Session::State::LayerState& layer : state.layers) {
     for (const SealedPart& part : layer.cache.sealed()) blocks.push_back({part.rows.identity(), part.rows.bytes()});
+    for (const CachePart& part : layer.cache.rounded()) blocks.push_back({part.identity(), part.bytes()});
+    for (const auto& calibration : layer.cache.calibrations())
+      blocks.push_back({calibration, static_cast<int64_t>(calibration->nbytes())});
   }
   return blocks;
 }
@@ -20,7 +23,7 @@ PrefixStore::Settings PrefixStore::settings_of(const Session& session, const Pro
   const BasePress* const press = state.press.get();
   const std::string_view press_class = press != nullptr ? typeid(*press).name() : "";
   return fmt::format("{:?} {} {} {} {} {} {} {} {} {} {}", state.press.spec(), press_class, state.is_chat,
-                     static_cast<int>(state.format().type), state.options.seed, state.options.protected_tokens,
+                     name_of(state.cache_type()), state.options.seed, state.options.protected_tokens,
                      state.options.cache_limit, chunk, static_cast<bool>(prompt.encode), prompt.closing,
                      prompt.earlier);
 }

@@ -13,7 +13,7 @@ int64_t Layer::index() const { return parts_->index; }
 at::Device Layer::device() const { return parts_->cache->tail().device(); }
 int64_t Layer::next_position() const { return parts_->next_position; }
 int64_t Layer::heads() const { return parts_->model->kv_heads; }
-int64_t Layer::length(int64_t head) const { return parts_->cache->tail().segments()[head].length; }
+int64_t Layer::length(int64_t head) const { return parts_->cache->open_length(head); }
 int64_t Layer::protected_entries() const { return parts_->protected_entries; }
 PressState& Layer::state() { return *parts_->state; }
 
@@ -38,7 +38,7 @@ bool Layer::exceeds(Budget budget) const {
 LayerView Layer::view(int64_t head) const { return LayerAccess::view(*this, head, 1, length(head)); }
 
 std::vector<LayerView> Layer::views(std::optional<Budget> budget) const {
-  const std::vector<int64_t> lengths = parts_->cache->tail().lengths();
+  const std::vector<int64_t> lengths = LayerAccess::lengths(*this);
   const int64_t together = std::ranges::count(lengths, lengths[0]) == heads() ? heads() : 1;
   std::vector<LayerView> result;
   for (int64_t head = 0; head < heads(); head += together) {
@@ -48,26 +48,26 @@ std::vector<LayerView> Layer::views(std::optional<Budget> budget) const {
   return result;
 }
 
-at::Tensor Layer::positions() const { return parts_->cache->tail().packed(CachePart::positions).to(at::kLong); }
+at::Tensor Layer::positions() const { return LayerAccess::tail(*this).packed(CachePart::positions).to(at::kLong); }
 
 at::Tensor Layer::column(std::string_view name) {
-  CachePart& tail = parts_->cache->tail();
+  CachePart& tail = LayerAccess::tail(*this);
   return tail.packed(tail.column(name));
 }
 
 void Layer::set_column(std::string_view name, const at::Tensor& packed) {
-  CachePart& tail = parts_->cache->tail();
+  CachePart& tail = LayerAccess::tail(*this);
   tail.write_packed(tail.column(name), packed);
 }
 
 void Layer::keep(const Selection& selection) {
   const Selection visible = detail::within_window(*this, selection);
-  parts_->cache->tail().keep(detail::top_of(*this, visible), detail::nan_message(*this, selection.source));
+  LayerAccess::tail(*this).keep(detail::top_of(*this, visible), detail::nan_message(*this, selection.source));
 }
 
 void Layer::keep(const at::Tensor& mask) {
-  parts_->cache->tail().keep(protected_entries() > 0 ? mask | (positions() < parts_->protected_end)
-                                                     : mask.contiguous());
+  LayerAccess::tail(*this).keep(protected_entries() > 0 ? mask | (positions() < parts_->protected_end)
+                                                        : mask.contiguous());
 }
 
 void Layer::warn(const std::string& message) const {

@@ -35,7 +35,15 @@ struct LayerParts {
 /// The insides of Layer, LayerView and BasePress, for the functions that build on them.
 struct LayerAccess {
   static const LayerParts& parts(const Layer& layer) { return *layer.parts_; }
-  static CachePart& tail(const Layer& layer) { return layer.parts_->cache->tail(); }
+  /// With all of the layer's entries, as plain rows.
+  static CachePart& tail(const Layer& layer) { return layer.parts_->cache->thaw(); }
+  /// It may lack entries that are rounded, but has the same coverage and this step's entries, and costs nothing.
+  static CachePart& exact_tail(const Layer& layer) { return layer.parts_->cache->tail(); }
+  static std::vector<int64_t> lengths(const Layer& layer) {
+    std::vector<int64_t> each(layer.heads());
+    for (int64_t head = 0; head < layer.heads(); ++head) each[head] = layer.length(head);
+    return each;
+  }
   static Activations& activations(Layer& layer) { return layer.activations_; }
   static std::vector<int64_t>& basis(Layer& layer) { return layer.basis_; }
   static const std::vector<int64_t>& basis(const Layer& layer) { return layer.basis_; }

@@ -288,7 +288,7 @@ LayerView LayerView::slice(int64_t begin, int64_t end, int64_t kept) const {
   part.entries_ = end - begin;
   part.kept_ = std::min(kept, part.entries_);
   const int64_t tokens = layer_->tokens();
-  if (tokens == LayerAccess::tail(*layer_).coverage().tokens && tokens == layer_->length(first_head_)) {
+  if (tokens == LayerAccess::exact_tail(*layer_).coverage().tokens && tokens == layer_->length(first_head_)) {
     part.first_token_ = next_position() - tokens + part.first_entry_;
     part.end_token_ = part.first_token_ + part.entries_;
   }

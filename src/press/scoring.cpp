@@ -28,7 +28,7 @@ at::Tensor scores_with_pins(const Layer& layer, const Scorer& scorer) {
 at::Tensor by_step_token(const Layer& layer, const at::Tensor& packed) {
   const int64_t tokens = layer.tokens();
   std::vector<at::Tensor> heads = scoring::unpack(layer, packed);
-  if (tokens <= LayerAccess::tail(layer).coverage().unbroken_tail) {
+  if (tokens <= LayerAccess::exact_tail(layer).coverage().unbroken_tail) {
     for (at::Tensor& head : heads) head = head.slice(0, -tokens);
     return at::stack(heads);
   }
@@ -52,7 +52,7 @@ at::Tensor pack(const Layer& layer, const std::function<at::Tensor(const LayerVi
 }
 
 std::vector<at::Tensor> unpack(const Layer& layer, const at::Tensor& packed) {
-  return packed.split_with_sizes(LayerAccess::tail(layer).lengths());
+  return packed.split_with_sizes(LayerAccess::lengths(layer));
 }
 
 at::Tensor mean_by_position(const Layer& layer, const at::Tensor& packed) {
@@ -91,13 +91,13 @@ at::Tensor mask(const Layer& layer, const Selection& selection) {
 
 int64_t basis(const Layer& layer, int64_t head) {
   if (const std::vector<int64_t>& rebased = LayerAccess::basis(layer); !rebased.empty()) return rebased[head];
-  const detail::Coverage& own = LayerAccess::tail(layer).coverage();
+  const detail::Coverage& own = LayerAccess::exact_tail(layer).coverage();
   return own.tokens - std::max<int64_t>(0, LayerAccess::parts(layer).protected_end - own.first);
 }
 
 void rebase(Layer& layer, std::optional<Budget> applied) {
   // If earlier steps evicted, the lengths say nothing about this press's share of the tokens seen.
-  const bool is_whole_span = layer.tokens() == LayerAccess::tail(layer).coverage().tokens || layer.tokens() == 0;
+  const bool is_whole_span = layer.tokens() == LayerAccess::exact_tail(layer).coverage().tokens || layer.tokens() == 0;
   std::vector<int64_t> next(layer.heads());
   for (int64_t head = 0; head < layer.heads(); ++head) {
     if (is_whole_span) {
@@ -122,17 +122,22 @@ at::Tensor score_entering(const Layer& layer, const Scorer& scorer) {
 }
 
 void store_scores(Layer& layer, const Scorer& scorer) {
-  detail::CachePart& tail = LayerAccess::tail(layer);
+  const bool has_step = layer.tokens() <= LayerAccess::exact_tail(layer).coverage().unbroken_tail;
+  detail::CachePart& tail = has_step ? LayerAccess::exact_tail(layer) : LayerAccess::tail(layer);
   tail.write_tail(tail.column(LayerAccess::spec(scorer)), LayerAccess::entering(layer).score(scorer));
 }
 
 at::Tensor rank_of_newest(const Layer& layer, const Scorer& scorer) {
-  const detail::CachePart& tail = LayerAccess::tail(layer);
+  detail::LayerCache& cache = *LayerAccess::parts(layer).cache;
+  const detail::CachePart& tail = cache.tail();
   const size_t stored = tail.find_column(LayerAccess::spec(scorer));
   const int64_t next = layer.next_position();
   const bool has_pins = layer.protected_entries() > 0 || scorer.pins({next, 1, next}).sinks > 0;
-  if (stored != 0 && !has_pins) return ops::rank_of_last(tail.plane(stored), tail.segments());
-  return ops::rank_of_last(scores_with_pins(layer, scorer), detail::packed_segments(tail.lengths()));
+  const bool takes_stored = stored != 0 && !has_pins;
+  if (takes_stored && !cache.has_frozen_entries()) return ops::rank_of_last(tail.plane(stored), tail.segments());
+  const at::Tensor scores =
+      takes_stored ? cache.open_column(LayerAccess::spec(scorer)) : scores_with_pins(layer, scorer);
+  return ops::rank_of_last(scores, detail::packed_segments(LayerAccess::lengths(layer)));
 }
 
 Layer with_earlier(const Layer& layer, const at::Tensor& queries, const at::Tensor& hidden_states) {

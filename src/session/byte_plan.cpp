@@ -1,5 +1,6 @@
 #include "session/byte_plan.hpp"
 
+#include "session/rounding_schedule.hpp"
 #include "session/state.hpp"
 
 namespace kvpress::detail {
@@ -15,6 +16,14 @@ struct HeadPeak {
   int64_t entries = 0;
   int64_t moving = 0;
 };
+
+int64_t first_unfixed_position(const LayerCache& cache) {
+  for (const auto& [rows, hold] : cache.sealed()) {
+    if (hold != Hold::fixed) return rows.coverage().first;
+  }
+  const Coverage& tail = cache.tail().coverage();
+  return tail.tokens > 0 ? tail.first : std::numeric_limits<int64_t>::max();
+}
 
 class PeakEstimate {
  public:
@@ -33,14 +42,19 @@ class PeakEstimate {
           cache.joinable_bytes(work_.protected_tokens + work_.context_tokens + protected_question());
       if (state_.is_pressed(layer)) total.reach = std::max(total.reach, reach(cache, entries));
       total.resting_bytes += resting_bytes;
-      total.new_bytes += layer_bytes(within_window(layer, peak.entries), state_.format()) + protected_bytes;
-      total.copied_bytes += turns_keys() ? resting_bytes : std::min(resting_bytes, joinable);
+      const int64_t all = within_window(layer, peak.entries);
+      const int64_t exact = exact_entries(layer, all);
+      total.new_bytes += layer_bytes(exact, state_.format()) + rounded_bytes(layer, all - exact) + protected_bytes;
+      total.new_bytes += calibrations_bytes(layer, all) + unrounded_bytes(cache);
+      const int64_t rewritten = rewritten_by_rounding(layer, all);
+      total.copied_bytes += turns_keys() ? resting_bytes : std::min(resting_bytes, joinable + rewritten);
       // Turned keys gain a column, which is less than a sixteenth of a row.
       if (turns_keys()) total.new_bytes += (resting_bytes + protected_bytes) / 16;
-      const int64_t joined = joinable + layer_bytes(std::min(most_joined_tokens, after_context(0)), state_.format());
+      const int64_t joined =
+          joinable + layer_bytes(exact_entries(layer, std::min(most_joined_tokens, after_context(0))), state_.format());
       const int64_t copied = turns_keys() || acts_later() ? cache.largest_part_bytes() : 0;
-      most_moving = std::max({most_moving, layer_bytes(moving_within_window(layer, peak.moving), state_.format()),
-                              joinable + protected_bytes, joined, copied});
+      most_moving =
+          std::max({most_moving, moving_bytes(layer, peak) + rewritten, joinable + protected_bytes, joined, copied});
     }
     total.new_bytes += most_moving;
     return total;
@@ -66,6 +80,13 @@ class PeakEstimate {
         now.resting_bytes += rows.bytes();
       }
     }
+    now.resting_bytes +=
+        std::ssize(cache.calibrations()) * calibration_bytes(state_.model->kv_heads, state_.model->head_dim);
+    const int64_t first_open = first_unfixed_position(cache);
+    for (const CachePart& part : cache.rounded()) {
+      if (reopens && part.coverage().end > first_open) now.entries += part.entries();
+      if (!reopens || part.coverage().first < first_open) now.resting_bytes += part.bytes();
+    }
     now.entries = (now.entries + state_.model->kv_heads - 1) / state_.model->kv_heads;
     return now;
   }
@@ -84,6 +105,72 @@ class PeakEstimate {
         state_.tokens_seen + work_.protected_tokens + work_.context_tokens + work_.question_tokens + work_.new_tokens;
     const bool switches_rope = state_.model->long_rope && !state_.long_range && length > state_.model->long_rope->after;
     return switches_rope || traits_.schedule.closes_gaps || traits_.schedule.question;
+  }
+
+  /// Keys that a press moves become exact.
+  bool may_renumber() const { return traits_.schedule.closes_gaps || traits_.schedule.question; }
+
+  /// How many of a head's `entries` may be exact between two steps.
+  int64_t exact_entries(int64_t layer, int64_t entries) const {
+    if (!state_.rounds(layer) || may_renumber()) return entries;
+    const bool judges_late = traits_.schedule.decoding && traits_.schedule.interval == 0;
+    const int64_t newest = judges_late ? most_undecided_tokens : exact_newest(state_.format());
+    // Those that wait as the prompt is protected stay exact.
+    const int64_t waiting = (work_.protects_prompt ? 2 : 1) * (newest + rounding_interval + least_calibrated_entries);
+    const int64_t unpressed = state_.is_pressed(layer) && traits_.schedule.whole_context ? step() : 0;
+    const int64_t in_tail = state_.layers[layer].cache.tail().entries() / state_.model->kv_heads;
+    const int64_t leading = std::max(exact_sinks, state_.options.protected_tokens);
+    return std::min(entries, std::max(leading + waiting, in_tail + rounding_interval) + unpressed);
+  }
+
+  int64_t rounded_bytes(int64_t layer, int64_t entries) const {
+    // Rows that have left a window are freed as slack is.
+    const int64_t heads = state_.model->kv_heads;
+    const bool slides = entries > 0 && state_.model->layers[layer].sliding_window > 0;
+    return (slides ? CachePart::most_rows(entries * heads, heads) : entries * heads) *
+           rounded_row_bytes(state_.key_format(), state_.value_format(), state_.press ? press_columns : 0);
+  }
+
+  /// A calibration serves at least half of its positions, unless a span ends first, and some entry.
+  int64_t calibrations_bytes(int64_t layer, int64_t entries) const {
+    if (!state_.rounds(layer)) return 0;
+    const int64_t tokens = work_.protected_tokens + work_.context_tokens + work_.question_tokens + work_.new_tokens;
+    const int64_t other_spans =
+        std::max<int64_t>(0, work_.protected_tokens + work_.context_tokens - work_.longest_span);
+    const int64_t count = 3 + 2 * tokens / calibrated_tokens + 2 * other_spans / least_document_tokens;
+    return std::min(count, entries * state_.model->kv_heads) *
+           calibration_bytes(state_.model->kv_heads, state_.model->head_dim);
+  }
+
+  int64_t unrounded_bytes(const LayerCache& cache) const {
+    int64_t entries = 0;
+    for (const CachePart& part : cache.rounded()) entries += part.entries();
+    return may_renumber() ? entries * CachePart::bytes_per_row(state_.format(), press_columns) : 0;
+  }
+
+  /// What rounding a run copies: the rounded part that grows, and what is left of the parts that the run was in.
+  int64_t rewritten_by_rounding(int64_t layer, int64_t entries) const {
+    if (!state_.rounds(layer)) return 0;
+    const LayerCache& cache = state_.layers[layer].cache;
+    int64_t bytes = rounded_bytes(layer, std::min(entries, calibrated_tokens));
+    if (cache.progress().horizon > cache.progress().until) bytes += cache.rounded().back().bytes();
+    for (const auto& [rows, hold] : cache.sealed())
+      bytes += hold != Hold::fixed && rows.coverage().end > cache.progress().until ? rows.bytes() : 0;
+    return bytes;
+  }
+
+  /// What the one layer that is being worked on takes beyond its share.
+  int64_t moving_bytes(int64_t layer, const HeadPeak& peak) const {
+    const int64_t moving = moving_within_window(layer, peak.moving);
+    if (!state_.rounds(layer) && state_.layers[layer].cache.rounded().empty())
+      return layer_bytes(moving, state_.format());
+    const int64_t longest_step = std::max(step(), work_.question_tokens);
+    // A press has all that it sees thawed, and copies the survivors.
+    const bool thaws =
+        state_.is_pressed(layer) && (acts_later() || (traits_.schedule.context && work_.context_tokens > 0));
+    if (thaws) return layer_bytes(moving, state_.format()) * (acts_later() ? 2 : 1);
+    const int64_t exact = std::min(moving, exact_entries(layer, moving) + longest_step);
+    return layer_bytes(exact, state_.format());
   }
 
   /// Of protected tokens, which have slack only while a window moves over them.

@@ -2,6 +2,7 @@
 
 #include "core/fail.hpp"
 #include "press/layer_parts.hpp"
+#include "session/rounding_schedule.hpp"
 #include "session/state.hpp"
 
 namespace kvpress {
@@ -103,12 +104,16 @@ void Session::State::after_attention(int64_t layer, int64_t next_position, Phase
     press_has_warned = press_has_warned || warnings.size() > warnings_before;
     // Memory must be back before the next layer of a long context takes its own.
     if (phase == Phase::context) own.cache.tail().settle();
+    own.cache.refreeze();
   }
   const bool press_still_to_come =
       phase == Phase::context && !is_protecting() && (traits.schedule.whole_context || options.record);
   if (is_pressed(layer) && press_still_to_come) return;
+  const std::optional<detail::RoundingRun> run = due_run(layer, next_position, phase);
+  if (run) own.cache.tail().settle();
   // Trimming would have to wait for an edit that is pending, so Step::finish() does it then.
   if (own.cache.tail().pending().empty()) trim_to_window(layer, next_position, phase);
+  if (run) own.cache.round(*run);
 }
 
 void Session::State::trim_to_window(int64_t layer, int64_t next_position, Phase phase) {
@@ -131,7 +136,9 @@ void Session::State::trim_to_window(int64_t layer, int64_t next_position, Phase 
   if (tail.coverage().first >= first_visible) return;
 
   const bool may_have_gaps = tail.coverage().unbroken_tail < next_position - first_visible;
-  if (may_have_gaps && (phase != Phase::generated || next_position % exact_trim_interval == 0)) {
+  // Exact sinks lie apart from the newest entries, so no count finds them.
+  const bool drops_sink = first_visible <= detail::exact_sinks && !own.cache.rounded().empty();
+  if (may_have_gaps && (phase != Phase::generated || next_position % exact_trim_interval == 0 || drops_sink)) {
     tail.drop_before(first_visible);
   } else {
     tail.keep_newest(next_position - first_visible);

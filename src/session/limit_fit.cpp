@@ -51,7 +51,9 @@ class LimitFit {
  private:
   static int64_t quarter_of(int64_t tokens) { return std::max(least_chunk, tokens / 4); }
 
-  int64_t head_row_bytes() const { return state_.model->kv_heads * CachePart::bytes_per_row(state_.format(), 0); }
+  int64_t head_row_bytes() const {
+    return state_.model->kv_heads * rounded_row_bytes(state_.key_format(), state_.value_format(), 0);
+  }
   /// The entries a head that the limit could hold, with nothing else.
   int64_t capacity() const { return limit_ / (std::ssize(state_.layers) * head_row_bytes()); }
 

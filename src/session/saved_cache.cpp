@@ -3,11 +3,14 @@
 #include <kvpress/core/safetensors.hpp>
 #include <kvpress/ops/rows.hpp>
 
+#include "cache/entries.hpp"
 #include "core/fail.hpp"
 #include "core/json.hpp"
 #include "core/no_autograd.hpp"
 #include "core/tensor_digest.hpp"
+#include "ops/calibration.hpp"
 #include "ops/type_names.hpp"
+#include "session/rounding_schedule.hpp"
 #include "session/state.hpp"
 
 // The format is described in docs/formats.md.
@@ -20,7 +23,7 @@ using detail::Field;
 using detail::Hold;
 
 constexpr std::string_view format_name = "kvpress-cache";
-constexpr std::string_view format_version = "2";
+constexpr std::string_view format_version = "3";
 constexpr std::array<std::string_view, 3> hold_names{"open", "pressed", "protected"};
 
 std::string checksum(const Safetensors& file) {
@@ -38,6 +41,12 @@ std::string fingerprint(const ModelInfo& model) {
 
 std::string part_prefix(int64_t layer, size_t part) { return fmt::format("layers.{}.parts.{}", layer, part); }
 
+std::string rounded_prefix(int64_t layer, size_t part) { return fmt::format("layers.{}.rounded.{}", layer, part); }
+
+std::string calibration_name(int64_t layer, int64_t index) {
+  return fmt::format("layers.{}.calibrations.{}", layer, index);
+}
+
 std::string plane_name(std::string_view prefix, size_t plane) {
   constexpr std::array fixed{"keys", "values", "positions"};
   if (plane < fixed.size()) return fmt::format("{}.{}", prefix, fixed[plane]);
@@ -48,6 +57,12 @@ RowType read_row_type(const Field& name) {
   const std::optional<RowType> type = detail::row_type_named(name.text());
   if (!type) name.refuse("is unknown");
   return *type;
+}
+
+RowFormat read_format(const Field& name, int64_t dim, bool is_rounded) {
+  const RowFormat format{read_row_type(name), dim};
+  if (is_rounded ? !format.quantized() : format.calibrated) name.refuse("is not a type for this kind of part");
+  return {format.type, dim, is_rounded};
 }
 
 Safetensors read_verified(const std::filesystem::path& path, const ModelInfo& model) {
@@ -63,7 +78,8 @@ Safetensors read_verified(const std::filesystem::path& path, const ModelInfo& mo
   const bool intact = file.metadata["checksum"] == checksum(file);
   if (!intact) fail("{} is damaged: its checksum does not match", name);
   if (file.metadata["format"] != format_name) fail("{} is not a saved cache", name);
-  if (file.metadata["version"] != format_version && file.metadata["version"] != "1") {
+  if (const std::string& version = file.metadata["version"];
+      version != format_version && version != "2" && version != "1") {
     fail("{} has format version {:?}, but this kvpress reads versions 1 to {}", name, file.metadata["version"],
          format_version);
   }
@@ -86,20 +102,6 @@ bool positions_are_sound(const at::Tensor& positions, std::span<const int64_t> l
   return true;
 }
 
-/// `coverage` with what the `positions`, which are sound, tell of gaps.
-detail::Coverage with_gaps(detail::Coverage coverage, const at::Tensor& positions, std::span<const int64_t> lengths) {
-  const auto* end = positions.const_data_ptr<int32_t>();
-  coverage.unbroken_tail = coverage.end - coverage.first;
-  for (const int64_t length : lengths) {
-    end += length;
-    int64_t run = 0;
-    while (run < length && end[-1 - run] == coverage.end - 1 - run) ++run;
-    coverage.unbroken_tail = std::min(coverage.unbroken_tail, run);
-    coverage.consecutive = coverage.consecutive && run == length;
-  }
-  return coverage;
-}
-
 /// Rebuilds one layer of a session.
 class LayerReader {
  public:
@@ -109,8 +111,8 @@ class LayerReader {
   /// Version 1 has all entries in one part.
   void read_single_part(const Field& entry) {
     const int64_t tokens = state_.tokens_seen;
-    CachePart part =
-        read_part(entry, fmt::format("layers.{}", layer_), state_.format(), {.end = tokens, .tokens = tokens});
+    CachePart part = read_part(entry, fmt::format("layers.{}", layer_), {state_.format(), state_.format()},
+                               {.end = tokens, .tokens = tokens});
     const int64_t protected_end = std::min(state_.options.protected_tokens, tokens);
     own_.trimmed_to = protected_end - (part.head_rows(CachePart::positions, 0) < protected_end).sum().item<int64_t>();
     if (tokens > 0) own_.cache.add_sealed(std::move(part), Hold::open);
@@ -132,8 +134,9 @@ class LayerReader {
       coverage.end = part["end"].integer(coverage.first + 1, state_.tokens_seen);
       coverage.tokens = part["tokens"].integer(1, coverage.end - coverage.first);
       if (!is_protected) unprotected_end = coverage.end;
-      const RowFormat format{read_row_type(part["type"]), state_.model->head_dim};
-      CachePart rows = read_part(part, part_prefix(layer_, i), format, coverage);
+      const RowFormat format = read_format(part["type"], state_.model->head_dim, /*is_rounded=*/false);
+      if (is_tail && format != state_.format()) part["type"].refuse("is not that of the cache's newest entries");
+      CachePart rows = read_part(part, part_prefix(layer_, i), {format, format}, coverage);
       if (is_tail) {
         own_.cache.tail() = std::move(rows);
       } else {
@@ -142,23 +145,72 @@ class LayerReader {
     }
   }
 
+  void read_rounded_parts(const Field& entry) {
+    const std::vector<Field> parts = entry["rounded"].items();
+    if (!parts.empty() && state_.format().quantized()) entry["rounded"].refuse("cannot go with rounds_on_entry");
+    const int64_t until = entry["rounded_until"].integer(0, state_.tokens_seen);
+    own_.cache.set_progress(
+        {until, entry["horizon"].integer(0, parts.empty() ? 0 : until + detail::calibrated_tokens)});
+    std::vector<std::shared_ptr<const at::Tensor>> calibrations;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const Field& part = parts[i];
+      // It is the part before's, or the next.
+      const int64_t known = std::ssize(calibrations);
+      if (part["calibration"].integer(std::max<int64_t>(0, known - 1), known) == known)
+        calibrations.push_back(read_calibration(part["calibration"], known));
+      detail::Coverage coverage{.first = part["first"].integer(0, until)};
+      coverage.end = part["end"].integer(coverage.first + 1, until);
+      coverage.tokens = coverage.end - coverage.first;
+      const std::array formats{read_format(part["type"], state_.model->head_dim, /*is_rounded=*/true),
+                               read_format(part["value_type"], state_.model->head_dim, /*is_rounded=*/true)};
+      CachePart rows = read_part(part, rounded_prefix(layer_, i), formats, coverage);
+      rows.set_calibration(calibrations.back(), formats[CachePart::values]);
+      own_.cache.add_rounded(std::move(rows));
+    }
+    if (!parts.empty() && holds_an_entry_twice()) entry["rounded"].refuse("has an entry that another part has too");
+  }
+
   void read_press_state(const Field& counters) {
     for (const auto& counter : counters.json().items())
       own_.press_state.counter(counter.key()) = counters[counter.key()].integer(-(int64_t{1} << 53), int64_t{1} << 53);
     const std::string prefix = fmt::format("layers.{}.state.", layer_);
     for (auto it = file_.tensors.lower_bound(prefix); it != file_.tensors.end() && it->first.starts_with(prefix); ++it)
       own_.press_state.set(it->first.substr(prefix.size()), own_copy(it->second));
+    const at::Tensor energy = own_.press_state.tensor(std::string(detail::query_energy_name));
+    const std::array shape{state_.model->kv_heads, state_.model->head_dim};
+    if (energy.defined() && (energy.sizes() != at::IntArrayRef(shape) || energy.scalar_type() != at::kFloat))
+      counters.refuse(fmt::format("does not agree with the tensor {}{}", prefix, detail::query_energy_name));
   }
 
  private:
+  std::shared_ptr<const at::Tensor> read_calibration(const Field& field, int64_t index) const {
+    const auto found = file_.tensors.find(calibration_name(layer_, index));
+    const std::array<int64_t, 3> shape{state_.model->kv_heads, ops::calibration_rows, state_.model->head_dim};
+    if (found == file_.tensors.end() || found->second.sizes() != at::IntArrayRef(shape) ||
+        found->second.scalar_type() != at::kBFloat16 || !found->second.isfinite().all().item<bool>() ||
+        (found->second.select(1, ops::key_balance) == 0).any().item<bool>()) {
+      field.refuse(fmt::format("does not agree with the tensor {}", calibration_name(layer_, index)));
+    }
+    return std::make_shared<const at::Tensor>(own_copy(found->second));
+  }
+
+  bool holds_an_entry_twice() const {
+    std::vector<at::Tensor> ids;
+    for (CachePart* const part : own_.cache.parts()) ids.push_back(detail::list_entries(*part).ids);
+    return (std::get<0>(at::cat(ids).sort()).diff() == 0).any().item<bool>();
+  }
+
   /// The file is only mapped, and may be replaced.
   at::Tensor own_copy(const at::Tensor& tensor) const {
     return tensor.to(state_.model->layers[layer_].device, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
   }
 
-  CachePart read_part(const Field& entry, const std::string& prefix, RowFormat format, detail::Coverage coverage) {
+  /// `formats` are the keys' and the values'.
+  CachePart read_part(const Field& entry, const std::string& prefix, std::array<RowFormat, 2> formats,
+                      detail::Coverage coverage) {
     std::vector<int64_t> lengths;
-    for (const Field& length : entry["lengths"].items()) lengths.push_back(length.integer(0, coverage.tokens));
+    for (const Field& length : entry["lengths"].items())
+      lengths.push_back(length.integer(0, coverage.end - coverage.first));
     if (std::ssize(lengths) != state_.model->kv_heads) entry["lengths"].refuse("must have one number for each head");
     std::vector<std::string> columns;
     for (const Field& column : entry["columns"].items()) columns.push_back(column.text());
@@ -167,7 +219,7 @@ class LayerReader {
     for (size_t plane = 0; plane < CachePart::first_column + columns.size(); ++plane) {
       const auto found = file_.tensors.find(plane_name(prefix, plane));
       const at::Tensor like = plane < CachePart::positions
-                                  ? ops::empty_rows(0, format, at::kCPU)
+                                  ? ops::empty_rows(0, formats[plane], at::kCPU)
                                   : at::empty({0}, plane == CachePart::positions ? at::kInt : at::kFloat);
       std::vector<int64_t> shape = like.sizes().vec();
       shape[0] = std::reduce(lengths.begin(), lengths.end());
@@ -175,10 +227,10 @@ class LayerReader {
           (plane == CachePart::positions && !positions_are_sound(found->second, lengths, coverage))) {
         entry.refuse(fmt::format("does not agree with the tensor {}", plane_name(prefix, plane)));
       }
-      if (plane == CachePart::positions) coverage = with_gaps(coverage, found->second, lengths);
+      if (plane == CachePart::positions) coverage = detail::with_gaps(coverage, found->second, lengths);
       planes.push_back(own_copy(found->second));
     }
-    return {format, std::move(planes), std::move(columns), lengths, coverage, state_.meter};
+    return {formats[CachePart::keys], std::move(planes), std::move(columns), lengths, coverage, state_.meter};
   }
 
   Session::State& state_;
@@ -189,23 +241,38 @@ class LayerReader {
 
 /// Adds the layer's tensors to `contents`, and returns the rest.
 detail::OrderedJson write_layer(const Session::State::LayerState& own, int64_t layer, Safetensors& contents) {
+  const auto write_rows = [&](const CachePart& part, const std::string& prefix) {
+    for (size_t plane = 0; plane < CachePart::first_column + part.columns().size(); ++plane)
+      contents.tensors[plane_name(prefix, plane)] = part.packed(plane).cpu();
+    return detail::OrderedJson{{"type", detail::name_of(part.format().type)},
+                               {"first", part.coverage().first},
+                               {"end", part.coverage().end},
+                               {"lengths", part.lengths()},
+                               {"columns", part.columns()}};
+  };
+  detail::OrderedJson rounded = detail::OrderedJson::array();
+  const at::Tensor* calibration = nullptr;
+  for (int64_t calibrations = 0; const CachePart& part : own.cache.rounded()) {
+    if (part.calibration().get() != calibration)
+      contents.tensors[calibration_name(layer, calibrations++)] = part.calibration()->cpu();
+    calibration = part.calibration().get();
+    rounded.push_back(write_rows(part, rounded_prefix(layer, rounded.size())));
+    rounded.back().update(
+        {{"value_type", detail::name_of(part.value_format().type)}, {"calibration", calibrations - 1}});
+  }
   detail::OrderedJson parts = detail::OrderedJson::array();
   const auto write_part = [&](const CachePart& part, std::string_view hold) {
-    for (size_t plane = 0; plane < CachePart::first_column + part.columns().size(); ++plane)
-      contents.tensors[plane_name(part_prefix(layer, parts.size()), plane)] = part.packed(plane).cpu();
-    parts.push_back({{"hold", hold},
-                     {"type", detail::name_of(part.format().type)},
-                     {"first", part.coverage().first},
-                     {"end", part.coverage().end},
-                     {"tokens", part.coverage().tokens},
-                     {"lengths", part.lengths()},
-                     {"columns", part.columns()}});
+    parts.push_back(write_rows(part, part_prefix(layer, parts.size())));
+    parts.back().update({{"hold", hold}, {"tokens", part.coverage().tokens}});
   };
   for (const auto& [rows, hold] : own.cache.sealed()) write_part(rows, hold_names[static_cast<size_t>(hold)]);
   if (own.cache.tail().coverage().tokens > 0) write_part(own.cache.tail(), "tail");
   for (const auto& [name, tensor] : own.press_state.tensors())
     contents.tensors[fmt::format("layers.{}.state.{}", layer, name)] = tensor;
   return {{"parts", parts},
+          {"rounded", rounded},
+          {"rounded_until", own.cache.progress().until},
+          {"horizon", own.cache.progress().horizon},
           {"trimmed_to", own.trimmed_to},
           {"lowest_rope_position", own.cache.lowest_rope_position()},
           {"counters", own.press_state.counters()}};
@@ -221,7 +288,9 @@ void Session::save(const std::filesystem::path& file, const std::map<std::string
   for (int64_t layer = 0; layer < std::ssize(state.layers); ++layer)
     layers.push_back(write_layer(state.layers[layer], layer, contents));
   const detail::OrderedJson session{{"press", state.press.spec()},
-                                    {"cache_type", detail::name_of(state.format().type)},
+                                    {"cache_type", detail::name_of(state.cache_type().keys)},
+                                    {"value_type", detail::name_of(state.cache_type().values)},
+                                    {"rounds_on_entry", state.rounds_on_entry},
                                     {"tokens_seen", state.tokens_seen},
                                     {"protected_tokens", state.options.protected_tokens},
                                     {"seed", state.options.seed},
@@ -245,11 +314,19 @@ Session Session::load(const std::filesystem::path& file, std::shared_ptr<const M
   const detail::Json document = detail::parse_json(contents.metadata["session"], file.string());
   const Field session(document, file);
   if (!session["seed"].json().is_number_unsigned()) session["seed"].refuse("must be a whole number");
-  const SessionOptions options{.cache_type = read_row_type(session["cache_type"]),
-                               .protected_tokens = session["protected_tokens"].integer(0),
-                               .seed = session["seed"].json().get<uint64_t>()};
+  const bool is_current = contents.metadata["version"] == format_version;
+  SessionOptions options{.cache_type = read_row_type(session["cache_type"]),
+                         .protected_tokens = session["protected_tokens"].integer(0),
+                         .seed = session["seed"].json().get<uint64_t>()};
+  if (is_current && session["value_type"].text() != session["cache_type"].text())
+    options.value_type = read_row_type(session["value_type"]);
 
   auto state = std::make_shared<State>(std::move(model), make_press(session["press"].text()), options);
+  if (!is_current || session["rounds_on_entry"].flag_or(false)) {
+    if (options.value_type) session["value_type"].refuse("cannot go with rounds_on_entry");
+    state->rounds_on_entry = read_format(session["cache_type"], 0, /*is_rounded=*/false).quantized();
+    state->discard_cache();  // For tails of that format
+  }
   state->tokens_seen = session["tokens_seen"].integer(0);
   state->long_range = session["long_rope"].flag_or(false) && state->model->long_rope;
   const std::vector<Field> layers = session["layers"].items();
@@ -261,6 +338,7 @@ Session Session::load(const std::filesystem::path& file, std::shared_ptr<const M
     } else {
       reader.read_parts(layers[layer]);
     }
+    if (is_current) reader.read_rounded_parts(layers[layer]);
     reader.read_press_state(layers[layer]["counters"]);
   }
   state->meter.set_peak(state->meter.held());

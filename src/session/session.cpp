@@ -23,14 +23,18 @@ at::Tensor whole_head(const detail::LayerCache& cache, size_t plane, int64_t hea
   std::vector<at::Tensor> pieces;
   for (const CachePart* const part : cache.parts()) {
     const at::Tensor rows = part->head_rows(plane, head);
-    pieces.push_back(plane == CachePart::positions ? rows.to(at::kLong) : ops::decode_rows(rows, part->format()));
+    std::vector<int64_t> lengths(part->heads());
+    lengths[head] = rows.size(0);
+    pieces.push_back(plane == CachePart::positions ? rows.to(at::kLong) : part->decode(plane, rows, lengths));
   }
   return at::cat(pieces);
 }
 
 /// `source` under `press`, with empty layers.
-std::shared_ptr<Session::State> empty_like(const Session::State& source, const AnyPress& press) {
-  auto copy = std::make_shared<Session::State>(source.model, press, source.options);
+std::shared_ptr<Session::State> empty_like(const Session::State& source, const AnyPress& press,
+                                           const SessionOptions& options) {
+  auto copy = std::make_shared<Session::State>(source.model, press, options);
+  copy->rounds_on_entry = source.rounds_on_entry;
   copy->options.record.reset();
   copy->long_range = source.long_range;
   copy->is_chat = source.is_chat;
@@ -57,7 +61,7 @@ Session::State& Session::usable() const {
 Session Session::fork() const {
   const State& source = usable();
   const detail::NoAutograd no_autograd;
-  std::shared_ptr<State> copy = empty_like(source, source.press);
+  std::shared_ptr<State> copy = empty_like(source, source.press, source.options);
   for (size_t i = 0; i < source.layers.size(); ++i) {
     copy->layers[i].cache.share(source.layers[i].cache);
     copy->layers[i].press_state = source.layers[i].press_state;
@@ -74,9 +78,20 @@ Session Session::fork() const {
 }
 
 Session Session::fork_with(const AnyPress& press) const {
-  const State& source = usable();
-  const detail::NoAutograd no_autograd;
-  std::shared_ptr<State> copy = empty_like(source, press);
+  return detail::fork_with(*this, press, usable().cache_type());
+}
+
+Session detail::fork_with(const Session& session, const AnyPress& press, std::optional<CacheType> type) {
+  const Session::State& source = state_of(session);
+  const NoAutograd no_autograd;
+  SessionOptions options = source.options;
+  options.cache_type = type ? std::optional(type->keys) : std::nullopt;
+  options.value_type = type && type->values != type->keys ? std::optional(type->values) : std::nullopt;
+  std::shared_ptr<Session::State> copy = empty_like(source, press, options);
+  if (copy->format() != source.format()) {
+    fail("a prefill with {} entries cannot stand for one with a cache of {}", name_of(source.format().type),
+         name_of(copy->cache_type()));
+  }
   const std::optional<Needs>& record = source.options.record;
   const Needs& needs = copy->traits.needs;
   if (source.press || !record || needs.step_queries() > record->step_queries() ||
@@ -85,12 +100,16 @@ Session Session::fork_with(const AnyPress& press) const {
   }
   const int64_t tokens = source.tokens_seen;
   for (int64_t layer = 0; tokens > 0 && layer < std::ssize(source.layers); ++layer) {
-    const State::LayerState& recorded = source.layers[layer];
+    const Session::State::LayerState& recorded = source.layers[layer];
     copy->meter.admit(recorded.cache.bytes());
     copy->layers[layer].cache.share(recorded.cache);
     copy->layers[layer].trimmed_to = recorded.trimmed_to;
-    if (!copy->is_pressed(layer)) continue;
-    const DenseLayer entries = dense(layer);
+    if (copy->rounds(layer)) copy->layers[layer].press_state = recorded.press_state;  // The queries' sizes
+    if (!copy->is_pressed(layer)) {
+      copy->round_context(layer, tokens);
+      continue;
+    }
+    const DenseLayer entries = session.dense(layer);
     if (entries.keys.size(1) != tokens || !recorded.cache.sealed().empty())
       fail("fork_with() needs a session that was fed one step of context");
     Activations activations = recorded.recorded;
@@ -104,7 +123,7 @@ Session Session::fork_with(const AnyPress& press) const {
   copy->compress_seconds = copy->take_press_seconds();
   copy->tokens_seen = tokens;
   if (copy->traits.schedule.whole_context && tokens > 0) copy->status = Status::unpressed;
-  return Session(std::move(copy));
+  return SessionAccess::from(std::move(copy));
 }
 
 void Session::set_cache_limit(int64_t bytes) {

@@ -149,7 +149,12 @@ void Session::finish_context(std::span<const TokenId> tokens, const Forward& for
   State& state = usable();
   if (state.is_protecting()) state.check_between_spans("the context is finished");
   const detail::NoAutograd no_autograd;
-  if (state.status == Status::unpressed) press_whole_context(*this, state, tokens, forward, prompt);
+  if (state.status == Status::unpressed) {
+    press_whole_context(*this, state, tokens, forward, prompt);
+    detail::Change change(state.status);
+    for (int64_t layer = 0; layer < std::ssize(state.layers); ++layer) state.round_context(layer, state.tokens_seen);
+    change.complete();
+  }
   if (state.tokens_seen >= state.announced.end && state.tokens_seen > state.protect_until)
     detail::warn_if_context_untouched(*this);
   if (state.options.record) return;

@@ -25,9 +25,10 @@ void rename_stored_scores(detail::LayerCache& cache, const BasePress& before, co
 void turn_keys(CachePart& part, const Rope& from, const Rope& to) {
   at::Tensor positions = part.packed(CachePart::positions);
   if (const size_t offsets = part.find_column(detail::rope_offset_column)) positions = positions + part.packed(offsets);
-  const at::Tensor keys = ops::decode_rows(part.packed(CachePart::keys), part.format());
+  const std::vector<int64_t> lengths = part.lengths();
+  const at::Tensor keys = part.decode(CachePart::keys, part.packed(CachePart::keys), lengths);
   part.write_packed(CachePart::keys,
-                    ops::encode_rows(to.shift(from.shift(keys, -positions), positions), part.format()));
+                    part.encode(CachePart::keys, to.shift(from.shift(keys, -positions), positions), lengths));
 }
 
 }  // namespace
@@ -44,6 +45,10 @@ Session::State::State(std::shared_ptr<const ModelInfo> info, const AnyPress& unb
   }
   if (options.protected_tokens < 0) fail("cannot protect {} tokens", options.protected_tokens);
   if (options.cache_limit < 0) fail("a cache limit cannot be {} bytes", options.cache_limit);
+  if (options.value_type && !(key_format().quantized() && value_format().quantized())) {
+    fail("value_type needs keys and values that are both quantized, but they would be {} and {}",
+         detail::name_of(cache_type().keys), detail::name_of(cache_type().values));
+  }
   meter.set_limit(options.cache_limit);
   layers.reserve(model->layers.size());
   for (const LayerInfo& layer : model->layers) {
@@ -65,8 +70,22 @@ void Session::State::set_budget(Budget budget) {
   for (LayerState& layer : layers) rename_stored_scores(layer.cache, *before, *press);
 }
 
+detail::CacheType Session::State::cache_type() const {
+  const RowType keys = options.cache_type.value_or(ops::row_type(model->dtype));
+  return {keys, options.value_type.value_or(keys)};
+}
+
+RowFormat Session::State::key_format() const {
+  const RowType type = cache_type().keys;
+  return {type, model->head_dim, RowFormat{type}.quantized() && !rounds_on_entry};
+}
+
+RowFormat Session::State::value_format() const {
+  return {cache_type().values, model->head_dim, key_format().calibrated};
+}
+
 RowFormat Session::State::format() const {
-  return {options.cache_type.value_or(ops::row_type(model->dtype)), model->head_dim};
+  return key_format().calibrated ? RowFormat{ops::row_type(model->dtype), model->head_dim} : key_format();
 }
 
 RowFormat Session::State::protected_format() const {
@@ -134,7 +153,9 @@ void Session::State::expect_length(int64_t length) {
   meter.require(largest_part_bytes());
   detail::Change change(status);
   for (int64_t layer = 0; layer < std::ssize(layers); ++layer) {
-    for (CachePart* const part : layers[layer].cache.parts()) turn_keys(*part, rope(layer), model->long_rope->rope);
+    detail::LayerCache& cache = layers[layer].cache;
+    for (CachePart* const part : cache.parts()) turn_keys(*part, rope(layer), model->long_rope->rope);
+    cache.set_progress({.until = cache.progress().until});  // Later keys get a calibration of their own.
   }
   long_range = true;
   change.complete();

@@ -4,6 +4,7 @@
 
 #include "cache/layer_cache.hpp"
 #include "core/device_stopwatch.hpp"
+#include "ops/type_names.hpp"
 #include "press/traits.hpp"
 #include "session/status.hpp"
 
@@ -22,16 +23,21 @@ struct ExtraPass {
 
 struct SessionAccess {
   static Session::State& usable(const Session& session) { return session.usable(); }
+  static Session from(std::shared_ptr<Session::State> state) { return Session(std::move(state)); }
 };
 
 /// Throws if the session was moved from, or if a step on it failed or is under way.
 inline Session::State& state_of(Session& session) { return SessionAccess::usable(session); }
 inline const Session::State& state_of(const Session& session) { return SessionAccess::usable(session); }
 
+/// Like Session::fork_with(), but as if the cache had had `type`; by default the model's. Throws if that would have
+/// changed the recorded prefill, as another floating type does. A quantized one does not.
+Session fork_with(const Session& session, const AnyPress& press, std::optional<CacheType> type);
+
 }  // namespace detail
 
-/// state.cpp has what concerns the whole sequence, spans.cpp how it is cut into spans, and layer_step.cpp what happens
-/// to one layer in a step.
+/// state.cpp has what concerns the whole sequence, spans.cpp how it is cut into spans, layer_step.cpp what happens to
+/// one layer in a step, and rounding_schedule.cpp when entries are quantized.
 struct Session::State {
   struct LayerState {
     detail::LayerCache cache;
@@ -53,7 +59,11 @@ struct Session::State {
   /// Changes the press's budget from now on.
   void set_budget(Budget budget);
   const Rope& rope(int64_t layer) const { return long_range ? model->long_rope->rope : model->layers[layer].rope; }
-  /// Of ordinary entries, and of a protected span's, which are never quantized.
+  detail::CacheType cache_type() const;
+  /// Of most entries, once they are older.
+  RowFormat key_format() const;
+  RowFormat value_format() const;
+  /// Of ordinary entries as they come in, and of a protected span's, which are never quantized.
   RowFormat format() const;
   RowFormat protected_format() const;
   /// False for the sliding layers of a model that has full ones too.
@@ -100,11 +110,22 @@ struct Session::State {
   /// Drops what the token at `next_position` and all later ones cannot see.
   void trim_to_window(int64_t layer, int64_t next_position, Phase phase);
 
+  // Rounding.
+  bool rounds(int64_t layer) const;
+  /// Adds to what a calibration knows of the layer's queries.
+  void note_queries(int64_t layer, Phase phase, const at::Tensor& queries);
+  /// What is to be rounded, if anything, now that the press is done with the layer.
+  std::optional<detail::RoundingRun> due_run(int64_t layer, int64_t next_position, Phase phase);
+  /// Does that for a context, outside a step.
+  void round_context(int64_t layer, int64_t next_position);
+
   std::shared_ptr<const ModelInfo> model;
   SessionOptions options;
   AnyPress press;
   detail::PressTraits traits;
   bool has_full_layers = false;
+  /// A quantized cache from a file of version 1 or 2 goes on as it began: uncalibrated, and rounded as entries come in.
+  bool rounds_on_entry = false;
 
   detail::Status status = detail::Status::ready;
   detail::ByteMeter meter;

@@ -165,7 +165,9 @@ at::Tensor Step::Run::run_layer(int64_t layer, const Activations& activations, b
     parts.push_back(rows_of(activations, member.first_row, member.tokens));
     if (!extra_ && member.tokens > 1)
       on_behalf_of(member, [&] { member.state->make_room(layer, member.tokens, member.phase); });
+    if (extra_) member.state->layers[layer].cache.refreeze();
     if (member.failure) member.state->discard_cache();
+    if (!extra_) member.state->note_queries(layer, member.phase, parts.back().queries);
     member.state->layers[layer].cache.tail().append(parts.back().keys, parts.back().values, member.state->tokens_seen);
   }
   at::Tensor output = with_attention ? attend(layer, activations.queries) : at::Tensor();
@@ -180,16 +182,22 @@ at::Tensor Step::Run::run_layer(int64_t layer, const Activations& activations, b
 
 at::Tensor Step::Run::attend(int64_t layer, const at::Tensor& queries) {
   sealed_rows_.clear();
+  c10::SmallVector<size_t, 8> counts;
   for (const Member& member : members_) {
-    for (const detail::SealedPart& part : member.state->layers[layer].cache.sealed())
-      sealed_rows_.push_back(part.rows.rows());
+    const detail::LayerCache& cache = member.state->layers[layer].cache;
+    const size_t before = sealed_rows_.size();
+    for (const detail::SealedPart& part : cache.sealed()) {
+      if (part.rows.entries() > 0) sealed_rows_.push_back(part.rows.rows());
+    }
+    for (const detail::CachePart& part : cache.rounded()) sealed_rows_.push_back(part.rows());
+    counts.push_back(sealed_rows_.size() - before);
   }
   c10::SmallVector<ops::AttentionSequence, 8> sequences;
   std::span<const ops::CachedHeads> rest = sealed_rows_;
-  for (const Member& member : members_) {
-    const detail::LayerCache& cache = member.state->layers[layer].cache;
-    sequences.push_back({cache.tail().rows(), member.tokens, rest.first(cache.sealed().size())});
-    rest = rest.subspan(cache.sealed().size());
+  for (size_t i = 0; i < members_.size(); ++i) {
+    const Member& member = members_[i];
+    sequences.push_back({member.state->layers[layer].cache.tail().rows(), member.tokens, rest.first(counts[i])});
+    rest = rest.subspan(counts[i]);
   }
   // A window that hides nothing yet would only keep a GPU from its quickest kernels.
   const int64_t window = model().layers[layer].sliding_window;

@@ -1,0 +1,148 @@
+#include <ATen/ATen.h>
+
+#include <kvpress/core/upload.hpp>
+#include <kvpress/ops/rows.hpp>
+#include <numbers>
+
+#include "cache/entries.hpp"
+#include "cache/layer_cache.hpp"
+#include "ops/calibration.hpp"
+
+// How entries get into a layer's rounded parts.
+namespace kvpress::detail {
+namespace {
+
+/// A long run is cut into blocks with a calibration each, but only where heads have this many entries in each.
+constexpr int64_t least_block_entries = 256;
+
+struct ExactSource {
+  CachePart* part;
+  EntryList list;
+};
+
+/// [heads, 3, dim], for plain `entries` and for those that up to `ahead` later positions will bring.
+at::Tensor calibration_for(const Entries& entries, const RoundingRun& run, int64_t ahead) {
+  const at::Device device = entries.keys.device();
+  const at::Tensor lengths = at::tensor(entries.lengths(run.query_sizes.size(0))).unsqueeze(1);
+  const at::Tensor places = at::arange(lengths.max().item<int64_t>());
+  const at::Tensor is_there = places < lengths;
+  const at::Tensor rows = upload(((lengths.cumsum(0) - lengths + places) * is_there).flatten(), device);
+  const auto by_head = [&](const at::Tensor& packed) {
+    return packed.index_select(0, rows).unflatten(0, is_there.sizes());
+  };
+  at::Tensor keys = by_head(entries.keys);
+  // Later keys are like these, but RoPE has turned them further. The golden ratio spreads the samples evenly.
+  if (ahead > 0) keys = run.rope->shift(keys, upload((places * std::numbers::phi).frac() * ahead, device));
+  const at::Tensor values = by_head(entries.values);
+  const at::Tensor own = ops::calibrate(keys, values, run.query_sizes, upload(is_there.to(at::kFloat), device));
+
+  // A few keys say nothing about how channels vary, so such a head is balanced by its queries alone.
+  const at::Tensor none = at::zeros_like(keys.narrow(1, 0, 1));
+  const at::Tensor is_balance = at::arange(ops::calibration_rows) == ops::key_balance;
+  const at::Tensor is_guess = ((lengths < least_calibrated_entries) & is_balance).unsqueeze(2);
+  return at::where(upload(is_guess, device), ops::calibrate(none, none, run.query_sizes), own);
+}
+
+/// Rounds plain `entries`, which lie before `end`, into a copy of the part.
+void extend_rounded(CachePart& part, Entries entries, int64_t end) {
+  const std::vector<int64_t> lengths = entries.lengths(part.heads());
+  entries.keys = part.encode(CachePart::keys, entries.keys, lengths);
+  entries.values = part.encode(CachePart::values, entries.values, lengths);
+  part.cover_until(end);
+  refill(part, merge_entries(std::array{copy_entries(part, list_entries(part)), entries}));
+}
+
+}  // namespace
+
+void LayerCache::add_rounded(const at::Tensor& calibration, std::span<const RoundedRows> tiers) {
+  refreeze();
+  const auto own = [&](const at::Tensor& rows) { return upload(rows, tail_.device()).contiguous(); };
+  const auto shared = std::make_shared<const at::Tensor>(own(calibration));
+  int64_t unpaid = calibration_bytes(tail_.heads(), tail_.format().dim);
+  for (const RoundedRows& tier : tiers) {
+    if (!tier.key_format.calibrated || !tier.value_format.calibrated) fail("rounded rows must be calibrated");
+    if (tier.positions.size(0) == 0) continue;
+    std::vector<at::Tensor> planes{own(tier.keys), own(tier.values), own(tier.positions)};
+    std::vector<std::string> columns;
+    if (tier.bias.defined()) {
+      planes.push_back(own(tier.bias));
+      columns.emplace_back(logit_bias_column);
+    }
+    const Coverage range{.first = tier.first, .end = tier.end, .tokens = tier.end - tier.first, .consecutive = false};
+    CachePart part(tier.key_format, std::move(planes), std::move(columns), tier.lengths, range, *meter_);
+    part.set_calibration(shared, tier.value_format);
+    meter_->admit(part.bytes() + unpaid);
+    unpaid = 0;
+    add_rounded(std::move(part));
+    progress_ = {.until = std::max(progress_.until, tier.end)};
+  }
+}
+
+void LayerCache::add_rounded(CachePart part) {
+  part.seal();
+  part.host_positions();  // So that no later step has to wait for them.
+  rounded_.push_back(std::move(part));
+}
+
+void LayerCache::round(const RoundingRun& run) {
+  std::vector<ExactSource> sources{{&tail_, list_entries(tail_)}};
+  for (auto& [rows, hold] : sealed_) {
+    if (hold != Hold::fixed && rows.coverage().end > run.first) sources.push_back({&rows, list_entries(rows)});
+  }
+  int64_t count = 0;
+  int64_t left_bytes = 0;
+  int64_t columns = 0;
+  for (const auto& [part, list] : sources) {
+    const auto own = list.between(run.first, run.end).sum().item<int64_t>();
+    count += own;
+    left_bytes += (list.size() - own) * part->row_bytes();
+    columns = std::max(columns, std::ssize(part->columns()));
+  }
+
+  const int64_t heads = tail_.heads();
+  const bool extends = run.end <= progress_.horizon && progress_.horizon <= run.last_end;
+  if (count == 0) progress_.until = run.end;
+  if (count < (extends ? 1 : least_calibrated_entries * heads)) return;
+  const int64_t tokens = run.end - run.first;
+  const int64_t most_blocks = (tokens + calibrated_tokens - 1) / calibrated_tokens;
+  const int64_t blocks = extends ? 1 : std::clamp<int64_t>(count / heads / least_block_entries, 1, most_blocks);
+  const int64_t rows = count + (extends ? rounded_.back().entries() : 0);
+  // Near a limit, going on with exact entries is better than failing here.
+  if (!meter_->affords(rows * rounded_row_bytes(run.key_format, run.value_format, columns) + left_bytes +
+                       blocks * calibration_bytes(heads, run.key_format.dim))) {
+    return;
+  }
+
+  for (int64_t block = 0; block < blocks; ++block) {
+    const int64_t first = run.first + tokens * block / blocks;
+    const int64_t end = run.first + tokens * (block + 1) / blocks;
+    std::vector<Entries> pieces;
+    for (const auto& [part, list] : sources)
+      pieces.push_back(decode_entries(*part, list.where(list.between(first, end)), tail_.format()));
+    const Entries plain = merge_entries(pieces);
+    if (plain.ids.size(0) == 0) continue;
+    if (!extends) {
+      progress_.horizon = blocks > 1 ? end : std::max(end, std::min(run.last_end, first + calibrated_tokens));
+      begin_rounded(calibration_for(plain, run, progress_.horizon - end), run, first);
+    }
+    extend_rounded(rounded_.back(), plain, end);
+  }
+  for (const auto& [part, list] : sources) {
+    const EntryList left = list.where(~list.between(run.first, run.end));
+    if (left.size() < list.size()) refill(*part, copy_entries(*part, left));
+  }
+  progress_.until = run.end;
+}
+
+void LayerCache::begin_rounded(const at::Tensor& calibration, const RoundingRun& run, int64_t first) {
+  meter_->admit(static_cast<int64_t>(calibration.nbytes()));
+  const at::Device device = tail_.device();
+  CachePart part(run.key_format,
+                 {ops::empty_rows(0, run.key_format, device), ops::empty_rows(0, run.value_format, device),
+                  at::empty({0}, at::TensorOptions(device).dtype(at::kInt))},
+                 {}, std::vector<int64_t>(tail_.heads()), {.first = first, .end = first}, *meter_);
+  part.set_calibration(std::make_shared<const at::Tensor>(calibration), run.value_format);
+  add_rounded(std::move(part));
+}
+
+}  // namespace kvpress::detail
