@@ -25,7 +25,10 @@ void Session::State::note_queries(int64_t layer, Phase phase, const at::Tensor& 
   if (phase == Phase::generated || !(rounds(layer) || options.record)) return;
   PressState& state = layers[layer].press_state;
   const std::string name(detail::query_energy_name);
-  const at::Tensor energy = queries.to(at::kFloat).square().sum(0).unflatten(0, {model->kv_heads, -1}).sum(1);
+  const at::Tensor energy = at::linalg_vector_norm(queries, 2, 0, /*keepdim=*/false, at::kFloat)
+                                .square()
+                                .unflatten(0, {model->kv_heads, -1})
+                                .sum(1);
   const at::Tensor earlier = state.tensor(name);
   state.set(name, earlier.defined() ? earlier + energy : energy);
 }

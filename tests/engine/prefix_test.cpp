@@ -38,6 +38,7 @@ TEST_CASE("a prefix is found only under the settings and the tokens that made it
   CHECK(cached(request_with(press, {20}, 1)) == 0);
   CHECK(cached(request_with(press.with(Budget::ratio(0.6)), {30, 20}, 1)) == 0);
   CHECK(cached(request_with(press, {30, 20}, 1, {.cache_type = RowType::int8})) == 0);
+  CHECK(cached(request_with(press, {30, 20}, 1, {.cache_type = RowType::int8, .value_type = RowType::int4})) == 0);
   CHECK(cached(request_with(press, {30, 20}, 1, {.protected_tokens = 1})) == 0);
   CHECK(cached(request_with(press, {30, 20}, 1, {.seed = 1})) == 0);
   CHECK(changed([](GenerationRequest& request) { request.prefill_chunk = 7; }) == 0);

@@ -60,6 +60,20 @@ TEST_CASE("no press waits for an upload, and a decoding step waits once") {
   }
 }
 
+TEST_CASE("a quantized cache adds no wait to a step in which nothing is rounded or compressed") {
+  const Model& model = tiny("qwen3", at::kBFloat16).model();
+  for (const char* const spec : {"none", "decoding(knorm, target_size=50, compression_interval=30)", "filtering(knorm)",
+                                 "dms(knorm, threshold=-8, sliding_window_size=100, decoding=true)"}) {
+    CAPTURE(spec);
+    take_counts();
+    Session session = continued(model, prefilled(model, make_press(spec), 200, {RowType::int4}), 1).session;
+    CHECK_FALSE(take_counts().syncs.contains("blocking upload"));
+    CHECK(session.stats().bytes < session.stats().uncompressed_bytes * 0.9);
+    for (int step = 0; step < 4; ++step)
+      CHECK(counts_of_a_step(model, session).syncs == pretend_gpu::Tally{{"download", 1}});
+  }
+}
+
 TEST_CASE("cam's launches between compressions do not grow with the heads, even of unequal length") {
   const auto extra_launches = [](int64_t heads) {
     const TemporaryFolder folder;

@@ -2,7 +2,7 @@
 #include <kvpress/ops/rows.hpp>
 #include <random>
 
-#include "support/models.hpp"
+#include "session/held_rows.hpp"
 
 using namespace kvpress;
 using namespace kvpress::test;
@@ -39,8 +39,9 @@ struct Twin {
   std::vector<float> biases;
   std::vector<int32_t> protected_tokens;
   int64_t span_start = 0;
+  at::Tensor is_rounded = at::zeros({0, 2, 1}, at::kBool);
 
-  Twin fork() const { return {session.fork(), keys, values, biases, protected_tokens, span_start}; }
+  Twin fork() const { return {session.fork(), keys, values, biases, protected_tokens, span_start, is_rounded}; }
 };
 
 class RandomHistory {
@@ -61,6 +62,8 @@ class RandomHistory {
     twins_.push_back({Session(std::make_shared<const ModelInfo>(info), press_, {type, leading_})});
   }
 
+  int64_t rounded_entries() const { return rounded_entries_; }
+
   void act() {
     const auto chosen = static_cast<size_t>(up_to(std::ssize(twins_) - 1));
     std::vector<KeptTokens> before;
@@ -78,8 +81,8 @@ class RandomHistory {
   void act_on(Twin& twin) {
     const int64_t action = up_to(11);
     CAPTURE(action, twin.session.tokens_seen());
-    if (action <= 2) return feed(twin, 1 + up_to(40), Phase::context);
-    if (action == 3) return feed(twin, 1 + up_to(6), Phase::question);
+    if (action <= 2) return feed(twin, 1 + up_to(type_ == RowType::float32 ? 40 : 120), Phase::context);
+    if (action == 3) return feed(twin, 1 + up_to(type_ == RowType::float32 ? 6 : 60), Phase::question);
     if (action == 4) return feed(twin, 1, Phase::generated);
     if (action == 5) return twin.session.finish_context({}, {});
     if (action == 6) return twins_.push_back(twin.fork());
@@ -129,12 +132,8 @@ class RandomHistory {
     const int64_t seen = twin.session.tokens_seen();
     const std::vector<std::vector<int32_t>> before = twin.session.kept()[0];
     const Activations now = activations(tokens);
-    const RowFormat format{is_protected ? RowType::float32 : type_, parts_dim};
-    const auto as_stored = [&](const at::Tensor& rows) {
-      return ops::decode_rows(ops::encode_rows(rows.cpu(), format), format);
-    };
-    twin.keys = at::cat({twin.keys, as_stored(now.keys)});
-    twin.values = at::cat({twin.values, as_stored(now.values)});
+    twin.keys = at::cat({twin.keys, now.keys.cpu()});
+    twin.values = at::cat({twin.values, now.values.cpu()});
     twin.biases.resize(seen + tokens);
 
     Step step(twin.session, tokens, phase);
@@ -147,6 +146,26 @@ class RandomHistory {
         twin.biases[token] = std::sin(static_cast<float>(token));
     }
     check_survivors(twin, before, seen);
+    if (type_ != RowType::float32 && !is_protected) follow_rounding(twin);
+  }
+
+  /// A row may change once, by the little that rounding explains, and only if it is neither first, new nor protected.
+  void follow_rounding(Twin& twin) {
+    const HeldRows held = held_rows(twin.session);
+    const at::Tensor was_rounded =
+        at::constant_pad_nd(twin.is_rounded, {0, 0, 0, 0, 0, held.keys.size(0) - twin.is_rounded.size(0)});
+    const at::Tensor is_new = held.is_rounded & ~was_rounded;
+    REQUIRE(!(was_rounded & held.is_there & ~held.is_rounded).any().item<bool>());
+    REQUIRE(!(is_new.slice(0, 0, 4).any() | is_new.slice(0, -8).any()).item<bool>());
+    if (!twin.protected_tokens.empty())
+      REQUIRE(!is_new.index_select(0, at::tensor(twin.protected_tokens)).any().item<bool>());
+    for (const auto& [known, now] : {std::pair{&twin.keys, held.keys}, {&twin.values, held.values}}) {
+      const at::Tensor change = (now - *known).norm(2, 2, true) / std::sqrt(parts_dim) * held.is_there;
+      REQUIRE((change <= at::where(is_new, type_ == RowType::int8 ? 0.03 : 0.5, 1e-9)).all().item<bool>());
+      *known = at::where(held.is_there, now, *known);
+    }
+    twin.is_rounded = held.is_rounded;
+    rounded_entries_ += is_new.sum().item<int64_t>();
   }
 
   /// In float64, over every token that was fed, with -inf for those that `kept` lacks.
@@ -193,6 +212,7 @@ class RandomHistory {
   bool leaves_sealed_spans_;
   bool is_biased_ = false;
   int64_t leading_ = 0;
+  int64_t rounded_entries_ = 0;
   AnyPress press_;
   std::vector<Twin> twins_;
   TemporaryFolder folder_;
@@ -229,14 +249,20 @@ TEST_CASE("random appends, seals, forks, evictions, saves and cancels agree with
        {"none", "random(compression_ratio=0.5)", "adakv(knorm, compression_ratio=0.7)",
         "adakv(snapkv(window_size=4), budget=20)", "compactor(compression_ratio=0.4)",
         "decoding(adakv(keydiff), target_size=15, compression_interval=2)",
+        "decoding(knorm, target_size=120, compression_interval=2)",
         "dms(knorm, threshold=-5.6, sliding_window_size=5, decoding=true)", "filtering(knorm)"}) {
-    for (const int64_t window : {0, 45}) {
+    int64_t rounded_entries = 0;
+    for (const bool slides : {false, true}) {
       for (const RowType type : {RowType::float32, RowType::int8, RowType::int4}) {
+        const int64_t short_window = type == RowType::float32 ? 45 : 130;
+        const int64_t window = slides ? short_window : 0;
         CAPTURE(spec, window, type, ++seed);
         RandomHistory history(seed, spec, window, type);
         for (int action = 0; action < 40; ++action) history.act();
+        rounded_entries += history.rounded_entries();
       }
     }
+    CHECK(rounded_entries > 0);
   }
 }
 

@@ -23,7 +23,7 @@ TEST_CASE("a session saved in mid-answer goes on with the same logits, under eve
   for (const auto& [name, spec] : sample_specs()) {
     CAPTURE(spec, type);
     const SessionOptions options{std::array{rows, RowType::int8, RowType::int4}[round++ % 3], 3, 99};
-    Session original = continued(model, prefilled(model, active_press(spec), 80, options), 6).session;
+    Session original = continued(model, prefilled(model, active_press(spec), 100, options), 6).session;
     original.save(folder / "cache");
     const Generation restored = continued(model, load(folder / "cache", model), 9);
     const Generation expected = continued(model, std::move(original), 9);
@@ -73,7 +73,7 @@ TEST_CASE("a conversation of format version 2 opens and goes on as it did") {
 }
 
 TEST_CASE("a cache of each format version opens and answers as it did") {
-  const std::string name = source_dir() / "tests/formats" / GENERATE("cache-v1", "cache-v2");
+  const std::string name = source_dir() / "tests/formats" / GENERATE("cache-v1", "cache-v2", "cache-v3");
   const json expected = read_json(name + ".answer.json");
   const Context context = tiny().load_context(name + ".safetensors");
   CHECK(context.session.kept() == expected["cache"]["kept"].get<KeptTokens>());

@@ -1,0 +1,347 @@
+#include <kvpress/session/contract.hpp>
+
+#include "core/tensor_digest.hpp"
+#include "ops/calibration.hpp"
+#include "press/layer_parts.hpp"
+#include "session/byte_plan.hpp"
+#include "session/held_rows.hpp"
+#include "session/state.hpp"
+
+using namespace kvpress;
+using namespace kvpress::test;
+
+namespace {
+
+constexpr int64_t rounding_dim = 64;
+
+std::shared_ptr<const ModelInfo> lone_layer(at::ScalarType type = at::kFloat, int64_t window = 0) {
+  ModelInfo info = contract_model();
+  info.layers = {{Rope::standard(rounding_dim, 1e6), window, device()}};
+  info.head_dim = rounding_dim;
+  info.dtype = type;
+  return std::make_shared<const ModelInfo>(info);
+}
+
+Activations normal_activations(int64_t tokens) {
+  const auto heads = [&](int64_t count) { return at::randn({tokens, count, rounding_dim}); };
+  return {heads(4), heads(2), heads(2)};
+}
+
+/// Feeds tokens [first, end) of `all`, which are on the CPU.
+at::Tensor feed_range(Session& session, const Activations& all, int64_t first, int64_t end, Phase phase) {
+  const at::ScalarType type = device().is_cpu() ? at::kFloat : session.model()->dtype;
+  const auto some = [&](const at::Tensor& rows) { return rows.slice(0, first, end).to(device(), type); };
+  Step step(session, end - first, phase);
+  return step.finish(step.attend(0, {some(all.queries), some(all.keys), some(all.values)}).to(at::kFloat));
+}
+
+/// Feeds `context` tokens at once, and all others one by one. Returns the attention outputs of those.
+at::Tensor generate_from(Session& session, const Activations& all, int64_t context) {
+  feed_range(session, all, 0, context, Phase::context);
+  session.finish_context({}, {});
+  std::vector<at::Tensor> outputs;
+  for (int64_t token = context; token < all.keys.size(0); ++token)
+    outputs.push_back(feed_range(session, all, token, token + 1, Phase::generated));
+  return at::cat(outputs);
+}
+
+double relative_error(const at::Tensor& got, const at::Tensor& exact) {
+  return ((got.cpu().to(at::kDouble) - exact).norm() / exact.norm()).item<double>();
+}
+
+Session reopened(const std::filesystem::path& file, const Model& model) {
+  return Session::load(file, model.info(), [](const std::string& spec) { return make_press(spec); });
+}
+
+/// Adds 5 to the value of token 10, once, when it is rounded already.
+struct RewritingPress : Press<RewritingPress> {
+  static constexpr std::string_view name = "rewriting";
+
+  Schedule schedule() const override { return {.context = false, .decoding = true}; }
+
+  void after_attention(Layer& layer) const override {
+    for (int64_t head = 0; head < layer.heads(); ++head) {
+      const at::Tensor values = layer.view(head).values()[0].clone();
+      if (layer.next_position() == 205) values[10] += 5;
+      editing::set_values(layer, head, values);
+    }
+  }
+};
+
+/// Moves the context's tokens from 4 on into two tiers of rounded rows, as `auto` does.
+struct TieringPress : Press<TieringPress> {
+  static constexpr std::string_view name = "tiering";
+
+  Schedule schedule() const override { return {.whole_context = true}; }
+
+  void after_context(Runner& runner) const override {
+    for (Layer& layer : runner.layers()) {
+      const LayerView view = layer.views().front();
+      const at::Tensor calibration = ops::calibrate(view.keys(), view.values(), at::ones({2, 64}, view.options()));
+      std::vector<kvpress::detail::RoundedRows> tiers;
+      for (const auto& [parity, type] : {std::pair{0, RowType::int8}, std::pair{1, RowType::int3}}) {
+        const auto own = [&, first = 4 + parity](const at::Tensor& rows) {
+          return rows.slice(1, first, view.entries(), 2).flatten(0, 1);
+        };
+        const RowFormat keys{RowType::int8, 64, true};
+        const RowFormat values{type, 64, true};
+        const at::Tensor positions = own(view.positions()).to(at::kInt);
+        tiers.push_back({keys, values, ops::encode_rows(own(ops::to_stored_keys(view.keys(), calibration)), keys),
+                         ops::encode_rows(own(ops::to_stored_values(view.values(), calibration)), values), positions,
+                         parity == 1 ? at::zeros_like(positions, at::kFloat) : at::Tensor(),
+                         std::vector<int64_t>(2, positions.size(0) / 2), 4, layer.next_position()});
+      }
+      layer.keep(layer.positions() < 4);
+      kvpress::detail::LayerAccess::parts(layer).cache->add_rounded(calibration, tiers);
+    }
+  }
+};
+
+}  // namespace
+
+TEST_CASE("int4 takes at most 84 bytes an entry from 480 tokens on, all counted") {
+  const at::ScalarType type = GENERATE(at::kFloat, at::kBFloat16);
+  for (const auto& [tokens, chunk] : {std::pair{480, 0}, {480, 100}, {2100, 512}}) {
+    CAPTURE(type, tokens, chunk);
+    const CacheStats stats = prefilled(tiny("qwen3", type).model(), {}, tokens, {RowType::int4}, chunk).stats();
+    CHECK(stats.entries == tokens * stats.heads);
+    CHECK(stats.bytes <= 84 * stats.entries);
+    // Layer by layer and chunk by chunk, so the exact rows of all are never there together.
+    CHECK(stats.peak_bytes < stats.uncompressed_bytes * (chunk > 0 ? 0.55 : 0.7));
+  }
+}
+
+TEST_CASE("a long generation is rounded as it goes, into few parts, and leaves its document shared") {
+  at::manual_seed(1);
+  const Activations all = normal_activations(3000);
+  Session document(lone_layer(), {}, {.cache_type = RowType::int4, .value_type = RowType::int2});
+  feed_range(document, all, 0, 600, Phase::context);
+  document.finish_context({}, {});
+  Session session = document.fork();
+  for (int64_t token = 600; token < 3000; token += 3) feed_range(session, all, token, token + 3, Phase::generated);
+  const HeldRows held = held_rows(session);
+  CHECK(held.rounded_parts == 3);
+  CHECK(held.is_rounded.slice(0, 4, 3000 - 80).all().item<bool>());
+  CHECK(session.stats().bytes < 2 * (3000 * (34 + 18 + 4) + 128 * 516));
+  CHECK(session.stats().shared_bytes >= 2 * 580 * (34 + 18 + 4));
+  // The best quantizers of a normal distribution leave 0.097 and 0.34.
+  CHECK(relative_error(held.keys, all.keys) < 0.11);
+  CHECK(relative_error(held.values, all.values) < 0.38);
+  CHECK(max_difference(session.dense(0).keys.transpose(0, 1).cpu(), held.keys) < 1e-4);
+  CHECK(session.masked_key_indices(0).numel() == 0);
+}
+
+TEST_CASE("outlier channels in keys cost a quantized cache nothing") {
+  const int64_t context = GENERATE(10, 300);
+  at::manual_seed(2);
+  const Activations plain = normal_activations(400);
+  const Rope rope = Rope::standard(rounding_dim, 1e6);
+  const auto error = [&](const std::function<void(const Activations&)>& change) {
+    Activations all{plain.queries.clone(), plain.keys.clone(), plain.values};
+    change(all);
+    all.queries = rope.rotate(all.queries, at::arange(400).unsqueeze(1));
+    all.keys = rope.rotate(all.keys, at::arange(400).unsqueeze(1));
+    Session exact(lone_layer());
+    Session rounded(lone_layer(), {}, {RowType::int4});
+    return relative_error(generate_from(rounded, all, context), generate_from(exact, all, context));
+  };
+  const double usual = error([](const Activations&) {});
+  CHECK(usual > 0.01);
+  // As Qwen2's bias in the slowest pair, and Qwen3's norms.
+  CHECK(error([](const Activations& all) { all.keys.select(2, 31) += 150; }) < 1.2 * usual);
+  CHECK(error([](const Activations& all) {
+          all.keys.slice(2, 20, 64, 32) *= 32;
+          all.queries.slice(2, 20, 64, 32) /= 32;
+        }) < 1.2 * usual);
+}
+
+TEST_CASE("keys that are renumbered at every step do not drift") {
+  const auto [type, bound] = GENERATE(table<RowType, double>(
+      {{RowType::bfloat16, 0.006}, {RowType::float16, 0.001}, {RowType::int8, 0.01}, {RowType::int4, 0.11}}));
+  const std::string scorer = GENERATE("streaming_llm", "random");
+  CAPTURE(type, scorer);
+  at::manual_seed(3);
+  const Activations all = normal_activations(400);
+  Session session(lone_layer(),
+                  make_press("decoding(key_rerotation(" + scorer + "), target_size=200, compression_interval=1)"),
+                  {type});
+  generate_from(session, all, 190);
+  const DenseLayer held = session.dense(0);
+  const at::Tensor positions = held.positions.cpu();
+  const at::Tensor fed = all.keys.transpose(0, 1).gather(1, positions.unsqueeze(2).expand({-1, -1, rounding_dim}));
+  const at::Tensor expected = Rope::standard(rounding_dim, 1e6).shift(fed, at::arange(200, 400) - positions);
+  CHECK(relative_error(held.keys, expected) < bound);
+  CHECK(relative_error(held.keys.slice(1, 0, 4), expected.slice(1, 0, 4)) < bound);
+  if (scorer == "streaming_llm" && type == RowType::int4) CHECK(held_rows(session).is_rounded.sum().item<int>() > 240);
+}
+
+TEST_CASE("a press that rewrites one rounded value changes no other row") {
+  at::manual_seed(4);
+  const Activations all = normal_activations(230);
+  Session rewritten(lone_layer(), RewritingPress(), {RowType::int4});
+  Session untouched(lone_layer(), {}, {RowType::int4});
+  generate_from(rewritten, all, 200);
+  generate_from(untouched, all, 200);
+  const HeldRows got = held_rows(rewritten);
+  const HeldRows expected = held_rows(untouched);
+  CHECK(relative_error(got.values[10], expected.values[10] + 5) < 0.15);
+  got.values[10] = expected.values[10];
+  CHECK((got.keys.equal(expected.keys) && got.values.equal(expected.values)));
+  CHECK(got.is_rounded.equal(expected.is_rounded));
+}
+
+TEST_CASE("a press chooses among rounded entries as among exact ones") {
+  for (const char* const spec : {"decoding(streaming_llm, target_size=150, compression_interval=9)",
+                                 "decoding(random, target_size=150, compression_interval=9)", "filtering(knorm)",
+                                 "dms(knorm, threshold=-8, sliding_window_size=90, decoding=true)"}) {
+    CAPTURE(spec);
+    at::manual_seed(5);
+    const Activations all = normal_activations(330);
+    Session exact(lone_layer(), make_press(spec));
+    Session rounded(lone_layer(), make_press(spec), {RowType::int2});
+    generate_from(exact, all, 85);
+    generate_from(rounded, all, 85);
+    CHECK(rounded.kept() == exact.kept());
+    CHECK(held_rows(rounded).is_rounded.any().item<bool>());
+  }
+}
+
+TEST_CASE("one recorded prefill gives each quantized type as a direct prefill does") {
+  const Model& model = tiny(GENERATE("qwen3", "gemma3_text")).model();
+  const std::vector<TokenId> tokens = random_tokens(200);
+  Session recording(model.info(), {}, {.record = Needs{.queries = 64}});
+  model.prefill(recording, tokens);
+  for (const char* const spec : {"none", "snapkv(compression_ratio=0.3)", "kvzip(compression_ratio=0.3)"}) {
+    CAPTURE(spec);
+    Session forked = kvpress::detail::fork_with(recording, make_press(spec),
+                                                kvpress::detail::CacheType{RowType::int4, RowType::int3});
+    model.finish_context(forked, tokens, {});
+    Session direct(model.info(), make_press(spec), {.cache_type = RowType::int4, .value_type = RowType::int3});
+    model.prefill(direct, tokens);
+    CHECK(forked.stats().bytes == direct.stats().bytes);
+    CHECK(continued(model, std::move(forked), 4).logprobs == continued(model, std::move(direct), 4).logprobs);
+  }
+  CHECK_REFUSED(kvpress::detail::fork_with(recording, {}, kvpress::detail::CacheType{RowType::bfloat16}),
+                "cannot stand for");
+}
+
+TEST_CASE("rows that a press has rounded are counted exactly, forked and saved in a cache of any type") {
+  const Model& model = tiny().model();
+  const Session session = prefilled(model, TieringPress(), 104, {GENERATE(RowType::float32, RowType::int4)});
+  CHECK(session.stats().bytes == session.stats().heads * (4 * 516 + 50 * (66 + 66 + 4) + 50 * (66 + 26 + 8) + 384));
+  CHECK(session.fork().stats().shared_bytes == session.stats().bytes);
+  CHECK(session.kept()[1][1] == span_of(0, 104));
+  CHECK(relative_error(session.dense(1).keys, prefilled(model, {}, 104).dense(1).keys.cpu()) < 0.02);
+  const TemporaryFolder folder;
+  session.save(folder / "cache");
+  Session loaded = Session::load(folder / "cache", model.info(), [](const std::string&) { return TieringPress(); });
+  CHECK(loaded.stats().bytes == session.stats().bytes);
+  CHECK(continued(model, std::move(loaded), 70).logprobs == continued(model, session.fork(), 70).logprobs);
+}
+
+TEST_CASE("rounded keys turn when LongRoPE switches") {
+  ModelInfo info = *lone_layer();
+  info.long_rope = {.rope = Rope::standard(rounding_dim, 1e7), .after = 210};
+  const auto model = std::make_shared<const ModelInfo>(info);
+  const Activations all = normal_activations(300);
+  Session exact(model);
+  Session rounded(model, {}, {RowType::int8});
+  generate_from(exact, all, 200);
+  generate_from(rounded, all, 200);
+  CHECK(relative_error(rounded.dense(0).keys, exact.dense(0).keys.cpu()) < 0.015);
+}
+
+TEST_CASE("the expected peak of a quantized cache is never passed") {
+  for (const char* const spec :
+       {"none", "knorm(compression_ratio=0.3)", "adakv(snapkv, budget=300)", "kvzip(compression_ratio=0.3)",
+        "decoding(knorm, target_size=400, compression_interval=20)", "filtering(knorm)",
+        "decoding(key_rerotation(knorm), target_size=400, compression_interval=20)"}) {
+    for (const int64_t chunk : {0, 100}) {
+      CAPTURE(spec, chunk);
+      const Model& model = tiny().model();
+      Session session(model.info(), make_press(spec), {RowType::int4});
+      const auto expected = [&](const kvpress::detail::Workload& work) {
+        return kvpress::detail::expected_peak(session, kvpress::detail::state_of(session).traits, work).bytes();
+      };
+      const int64_t of_context = expected({.context_tokens = 700, .longest_span = 700, .chunk = chunk});
+      model.prefill(session, random_tokens(700), {.chunk = chunk});
+      CHECK(session.stats().peak_bytes <= of_context);
+      if (chunk == 0) continue;
+      const int64_t of_answer = expected({.question_tokens = 10, .new_tokens = 80});
+      kvpress::detail::state_of(session).meter.set_peak(0);
+      CHECK(continued(model, std::move(session), 80).session.stats().peak_bytes <= of_answer);
+    }
+  }
+}
+
+TEST_CASE("a limit lets a quantized cache keep far more than a 16-bit one") {
+  const TemporaryFolder folder;
+  copy_model("qwen3", folder.path(), {{"num_hidden_layers", 30}, {"layer_types", nullptr}});
+  const Model model = Model::with_random_weights(folder.path(), {.dtype = at::kBFloat16, .devices = {device()}});
+  const auto budget = [&](RowType type) {
+    Session session(model.info(), make_press("knorm"), {.cache_type = type, .cache_limit = 30'000'000});
+    kvpress::detail::fit_to_limits(session, {.context_tokens = 30'000, .longest_span = 30'000});
+    return session.press()->target()->kept(30'000);
+  };
+  CHECK(budget(RowType::int4) > 2 * budget(RowType::bfloat16));
+}
+
+TEST_CASE("a value type needs keys and values that are both quantized") {
+  CHECK_REFUSED(Session(lone_layer(), {}, {.value_type = RowType::int4}), "both quantized");
+  CHECK_REFUSED(Session(lone_layer(), {}, {.cache_type = RowType::int4, .value_type = RowType::float16}),
+                "both quantized");
+}
+
+TEST_CASE("a saved cache with a valid checksum is refused if its rounded parts are unsound") {
+  const Model& model = tiny().model();
+  const TemporaryFolder folder;
+  prefilled(model, {}, 100, {RowType::int4}).save(folder / "cache");
+  const auto load_edited = [&](const std::function<void(json&, std::map<std::string, at::Tensor>&)>& edit) {
+    Safetensors file = read_safetensors(folder / "cache");
+    json session = json::parse(file.metadata.at("session"));
+    edit(session, file.tensors);
+    file.metadata["session"] = session.dump();
+    file.metadata.erase("checksum");
+    uint64_t state = 0;
+    for (const auto& [key, value] : file.metadata)
+      state = kvpress::detail::digest(kvpress::detail::digest(state, key), value);
+    file.metadata["checksum"] = fmt::format("{:016x}", kvpress::detail::digest(state, file.tensors));
+    write_safetensors(folder / "edited", file);
+    return reopened(folder / "edited", model);
+  };
+  CHECK(load_edited([](json&, auto&) {}).tokens_seen() == 100);
+  for (const auto& [place, value, message] :
+       std::vector<std::tuple<std::string, json, std::string>>{{"/layers/0/rounded/0/type", "float32", "type"},
+                                                               {"/layers/0/rounded/0/value_type", "int3", "values"},
+                                                               {"/layers/0/rounded/0/calibration", 1, "calibration"},
+                                                               {"/layers/0/rounded/0/end", 50, "positions"},
+                                                               {"/layers/0/rounded/0/lengths", {1}, "lengths"},
+                                                               {"/layers/0/parts/0/type", "int3", "type"},
+                                                               {"/layers/0/rounded_until", 101, "rounded_until"},
+                                                               {"/layers/0/horizon", 100'000, "horizon"},
+                                                               {"/rounds_on_entry", true, "rounds_on_entry"},
+                                                               {"/value_type", "float32", "both quantized"}}) {
+    CAPTURE(place);
+    const auto edit = [&, at = json::json_pointer(place), to = value](json& session, auto&) { session[at] = to; };
+    CHECK_REFUSED(load_edited(edit), message);
+  }
+  const auto with_tensor = [&](const std::string& name, const std::function<at::Tensor(const at::Tensor&)>& change) {
+    return load_edited([&](json&, auto& tensors) { tensors[name] = change(tensors.at(name)); });
+  };
+  const auto shorter = [](const at::Tensor& rows) { return rows.slice(0, 1).contiguous(); };
+  CHECK_REFUSED(with_tensor("layers.0.calibrations.0", shorter), "calibrations.0");
+  CHECK_REFUSED(with_tensor("layers.0.calibrations.0", [](const at::Tensor& rows) { return rows * 0; }),
+                "calibrations");
+  CHECK_REFUSED(with_tensor("layers.0.state.kvpress.query_energy", shorter), "query_energy");
+  const auto into_rounded = [](const at::Tensor& positions) { return at::where(positions == 3, 4, positions); };
+  CHECK_REFUSED(with_tensor("layers.0.parts.0.positions", into_rounded), "another part");
+}
+
+TEST_CASE("a quantized cache of format version 2 is saved again, and goes on as it would have") {
+  const Model& model = tiny().model();
+  const Session old = reopened(source_dir() / "tests/formats/cache-v2.safetensors", model);
+  const Session longer = continued(model, old.fork(), 90).session;
+  const TemporaryFolder folder;
+  longer.save(folder / "cache");
+  CHECK(continued(model, reopened(folder / "cache", model), 5).logprobs == continued(model, longer.fork(), 5).logprobs);
+}
