@@ -44,8 +44,9 @@ endforeach()
 # These drive the library's own comparison of kernels and twins over all instruction sets.
 target_include_directories(ops_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ops_tests PRIVATE hwy::hwy)
-# These also call what only `auto` and `eval` do.
+# These also call what only `auto`, `eval` and the engine do, and forge checksums.
 target_include_directories(session_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(session_tests PRIVATE ZLIB::ZLIB)
 foreach(area cli pipeline eval reasoning)
   if(area IN_LIST areas)
     add_dependencies(${area}_tests kvpress_cli)

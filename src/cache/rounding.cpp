@@ -43,6 +43,13 @@ at::Tensor calibration_for(const Entries& entries, const RoundingRun& run, int64
   return at::where(upload(is_guess, device), ops::calibrate(none, none, run.query_sizes), own);
 }
 
+/// The position up to which a calibration for the run is to hold.
+int64_t horizon_for(const RoundingRun& run) {
+  // A short rest of a document would not pay for another.
+  const bool rest_is_short = run.last_end - run.first <= calibrated_tokens + calibrated_tokens / 16;
+  return std::max(run.end, rest_is_short ? run.last_end : run.first + calibrated_tokens);
+}
+
 /// Rounds plain `entries`, which lie before `end`, into a copy of the part.
 void extend_rounded(CachePart& part, Entries entries, int64_t end) {
   const std::vector<int64_t> lengths = entries.lengths(part.heads());
@@ -122,7 +129,7 @@ void LayerCache::round(const RoundingRun& run) {
     const Entries plain = merge_entries(pieces);
     if (plain.ids.size(0) == 0) continue;
     if (!extends) {
-      progress_.horizon = blocks > 1 ? end : std::max(end, std::min(run.last_end, first + calibrated_tokens));
+      progress_.horizon = blocks > 1 ? end : horizon_for(run);
       begin_rounded(calibration_for(plain, run, progress_.horizon - end), run, first);
     }
     extend_rounded(rounded_.back(), plain, end);

@@ -9,7 +9,7 @@
 // What a LayerCache is given to make rounded parts of.
 namespace kvpress::detail {
 
-/// One calibration serves up to this many positions.
+/// One calibration serves about this many positions.
 constexpr int64_t calibrated_tokens = 2048;
 /// Fewer entries for each head do not pay for a calibration, and wait for more.
 constexpr int64_t least_calibrated_entries = 8;

@@ -150,7 +150,7 @@ class LayerReader {
     if (!parts.empty() && state_.format().quantized()) entry["rounded"].refuse("cannot go with rounds_on_entry");
     const int64_t until = entry["rounded_until"].integer(0, state_.tokens_seen);
     own_.cache.set_progress(
-        {until, entry["horizon"].integer(0, parts.empty() ? 0 : until + detail::calibrated_tokens)});
+        {until, entry["horizon"].integer(0, parts.empty() ? 0 : until + 2 * detail::calibrated_tokens)});
     std::vector<std::shared_ptr<const at::Tensor>> calibrations;
     for (size_t i = 0; i < parts.size(); ++i) {
       const Field& part = parts[i];

@@ -53,7 +53,7 @@ Session reopened(const std::filesystem::path& file, const Model& model) {
   return Session::load(file, model.info(), [](const std::string& spec) { return make_press(spec); });
 }
 
-/// Adds 5 to the value of token 10, once, when it is rounded already.
+/// Multiplies the value of token 10 by -3, once, when it is rounded already.
 struct RewritingPress : Press<RewritingPress> {
   static constexpr std::string_view name = "rewriting";
 
@@ -62,7 +62,7 @@ struct RewritingPress : Press<RewritingPress> {
   void after_attention(Layer& layer) const override {
     for (int64_t head = 0; head < layer.heads(); ++head) {
       const at::Tensor values = layer.view(head).values()[0].clone();
-      if (layer.next_position() == 205) values[10] += 5;
+      if (layer.next_position() == 205) values[10] *= -3;
       editing::set_values(layer, head, values);
     }
   }
@@ -184,7 +184,7 @@ TEST_CASE("a press that rewrites one rounded value changes no other row") {
   generate_from(untouched, all, 200);
   const HeldRows got = held_rows(rewritten);
   const HeldRows expected = held_rows(untouched);
-  CHECK(relative_error(got.values[10], expected.values[10] + 5) < 0.15);
+  CHECK(relative_error(got.values[10], expected.values[10] * -3) < 0.15);
   got.values[10] = expected.values[10];
   CHECK((got.keys.equal(expected.keys) && got.values.equal(expected.values)));
   CHECK(got.is_rounded.equal(expected.is_rounded));
@@ -209,7 +209,7 @@ TEST_CASE("a press chooses among rounded entries as among exact ones") {
 TEST_CASE("one recorded prefill gives each quantized type as a direct prefill does") {
   const Model& model = tiny(GENERATE("qwen3", "gemma3_text")).model();
   const std::vector<TokenId> tokens = random_tokens(200);
-  Session recording(model.info(), {}, {.record = Needs{.queries = 64}});
+  Session recording(model.info(), {}, {.record = Needs{.queries = Needs::all}});
   model.prefill(recording, tokens);
   for (const char* const spec : {"none", "snapkv(compression_ratio=0.3)", "kvzip(compression_ratio=0.3)"}) {
     CAPTURE(spec);
@@ -314,7 +314,7 @@ TEST_CASE("a saved cache with a valid checksum is refused if its rounded parts a
        std::vector<std::tuple<std::string, json, std::string>>{{"/layers/0/rounded/0/type", "float32", "type"},
                                                                {"/layers/0/rounded/0/value_type", "int3", "values"},
                                                                {"/layers/0/rounded/0/calibration", 1, "calibration"},
-                                                               {"/layers/0/rounded/0/end", 50, "positions"},
+                                                               {"/layers/0/rounded/0/first", 5, "lengths"},
                                                                {"/layers/0/rounded/0/lengths", {1}, "lengths"},
                                                                {"/layers/0/parts/0/type", "int3", "type"},
                                                                {"/layers/0/rounded_until", 101, "rounded_until"},
@@ -333,6 +333,8 @@ TEST_CASE("a saved cache with a valid checksum is refused if its rounded parts a
   CHECK_REFUSED(with_tensor("layers.0.calibrations.0", [](const at::Tensor& rows) { return rows * 0; }),
                 "calibrations");
   CHECK_REFUSED(with_tensor("layers.0.state.kvpress.query_energy", shorter), "query_energy");
+  CHECK_REFUSED(with_tensor("layers.0.rounded.0.positions", [](const at::Tensor& rows) { return rows + 1; }),
+                "positions");
   const auto into_rounded = [](const at::Tensor& positions) { return at::where(positions == 3, 4, positions); };
   CHECK_REFUSED(with_tensor("layers.0.parts.0.positions", into_rounded), "another part");
 }
