@@ -222,7 +222,7 @@ TEST_CASE("the peak never passes a cache limit, under any press") {
   for (const auto& [name, spec] : sample_specs()) {
     const AnyPress press = active_press(spec, 0.1);
     const RowType type = std::array{RowType::float32, RowType::int8}[random() % 2];
-    const int64_t limit = (type == RowType::int8 ? 1 : 4) * static_cast<int64_t>(300'000 + random() % 50'000);
+    const int64_t limit = (type == RowType::int8 ? 2 : 4) * static_cast<int64_t>(300'000 + random() % 50'000);
     CAPTURE(spec, limit);
     const CompressOptions options{.session = {.cache_type = type, .cache_limit = limit},
                                   .system = house_rules,

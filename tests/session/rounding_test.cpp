@@ -175,6 +175,50 @@ TEST_CASE("keys that are renumbered at every step do not drift") {
   if (scorer == "streaming_llm" && type == RowType::int4) CHECK(held_rows(session).is_rounded.sum().item<int>() > 240);
 }
 
+TEST_CASE("renumbering moves the rounded keys of earlier spans, protected or not") {
+  at::manual_seed(6);
+  const Activations all = normal_activations(900);
+  const auto in_three_spans = [&](RowType type) {
+    Session session(lone_layer(), make_press("key_rerotation(random)", Budget::ratio(0.5)), {type});
+    feed_range(session, all, 0, 300, Phase::context);
+    session.protect_all();
+    feed_range(session, all, 300, 600, Phase::context);
+    session.protect_next(20);
+    feed_range(session, all, 600, 620, Phase::context);
+    feed_range(session, all, 620, 900, Phase::context);
+    return session;
+  };
+  const Session rounded = in_three_spans(RowType::int8);
+  const Session exact = in_three_spans(RowType::float32);
+  REQUIRE(rounded.kept() == exact.kept());
+  CHECK(relative_error(rounded.dense(0).keys, exact.dense(0).keys.cpu()) < 0.01);
+  CHECK(held_rows(rounded).is_rounded.slice(0, 620).sum().item<int>() > 250);
+}
+
+TEST_CASE("many short turns share a rounded part") {
+  const Activations all = normal_activations(1500);
+  Session session(lone_layer(), make_press("knorm", Budget::ratio(0.5)), {RowType::int4});
+  for (int64_t first = 0; first < 1500; first += 15) {
+    feed_range(session, all, first, first + 15, Phase::context);
+    session.seal();
+  }
+  CHECK(held_rows(session).rounded_parts == 2);
+  CHECK(session.stats().bytes < 72 * session.stats().entries + 2 * 48 * 516);
+}
+
+TEST_CASE("every press keeps about as much of a quantized cache, in chunks and in a long answer") {
+  const Model& model = tiny().model();
+  for (const auto& [name, spec] : sample_specs()) {
+    CAPTURE(spec);
+    const auto entries = [&, press = active_press(spec, 0.3)](RowType type) {
+      const Generation answer = continued(model, prefilled(model, press, 270, {type}, 90), 30);
+      CHECK(std::isfinite(answer.logprobs.back()));
+      return answer.session.stats().entries_per_head();
+    };
+    CHECK(std::abs(entries(RowType::int8) - entries(RowType::float32)) < 5);
+  }
+}
+
 TEST_CASE("a press that rewrites one rounded value changes no other row") {
   at::manual_seed(4);
   const Activations all = normal_activations(230);
