@@ -101,14 +101,13 @@ inline HWY_NOINLINE void widen(const Rows rows, float* output) {
   });
 }
 
-/// ops::hadamard() in place, for `count` adjacent vectors.
-inline HWY_NOINLINE void hadamard_in_place(float* vectors, int64_t count, int64_t dim) {
+/// ops::hadamard() for one vector.
+inline HWY_NOINLINE void hadamard_in_place(float* channels, int64_t dim) {
   const int64_t block = hadamard_block(dim);
-  const int64_t size = count * dim;
   const Vector norm = hn::Set(df, 1 / std::sqrt(static_cast<float>(block)));
   // Each round replaces two channels by their sum and difference. The first rounds find both in one vector.
-  for_vectors(size, [&](int64_t i, int64_t used) KVPRESS_INLINE {
-    Vector own = hn::Mul(load(df, vectors + i, used), norm);
+  for_vectors(dim, [&](int64_t i, int64_t count) KVPRESS_INLINE {
+    Vector own = hn::Mul(load(df, channels + i, count), norm);
     HWY_UNROLL(4)
     for (int32_t distance = 1; distance < lanes; distance *= 2) {
       if (distance >= block) break;
@@ -117,10 +116,10 @@ inline HWY_NOINLINE void hadamard_in_place(float* vectors, int64_t count, int64_
       const auto is_second = hn::RebindMask(df, hn::TestBit(lane, hn::Set(di, distance)));
       own = hn::MulAdd(own, hn::IfThenElse(is_second, hn::Set(df, -1), hn::Set(df, 1)), partner);
     }
-    store(own, df, vectors + i, used);
+    store(own, df, channels + i, count);
   });
   for (int64_t distance = lanes; distance < block; distance *= 2) {
-    for (float* pair = vectors; pair < vectors + size; pair += 2 * distance) {
+    for (float* pair = channels; pair < channels + dim; pair += 2 * distance) {
       for (int64_t i = 0; i < distance; i += lanes) {
         const Vector first = hn::LoadU(df, pair + i);
         const Vector second = hn::LoadU(df, pair + distance + i);
@@ -131,55 +130,34 @@ inline HWY_NOINLINE void hadamard_in_place(float* vectors, int64_t count, int64_
   }
 }
 
-/// One head's calibration. Keys and values can be turned back to plain ones, or, which is less work for few queries,
-/// the queries and the results can be turned instead.
+/// One head's calibration. Attention reads the rows as they are stored, and turns its queries and results instead.
 class HeadCalibration {
  public:
   explicit HeadCalibration(const HeadPart& part) : rows_(part.calibration), dim_(part.keys.format.dim) {}
 
-  void to_plain_keys(float* keys, int64_t count) const {
-    hadamard_in_place(keys, count, dim_);
-    update(keys, count, [&](Vector key, int64_t i, int64_t size) KVPRESS_INLINE {
-      return hn::Add(hn::Div(key, read(key_balance, i, size)), read(key_centre, i, size));
+  /// Turns `query` so that its product with a stored key, plus the returned number, is that with the plain key.
+  float to_stored_query(float* query) const {
+    Vector centre_logit = hn::Zero(df);
+    for_vectors(dim_, [&](int64_t i, int64_t count) KVPRESS_INLINE {
+      const Vector plain = load(df, query + i, count);
+      centre_logit = hn::MulAdd(plain, read(key_centre, i, count), centre_logit);
+      store(hn::Div(plain, read(key_balance, i, count)), df, query + i, count);
     });
+    hadamard_in_place(query, dim_);
+    return hn::ReduceSum(df, centre_logit);
   }
 
-  /// `values` are single values, or weighted sums whose weights add up to `weight`.
-  void to_plain_values(float* values, int64_t count, float weight = 1) const {
-    hadamard_in_place(values, count, dim_);
-    update(values, count, [&](Vector value, int64_t i, int64_t size) KVPRESS_INLINE {
-      return hn::MulAdd(read(value_centre, i, size), hn::Set(df, weight), value);
+  /// Turns a weighted sum of stored values, whose weights add up to `total`, into that of the plain values.
+  void to_plain_sum(float* sum, float total) const {
+    hadamard_in_place(sum, dim_);
+    for_vectors(dim_, [&](int64_t i, int64_t count) KVPRESS_INLINE {
+      store(hn::MulAdd(read(value_centre, i, count), hn::Set(df, total), load(df, sum + i, count)), df, sum + i, count);
     });
-  }
-
-  /// Afterwards, query · stored key + centre_logit(the query before) is the plain product.
-  void to_stored_queries(float* queries, int64_t count) const {
-    update(queries, count, [&](Vector query, int64_t i, int64_t size) KVPRESS_INLINE {
-      return hn::Div(query, read(key_balance, i, size));
-    });
-    hadamard_in_place(queries, count, dim_);
-  }
-
-  float centre_logit(const float* query) const {
-    Vector sum = hn::Zero(df);
-    for_vectors(dim_, [&](int64_t i, int64_t size) KVPRESS_INLINE {
-      sum = hn::MulAdd(load(df, query + i, size), read(key_centre, i, size), sum);
-    });
-    return hn::ReduceSum(df, sum);
   }
 
  private:
   HWY_INLINE Vector read(CalibrationRow row, int64_t channel, int64_t count) const {
     return FloatReader<hwy::bfloat16_t>()(rows_ + row * dim_ * sizeof(hwy::bfloat16_t), channel, count);
-  }
-
-  /// Replaces the channels of `count` adjacent vectors by changed(channels, the first's index, their number).
-  HWY_INLINE void update(float* vectors, int64_t count, const auto& changed) const {
-    for (float* vector = vectors; vector < vectors + count * dim_; vector += dim_) {
-      for_vectors(dim_, [&](int64_t i, int64_t size) KVPRESS_INLINE {
-        store(changed(load(df, vector + i, size), i, size), df, vector + i, size);
-      });
-    }
   }
 
   const std::byte* rows_;

@@ -142,15 +142,14 @@ void attend_chunk(const AttentionJob& job, const Chunk& chunk, const Partials& l
   if (chunk.part->calibration == nullptr) return attend_stored(chunk, queries, job.group, layout, scores, partials);
 
   const HeadCalibration calibration(*chunk.part);
-  float* const stored_queries = queries + job.group * layout.dim;
-  std::copy_n(queries, job.group * layout.dim, stored_queries);
-  calibration.to_stored_queries(stored_queries, job.group);
-  attend_stored(chunk, stored_queries, job.group, layout, scores, partials);
+  float* const centre_logits = queries + job.group * layout.dim;
+  for (int64_t q = 0; q < job.group; ++q) centre_logits[q] = calibration.to_stored_query(queries + q * layout.dim);
+  attend_stored(chunk, queries, job.group, layout, scores, partials);
   for (int64_t q = 0; q < job.group; ++q) {
     float* const partial = partials + q * layout.stride;
     // The centre moves all of the chunk's scores alike, so it changes none of their weights relative to the peak.
-    layout.peak(partial) += calibration.centre_logit(queries + q * layout.dim);
-    calibration.to_plain_values(partial, 1, layout.total(partial));
+    layout.peak(partial) += centre_logits[q];
+    calibration.to_plain_sum(partial, layout.total(partial));
   }
 }
 
@@ -190,7 +189,7 @@ void run_decode_attention(const AttentionJob& job) {
   const std::vector<Chunk> chunks = visible_chunks(job);
   const Partials layout{job.heads[0].open().keys.format.dim};
   const int64_t chunk_size = job.group * layout.stride;
-  const int64_t scratch_size = job.group * (chunk_keys + 2 * layout.padded_dim);
+  const int64_t scratch_size = job.group * (chunk_keys + layout.padded_dim + lanes);
   const Floats partials(std::ssize(chunks) * chunk_size);
   const Floats scratch(job.threads * scratch_size);
   in_turns(std::ssize(chunks), job.threads, [&](int64_t c, int thread) HWY_ATTR {

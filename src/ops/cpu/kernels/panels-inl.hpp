@@ -45,19 +45,13 @@ struct PackedPart {
   /// Fills the panels of the panel_width entries from `first_key` on. `scratch` is [panel_width, dim].
   void pack(int64_t first_key, float* scratch) const {
     const int64_t count = std::min(panel_width, source->keys.count - first_key);
-    const bool has_calibration = source->calibration != nullptr;
-    const Rows key_rows = readable(source->keys.part(first_key, count), scratch);
-    if (has_calibration) HeadCalibration(*source).to_plain_keys(scratch, count);
-    pack_columns(key_rows, paired, key_panel(first_key));
-    if (values == nullptr) return;
-    const Rows value_rows = readable(source->values.part(first_key, count), scratch);
-    if (has_calibration) HeadCalibration(*source).to_plain_values(scratch, count);
-    pack_values(value_rows, first_key);
+    pack_columns(readable(source->keys.part(first_key, count), scratch), paired, key_panel(first_key));
+    if (values != nullptr) pack_values(readable(source->values.part(first_key, count), scratch), first_key);
   }
 
-  /// `rows`, or their copy as floats in `scratch` if their layout or their part is calibrated.
-  Rows readable(const Rows& rows, float* scratch) const {
-    if (!rows.format.calibrated && source->calibration == nullptr) return rows;
+  /// `rows`, or their copy as floats in `scratch` if they have the calibrated layout.
+  static Rows readable(const Rows& rows, float* scratch) {
+    if (!rows.format.calibrated) return rows;
     widen(rows, scratch);
     return {reinterpret_cast<const std::byte*>(scratch), rows.count, {RowType::float32, rows.format.dim}};
   }
@@ -105,7 +99,7 @@ class PackedHeads {
     const auto of = [](const Rows& rows) {
       return std::tuple(rows.data, rows.count, rows.format.type, rows.format.calibrated);
     };
-    return std::tuple(of(part.keys), of(part.values), part.calibration);
+    return std::tuple(of(part.keys), of(part.values), part.calibration == nullptr);
   }
 
   void list_parts(const AttentionJob& job, const auto& first_needed) {

@@ -30,10 +30,23 @@ void hide_others(float* scores, Visible keys, Visible visible) {
   std::fill(scores + std::clamp<int64_t>(visible.end - keys.begin, 0, size), scores + size, minus_infinity);
 }
 
+/// For each of task_rows queries: the weighted values so far, the highest score, and the sum of weights relative to it.
+struct RunningSoftmax {
+  RunningSoftmax(float* storage, int64_t padded_dim) : sums(storage) {
+    // Finite, so that a block with nothing visible adds 0.
+    std::fill_n(peak, task_rows, std::numeric_limits<float>::lowest());
+    std::fill_n(sums, task_rows * padded_dim, 0.0F);
+  }
+
+  float* sums;  ///< [task_rows, padded_dim]
+  float peak[task_rows] = {};
+  float total[task_rows] = {};
+};
+
 /// Flash attention for up to task_rows queries of one head. Row r is query r % group of token r / group.
 class QueryBlock {
  public:
-  static int64_t scratch_size(const PackedHeads& packed) { return 2 * task_rows * packed.padded_dim; }
+  static int64_t scratch_size(const PackedHeads& packed) { return 3 * task_rows * packed.padded_dim; }
 
   QueryBlock(const AttentionJob& job, const PackedHeads& packed, int64_t head, int64_t first_row, float* scratch)
       : job_(job),
@@ -43,21 +56,24 @@ class QueryBlock {
         first_row_(first_row),
         rows_(std::min(task_rows, head_.tokens * job.group - first_row)),
         queries_(scratch),
-        sums_(scratch + task_rows * packed.padded_dim) {
-    // Finite, so that a block with nothing visible adds 0.
-    std::fill_n(peak_, rows_, std::numeric_limits<float>::lowest());
-    std::fill_n(sums_, task_rows * packed.padded_dim, 0.0F);
-  }
+        spare_sums_(scratch + 2 * task_rows * packed.padded_dim),
+        all_(scratch + task_rows * packed.padded_dim, packed.padded_dim) {}
 
   void run() {
     for (int64_t p = 0; p < std::ssize(head_.parts); ++p) {
       const PackedPart& panels = packed_.part(head_index_, p);
-      if (p == 0 || panels.paired != packed_.part(head_index_, p - 1).paired) load_queries(panels);
-      attend_part(head_.parts[p], panels);
+      const bool loaded = p > 0 && head_.parts[p - 1].calibration == nullptr &&
+                          panels.paired == packed_.part(head_index_, p - 1).paired;
+      if (!loaded) load_queries(panels);
+      if (head_.parts[p].calibration == nullptr) {
+        attend_part(head_.parts[p], panels, all_);
+      } else {
+        attend_calibrated(head_.parts[p], panels);
+      }
     }
     for (int64_t r = 0; r < rows_; ++r) {
       const auto [token, query] = std::div(first_row_ + r, job_.group);
-      to_words(sums_ + r * packed_.padded_dim, packed_.dim, 1 / total_[r], false,
+      to_words(all_.sums + r * packed_.padded_dim, packed_.dim, 1 / all_.total[r], false,
                head_.output + token * job_.output_stride + query * packed_.dim);
     }
   }
@@ -72,7 +88,28 @@ class QueryBlock {
     }
   }
 
-  void attend_part(const HeadPart& part, const PackedPart& panels) {
+  /// The part's stored values cannot be added to plain ones, so it has a softmax of its own, which is then merged.
+  void attend_calibrated(const HeadPart& part, const PackedPart& panels) {
+    const HeadCalibration calibration(part);
+    float centre_logits[task_rows];
+    for (int64_t r = 0; r < rows_; ++r) centre_logits[r] = calibration.to_stored_query(queries_ + r * panels.words);
+    RunningSoftmax own(spare_sums_, packed_.padded_dim);
+    attend_part(part, panels, own);
+    for (int64_t r = 0; r < rows_; ++r) {
+      float* const own_sum = own.sums + r * packed_.padded_dim;
+      float* const sum = all_.sums + r * packed_.padded_dim;
+      calibration.to_plain_sum(own_sum, own.total[r]);
+      const float own_peak = own.peak[r] + centre_logits[r];
+      const float peak = std::max(all_.peak[r], own_peak);
+      const float carry = std::exp2(all_.peak[r] - peak);
+      const float factor = std::exp2(own_peak - peak);
+      all_.peak[r] = peak;
+      all_.total[r] = carry * all_.total[r] + factor * own.total[r];
+      for (int64_t i = 0; i < packed_.dim; ++i) sum[i] = carry * sum[i] + factor * own_sum[i];
+    }
+  }
+
+  void attend_part(const HeadPart& part, const PackedPart& panels, RunningSoftmax& softmax) {
     for (int64_t r = 0; r < rows_; ++r)
       visible_[r] = visible_from_token(head_, part, (first_row_ + r) / job_.group, job_.sliding_window);
     const Visible all = covering_panels(visible_, rows_, {0, INT64_MAX});
@@ -80,12 +117,13 @@ class QueryBlock {
       for (int64_t first = 0; first < rows_; first += tile_rows) {
         const int64_t rows = std::min(tile_rows, rows_ - first);
         const Visible keys = covering_panels(visible_ + first, rows, {key, key + block_keys});
-        if (keys.begin < keys.end) attend_tile(part, panels, first, rows, keys);
+        if (keys.begin < keys.end) attend_tile(part, panels, first, rows, keys, softmax);
       }
     }
   }
 
-  void attend_tile(const HeadPart& part, const PackedPart& panels, int64_t first, int64_t rows, Visible keys) {
+  void attend_tile(const HeadPart& part, const PackedPart& panels, int64_t first, int64_t rows, Visible keys,
+                   RunningSoftmax& softmax) {
     constexpr int64_t stride = block_keys + 16;  // Not a power of two, which would crowd a few cache sets.
     HWY_ALIGN float scores[tile_rows * stride];
     float carry[tile_rows] = {};
@@ -95,17 +133,17 @@ class QueryBlock {
       float* const own = scores + r * stride;
       if (part.bias != nullptr) add_bias(own, part.bias + keys.begin, std::min(count, part.keys.count - keys.begin));
       hide_others(own, keys, visible_[first + r]);
-      const float peak = std::max(peak_[first + r], highest(own, count));
-      carry[r] = peak == peak_[first + r] ? 1 : std::exp2(peak_[first + r] - peak);
-      peak_[first + r] = peak;
-      total_[first + r] = total_[first + r] * carry[r] + exponentiate(own, count, peak);
+      const float peak = std::max(softmax.peak[first + r], highest(own, count));
+      carry[r] = peak == softmax.peak[first + r] ? 1 : std::exp2(softmax.peak[first + r] - peak);
+      softmax.peak[first + r] = peak;
+      softmax.total[first + r] = softmax.total[first + r] * carry[r] + exponentiate(own, count, peak);
       for (int64_t i = 0; panels.paired && i < count; i += 2 * lanes) {
         hn::Store(to_pairs(hn::Load(df, own + i), hn::Load(df, own + i + lanes)), df, own + i / 2);
       }
     }
     for (int64_t channel = 0; channel < packed_.padded_dim; channel += panel_width) {
       multiply({scores, stride, rows, panels.value_panel(channel, keys.begin), panels.key_words(count),
-                sums_ + first * packed_.padded_dim + channel, packed_.padded_dim, carry},
+                softmax.sums + first * packed_.padded_dim + channel, packed_.padded_dim, carry},
                panels.paired);
     }
   }
@@ -117,10 +155,9 @@ class QueryBlock {
   int64_t first_row_;
   int64_t rows_;
   float* queries_;
-  float* sums_;
+  float* spare_sums_;
+  RunningSoftmax all_;          ///< Of the parts so far
   Visible visible_[task_rows];  ///< In the part at hand
-  float peak_[task_rows] = {};
-  float total_[task_rows] = {};
 };
 
 void run_prefill_attention(const AttentionJob& job) {
