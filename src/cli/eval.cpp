@@ -27,6 +27,9 @@ class Eval {
     sweep_.add_to(app);
     cache_.add_to(app);
     app.add_flag("--query-aware", query_aware_, "Compress the question with the context");
+    app.add_option("--batch-size", batch_size_, "Questions about one context that are answered together")
+        ->transform(at_least(1))
+        ->capture_default_str();
     app.add_option("--out", out_, "The folder for results.jsonl and report.html; a stopped sweep resumes there")
         ->required();
   }
@@ -37,6 +40,7 @@ class Eval {
                                   .sweep = sweep_.make(),
                                   .cache = cache_.options(),
                                   .query_aware = query_aware_,
+                                  .batch_size = batch_size_,
                                   .folder = out_};
     evaluation.cache.session.seed = seed_;
     const auto [report, page, warnings] =
@@ -54,6 +58,7 @@ class Eval {
   CacheFlags cache_;
   detail::SampleSource source_{.read_text = read_input};
   bool query_aware_ = false;
+  int64_t batch_size_ = detail::Evaluation().batch_size;
   uint64_t seed_ = 0;
   std::filesystem::path out_;
 };

@@ -95,25 +95,51 @@ void check_outputs(const Evaluation& evaluation, const Pipeline& pipeline) {
     inputs.check_output(evaluation.folder / name);
 }
 
+/// `members` are the indices of samples that have the same context. `advance` is told of each press's outcome.
+void measure_context(Evaluator& evaluator, std::span<const Sample> samples, std::span<const int64_t> members,
+                     std::span<const AnyPress> presses, SweepFolder& folder, const Notify& warn,
+                     const std::function<void()>& advance) {
+  const auto store = [&](const std::string& spec, size_t question, const Outcome& outcome) {
+    folder.add(spec, members[question], outcome);
+    std::ranges::for_each(outcome.warnings, warn);
+  };
+  std::vector<const Sample*> questions;
+  for (const int64_t member : members) questions.push_back(&samples[member]);
+  evaluator.begin(std::move(questions), std::bind_front(store, uncompressed_spec));
+  for (const AnyPress& press : presses) {
+    std::vector<size_t> missing;
+    for (size_t question = 0; question < members.size(); ++question) {
+      if (folder.has(press.spec(), members[question])) {
+        advance();
+      } else {
+        missing.push_back(question);
+      }
+    }
+    if (missing.empty()) continue;
+    evaluator.evaluate(press, missing, [&](size_t question, const Outcome& outcome) {
+      store(press.spec(), question, outcome);
+      advance();
+    });
+  }
+}
+
 void measure_missing(Evaluator& evaluator, std::span<const Sample> samples, std::span<const AnyPress> presses,
                      SweepFolder& folder, const Driver& driver) {
-  std::vector<int64_t> waiting;
-  for (int64_t i = 0; i < std::ssize(samples); ++i) {
-    const auto lacks = [&](const AnyPress& press) { return !folder.has(press.spec(), i); };
-    if (!folder.has(uncompressed_spec, i) || std::ranges::any_of(presses, lacks)) waiting.push_back(i);
+  const auto is_finished = [&](int64_t sample) {
+    const auto has = [&](const AnyPress& press) { return folder.has(press.spec(), sample); };
+    return folder.has(uncompressed_spec, sample) && std::ranges::all_of(presses, has);
+  };
+  std::vector<std::vector<int64_t>> groups = evaluator.group_by_context(samples);
+  int64_t total = 0;
+  for (std::vector<int64_t>& group : groups) {
+    std::erase_if(group, is_finished);
+    total += std::ssize(group) * std::ssize(presses);
   }
   const CountedProgress progress = driver.begin_work("eval");
   int64_t done = 0;
-  for (const int64_t i : waiting) {
-    const auto add = [&](const std::string& spec, const Outcome& outcome) {
-      folder.add(spec, i, outcome);
-      std::ranges::for_each(outcome.warnings, driver.warn);
-    };
-    add(uncompressed_spec, evaluator.begin(samples[i]));
-    for (const AnyPress& press : presses) {
-      if (!folder.has(press.spec(), i)) add(press.spec(), evaluator.evaluate(press));
-      progress(++done, std::ssize(waiting) * std::ssize(presses));
-    }
+  for (const std::vector<int64_t>& group : groups) {
+    if (group.empty()) continue;
+    measure_context(evaluator, samples, group, presses, folder, driver.warn, [&] { progress(++done, total); });
   }
 }
 
@@ -139,9 +165,11 @@ EvaluationResult run_evaluation(const Evaluation& evaluation, const Registry& re
   presses.reserve(evaluation.sweep.size());
   for (const SweepPoint& point : evaluation.sweep) presses.push_back(driver.bind(point.press, pipeline.model()));
 
-  Evaluator evaluator(
-      pipeline, presses,
-      {.cache = evaluation.cache, .query_aware = evaluation.query_aware, .uses_template = !data.is_text()});
+  Evaluator evaluator(pipeline, presses,
+                      {.cache = evaluation.cache,
+                       .query_aware = evaluation.query_aware,
+                       .uses_template = !data.is_text(),
+                       .batch_size = evaluation.batch_size});
   for (const Sample& sample : samples) {
     evaluator.check(sample);
     if (!sample.warning.empty()) driver.warn(sample.warning);

@@ -24,6 +24,7 @@ struct Evaluation {
   std::vector<SweepPoint> sweep;
   CompressOptions cache;  ///< Its seed also draws the synthetic samples.
   bool query_aware = false;
+  int64_t batch_size = 8;  ///< Questions about one context that are answered together
   std::filesystem::path folder;
 };
 

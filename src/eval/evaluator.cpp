@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/fail.hpp"
+#include "core/stopwatch.hpp"
 #include "pipeline/prompt_encoder.hpp"
 #include "text/thinking.hpp"
 
@@ -11,9 +12,19 @@ namespace {
 
 /// Beyond this, a press's own prefill is better than keeping all layers' activations.
 constexpr int64_t max_recorded_bytes = int64_t{2} << 30;
+/// For the uncompressed model's log-probabilities, over all questions about a context. The rest are computed again.
+constexpr int64_t max_reference_bytes = int64_t{1} << 30;
 
-double divergence(const at::Tensor& reference, const at::Tensor& other) {
-  return std::max(0.0, (reference.to(at::kDouble).exp() * (reference - other)).sum().item<double>());
+/// `done` gets each reply with the place of its request.
+void generate_together(const Model& model, std::vector<GenerationRequest> requests,
+                       const std::function<void(int64_t, Generation)>& done) {
+  if (requests.empty()) return;
+  auto next = requests.begin();
+  const auto take = [&]() -> std::optional<GenerationRequest> {
+    if (next == requests.end()) return std::nullopt;
+    return std::move(*next++);
+  };
+  generate_batch(model, std::ssize(requests), take, done);
 }
 
 }  // namespace
@@ -50,6 +61,20 @@ void Evaluator::check(const Sample& sample) const {
   if (tokens > limit) fail("{}: it has {} tokens, but the model's maximum length is {}", sample.place, tokens, limit);
 }
 
+std::vector<std::vector<int64_t>> Evaluator::group_by_context(std::span<const Sample> samples) const {
+  using Compressed = std::pair<std::string_view, std::string_view>;
+  std::map<Compressed, size_t> places;
+  std::vector<std::vector<int64_t>> groups;
+  for (int64_t i = 0; i < std::ssize(samples); ++i) {
+    const Sample& sample = samples[i];
+    const Compressed text{sample.context, options_.query_aware ? std::string_view(sample.question) : ""};
+    const size_t place = sample.is_text() ? groups.size() : places.try_emplace(text, groups.size()).first->second;
+    if (place == groups.size()) groups.emplace_back();
+    groups[place].push_back(i);
+  }
+  return groups;
+}
+
 bool Evaluator::records_fit() const {
   const ModelInfo& model = *pipeline_.model().info();
   const int64_t tokens = std::ssize(context_);
@@ -64,7 +89,7 @@ bool Evaluator::can_share(const AnyPress& press) const {
 }
 
 Session Evaluator::from_recording(const AnyPress& press) const {
-  Session session = whole_->fork_with(press);
+  Session session = recording_->fork_with(press);
   pipeline_.model().finish_context(session, context_, prompt_);
   return session;
 }
@@ -76,37 +101,68 @@ Session Evaluator::compress(const AnyPress& press) const {
   return session;
 }
 
-GenerationRequest Evaluator::request(Session session) const {
-  const GenerateOptions generate{.max_new_tokens = sample_->max_new_tokens, .ignore_stop_tokens = sample_->is_text()};
-  if (sample_->is_text())
+GenerationRequest Evaluator::request(const Session& context, size_t question) const {
+  const Sample& sample = *questions_[question].sample;
+  Session session = context.fork();
+  const GenerateOptions generate{.max_new_tokens = sample.max_new_tokens, .ignore_stop_tokens = sample.is_text()};
+  if (sample.is_text())
     return {.session = std::move(session),
-            .question = {sample_->text_before.back()},
+            .question = {sample.text_before.back()},
             .options = generate,
-            .forced = sample_->text_after};
+            .forced = sample.text_after};
   const PromptEncoder encoder(pipeline_);
-  encoder.warn_of(sample_->context, session);
-  encoder.warn_of(sample_->question, session);
+  encoder.warn_of(sample.context, session);
+  encoder.warn_of(sample.question, session);
   return pipeline_.request({std::move(session), options_.cache.enable_thinking},
-                           options_.query_aware ? "" : sample_->question, {generate, sample_->answer_prefix});
+                           options_.query_aware ? "" : sample.question, {generate, sample.answer_prefix});
 }
 
-Outcome Evaluator::answer(const Session& context,
-                          const std::function<void(TokenId, const at::Tensor&)>& on_token) const {
-  GenerationRequest asked = request(context.fork());
-  asked.on_token = on_token;
-  const Generation reply = generate(pipeline_.model(), std::move(asked));
+Outcome Evaluator::outcome_of(const Session& context, const Sample& sample, const Generation& reply) const {
   const int64_t tokens = std::ssize(reply.tokens);
   const AnyPress& press = context.press();
-  const std::string text = sample_->is_text() ? "" : reply_text(pipeline_.tokenizer(), reply.tokens, reply.stopped);
+  const std::string text = sample.is_text() ? "" : reply_text(pipeline_.tokenizer(), reply.tokens, reply.stopped);
   const double logprob = std::reduce(reply.logprobs.begin(), reply.logprobs.end(), 0.0) / static_cast<double>(tokens);
   return {.text = text,
-          .grade = sample_->is_text() ? Grade{logprob} : grade(*sample_, text),
+          .grade = sample.is_text() ? Grade{logprob} : grade(sample, text),
           .cache = press && !press->schedule().context ? reply.session.stats() : context.stats(),
           .compress_seconds = context.compress_seconds() + reply.session.compress_seconds(),
-          // An answer of one token has no decoding step but its question's.
-          .decode_steps = std::max<int64_t>(tokens - 1, 1),
-          .decode_seconds = tokens > 1 ? reply.decode_seconds : reply.question_seconds,
           .warnings = reply.session.warnings()};
+}
+
+/// The first question is answered alone, and gives all of them its speed, which so does not depend on the batches.
+void Evaluator::answer(const Session& context, std::span<const size_t> questions, const OnToken& on_token,
+                       const OnBatch& done) const {
+  int64_t timed_steps = 0;
+  double timed_seconds = 0;
+  while (!questions.empty()) {
+    const bool is_timed = timed_steps == 0;
+    const auto batch = questions.first(is_timed ? 1 : std::min(std::ssize(questions), options_.batch_size));
+    questions = questions.subspan(batch.size());
+
+    std::vector<double> watching_seconds;  // For each token: the engine's clock runs during on_token.
+    std::vector<GenerationRequest> requests;
+    for (const size_t question : batch) {
+      requests.push_back(request(context, question));
+      requests.back().on_token = [&, question](TokenId token, const at::Tensor& logprobs) {
+        const Stopwatch watch;
+        on_token(question, token, logprobs);
+        watching_seconds.push_back(watch.seconds());
+      };
+    }
+    std::vector<Outcome> outcomes(batch.size());
+    generate_together(pipeline_.model(), std::move(requests), [&](int64_t place, const Generation& reply) {
+      if (is_timed) {
+        // An answer of one token has no decoding step but its question's.
+        timed_steps = std::max<int64_t>(std::ssize(reply.tokens) - 1, 1);
+        timed_seconds = (reply.tokens.size() > 1 ? reply.decode_seconds : reply.question_seconds) -
+                        std::reduce(watching_seconds.end() - timed_steps, watching_seconds.end());
+      }
+      outcomes[place] = outcome_of(context, *questions_[batch[place]].sample, reply);
+      outcomes[place].decode_steps = timed_steps;
+      outcomes[place].decode_seconds = timed_seconds;
+    });
+    done(batch, outcomes);
+  }
 }
 
 Grade Evaluator::grade(const Sample& sample, std::string_view reply) const {
@@ -119,49 +175,90 @@ Grade Evaluator::grade(const Sample& sample, std::string_view reply) const {
   return {sample.score(parts.answer)};
 }
 
-Outcome Evaluator::begin(const Sample& sample) {
-  sample_ = &sample;
-  if (std::vector<TokenId> context = context_of(sample); !whole_ || context != context_) {
-    context_ = std::move(context);
-    whole_.reset();
-    whole_.emplace(pipeline_.model().info(), AnyPress(),
-                   SessionOptions{.seed = options_.cache.session.seed, .record = records_fit() ? recorded_ : Needs()});
-    pipeline_.model().prefill(*whole_, context_);
-  }
-  reference_tokens_.clear();
-  reference_logprobs_.clear();
-  const auto remember = [&](TokenId token, const at::Tensor& logprobs) {
-    reference_tokens_.push_back(token);
-    reference_logprobs_.push_back(logprobs);
-  };
+void Evaluator::begin(std::vector<const Sample*> questions, const OnOutcome& done) {
+  questions_.clear();
+  uncompressed_.reset();
+  context_ = context_of(*questions.front());
+  const Model& model = pipeline_.model();
+  recording_.emplace(
+      model.info(), AnyPress(),
+      SessionOptions{.seed = options_.cache.session.seed, .record = records_fit() ? recorded_ : Needs()});
+  model.prefill(*recording_, context_);
   // As the model alone would have it: sealed, and without what sliding windows leave behind.
-  reference_ = answer(from_recording({}), remember);
-  return reference_;
+  uncompressed_ = from_recording({});
+
+  std::vector<size_t> all(questions.size());
+  std::iota(all.begin(), all.end(), 0);
+  for (const size_t i : all)
+    questions_.push_back({questions[i], {.ask = [this, i] { return request(*uncompressed_, i); }}, {}});
+  const int64_t kept_rows = max_reference_bytes / (model.vocab_size() * int64_t{sizeof(float)} * std::ssize(questions));
+  const auto remember = [&](size_t question, TokenId token, const at::Tensor& logprobs) {
+    ReferenceAnswer& reference = questions_[question].reference;
+    reference.tokens.push_back(token);
+    if (std::ssize(reference.logprobs) < kept_rows) reference.logprobs.push_back(logprobs);
+  };
+  answer(*uncompressed_, all, remember, [&](std::span<const size_t> batch, std::span<Outcome> outcomes) {
+    for (size_t i = 0; i < batch.size(); ++i) {
+      questions_[batch[i]].uncompressed = outcomes[i];
+      done(batch[i], outcomes[i]);
+    }
+  });
 }
 
-Outcome Evaluator::evaluate(const AnyPress& press) const {
-  if (!press && can_share(press)) return reference_;
-  const Session context = compress(press);
-  // As long as the answer follows the reference, its distributions are the ones that KL needs.
-  double sum = 0;
-  size_t compared = 0;
-  bool follows = true;
-  const auto compare = [&](TokenId token, const at::Tensor& logprobs) {
-    if (!follows || compared == reference_tokens_.size()) return;
-    sum += divergence(reference_logprobs_[compared], logprobs);
-    follows = token == reference_tokens_[compared++];
-  };
-  Outcome outcome = answer(context, compare);
-  if (compared < reference_tokens_.size()) {
-    std::tie(sum, compared, follows) = std::tuple(0, 0, true);
-    GenerationRequest again = request(context.fork());
-    again.forced = reference_tokens_;
-    again.options.max_new_tokens = std::ssize(reference_tokens_);
-    again.on_token = compare;
-    generate(pipeline_.model(), std::move(again));
+/// Feeds the reference answer where the press's own answer left it. Like the engine's prompts, each forced pass runs
+/// alone, so that its batch cannot change how it is rounded.
+void Evaluator::complete_divergences(const Session& context, std::span<const size_t> questions,
+                                     std::span<Divergence> divergences) const {
+  const Schedule schedule = context.press() ? context.press()->schedule() : Schedule();
+  std::vector<GenerationRequest> stepwise;
+  for (const size_t question : questions) {
+    Divergence& divergence = divergences[question];
+    if (divergence.is_complete()) continue;
+    const std::vector<TokenId>& reference = questions_[question].reference.tokens;
+    GenerationRequest again = request(context, question);
+    // A quantized cache rounds a long answer as it grows.
+    const bool is_rounded = options_.cache.session.cache_type && std::ssize(reference) > ForcedPass::step_tokens;
+    if (!schedule.decoding && !schedule.question && !is_rounded) {
+      ForcedPass pass(pipeline_.model(), std::move(again), reference);
+      while (!divergence.is_complete()) divergence.add(pass.logprobs(divergence.compared()));
+      continue;
+    }
+    again.forced = reference;
+    again.options.max_new_tokens = std::ssize(reference);
+    again.on_token = [&divergence, index = int64_t{0}](TokenId, const at::Tensor& logprobs) mutable {
+      if (index++ == divergence.compared()) divergence.add(logprobs);
+    };
+    stepwise.push_back(std::move(again));
   }
-  outcome.kl = sum / static_cast<double>(compared);
-  return outcome;
+  generate_together(pipeline_.model(), std::move(stepwise), [](int64_t, const Generation&) {});
+}
+
+void Evaluator::evaluate(const AnyPress& press, std::span<const size_t> questions, const OnOutcome& done) const {
+  if (!press && can_share(press)) {
+    for (const size_t question : questions) done(question, questions_[question].uncompressed);
+    return;
+  }
+  const Session context = compress(press);
+  std::vector<Divergence> divergences;
+  divergences.reserve(questions_.size());
+  for (const Question& question : questions_) divergences.emplace_back(pipeline_.model(), question.reference);
+
+  // As long as an answer follows the reference, its distributions are the ones that KL needs.
+  std::vector<bool> follows(questions_.size(), true);
+  const auto compare = [&](size_t question, TokenId token, const at::Tensor& logprobs) {
+    Divergence& divergence = divergences[question];
+    if (!follows[question] || divergence.is_complete()) return;
+    follows[question] = token == questions_[question].reference.tokens[divergence.compared()];
+    divergence.add(logprobs);
+  };
+  answer(context, questions, compare, [&](std::span<const size_t> batch, std::span<Outcome> outcomes) {
+    complete_divergences(context, batch, divergences);
+    for (size_t i = 0; i < batch.size(); ++i) {
+      outcomes[i].kl = divergences[batch[i]].mean();
+      divergences[batch[i]].release_memory();
+      done(batch[i], outcomes[i]);
+    }
+  });
 }
 
 }  // namespace kvpress::detail

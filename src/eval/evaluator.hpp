@@ -1,5 +1,6 @@
 #pragma once
 
+#include "eval/divergence.hpp"
 #include "eval/samples.hpp"
 
 namespace kvpress::detail {
@@ -16,7 +17,7 @@ struct Outcome {
   double kl = 0;  ///< KL(uncompressed ‖ compressed), averaged over the uncompressed model's answer.
   CacheStats cache;
   double compress_seconds = 0;
-  int64_t decode_steps = 0;
+  int64_t decode_steps = 0;  ///< Of the one answer about this context that was timed
   double decode_seconds = 0;
   std::vector<std::string> warnings;
 };
@@ -25,30 +26,52 @@ struct EvaluationOptions {
   CompressOptions cache;
   bool query_aware = false;
   bool uses_template = true;  ///< False for text to predict, which then needs no working chat template.
+  int64_t batch_size = 8;
 };
 
-/// Tries presses on samples. One prefill serves all presses that allow it, and all questions about one context in a
-/// row.
+/// Tries presses on the questions about one context at a time. One prefill serves all presses that allow it, and one
+/// compression all the questions.
 class Evaluator {
  public:
+  /// Gets each outcome as soon as it is known, with its question's place among those given to begin().
+  using OnOutcome = std::function<void(size_t question, const Outcome&)>;
+
   Evaluator(Pipeline pipeline, std::span<const AnyPress> presses, EvaluationOptions options);
 
   /// Throws if the sample does not fit the model.
   void check(const Sample& sample) const;
-  /// Runs the uncompressed model, in its own cache type, on a sample that must outlive the calls of evaluate().
-  Outcome begin(const Sample& sample);
-  Outcome evaluate(const AnyPress& press) const;
+  /// The samples' indices, with those that have the same context together, in the order of their first.
+  std::vector<std::vector<int64_t>> group_by_context(std::span<const Sample> samples) const;
+  /// Runs the uncompressed model, in its own cache type, on questions from one group. They must outlive the calls of
+  /// evaluate().
+  void begin(std::vector<const Sample*> questions, const OnOutcome& done);
+  /// For some of the questions, by their places.
+  void evaluate(const AnyPress& press, std::span<const size_t> questions, const OnOutcome& done) const;
   /// Grades what follows the reply's thinking.
   Grade grade(const Sample& sample, std::string_view reply) const;
 
  private:
+  struct Question {
+    const Sample* sample;
+    ReferenceAnswer reference;
+    Outcome uncompressed;
+  };
+  /// Gets each token of the answer to a question, with the log-probabilities that it was chosen from.
+  using OnToken = std::function<void(size_t question, TokenId, const at::Tensor&)>;
+  using OnBatch = std::function<void(std::span<const size_t> questions, std::span<Outcome>)>;
+
   std::vector<TokenId> context_of(const Sample& sample) const;
-  Session from_recording(const AnyPress& press) const;
-  Session compress(const AnyPress& press) const;
-  GenerationRequest request(Session session) const;
-  Outcome answer(const Session& context, const std::function<void(TokenId, const at::Tensor&)>& on_token) const;
   bool records_fit() const;
   bool can_share(const AnyPress& press) const;
+  Session from_recording(const AnyPress& press) const;
+  Session compress(const AnyPress& press) const;
+
+  GenerationRequest request(const Session& context, size_t question) const;
+  Outcome outcome_of(const Session& context, const Sample& sample, const Generation& reply) const;
+  void answer(const Session& context, std::span<const size_t> questions, const OnToken& on_token,
+              const OnBatch& done) const;
+  void complete_divergences(const Session& context, std::span<const size_t> questions,
+                            std::span<Divergence> divergences) const;
 
   Pipeline pipeline_;
   EvaluationOptions options_;
@@ -56,12 +79,11 @@ class Evaluator {
   std::string after_question_;
   Needs recorded_;
 
-  const Sample* sample_ = nullptr;
+  // Of the context that was begun last.
   std::vector<TokenId> context_;
-  std::optional<Session> whole_;
-  std::vector<TokenId> reference_tokens_;
-  std::vector<at::Tensor> reference_logprobs_;
-  Outcome reference_;
+  std::optional<Session> recording_;
+  std::optional<Session> uncompressed_;
+  std::vector<Question> questions_;
 };
 
 }  // namespace kvpress::detail
