@@ -10,14 +10,23 @@ class Eval {
   void add_flags(CLI::App& app) {
     model_.add_to(app);
     model_.add_prompt_flags_to(app);
-    app.add_option("--data", source_.data, "Rows with context, question and answer; or, for perplexity, a text");
+    app.add_option("--data", source_.data,
+                   "Rows with context, question and answer, or SQuAD's format; for perplexity, a text");
+    app.add_flag("--plain-rows", source_.plain_rows,
+                 "Ask SQuAD's flat rows as they stand: each question as written, about its own paragraph");
     add_encoding_flag(app, source_.encoding);
     app.add_option("--task,--tasks", source_.tasks,
                    "needle, multi_key, multi_value, variable_tracking, frequent_words; or perplexity")
         ->delimiter(',');
-    app.add_option("--context-tokens", source_.context_tokens, "Of each generated sample or window of text")
+    app.add_option("--context-tokens", source_.context_tokens,
+                   "Of each generated sample or window of text. If given, SQuAD's articles are cut to it")
         ->transform(at_least(1))
-        ->capture_default_str();
+        ->default_str(std::to_string(detail::SampleSource::default_context_tokens));
+    app.add_option("--distractors", source_.distractors,
+                   "Facts like the needle in each generated sample; a folder that resumes keeps its own")
+        ->transform(at_least(0))
+        ->default_str(std::to_string(detail::SampleSource::default_distractors));
+    app.add_option("--haystack", source_.haystack, "A text to hide the needles in, in place of generated filler");
     app.add_option("--samples", source_.count, "For each task (20 by default), or the most to take from --data")
         ->transform(at_least(1));
     app.add_option("--max-new-tokens", source_.max_new_tokens,
@@ -38,14 +47,15 @@ class Eval {
     detail::Evaluation evaluation{.setup = model_.setup(sweep_.plugins),
                                   .source = source_,
                                   .sweep = sweep_.make(),
-                                  .cache = cache_.options(),
+                                  .cache_types = cache_.types(),
+                                  .cache = {.prefill_chunk = cache_.prefill_chunk},
                                   .query_aware = query_aware_,
                                   .batch_size = batch_size_,
                                   .folder = out_};
     evaluation.cache.session.seed = seed_;
     const auto [report, page, warnings] =
         detail::run_evaluation(evaluation, sweep_.plugins.registry(), model_.driver());
-    Table table(report.header(), "lrrrrrrl");
+    Table table(report.header(), report.alignments());
     for (const std::vector<std::string>& cells : report.table()) table.add(cells);
     table.show();
     std::ranges::for_each(warnings, warn);
@@ -55,7 +65,7 @@ class Eval {
  private:
   ModelFlags model_;
   SweepFlags sweep_;
-  CacheFlags cache_;
+  CacheSweepFlags cache_;
   detail::SampleSource source_{.read_text = read_input};
   bool query_aware_ = false;
   int64_t batch_size_ = detail::Evaluation().batch_size;
@@ -66,7 +76,8 @@ class Eval {
 }  // namespace
 
 void add_eval(CLI::App& program) {
-  add_command<Eval>(program, "eval", "Measure what presses and ratios cost in quality, and save in memory");
+  add_command<Eval>(program, "eval",
+                    "Measure what presses, ratios and cache types cost in quality, and save in memory");
 }
 
 }  // namespace kvpress::cli

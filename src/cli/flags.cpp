@@ -1,5 +1,7 @@
 #include "cli/flags.hpp"
 
+#include <fmt/ranges.h>
+
 #include <charconv>
 
 #include "cli/terminal.hpp"
@@ -9,12 +11,26 @@
 namespace kvpress::cli {
 namespace {
 
-CLI::Validator is_type_name(bool may_be_quantized) {
+std::vector<std::string> type_names(bool may_be_quantized) {
   std::vector<std::string> names{"auto"};
   for (const detail::NamedType& type : detail::named_types) {
     if (may_be_quantized || type.float_type) names.emplace_back(type.name);
   }
-  return CLI::IsMember(names);
+  return names;
+}
+
+CLI::Validator is_cache_type() {
+  const std::string names = fmt::to_string(fmt::join(type_names(/*may_be_quantized=*/true), ", "));
+  return {[names](const std::string& text) {
+            if (text == "auto" || detail::cache_type_named(text)) return std::string();
+            return fmt::format("expected {}, or the bits of keys and values as in k4v2, but got {:?}", names, text);
+          },
+          fmt::format("{{{}, k4v2, ...}}", names)};
+}
+
+void add_chunk_flag(CLI::App& app, int64_t& chunk) {
+  app.add_option("--prefill-chunk", chunk, "Compress after every N tokens of context; 0 for one pass")
+      ->transform(at_least(0));
 }
 
 }  // namespace
@@ -69,7 +85,7 @@ void ModelFlags::add_to(CLI::App& app) {
       ->required(name.empty())
       ->capture_default_str();
   app.add_option("--dtype", dtype, "Of the weights and the cache; auto is the checkpoint's")
-      ->check(is_type_name(/*may_be_quantized=*/false))
+      ->check(CLI::IsMember(type_names(/*may_be_quantized=*/false)))
       ->capture_default_str();
   CLI::Option* const single = app.add_option("--device", device, "auto, cpu, cuda or cuda:N")->capture_default_str();
   app.add_option("--device-map", device_map, "auto spreads the layers over all GPUs; else as --device")
@@ -119,17 +135,33 @@ detail::Driver ModelFlags::driver() const {
 }
 
 void CacheFlags::add_to(CLI::App& app) {
-  app.add_option("--cache-dtype", type, "auto is --dtype")
-      ->check(is_type_name(/*may_be_quantized=*/true))
+  app.add_option("--cache-dtype", type, "auto is --dtype; k4v2 has keys of 4 bits and values of 2")
+      ->check(is_cache_type())
       ->capture_default_str();
-  app.add_option("--prefill-chunk", prefill_chunk, "Compress after every N tokens of context; 0 for one pass")
-      ->transform(at_least(0));
+  add_chunk_flag(app, prefill_chunk);
 }
 
 CompressOptions CacheFlags::options() const {
   CompressOptions result{.prefill_chunk = prefill_chunk};
-  result.session.cache_type = detail::row_type_named(type);
+  result.session = detail::with_cache_type(result.session, detail::cache_type_named(type));
   return result;
+}
+
+void CacheSweepFlags::add_to(CLI::App& app) {
+  app.add_option("--cache-dtype", names, "One or more types; auto is --dtype")
+      ->delimiter(',')
+      ->check(is_cache_type())
+      ->default_str("auto");
+  add_chunk_flag(app, prefill_chunk);
+}
+
+std::vector<std::optional<detail::CacheType>> CacheSweepFlags::types() const {
+  std::vector<std::optional<detail::CacheType>> distinct;
+  for (const std::string& name : names) {
+    const std::optional<detail::CacheType> type = detail::cache_type_named(name);
+    if (std::ranges::count(distinct, type) == 0) distinct.push_back(type);
+  }
+  return distinct;
 }
 
 void PluginFlags::add_to(CLI::App& app) {

@@ -63,6 +63,15 @@ struct CacheFlags {
   CompressOptions options() const;
 };
 
+/// CacheFlags with several types.
+struct CacheSweepFlags {
+  std::vector<std::string> names{"auto"};
+  int64_t prefill_chunk = 0;
+
+  void add_to(CLI::App& app);
+  std::vector<std::optional<detail::CacheType>> types() const;
+};
+
 /// One press, with an optional budget.
 struct PressFlags {
   PluginFlags plugins;

@@ -7,9 +7,13 @@
 
 namespace kvpress::detail {
 
+std::string_view Matching::graded_part(std::string_view response) const {
+  return first_line ? trim_left(response).substr(0, trim_left(response).find('\n')) : response;
+}
+
 double Matching::score(std::span<const std::string> references, std::string_view response) const {
   if (by == By::choice) return picks_right_choice(choices, response) ? 1 : 0;
-  if (first_line) response = trim_left(response).substr(0, trim_left(response).find('\n'));
+  response = graded_part(response);
   const Words words(response);
   const std::string folded = by == By::substring ? fold_text(response) : "";
   const auto is_found = [&](const std::string& reference) {

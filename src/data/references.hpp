@@ -21,6 +21,7 @@ struct Matching {
   bool first_line = false;      ///< After worked examples, a model goes on to make up more.
   std::vector<Choice> choices;  ///< With the right ones marked
 
+  std::string_view graded_part(std::string_view response) const;
   /// From 0 to 1. A blank reference is never found.
   double score(std::span<const std::string> references, std::string_view response) const;
 };

@@ -1,11 +1,16 @@
 #include "eval/evaluator.hpp"
 
+#include <kvpress/ops/rows.hpp>
 #include <numeric>
 
 #include "core/fail.hpp"
 #include "core/stopwatch.hpp"
 #include "pipeline/prompt_encoder.hpp"
+#include "runs/driver.hpp"
+#include "session/rounding_schedule.hpp"
+#include "session/state.hpp"
 #include "text/thinking.hpp"
+#include "text/unicode.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -46,19 +51,29 @@ Evaluator::Evaluator(Pipeline pipeline, std::span<const AnyPress> presses, Evalu
 
 std::vector<TokenId> Evaluator::context_of(const Sample& sample) const {
   if (sample.is_text()) return {sample.text_before.begin(), sample.text_before.end() - 1};
-  return pipeline_.context_tokens(options_.query_aware ? sample.context + sample.question : sample.context,
+  return pipeline_.context_tokens(options_.query_aware ? *sample.context + sample.question : *sample.context,
                                   options_.cache.enable_thinking);
 }
 
-void Evaluator::check(const Sample& sample) const {
-  const int64_t context_tokens = std::ssize(context_of(sample));
-  if (!sample.is_text()) {
-    return PromptEncoder(pipeline_).check_fit(sample.place, context_tokens, options_.query_aware ? "" : sample.question,
-                                              sample.answer_prefix, options_.cache.enable_thinking);
+void Evaluator::check(std::span<const Sample> samples, std::span<const int64_t> group) const {
+  const int64_t context_tokens = std::ssize(context_of(samples[group.front()]));
+  for (const int64_t member : group) {
+    const Sample& sample = samples[member];
+    if (!sample.is_text()) {
+      PromptEncoder(pipeline_).check_fit(sample.place, context_tokens, options_.query_aware ? "" : sample.question,
+                                         sample.answer_prefix, options_.cache.enable_thinking);
+      continue;
+    }
+    const int64_t tokens = context_tokens + std::ssize(sample.text_after);
+    const int64_t limit = pipeline_.model().info()->max_positions;
+    if (tokens > limit) fail("{}: it has {} tokens, but the model's maximum length is {}", sample.place, tokens, limit);
   }
-  const int64_t tokens = context_tokens + std::ssize(sample.text_after);
-  const int64_t limit = pipeline_.model().info()->max_positions;
-  if (tokens > limit) fail("{}: it has {} tokens, but the model's maximum length is {}", sample.place, tokens, limit);
+}
+
+int64_t Evaluator::token_bytes() const {
+  const ModelInfo& model = *pipeline_.model().info();
+  const auto element_bytes = static_cast<int64_t>(c10::elementSize(model.dtype));
+  return 2 * std::ssize(model.layers) * model.kv_heads * model.head_dim * element_bytes;
 }
 
 std::vector<std::vector<int64_t>> Evaluator::group_by_context(std::span<const Sample> samples) const {
@@ -67,7 +82,7 @@ std::vector<std::vector<int64_t>> Evaluator::group_by_context(std::span<const Sa
   std::vector<std::vector<int64_t>> groups;
   for (int64_t i = 0; i < std::ssize(samples); ++i) {
     const Sample& sample = samples[i];
-    const Compressed text{sample.context, options_.query_aware ? std::string_view(sample.question) : ""};
+    const Compressed text{*sample.context, options_.query_aware ? std::string_view(sample.question) : ""};
     const size_t place = sample.is_text() ? groups.size() : places.try_emplace(text, groups.size()).first->second;
     if (place == groups.size()) groups.emplace_back();
     groups[place].push_back(i);
@@ -83,21 +98,23 @@ bool Evaluator::records_fit() const {
   return 4 * floats * std::ssize(model.layers) <= max_recorded_bytes;
 }
 
-bool Evaluator::can_share(const AnyPress& press) const {
+bool Evaluator::can_share(const AnyPress& press, std::optional<CacheType> type) const {
   const bool needs_records = press && press->needs().queries + press->needs().hidden_states > 0;
-  return options_.cache.prefill_chunk == 0 && !options_.cache.session.cache_type && (!needs_records || records_fit());
+  // A quantized cache is rounded after each layer's attention, and one of another floating type before it.
+  const bool changes_prefill =
+      type && !RowFormat{type->keys}.quantized() && type->keys != ops::row_type(pipeline_.model().info()->dtype);
+  return options_.cache.prefill_chunk == 0 && !changes_prefill && (!needs_records || records_fit());
 }
 
-Session Evaluator::from_recording(const AnyPress& press) const {
-  Session session = recording_->fork_with(press);
-  pipeline_.model().finish_context(session, context_, prompt_);
-  return session;
-}
-
-Session Evaluator::compress(const AnyPress& press) const {
-  if (can_share(press)) return from_recording(press);
-  Session session(pipeline_.model().info(), press, options_.cache.session);
-  pipeline_.model().prefill(session, context_, {options_.cache.prefill_chunk, prompt_});
+Session Evaluator::compress(const AnyPress& press, std::optional<CacheType> type) const {
+  const Model& model = pipeline_.model();
+  if (can_share(press, type)) {
+    Session shared = fork_with(*recording_, press, type);
+    model.finish_context(shared, context_, prompt_);
+    return shared;
+  }
+  Session session(model.info(), press, with_cache_type(options_.cache.session, type));
+  model.prefill(session, context_, {options_.cache.prefill_chunk, prompt_});
   return session;
 }
 
@@ -111,7 +128,7 @@ GenerationRequest Evaluator::request(const Session& context, size_t question) co
             .options = generate,
             .forced = sample.text_after};
   const PromptEncoder encoder(pipeline_);
-  encoder.warn_of(sample.context, session);
+  encoder.warn_of(*sample.context, session);
   encoder.warn_of(sample.question, session);
   return pipeline_.request({std::move(session), options_.cache.enable_thinking},
                            options_.query_aware ? "" : sample.question, {generate, sample.answer_prefix});
@@ -171,8 +188,11 @@ Grade Evaluator::grade(const Sample& sample, std::string_view reply) const {
   if (thinking == PromptThinking::opened && !sample.answer_prefix.empty())
     thinking = thinking_after(sample.answer_prefix);
   const SplitReply parts = split_reply(reply, thinking);
-  if (parts.thinking == SplitReply::Thinking::cut_off) return {.cut_off_thinking = true};
-  return {sample.score(parts.answer)};
+  if (parts.thinking == SplitReply::Thinking::cut_off)
+    return {.cut_off_thinking = true, .answer = std::string(trim(reply))};
+  return {.score = sample.score(parts.answer),
+          .overlap = sample.overlap(parts.answer),
+          .answer = std::string(trim(parts.answer))};
 }
 
 void Evaluator::begin(std::vector<const Sample*> questions, const OnOutcome& done) {
@@ -185,7 +205,8 @@ void Evaluator::begin(std::vector<const Sample*> questions, const OnOutcome& don
       SessionOptions{.seed = options_.cache.session.seed, .record = records_fit() ? recorded_ : Needs()});
   model.prefill(*recording_, context_);
   // As the model alone would have it: sealed, and without what sliding windows leave behind.
-  uncompressed_ = from_recording({});
+  uncompressed_ = recording_->fork_with({});
+  model.finish_context(*uncompressed_, context_, prompt_);
 
   std::vector<size_t> all(questions.size());
   std::iota(all.begin(), all.end(), 0);
@@ -210,15 +231,17 @@ void Evaluator::begin(std::vector<const Sample*> questions, const OnOutcome& don
 void Evaluator::complete_divergences(const Session& context, std::span<const size_t> questions,
                                      std::span<Divergence> divergences) const {
   const Schedule schedule = context.press() ? context.press()->schedule() : Schedule();
+  const bool is_quantized = state_of(context).key_format().quantized();  // A press may have chosen that.
   std::vector<GenerationRequest> stepwise;
   for (const size_t question : questions) {
     Divergence& divergence = divergences[question];
     if (divergence.is_complete()) continue;
     const std::vector<TokenId>& reference = questions_[question].reference.tokens;
     GenerationRequest again = request(context, question);
-    // A quantized cache rounds a long answer as it grows.
-    const bool is_rounded = options_.cache.session.cache_type && std::ssize(reference) > ForcedPass::step_tokens;
-    if (!schedule.decoding && !schedule.question && !is_rounded) {
+    const int64_t fed = std::ssize(again.question) + std::ssize(reference) - 1;
+    // A quantized cache rounds between steps, so longer steps would leave it more exact than the answer found it.
+    const bool is_rounded = is_quantized && fed > rounding_interval;
+    if (!schedule.decoding && !schedule.question && !is_rounded && fed <= context.room()) {
       ForcedPass pass(pipeline_.model(), std::move(again), reference);
       while (!divergence.is_complete()) divergence.add(pass.logprobs(divergence.compared()));
       continue;
@@ -233,12 +256,13 @@ void Evaluator::complete_divergences(const Session& context, std::span<const siz
   generate_together(pipeline_.model(), std::move(stepwise), [](int64_t, const Generation&) {});
 }
 
-void Evaluator::evaluate(const AnyPress& press, std::span<const size_t> questions, const OnOutcome& done) const {
-  if (!press && can_share(press)) {
+void Evaluator::evaluate(const AnyPress& press, std::optional<CacheType> type, std::span<const size_t> questions,
+                         const OnOutcome& done) const {
+  if (!press && !type && can_share(press, type)) {
     for (const size_t question : questions) done(question, questions_[question].uncompressed);
     return;
   }
-  const Session context = compress(press);
+  const Session context = compress(press, type);
   std::vector<Divergence> divergences;
   divergences.reserve(questions_.size());
   for (const Question& question : questions_) divergences.emplace_back(pipeline_.model(), question.reference);

@@ -2,12 +2,15 @@
 
 #include "eval/divergence.hpp"
 #include "eval/samples.hpp"
+#include "ops/type_names.hpp"
 
 namespace kvpress::detail {
 
 struct Grade {
   double score = 0;               ///< For text to predict, its mean log-probability.
   bool cut_off_thinking = false;  ///< The reply ended before its thinking did, so it has no answer.
+  Overlap overlap;
+  std::string answer;  ///< What follows the thinking, or all of a reply that was cut off in it; trimmed
 };
 
 /// How one press did on one sample.
@@ -23,14 +26,14 @@ struct Outcome {
 };
 
 struct EvaluationOptions {
-  CompressOptions cache;
+  CompressOptions cache;  ///< But for its type
   bool query_aware = false;
   bool uses_template = true;  ///< False for text to predict, which then needs no working chat template.
   int64_t batch_size = 8;
 };
 
-/// Tries presses on the questions about one context at a time. One prefill serves all presses that allow it, and one
-/// compression all the questions.
+/// Tries presses on the questions about one context at a time. One prefill serves all presses and cache types that
+/// allow it, and one compression all the questions.
 class Evaluator {
  public:
   /// Gets each outcome as soon as it is known, with its question's place among those given to begin().
@@ -38,17 +41,20 @@ class Evaluator {
 
   Evaluator(Pipeline pipeline, std::span<const AnyPress> presses, EvaluationOptions options);
 
-  /// Throws if the sample does not fit the model.
-  void check(const Sample& sample) const;
+  /// Throws if a sample of the group, which has one context, does not fit the model.
+  void check(std::span<const Sample> samples, std::span<const int64_t> group) const;
   /// The samples' indices, with those that have the same context together, in the order of their first.
   std::vector<std::vector<int64_t>> group_by_context(std::span<const Sample> samples) const;
   /// Runs the uncompressed model, in its own cache type, on questions from one group. They must outlive the calls of
   /// evaluate().
   void begin(std::vector<const Sample*> questions, const OnOutcome& done);
   /// For some of the questions, by their places.
-  void evaluate(const AnyPress& press, std::span<const size_t> questions, const OnOutcome& done) const;
+  void evaluate(const AnyPress& press, std::optional<CacheType> type, std::span<const size_t> questions,
+                const OnOutcome& done) const;
   /// Grades what follows the reply's thinking.
   Grade grade(const Sample& sample, std::string_view reply) const;
+  /// Of one token's keys and values, in the model's type.
+  int64_t token_bytes() const;
 
  private:
   struct Question {
@@ -62,9 +68,9 @@ class Evaluator {
 
   std::vector<TokenId> context_of(const Sample& sample) const;
   bool records_fit() const;
-  bool can_share(const AnyPress& press) const;
-  Session from_recording(const AnyPress& press) const;
-  Session compress(const AnyPress& press) const;
+  /// Whether the recorded prefill can stand for one with this press and type.
+  bool can_share(const AnyPress& press, std::optional<CacheType> type) const;
+  Session compress(const AnyPress& press, std::optional<CacheType> type) const;
 
   GenerationRequest request(const Session& context, size_t question) const;
   Outcome outcome_of(const Session& context, const Sample& sample, const Generation& reply) const;

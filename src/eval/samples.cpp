@@ -1,11 +1,31 @@
 #include "eval/samples.hpp"
 
+#include <fmt/ranges.h>
+
 #include "core/fail.hpp"
 #include "data/decimal_marks.hpp"
 #include "data/layouts.hpp"
 
 namespace kvpress::detail {
 namespace {
+
+Sample read_sample(Record record, std::vector<std::string> answers, const std::filesystem::path& file) {
+  auto [context, question] = passage_of(record);
+  Sample sample{.place = record.place,
+                .task = task_of(record),
+                .context = std::make_shared<std::string>(std::move(context)),
+                .question = std::move(question),
+                .answer_prefix = record.text_or_empty({"answer_prefix"}),
+                .answers = std::move(answers)};
+  sample.max_new_tokens = max_new_tokens_of(record).value_or(sample.max_new_tokens);
+  // Only now, since `task` is in the digest by which stored results resume.
+  adopt_path_task(record, file);
+  sample.matching = matching_of(record, sample.answers);
+  sample.warning = missing_task_warning(record);
+  return sample;
+}
+
+}  // namespace
 
 std::vector<std::string> answers_of(const Record& record) {
   const Field field = record.find({"answer", "answers", "outputs", "gt", "label"});
@@ -18,35 +38,24 @@ std::vector<std::string> answers_of(const Record& record) {
   return answers;
 }
 
-/// A table holds it as text, and pandas writes 41 as 41.0.
-int64_t token_limit(const Field& limit, const std::string& place) {
+std::optional<int64_t> max_new_tokens_of(const Record& record) {
+  const Field limit = record.find({"max_new_tokens"});
+  if (!limit) return std::nullopt;
   if (!limit.is_text()) return limit.integer(1);
+  // A table holds it as text, and pandas writes 41 as 41.0.
   const Json number = Json::parse(limit.text(), nullptr, /*allow_exceptions=*/false);
-  return Field(number, place + ", max_new_tokens").integer(1);
+  return Field(number, record.place + ", max_new_tokens").integer(1);
 }
-
-Sample read_sample(Record record, std::vector<std::string> answers, const std::filesystem::path& file) {
-  auto [context, question] = passage_of(record);
-  Sample sample{.place = record.place,
-                .task = task_of(record),
-                .context = std::move(context),
-                .question = std::move(question),
-                .answer_prefix = record.text_or_empty({"answer_prefix"}),
-                .answers = std::move(answers)};
-  if (const Field limit = record.find({"max_new_tokens"})) sample.max_new_tokens = token_limit(limit, record.place);
-  // Only now, since `task` is in the digest by which stored results resume.
-  adopt_path_task(record, file);
-  sample.matching = matching_of(record, sample.answers);
-  sample.warning = missing_task_warning(record);
-  return sample;
-}
-
-}  // namespace
 
 double Sample::score(std::string_view reply) const { return matching.score(answers, reply); }
 
-std::vector<Sample> read_samples(const std::filesystem::path& file, const std::string& encoding) {
-  std::vector<Record> records = read_records(file, encoding);
+Overlap Sample::overlap(std::string_view reply) const {
+  if (matching.by == Matching::By::choice) return {.exact_match = score(reply), .f1 = score(reply)};
+  const std::vector together{fmt::to_string(fmt::join(answers, " "))};
+  return overlap_with(matching.any ? answers : together, matching.graded_part(reply));
+}
+
+std::vector<Sample> samples_of(std::vector<Record> records, const std::filesystem::path& file) {
   std::vector<AnsweredRecord> answered;
   CommaDoubt commas;
   for (Record& record : records) {

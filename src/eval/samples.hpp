@@ -3,6 +3,7 @@
 #include <kvpress/pipeline/pipeline.hpp>
 
 #include "data/references.hpp"
+#include "grading/overlap.hpp"
 
 namespace kvpress::detail {
 
@@ -10,7 +11,7 @@ namespace kvpress::detail {
 struct Sample {
   std::string place;
   std::string task;
-  std::string context;
+  std::shared_ptr<const std::string> context = std::make_shared<std::string>();  ///< An article's questions share it.
   std::string question;
   std::string answer_prefix;
   std::vector<std::string> answers;
@@ -24,21 +25,18 @@ struct Sample {
   bool is_text() const { return !text_after.empty(); }
   /// From 0 to 1.
   double score(std::string_view reply) const;
+  /// Answers that are all required count as one, in their order. For a choice, both measures are the score.
+  Overlap overlap(std::string_view reply) const;
 };
 
 /// Records with context, question, answer_prefix, answer, task and max_new_tokens, or those of RULER or LongBench.
-/// `encoding` is as for read_text_file().
-std::vector<Sample> read_samples(const std::filesystem::path& file, const std::string& encoding = "");
+std::vector<Sample> samples_of(std::vector<Record> records, const std::filesystem::path& file);
+/// Throws if it has none.
+std::vector<std::string> answers_of(const Record& record);
+std::optional<int64_t> max_new_tokens_of(const Record& record);
 
 /// Up to `count` windows of `text` that do not overlap; a short text gives one shorter window.
 std::vector<Sample> text_samples(const Pipeline& pipeline, std::string_view text, int64_t context_tokens,
                                  int64_t predicted_tokens, int64_t count);
-
-/// Throws for an unknown task.
-std::string task_name(std::string_view typed);
-
-/// Synthetic samples in the manner of RULER (https://arxiv.org/abs/2404.06654), of about `context_tokens` each.
-std::vector<Sample> generate_samples(const Pipeline& pipeline, const std::string& task, int64_t context_tokens,
-                                     int64_t count, uint64_t seed);
 
 }  // namespace kvpress::detail

@@ -18,6 +18,7 @@ struct SweepPoint {
 };
 
 /// Every pairing of the specs and the budgets. No specs stand for `none`, and no budgets for each press's own.
+/// A press that takes no budget comes once.
 std::vector<SweepPoint> make_sweep(const Registry& registry, std::vector<std::string> specs,
                                    std::vector<std::optional<Budget>> budgets, const Notify& warn);
 

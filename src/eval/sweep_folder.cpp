@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "core/hash.hpp"
+#include "eval/tasks.hpp"
 #include "grading/intervals.hpp"
 #include "ops/type_names.hpp"
 #include "press/spec.hpp"
@@ -13,12 +14,12 @@ namespace kvpress::detail {
 namespace {
 
 /// The settings that choose the samples. Only the samples' digest decides, so these serve to explain a difference.
-constexpr std::array sample_settings{"tasks", "context_tokens", "samples", "max_new_tokens"};
+constexpr std::array sample_settings{"tasks", "context_tokens", "samples", "max_new_tokens", "distractors", "haystack", "plain_rows"};
 
 std::string samples_digest(std::span<const Sample> samples, std::string_view text) {
   uint64_t state = digest(0, text);
   for (const Sample& sample : samples) {
-    state = digest(state, dump({sample.context, sample.question, sample.answer_prefix, sample.answers, sample.task,
+    state = digest(state, dump({*sample.context, sample.question, sample.answer_prefix, sample.answers, sample.task,
                                 sample.max_new_tokens}));
   }
   return fmt::format("{:016x}", state);
@@ -36,10 +37,11 @@ Json in_flag_form(Json stored, const std::string& source) {
   return stored;
 }
 
-std::string sweep_difference(const Json& stored, const Json& wanted) {
+std::string sweep_difference(Json stored, const Json& wanted) {
+  if (!stored.contains("distractors") && !wanted.at("distractors").is_null()) stored["distractors"] = 0;
   const auto without_samples = [](Json settings) {
     for (const char* const key : sample_settings) settings.erase(key);
-    for (const char* const key : {"samples_digest", "presses"}) settings.erase(key);
+    for (const char* const key : {"samples_digest", "presses", "cache_dtype"}) settings.erase(key);
     return settings;
   };
   std::string difference = settings_difference(without_samples(stored), without_samples(wanted));
@@ -51,20 +53,14 @@ std::string sweep_difference(const Json& stored, const Json& wanted) {
   return "the samples are not the same: their text, their references or their max_new_tokens changed";
 }
 
-std::string spec_of(const OrderedJson& press) { return press.at("spec").get<std::string>(); }
+/// For an entry of the list of presses, which names its type.
+Variant listed_variant(const OrderedJson& press) {
+  return {press.at("spec").get<std::string>(), press.at("cache_dtype").get<std::string>(),
+          press.value("earlier_quantizer", false)};
+}
 
-/// The members that name a press, in their order, from a line of results.jsonl or an entry of settings.json.
-OrderedJson read_press(const Field& entry) {
-  const auto value = [&](const char* key) { return entry[key] ? entry[key].json() : Json(); };
-  OrderedJson own = OrderedJson::object();
-  for (const char* const key : {"plugins", "digests", "device", "threads", "kvpress", "unverified"}) {
-    if (const Field setting = entry["settings"][key]) own[key] = setting.json();
-  }
-  return {{"press", entry["press"].text()},
-          {"spec", entry["spec"].text()},
-          {"compression_ratio", value("compression_ratio")},
-          {"budget", value("budget")},
-          {"settings", own}};
+std::string variant_name(const Variant& variant) {
+  return variant.cache_dtype == "auto" ? variant.spec : fmt::format("{} in {}", variant.spec, variant.cache_dtype);
 }
 
 /// A part of a spec as one would type it: without the options that have their defaults.
@@ -87,12 +83,8 @@ std::string brief_spec(const SpecNode& node, const std::vector<PressDescription>
 }
 
 /// For a press of which only the spec is left.
-OrderedJson press_from_spec(const std::string& spec, const Registry& registry) {
-  OrderedJson press{{"press", spec},
-                    {"spec", spec},
-                    {"compression_ratio", nullptr},
-                    {"budget", nullptr},
-                    {"settings", OrderedJson::object()}};
+Json press_from_spec(const std::string& spec, const Registry& registry) {
+  Json press{{"spec", spec}};
   SpecNode root = parse_spec(spec);
   for (const SpecNode& option : root.items) {
     if (option.key == "compression_ratio") press["compression_ratio"] = option.value;
@@ -119,6 +111,21 @@ void carry_over(const OrderedJson& earlier, OrderedJson& asked, bool is_finished
 
 }  // namespace
 
+SampleSource with_stored_choices(SampleSource source, const std::filesystem::path& folder, const Notify& note) {
+  const std::filesystem::path lines = folder / "samples.jsonl";
+  const std::filesystem::path file = folder / "settings.json";
+  if (!is_regular_file(file) || !is_regular_file(lines) || file_size(lines) == 0) return source;
+  const Json settings = read_json(file);
+  const Field stored(settings, file);
+  // A folder from before these flags has neither distractors nor articles.
+  source.plain_rows = source.plain_rows || stored["plain_rows"].flag_or(true);
+  if (source.data.empty() && !source.distractors) {
+    source.distractors = stored["distractors"] ? stored["distractors"].integer(0, TaskOptions::most_distractors) : 0;
+    if (source.distractors == 0) note(folder.string() + " was made without distractors, and goes on so");
+  }
+  return source;
+}
+
 SweepFolder::SweepFolder(const std::filesystem::path& folder, OrderedJson settings, std::vector<OrderedJson> presses,
                          std::span<const Sample> samples, std::string_view text, const Evaluator& evaluator,
                          const Registry& registry)
@@ -126,12 +133,13 @@ SweepFolder::SweepFolder(const std::filesystem::path& folder, OrderedJson settin
       settings_(std::move(settings)),
       presses_(std::move(presses)),
       samples_(samples),
+      evaluator_(evaluator),
       journal_(folder / "samples.jsonl") {
   settings_["samples_digest"] = samples_digest(samples, text);
   const std::filesystem::path settings_file = folder / "settings.json";
   if (!journal_.lines().empty()) {
     resume(in_flag_form(read_json(settings_file), settings_file), registry);
-    grade_again(evaluator);
+    grade_again();
   }
   OrderedJson all = settings_;
   all["presses"] = presses_;
@@ -142,12 +150,40 @@ void SweepFolder::refuse(const std::string& difference) const {
   fail("{} was made under other settings: {}. Choose another folder, or remove it", folder_.string(), difference);
 }
 
+/// What names no type has the folder's, and was stored when a folder had only one.
+Variant SweepFolder::variant_of(const Field& entry) const {
+  Variant variant{entry["spec"].text()};
+  if (variant == Variant::uncompressed()) return variant;
+  variant.cache_dtype = entry["cache_dtype"].text_or(settings_.at("cache_dtype").get<std::string>());
+  const bool is_quantized = variant.cache_dtype != "auto" && !float_type_named(variant.cache_dtype);
+  variant.earlier_quantizer = entry["earlier_quantizer"].flag_or(is_quantized && !entry["cache_dtype"]);
+  return variant;
+}
+
+/// The members that name a press, in their order, from a line of results.jsonl or an entry of settings.json.
+OrderedJson SweepFolder::read_press(const Field& entry) const {
+  const auto value = [&](const char* key) { return entry[key] ? entry[key].json() : Json(); };
+  const Variant variant = variant_of(entry);
+  OrderedJson press{{"press", entry["press"].text()},
+                    {"spec", variant.spec},
+                    {"compression_ratio", value("compression_ratio")},
+                    {"budget", value("budget")},
+                    {"cache_dtype", variant.cache_dtype}};
+  if (variant.earlier_quantizer) press["earlier_quantizer"] = true;
+  press["settings"] = OrderedJson::object();
+  for (const char* const key : {"plugins", "digests", "device", "threads", "kvpress", "unverified"}) {
+    if (const Field setting = entry["settings"][key]) press["settings"][key] = setting.json();
+  }
+  return press;
+}
+
 void SweepFolder::resume(const Json& stored, const Registry& registry) {
   const std::string difference = sweep_difference(stored, Json::parse(dump(settings_)));
   if (!difference.empty()) refuse(difference);
+  settings_["cache_dtype"] = Field(stored, folder_ / "settings.json")["cache_dtype"].text_or("auto");
   for (const Record& line : journal_.lines()) {
     const Field fields(line.fields, line.place);
-    lines_[fields["spec"].text()][fields["sample"].integer(0, std::ssize(samples_) - 1)] = line.fields;
+    lines_[variant_of(fields)][fields["sample"].integer(0, std::ssize(samples_) - 1)] = line.fields;
   }
   if (!stored.contains("presses")) return keep_earlier(presses_without_list(registry));
   std::vector<OrderedJson> earlier;
@@ -158,20 +194,23 @@ void SweepFolder::resume(const Json& stored, const Registry& registry) {
 
 /// results.jsonl names the presses of the last run that finished, and samples.jsonl has the specs of all.
 std::vector<OrderedJson> SweepFolder::presses_without_list(const Registry& registry) const {
-  std::map<std::string, std::vector<OrderedJson>> named;
+  std::map<Variant, std::vector<OrderedJson>> named;
   if (const std::filesystem::path file = folder_ / "results.jsonl"; is_regular_file(file)) {
     for (const Record& line : Journal::read(file)) {
       OrderedJson press = read_press(Field(line.fields, line.place));
-      named[spec_of(press)].push_back(std::move(press));
+      named[listed_variant(press)].push_back(std::move(press));
     }
   }
   std::vector<OrderedJson> presses;
-  std::set<std::string> listed{uncompressed_spec};
+  std::set listed{Variant::uncompressed()};
   for (const Record& line : journal_.lines()) {
-    const std::string spec = line.fields.at("spec").get<std::string>();
-    if (!listed.insert(spec).second) continue;
-    if (!named.contains(spec)) named[spec].push_back(press_from_spec(spec, registry));
-    std::ranges::move(named[spec], std::back_inserter(presses));
+    const Variant variant = variant_of(Field(line.fields, line.place));
+    if (!listed.insert(variant).second) continue;
+    if (!named.contains(variant)) {
+      const Json press = press_from_spec(variant.spec, registry);
+      named[variant].push_back(read_press(Field(press, line.place)));
+    }
+    std::ranges::move(named[variant], std::back_inserter(presses));
   }
   for (OrderedJson& press : presses) press["settings"]["unverified"] = true;  // Such a folder has no digests either.
   return presses;
@@ -182,71 +221,96 @@ void SweepFolder::keep_earlier(const std::vector<OrderedJson>& earlier) {
     return Json(press.at("settings").value("digests", OrderedJson::object()));
   };
   Json digests = Json::object();
-  std::multimap<std::string, OrderedJson*> asked;
+  std::multimap<Variant, OrderedJson*> asked;
   for (OrderedJson& press : presses_) {
     digests.update(digests_of(press));
-    asked.emplace(spec_of(press), &press);
+    asked.emplace(listed_variant(press), &press);
   }
 
   std::vector<OrderedJson> kept;
   for (const OrderedJson& press : earlier) {
-    const int64_t stored = stored_samples(spec_of(press));
+    const int64_t stored = stored_samples(listed_variant(press));
     if (stored == 0) continue;  // So a plugin that failed at once may be mended.
     if (const std::string changed = changed_digests(digests_of(press), digests); !changed.empty()) refuse(changed);
-    const auto [first, last] = asked.equal_range(spec_of(press));
+    const auto [first, last] = asked.equal_range(listed_variant(press));
     if (first == last) kept.push_back(press);
     for (auto again = first; again != last; ++again) carry_over(press, *again->second, stored == std::ssize(samples_));
   }
   presses_.insert(presses_.begin(), kept.begin(), kept.end());
 }
 
-void SweepFolder::grade_again(const Evaluator& evaluator) {
+bool SweepFolder::is_same_answer(int64_t sample, std::string_view answer) const {
+  const Field reference(lines_.at(Variant::uncompressed()).at(sample), folder_ / "samples.jsonl");
+  return evaluator_.grade(samples_[sample], reference["text"].text()).answer == answer;
+}
+
+OrderedJson SweepFolder::grade_fields(int64_t sample, const Grade& grade) const {
+  OrderedJson fields{{"score", grade.score}, {"cut_off_thinking", grade.cut_off_thinking}};
+  if (samples_[sample].is_text()) return fields;
+  fields.update({{"exact_match", grade.overlap.exact_match}, {"f1", grade.overlap.f1}});
+  // Only the uncompressed model's own line comes before that is stored.
+  const bool is_same = !has(Variant::uncompressed(), sample) || is_same_answer(sample, grade.answer);
+  fields["same_answer"] = is_same ? 1.0 : 0.0;
+  return fields;
+}
+
+/// A line that only lacks a measure gets it here, and stays in the file as it is.
+void SweepFolder::grade_again() {
   if (samples_.front().is_text()) return;
   std::vector<OrderedJson> graded;
   bool changed = false;
   for (const Record& record : journal_.lines()) {
     const Field fields(record.fields, record.place);
     const int64_t sample = fields["sample"].integer(0);
-    const Grade grade = evaluator.grade(samples_[sample], fields["text"].text());
-    Json& line = lines_[fields["spec"].text()][sample];
+    const Json grades = grade_fields(sample, evaluator_.grade(samples_[sample], fields["text"].text()));
+    for (const auto& [key, value] : grades.items()) changed = changed || record.fields.value(key, value) != value;
+    Json& line = lines_[variant_of(fields)][sample];
     line = record.fields;
-    line.update({{"score", grade.score}, {"cut_off_thinking", grade.cut_off_thinking}});
-    changed = changed || grade.score != fields["score"].number();
+    line.update(grades);
     graded.emplace_back(line);
   }
   if (changed) journal_.replace(graded);
 }
 
-int64_t SweepFolder::stored_samples(const std::string& spec) const {
-  return lines_.contains(spec) ? std::ssize(lines_.at(spec)) : 0;
+int64_t SweepFolder::stored_samples(const Variant& variant) const {
+  return lines_.contains(variant) ? std::ssize(lines_.at(variant)) : 0;
 }
 
-bool SweepFolder::has(const std::string& spec, int64_t sample) const {
-  return lines_.contains(spec) && lines_.at(spec).contains(sample);
+bool SweepFolder::has(const Variant& variant, int64_t sample) const {
+  return lines_.contains(variant) && lines_.at(variant).contains(sample);
 }
 
-void SweepFolder::add(const std::string& spec, int64_t sample, const Outcome& outcome) {
-  if (has(spec, sample)) return;
-  const OrderedJson line{{"spec", spec},
-                         {"sample", sample},
-                         {"task", samples_[sample].task},
-                         {"text", outcome.text},
-                         {"score", outcome.grade.score},
-                         {"cut_off_thinking", outcome.grade.cut_off_thinking},
-                         {"kl", outcome.kl},
-                         {"context_tokens", outcome.cache.tokens},
-                         {"cache_bytes", outcome.cache.bytes},
-                         {"measured_ratio", outcome.cache.compression_ratio()},
-                         {"compress_s", outcome.compress_seconds},
-                         {"decode_steps", outcome.decode_steps},
-                         {"decode_s", outcome.decode_seconds}};
+void SweepFolder::add(const Variant& variant, int64_t sample, const Outcome& outcome) {
+  if (has(variant, sample)) return;
+  OrderedJson line{{"spec", variant.spec},
+                   {"cache_dtype", variant.cache_dtype},
+                   {"sample", sample},
+                   {"task", samples_[sample].task},
+                   {"text", outcome.text}};
+  line.update(grade_fields(sample, outcome.grade));
+  line.update({{"kl", outcome.kl},
+               {"context_tokens", outcome.cache.tokens},
+               {"cache_bytes", outcome.cache.bytes},
+               {"measured_ratio", outcome.cache.compression_ratio()},
+               {"compress_s", outcome.compress_seconds},
+               {"decode_steps", outcome.decode_steps},
+               {"decode_s", outcome.decode_seconds}});
   journal_.append(line);
-  lines_[spec][sample] = line;
+  lines_[variant][sample] = line;
 }
 
-OrderedJson SweepFolder::summary(const std::string& spec) const {
+/// From the texts, as the uncompressed model's may have been made again since a line was graded.
+double SweepFolder::share_of_same_answers(const Variant& variant) const {
+  const auto is_same = [&](const std::pair<const int64_t, Json>& entry) {
+    const auto& [sample, line] = entry;
+    return is_same_answer(sample, evaluator_.grade(samples_[sample], line.at("text").get<std::string>()).answer);
+  };
+  return static_cast<double>(std::ranges::count_if(lines_.at(variant), is_same)) / static_cast<double>(samples_.size());
+}
+
+OrderedJson SweepFolder::summary(const Variant& variant) const {
   std::vector<Field> lines;
-  for (const auto& entry : lines_.at(spec)) lines.emplace_back(entry.second, folder_ / "samples.jsonl");
+  for (const auto& entry : lines_.at(variant)) lines.emplace_back(entry.second, folder_ / "samples.jsonl");
   const auto column = [&](const char* key) {
     std::vector<double> values;
     values.reserve(lines.size());
@@ -259,13 +323,20 @@ OrderedJson SweepFolder::summary(const std::string& spec) const {
   // For text, the score is the geometric mean of its tokens' probabilities, so that higher is better everywhere.
   const auto shown = [&](double value) { return is_text ? std::exp(value) : value; };
   OrderedJson result{{"score", shown(score.mean)}, {"score_low", shown(score.low)}, {"score_high", shown(score.high)}};
-  if (is_text)
+  if (is_text) {
     result.update({{"perplexity", shown(-score.mean)},
                    {"perplexity_low", shown(-score.high)},
                    {"perplexity_high", shown(-score.low)}});
+  } else {
+    result.update(
+        {{"exact_match", mean("exact_match")}, {"f1", mean("f1")}, {"same_answer", share_of_same_answers(variant)}});
+  }
+  const double uncompressed_bytes = mean("context_tokens") * static_cast<double>(evaluator_.token_bytes());
   const auto was_cut_off = [](const Field& line) { return line["cut_off_thinking"].flag_or(false); };
   result.update({{"kl", mean("kl")},
                  {"cache_bytes", std::llround(mean("cache_bytes"))},
+                 {"uncompressed_bytes", std::llround(uncompressed_bytes)},
+                 {"shrink", uncompressed_bytes / std::max(mean("cache_bytes"), 1.0)},
                  {"measured_ratio", mean("measured_ratio")},
                  {"decode_tok_s", mean("decode_steps") / mean("decode_s")},
                  {"compress_s", mean("compress_s")},
@@ -278,11 +349,12 @@ OrderedJson SweepFolder::summary(const std::string& spec) const {
 std::vector<OrderedJson> SweepFolder::results() const {
   std::vector<OrderedJson> results;
   for (const OrderedJson& press : presses_) {
-    if (stored_samples(spec_of(press)) < std::ssize(samples_)) continue;
+    if (stored_samples(listed_variant(press)) < std::ssize(samples_)) continue;
     OrderedJson& result = results.emplace_back(press);
     result.erase("settings");
-    result.update(summary(spec_of(press)));
+    result.update(summary(listed_variant(press)));
     result["settings"] = settings_;
+    result["settings"]["cache_dtype"] = press.at("cache_dtype");
     result["settings"].update(press.at("settings"), /*merge_objects=*/true);
     if (is_unverified(press)) result["settings"].erase("digests");
   }
@@ -290,24 +362,35 @@ std::vector<OrderedJson> SweepFolder::results() const {
 }
 
 OrderedJson SweepFolder::uncompressed_result() const {
-  OrderedJson result{{"press", uncompressed_spec}, {"compression_ratio", nullptr}, {"budget", nullptr}};
-  result.update(summary(uncompressed_spec));
+  const Variant variant = Variant::uncompressed();
+  OrderedJson result{{"press", variant.spec},
+                     {"compression_ratio", nullptr},
+                     {"budget", nullptr},
+                     {"cache_dtype", variant.cache_dtype}};
+  result.update(summary(variant));
   return result;
 }
 
 std::vector<std::string> SweepFolder::warnings() const {
   std::vector<std::string> warnings;
   if (std::ranges::any_of(presses_, is_unverified)) warnings.push_back(unverified_warning(folder_));
+  if (std::ranges::any_of(lines_, [](const auto& entry) { return entry.first.earlier_quantizer; })) {
+    warnings.push_back(folder_.string() +
+                       " has results of an earlier quantizer. They are marked as old and never mixed with new ones, so "
+                       "a press that is asked for again is measured anew");
+  }
   int64_t replies = 0;
   int64_t cut_off = 0;
-  for (const auto& [spec, lines] : lines_) {
+  for (const auto& [variant, lines] : lines_) {
     if (lines.size() < samples_.size()) {
-      warnings.push_back(fmt::format("{} has only {} of {} samples, and is left out; give it as --press to finish it",
-                                     spec, lines.size(), samples_.size()));
+      const std::string_view advice =
+          variant.earlier_quantizer ? "the earlier quantizer cannot finish it" : "give it as --press to finish it";
+      warnings.push_back(fmt::format("{} has only {} of {} samples, and is left out; {}", variant_name(variant),
+                                     lines.size(), samples_.size(), advice));
       continue;
     }
     replies += std::ssize(lines);
-    cut_off += summary(spec).at("cut_off_thinking").get<int64_t>();
+    cut_off += summary(variant).at("cut_off_thinking").get<int64_t>();
   }
   if (cut_off > 0) {
     warnings.push_back(fmt::format(

@@ -1,12 +1,20 @@
 #include "runs/driver.hpp"
 
-#include "ops/type_names.hpp"
-
 namespace kvpress::detail {
 
+SessionOptions with_cache_type(SessionOptions options, std::optional<CacheType> type) {
+  options.cache_type = type ? std::optional(type->keys) : std::nullopt;
+  options.value_type = type && type->values != type->keys ? std::optional(type->values) : std::nullopt;
+  return options;
+}
+
+std::string cache_type_name(std::optional<CacheType> type) { return type ? name_of(*type) : "auto"; }
+
 OrderedJson cache_settings(const CompressOptions& cache) {
-  const std::optional<RowType> type = cache.session.cache_type;
-  return {{"cache_dtype", type ? name_of(*type) : "auto"}, {"prefill_chunk", cache.prefill_chunk}};
+  std::optional<CacheType> type;
+  if (const std::optional<RowType> keys = cache.session.cache_type)
+    type = {*keys, cache.session.value_type.value_or(*keys)};
+  return {{"cache_dtype", cache_type_name(type)}, {"prefill_chunk", cache.prefill_chunk}};
 }
 
 OrderedJson prompt_settings(const PromptOptions& prompts) {

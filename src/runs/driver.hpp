@@ -4,6 +4,7 @@
 
 #include "core/json.hpp"
 #include "core/notify.hpp"
+#include "ops/type_names.hpp"
 
 namespace kvpress::detail {
 
@@ -28,6 +29,10 @@ struct RunSetup {
   PromptOptions prompts;
   std::vector<std::string> plugins;
 };
+
+/// No type stands for the model's own, whose name is "auto".
+SessionOptions with_cache_type(SessionOptions options, std::optional<CacheType> type);
+std::string cache_type_name(std::optional<CacheType> type);
 
 // Stored settings, each with a value that its flag takes. See run_settings.hpp for how they are compared.
 OrderedJson cache_settings(const CompressOptions& cache);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
 
 #include "eval/pages/html.hpp"
 
@@ -22,17 +23,31 @@ constexpr std::array colours{"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f0
 constexpr std::array shapes{"m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0", "m-3.5-3.5h7v7h-7z", "m0-5l4.5 8h-9z",
                             "m0-5l5 5l-5 5l-5-5z"};
 
+/// Evenly spaced ticks, of the values or of their logarithms.
 struct Axis {
-  double step;
-  int ticks;
+  double first = 0;
+  double step = 1;
+  int ticks = 1;
+  bool is_logarithmic = false;
 
-  explicit Axis(double highest) {
+  static Axis linear(double highest) {
     highest = highest > 1e-12 && std::isfinite(highest) ? highest : 1;
     const double power = std::pow(10, std::floor(std::log10(highest / 5)));
-    step = power * (highest <= 6 * power ? 1 : highest <= 12 * power ? 2 : highest <= 30 * power ? 5 : 10);
-    ticks = static_cast<int>(std::ceil(highest / step - 1e-9));
+    const double step = power * (highest <= 6 * power ? 1 : highest <= 12 * power ? 2 : highest <= 30 * power ? 5 : 10);
+    return {.step = step, .ticks = static_cast<int>(std::ceil(highest / step - 1e-9))};
   }
-  double share(double value) const { return value / (step * ticks); }
+
+  static Axis logarithmic(double lowest, double highest) {
+    if (!(highest > 1e-12) || !std::isfinite(highest)) return linear(highest);
+    const double last = std::ceil(std::log10(highest));
+    const double decades = std::clamp(last - std::floor(std::log10(lowest)), 1.0, 5.0);
+    return {.first = last - decades, .ticks = static_cast<int>(decades), .is_logarithmic = true};
+  }
+
+  double tick(int index) const { return is_logarithmic ? std::pow(10, first + index) : index * step; }
+  double share(double value) const {
+    return ((is_logarithmic ? std::log10(std::max(value, tick(0))) : value) - first) / (step * ticks);
+  }
 };
 
 std::string marker(size_t series, double x, double y, const std::string& tooltip) {
@@ -42,6 +57,12 @@ std::string marker(size_t series, double x, double y, const std::string& tooltip
 
 std::string label(double x, double y, std::string_view anchor, std::string_view text) {
   return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor, escape_html(text));
+}
+
+/// Keeps the end, which names the cache type.
+std::string shortened(std::string_view name) {
+  if (name.size() <= 38) return std::string(name);
+  return fmt::format("{}...{}", name.substr(0, 23), name.substr(name.size() - 12));
 }
 
 std::string level(double y, std::string_view look) {
@@ -57,26 +78,28 @@ std::string ring(double x, double y) {
 std::string Chart::svg(bool standalone) const {
   double highest_x = 0;
   double highest_y = uncompressed.value_or(0);
+  double lowest_positive_y = std::numeric_limits<double>::max();
   bool any_marked = false;
   for (const Series& line : series) {
     for (const Point& point : line.points) {
       highest_x = std::max(highest_x, point.x);
       highest_y = std::max(highest_y, point.y);
+      if (point.y > 0) lowest_positive_y = std::min(lowest_positive_y, point.y);
       any_marked = any_marked || point.marked;
     }
   }
-  const Axis across(highest_x);
-  const Axis up(highest_y);
+  const Axis across = Axis::linear(highest_x);
+  const Axis up = logarithmic_y ? Axis::logarithmic(lowest_positive_y, highest_y) : Axis::linear(highest_y);
   const auto x_of = [&](double x) { return left + across.share(x) * (right - left); };
   const auto y_of = [&](double y) { return bottom - up.share(y) * (bottom - top); };
 
   std::string body;
   for (int i = 0; i <= up.ticks; ++i) {
-    body += level(y_of(i * up.step), R"(stroke="#e3e6eb")") +
-            label(left - 10, y_of(i * up.step) + 4, "end", fmt::format("{:g}", i * up.step));
+    body += level(y_of(up.tick(i)), R"(stroke="#e3e6eb")") +
+            label(left - 10, y_of(up.tick(i)) + 4, "end", fmt::format("{:g}", up.tick(i)));
   }
   for (int i = 0; i <= across.ticks; ++i)
-    body += label(x_of(i * across.step), bottom + 22, "middle", fmt::format("{:g}", i * across.step));
+    body += label(x_of(across.tick(i)), bottom + 22, "middle", fmt::format("{:g}", across.tick(i)));
   body += label((left + right) / 2, bottom + 44, "middle", x_label);
   body += "<g transform=\"rotate(-90)\">" + label(-(top + bottom) / 2, 14, "middle", y_label) + "</g>\n";
 
@@ -96,8 +119,7 @@ std::string Chart::svg(bool standalone) const {
     }
     body += fmt::format(R"(<polyline points="{}" fill="none" stroke="{}" stroke-width="1.5"/>{})", path,
                         colours[s % colours.size()], markers);
-    const std::string_view name = series[s].name;
-    body += legend_entry(name.size() > 38 ? fmt::format("{}...", name.substr(0, 35)) : series[s].name);
+    body += legend_entry(shortened(series[s].name));
     body += marker(s, right + 28, legend, series[s].name) + "\n";
   }
   if (uncompressed) {

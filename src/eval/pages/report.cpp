@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include "eval/pages/chart.hpp"
 #include "eval/pages/html.hpp"
 #include "text/display.hpp"
 
@@ -20,6 +19,20 @@ std::string budget_of(const OrderedJson& result) {
   if (!result.at("budget").is_null()) return result.at("budget").dump() + " kept";
   return result.at("compression_ratio").is_null() ? "-" : result.at("compression_ratio").dump();
 }
+
+bool has_own_type(const OrderedJson& result) { return result.at("cache_dtype") != "auto"; }
+
+std::string type_of(const OrderedJson& result) {
+  if (!has_own_type(result)) return "-";
+  return result.at("cache_dtype").get<std::string>() + (result.value("earlier_quantizer", false) ? " (old)" : "");
+}
+
+std::string series_of(const OrderedJson& result) {
+  const auto press = result.at("press").get<std::string>();
+  return has_own_type(result) ? fmt::format("{}, {}", press, type_of(result)) : press;
+}
+
+constexpr const char* shrink_label = "times smaller than the full cache";
 
 std::string table_line(const std::vector<std::string>& cells, std::string_view tag, bool is_best = false) {
   std::string line = is_best ? R"(<tr class="best">)" : "<tr>";
@@ -52,20 +65,48 @@ std::string Report::lines() const {
   return text;
 }
 
+std::vector<Report::Column> Report::columns() const {
+  const auto figure = [](const char* key, int decimals, const char* unit = "") {
+    return [=](const OrderedJson& result) { return fmt::format("{:.{}f}{}", figure_in(result, key), decimals, unit); };
+  };
+  const auto name = [](const OrderedJson& result) { return result.at("press").get<std::string>(); };
+  const auto interval = [key = std::string(quality())](const OrderedJson& result) {
+    return fmt::format("{:.2f}-{:.2f}", figure_in(result, key + "_low"), figure_in(result, key + "_high"));
+  };
+  const auto bytes = [](const OrderedJson& result) { return format_bytes(result.at("cache_bytes").get<int64_t>()); };
+  const auto star = [](const OrderedJson& result) { return result.value("best_trade_off", false) ? "*" : ""; };
+
+  std::vector<Column> columns{{"press", 'l', name}, {"ratio", 'r', budget_of}};
+  const auto add = [&](std::initializer_list<Column> more) { columns.insert(columns.end(), more); };
+  if (std::ranges::any_of(results_, has_own_type)) add({{"type", 'l', type_of}});
+  add({{quality(), 'r', figure(quality(), 2)}, {"95% CI", 'r', interval}});
+  if (has_answers())
+    add({{"EM", 'r', figure("exact_match", 2)}, {"F1", 'r', figure("f1", 2)}, {"same", 'r', figure("same_answer", 2)}});
+  add({{"KL", 'r', figure("kl", 4)},
+       {"cache", 'r', bytes},
+       {"shrink", 'r', figure("shrink", 1, "x")},
+       {"tok/s", 'r', figure("decode_tok_s", 1)},
+       {"best", 'l', star}});
+  return columns;
+}
+
 std::vector<std::string> Report::header() const {
-  return {"press", "ratio", quality(), "95% interval", "KL", "cache", "decode tok/s", "best"};
+  std::vector<std::string> titles;
+  std::ranges::transform(columns(), std::back_inserter(titles), &Column::title);
+  return titles;
+}
+
+std::string Report::alignments() const {
+  std::string letters;
+  std::ranges::transform(columns(), std::back_inserter(letters), &Column::alignment);
+  return letters;
 }
 
 std::vector<std::string> Report::cells(const OrderedJson& result) const {
-  const std::string key = quality();
-  return {result.at("press").get<std::string>(),
-          budget_of(result),
-          fmt::format("{:.2f}", figure_in(result, key)),
-          fmt::format("{:.2f} to {:.2f}", figure_in(result, key + "_low"), figure_in(result, key + "_high")),
-          fmt::format("{:.4f}", figure_in(result, "kl")),
-          format_bytes(result.at("cache_bytes").get<int64_t>()),
-          fmt::format("{:.1f}", figure_in(result, "decode_tok_s")),
-          result.value("best_trade_off", false) ? "*" : ""};
+  std::vector<std::string> cells;
+  std::ranges::transform(columns(), std::back_inserter(cells),
+                         [&](const Column& column) { return column.cell(result); });
+  return cells;
 }
 
 std::vector<std::vector<std::string>> Report::table() const {
@@ -74,35 +115,50 @@ std::vector<std::vector<std::string>> Report::table() const {
   return table;
 }
 
-std::string Report::chart(const char* x_key, double x_unit, const char* x_label, const char* y_key, const char* y_label,
-                          bool standalone) const {
-  Chart chart{x_label, y_label, {}, figure_in(uncompressed_, y_key)};
+Chart Report::chart(const Measure& x, const Measure& y) const {
+  Chart chart{x.label, y.label, {}, figure_in(uncompressed_, y.key)};
   for (const OrderedJson& result : results_) {
-    const auto press = result.at("press").get<std::string>();
-    auto series = std::ranges::find(chart.series, press, &Chart::Series::name);
-    if (series == chart.series.end()) series = chart.series.insert(series, {press, {}});
-    series->points.push_back({figure_in(result, x_key) / x_unit, figure_in(result, y_key),
-                              std::string_view(y_key) == quality() && result.at("best_trade_off").get<bool>(),
-                              fmt::format("{} at {}: {:.4g}", press, budget_of(result), figure_in(result, y_key))});
+    const std::string name = series_of(result);
+    auto series = std::ranges::find(chart.series, name, &Chart::Series::name);
+    if (series == chart.series.end()) series = chart.series.insert(series, {name, {}});
+    const std::string budget = budget_of(result);
+    series->points.push_back(
+        {.x = figure_in(result, x.key) / x.unit,
+         .y = figure_in(result, y.key),
+         .marked = std::string_view(y.key) == quality() && result.at("best_trade_off").get<bool>(),
+         .tooltip = fmt::format("{}{}: {:.4g}, {:.1f} times smaller", name, budget == "-" ? "" : " at " + budget,
+                                figure_in(result, y.key), figure_in(result, "shrink"))});
   }
-  return chart.svg(standalone);
+  return chart;
 }
 
-std::string Report::quality_svg() const {
-  return chart("cache_bytes", 0x1p20, "cache (MiB)", quality(), quality(), true);
+Chart Report::quality_chart() const { return chart({"cache_bytes", "cache (MiB)", 0x1p20}, {quality(), quality()}); }
+
+Chart Report::divergence_chart() const {
+  Chart divergence = chart({"shrink", shrink_label}, {"kl", "KL divergence (nats a token)"});
+  divergence.logarithmic_y = true;
+  divergence.uncompressed.reset();  // Its 0 has no place on that axis.
+  return divergence;
 }
+
+std::string Report::quality_svg() const { return quality_chart().svg(/*standalone=*/true); }
+std::string Report::divergence_svg() const { return divergence_chart().svg(/*standalone=*/true); }
 
 std::string Report::html() const {
   std::string body =
       "<h2>Quality against memory</h2>\n<p>A ringed point is a best trade-off: no other is as small and better. "
       "Equal scores go by KL divergence.</p>\n";
-  body += chart("cache_bytes", 0x1p20, "cache (MiB)", quality(), quality(), false);
+  body += quality_chart().svg();
   body +=
-      "<h2>Divergence against memory</h2>\n<p>From the uncompressed model, over the tokens of its answer. Lower is "
-      "better.</p>\n";
-  body += chart("cache_bytes", 0x1p20, "cache (MiB)", "kl", "KL divergence (nats a token)", false);
-  body += "<h2>Speed against ratio</h2>\n";
-  body += chart("measured_ratio", 1, "share of entries evicted", "decode_tok_s", "decoded tokens a second", false);
+      "<h2>Divergence against memory</h2>\n<p>From the uncompressed model, over the tokens of its answer. Lower and "
+      "further right is better.</p>\n";
+  body += divergence_chart().svg();
+  if (has_answers()) {
+    body += "<h2>The same answers</h2>\n<p>The share that equal the uncompressed model's, word for word.</p>\n";
+    body += chart({"shrink", shrink_label}, {"same_answer", "share of answers"}).svg();
+  }
+  body += "<h2>Speed against memory</h2>\n<p>Of one answer at a time.</p>\n";
+  body += chart({"shrink", shrink_label}, {"decode_tok_s", "decoded tokens a second"}).svg();
   body += "<h2>Results</h2>\n<div class=\"scroll\"><table>\n" + table_line(header(), "th") +
           table_line(cells(uncompressed_), "td");
   for (const OrderedJson& result : results_)

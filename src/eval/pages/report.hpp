@@ -1,6 +1,9 @@
 #pragma once
 
+#include <functional>
+
 #include "core/json.hpp"
+#include "eval/pages/chart.hpp"
 
 namespace kvpress::detail {
 
@@ -14,14 +17,32 @@ class Report {
   std::string lines() const;
   std::string html() const;
   std::string quality_svg() const;
+  std::string divergence_svg() const;
   std::vector<std::string> header() const;
+  /// An 'l' or an 'r' for each column.
+  std::string alignments() const;
   /// The cells under header(): the uncompressed model's first, then each result's.
   std::vector<std::vector<std::string>> table() const;
 
  private:
+  struct Column {
+    std::string title;
+    char alignment;
+    std::function<std::string(const OrderedJson& result)> cell;
+  };
+  /// A figure of each result, as an axis shows it.
+  struct Measure {
+    const char* key;
+    const char* label;
+    double unit = 1;
+  };
+
+  std::vector<Column> columns() const;
   std::vector<std::string> cells(const OrderedJson& result) const;
-  std::string chart(const char* x_key, double x_unit, const char* x_label, const char* y_key, const char* y_label,
-                    bool standalone) const;
+  Chart chart(const Measure& x, const Measure& y) const;
+  Chart quality_chart() const;
+  Chart divergence_chart() const;
+  bool has_answers() const { return uncompressed_.contains("same_answer"); }
   const char* quality() const { return uncompressed_.contains("perplexity") ? "perplexity" : "score"; }
 
   std::vector<OrderedJson> results_;

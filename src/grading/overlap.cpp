@@ -1,0 +1,53 @@
+#include "grading/overlap.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <iterator>
+#include <vector>
+
+#include "text/regex.hpp"
+#include "text/unicode.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+std::vector<std::string> counted_words(std::string_view text) {
+  // SQuAD takes all of ASCII's signs for punctuation.
+  static const Regex punctuation(R"([\p{P}$+<=>^`|~])");
+  static const Regex word(fmt::format(
+      R"((?=[{0}])\X|[^ {0}]++)",
+      R"(\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\x{30FC}\p{sc=Thai}\p{sc=Lao}\p{sc=Khmer}\p{sc=Myanmar})"));
+  std::string bare;
+  punctuation.split(fold_text(text), [&](std::string_view piece, bool is_match) { bare += is_match ? "" : piece; });
+  std::vector<std::string> words;
+  word.split(bare, [&](std::string_view piece, bool is_match) {
+    if (is_match && piece != "a" && piece != "an" && piece != "the") words.emplace_back(piece);
+  });
+  return words;
+}
+
+double f1_of_sorted(const std::vector<std::string>& answer, const std::vector<std::string>& reference) {
+  if (answer.empty() && reference.empty()) return 1;
+  std::vector<std::string_view> common;
+  std::ranges::set_intersection(answer, reference, std::back_inserter(common));
+  return 2 * static_cast<double>(common.size()) / static_cast<double>(answer.size() + reference.size());
+}
+
+}  // namespace
+
+Overlap overlap_with(std::span<const std::string> references, std::string_view answer) {
+  const std::vector<std::string> words = counted_words(answer);
+  std::vector<std::string> sorted = words;
+  std::ranges::sort(sorted);
+  Overlap best;
+  for (const std::string& reference : references) {
+    std::vector<std::string> wanted = counted_words(reference);
+    if (wanted == words) best.exact_match = 1;
+    std::ranges::sort(wanted);
+    best.f1 = std::max(best.f1, f1_of_sorted(sorted, wanted));
+  }
+  return best;
+}
+
+}  // namespace kvpress::detail
