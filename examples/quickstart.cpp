@@ -4,7 +4,7 @@
 int main(int argc, char** argv) {
   if (argc != 3) return 2;  // usage: quickstart MODEL DOCUMENT
   const auto pipeline = kvpress::Pipeline::load(argv[1]);
-  const auto press = kvpress::make_press("compactor", kvpress::Budget::ratio(0.75));
+  const auto press = kvpress::make_press("auto(shrink=8)");
   const auto context = pipeline.compress(kvpress::read_text_file(argv[2]), press);
   for (const char* question : {"\nWhat is the cat called?", "\nWhen does the boat come?"}) {
     std::cout << pipeline.answer(context, question).text << '\n';

@@ -60,9 +60,14 @@ CachePart::CachePart(RowFormat format, std::vector<at::Tensor> packed, std::vect
   lay_out(lengths, 0);
 }
 
-CachePart CachePart::fork(ByteMeter& meter) const {
+CachePart CachePart::lend(ByteMeter& meter) const {
   CachePart copy(*this);
   copy.meter_ = &meter;
+  return copy;
+}
+
+CachePart CachePart::fork(ByteMeter& meter) const {
+  CachePart copy = lend(meter);
   copy.inherited_ = identity_ != nullptr;
   if (copy.inherited_ || limits_.back() == 0) return copy;
   copy.host_positions_.reset();
@@ -168,7 +173,7 @@ at::Tensor CachePart::calibration_by_entry(std::span<const int64_t> lengths) con
 
 at::Tensor CachePart::decode(size_t index, const at::Tensor& stored, std::span<const int64_t> lengths) const {
   if (stored.size(0) == 0) return at::empty({0, format_.dim}, stored.options().dtype(at::kFloat));
-  const at::Tensor vectors = ops::decode_rows(stored, index == keys ? format_ : value_format_);
+  at::Tensor vectors = ops::decode_rows(stored, index == keys ? format_ : value_format_);
   if (!calibration_) return vectors;
   const auto to_plain = index == keys ? ops::to_plain_keys : ops::to_plain_values;
   return to_plain(vectors.unsqueeze(1), calibration_by_entry(lengths)).squeeze(1);

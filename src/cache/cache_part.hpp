@@ -52,6 +52,8 @@ class CachePart {
 
   /// For another sequence: the same planes if it is sealed, else a copy.
   CachePart fork(ByteMeter& meter) const;
+  /// The same planes in any case, for a sequence that only reads them, and only while this part stays as it is.
+  CachePart lend(ByteMeter& meter) const;
   /// A tail with the entries of all `parts`, whose tokens follow each other, and room for `room` more tokens. With a
   /// room of 0 it has no slack.
   static CachePart join(std::span<const CachePart* const> parts, RowFormat format, int64_t room);

@@ -10,9 +10,9 @@ namespace {
 
 constexpr int64_t position_bits = 32;
 
-at::Tensor positions_in(const at::Tensor& ids) { return ids.bitwise_and((int64_t{1} << position_bits) - 1); }
-
 }  // namespace
+
+at::Tensor positions_in(const at::Tensor& ids) { return ids.bitwise_and((int64_t{1} << position_bits) - 1); }
 
 at::Tensor EntryList::between(int64_t first, int64_t end) const {
   const at::Tensor positions = positions_in(ids);
@@ -23,6 +23,11 @@ std::vector<int64_t> Entries::lengths(int64_t heads) const {
   std::vector<int64_t> each(heads);
   for (const int64_t id : std::span(ids.const_data_ptr<int64_t>(), ids.size(0))) ++each[id >> position_bits];
   return each;
+}
+
+at::Tensor ids_in(const at::Tensor& mask, int64_t first_head, int64_t first_position) {
+  const at::Tensor heads = at::arange(first_head, first_head + mask.size(0)).bitwise_left_shift(position_bits);
+  return (heads.unsqueeze(1) + at::arange(first_position, first_position + mask.size(1))).masked_select(mask);
 }
 
 EntryList list_entries(CachePart& part) {

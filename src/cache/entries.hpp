@@ -29,6 +29,9 @@ struct Entries {
   std::vector<int64_t> lengths(int64_t heads) const;
 };
 
+/// The ids of the entries that `mask` ([heads, count], on the CPU) marks, from this head and position on.
+at::Tensor ids_in(const at::Tensor& mask, int64_t first_head, int64_t first_position);
+at::Tensor positions_in(const at::Tensor& ids);
 /// All of them. It may wait for the device.
 EntryList list_entries(CachePart& part);
 Entries copy_entries(const CachePart& part, const EntryList& list);

@@ -36,13 +36,23 @@ LayerCache::LayerCache(int64_t heads, RowFormat format, at::Device device, ByteM
     : tail_(heads, format, device, meter), meter_(&meter) {}
 
 void LayerCache::share(const LayerCache& source) {
+  borrow(source);
+  tail_ = source.tail_.fork(*meter_);
+}
+
+void LayerCache::borrow(const LayerCache& source) {
   sealed_.clear();
   for (const auto& [rows, hold] : source.sealed_) sealed_.push_back({rows.fork(*meter_), hold});
   rounded_.clear();
   for (const CachePart& part : source.rounded_) rounded_.push_back(part.fork(*meter_));
   progress_ = source.progress_;
-  tail_ = source.tail_.fork(*meter_);
+  tail_ = source.tail_.lend(*meter_);
   lowest_rope_position_ = source.lowest_rope_position_;
+}
+
+void LayerCache::set_tail_aside() {
+  CachePart next(tail_.heads(), tail_.format(), tail_.device(), *meter_);
+  sealed_.push_back({std::exchange(tail_, std::move(next)), Hold::fixed});
 }
 
 std::vector<CachePart*> LayerCache::parts() {

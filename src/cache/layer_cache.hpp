@@ -5,6 +5,8 @@
 
 namespace kvpress::detail {
 
+struct Replacement;
+
 /// Joining small parts copies what forks may share, so it stops at this many tokens.
 constexpr int64_t most_joined_tokens = 2048;
 
@@ -39,6 +41,10 @@ class LayerCache {
   LayerCache(int64_t heads, RowFormat format, at::Device device, ByteMeter& meter);
   /// Becomes a fork of `source`.
   void share(const LayerCache& source);
+  /// Likewise, but with the very planes of its tail. Call replace_tail() or set_tail_aside() before any other edit.
+  void borrow(const LayerCache& source);
+  /// Puts the tail among the sealed parts as it is, and starts an empty one.
+  void set_tail_aside();
 
   CachePart& tail() { return tail_; }
   const CachePart& tail() const { return tail_; }
@@ -76,9 +82,8 @@ class LayerCache {
   void drop_sealed_before(int64_t position);
 
   // Rounding, in rounding.cpp.
-  /// Adds a rounded part for each of `tiers` that has entries, which no other part may hold. It keeps the tensors.
-  /// They take rounded_row_bytes() each, and calibration_bytes() once.
-  void add_rounded(const at::Tensor& calibration, std::span<const RoundedRows> tiers);
+  /// Entries keep the columns that `replacement` does not give them.
+  void replace_tail(const Replacement& replacement);
   void add_rounded(CachePart part);
   /// Moves the run's entries into rounded parts, apart from fixed ones. It waits for the device, and does nothing if
   /// they are too few or there is no room.
@@ -107,7 +112,7 @@ class LayerCache {
 
  private:
   void join_small_neighbours();
-  void begin_rounded(const at::Tensor& calibration, const RoundingRun& run, int64_t first);
+  void begin_rounded(const at::Tensor& calibration, RowFormat key_format, RowFormat value_format, int64_t first);
   void drop_empty_rounded();
   bool tail_covers(const CachePart& rounded) const;
   /// Those that are open, but not in the tail.

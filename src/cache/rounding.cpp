@@ -6,6 +6,7 @@
 
 #include "cache/entries.hpp"
 #include "cache/layer_cache.hpp"
+#include "cache/replacement.hpp"
 #include "ops/calibration.hpp"
 
 // How entries get into a layer's rounded parts.
@@ -61,28 +62,23 @@ void extend_rounded(CachePart& part, Entries entries, int64_t end) {
 
 }  // namespace
 
-void LayerCache::add_rounded(const at::Tensor& calibration, std::span<const RoundedRows> tiers) {
-  refreeze();
-  const auto own = [&](const at::Tensor& rows) { return upload(rows, tail_.device()).contiguous(); };
-  const auto shared = std::make_shared<const at::Tensor>(own(calibration));
-  int64_t unpaid = calibration_bytes(tail_.heads(), tail_.format().dim);
-  for (const RoundedRows& tier : tiers) {
-    if (!tier.key_format.calibrated || !tier.value_format.calibrated) fail("rounded rows must be calibrated");
-    if (tier.positions.size(0) == 0) continue;
-    std::vector<at::Tensor> planes{own(tier.keys), own(tier.values), own(tier.positions)};
-    std::vector<std::string> columns;
-    if (tier.bias.defined()) {
-      planes.push_back(own(tier.bias));
-      columns.emplace_back(logit_bias_column);
+void LayerCache::replace_tail(const Replacement& replacement) {
+  const EntryList all = list_entries(tail_);
+  const auto with_columns = [&](Entries entries) {
+    for (const std::string& name : tail_.columns()) {
+      const at::Tensor rows = all.rows.index_select(0, at::searchsorted(all.ids, entries.ids));
+      entries.columns.emplace(name, tail_.plane(tail_.find_column(name)).index_select(0, upload(rows, tail_.device())));
     }
-    const Coverage range{.first = tier.first, .end = tier.end, .tokens = tier.end - tier.first, .consecutive = false};
-    CachePart part(tier.key_format, std::move(planes), std::move(columns), tier.lengths, range, *meter_);
-    part.set_calibration(shared, tier.value_format);
-    meter_->admit(part.bytes() + unpaid);
-    unpaid = 0;
-    add_rounded(std::move(part));
-    progress_ = {.until = std::max(progress_.until, tier.end)};
+    return entries;
+  };
+  for (const RoundedBlock& block : replacement.rounded) {
+    progress_ = {.until = std::max(progress_.until, block.end)};
+    if (block.entries.ids.size(0) == 0) continue;
+    begin_rounded(block.calibration, block.key_format, block.value_format, block.first);
+    rounded_.back().cover_until(block.end);
+    refill(rounded_.back(), with_columns(block.entries));
   }
+  refill(tail_, with_columns(replacement.exact));
 }
 
 void LayerCache::add_rounded(CachePart part) {
@@ -130,7 +126,7 @@ void LayerCache::round(const RoundingRun& run) {
     if (plain.ids.size(0) == 0) continue;
     if (!extends) {
       progress_.horizon = blocks > 1 ? end : horizon_for(run);
-      begin_rounded(calibration_for(plain, run, progress_.horizon - end), run, first);
+      begin_rounded(calibration_for(plain, run, progress_.horizon - end), run.key_format, run.value_format, first);
     }
     extend_rounded(rounded_.back(), plain, end);
   }
@@ -141,14 +137,15 @@ void LayerCache::round(const RoundingRun& run) {
   progress_.until = run.end;
 }
 
-void LayerCache::begin_rounded(const at::Tensor& calibration, const RoundingRun& run, int64_t first) {
+void LayerCache::begin_rounded(const at::Tensor& calibration, RowFormat key_format, RowFormat value_format,
+                               int64_t first) {
   meter_->admit(static_cast<int64_t>(calibration.nbytes()));
   const at::Device device = tail_.device();
-  CachePart part(run.key_format,
-                 {ops::empty_rows(0, run.key_format, device), ops::empty_rows(0, run.value_format, device),
+  CachePart part(key_format,
+                 {ops::empty_rows(0, key_format, device), ops::empty_rows(0, value_format, device),
                   at::empty({0}, at::TensorOptions(device).dtype(at::kInt))},
                  {}, std::vector<int64_t>(tail_.heads()), {.first = first, .end = first}, *meter_);
-  part.set_calibration(std::make_shared<const at::Tensor>(calibration), run.value_format);
+  part.set_calibration(std::make_shared<const at::Tensor>(calibration), value_format);
   add_rounded(std::move(part));
 }
 

@@ -4,7 +4,6 @@
 
 #include <kvpress/core/rope.hpp>
 #include <kvpress/ops/row_format.hpp>
-#include <vector>
 
 // What a LayerCache is given to make rounded parts of.
 namespace kvpress::detail {
@@ -13,19 +12,6 @@ namespace kvpress::detail {
 constexpr int64_t calibrated_tokens = 2048;
 /// Fewer entries for each head do not pay for a calibration, and wait for more.
 constexpr int64_t least_calibrated_entries = 8;
-
-/// Entries that are rounded already, packed. Heads may be empty.
-struct RoundedRows {
-  RowFormat key_format;  ///< Both have the calibrated layout.
-  RowFormat value_format;
-  at::Tensor keys;
-  at::Tensor values;
-  at::Tensor positions;  ///< int32
-  at::Tensor bias;       ///< Optional, float32
-  std::vector<int64_t> lengths;
-  int64_t first = 0;  ///< The positions lie in [first, end).
-  int64_t end = 0;
-};
 
 /// All that one entry of a rounded part takes. A bias is a column.
 constexpr int64_t rounded_row_bytes(RowFormat keys, RowFormat values, int64_t columns) {

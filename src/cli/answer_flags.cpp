@@ -4,6 +4,7 @@
 
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
+#include "ops/type_names.hpp"
 
 namespace kvpress::cli {
 namespace {
@@ -110,6 +111,14 @@ OrderedJson describe_cache(const Session& session, bool show_kept) {
                     {"peak_bytes", stats.peak_bytes},
                     {"press_state_bytes", stats.press_state_bytes},
                     {"compression_ratio", stats.compression_ratio()}};
+  for (const Choice& choice : session.choices()) {
+    cache["choices"].push_back(
+        {{"tokens", choice.tokens},
+         {"shrink", choice.shrink()},
+         {"kept", choice.kept},
+         {"cache_dtype", detail::name_of({choice.key_type, choice.value_type})},
+         {"expected_kl", choice.expected_kl ? OrderedJson(*choice.expected_kl) : OrderedJson()}});
+  }
   if (show_kept) cache["kept"] = session.kept();
   return cache;
 }
@@ -121,6 +130,14 @@ OrderedJson describe_answer(const Answer& answer, bool show_kept) {
           {"logprobs", answer.logprobs},
           {"finish_reason", answer.stopped ? "stop" : reason_if_not_stopped},
           {"cache", describe_cache(answer.session, show_kept)}};
+}
+
+void summarize_choices(std::span<const Choice> choices) {
+  for (const Choice& choice : choices) {
+    note(fmt::format("auto kept {:.0f}% of {} tokens as {}: {:.1f} times smaller{}", 100 * choice.kept, choice.tokens,
+                     detail::name_of({choice.key_type, choice.value_type}), choice.shrink(),
+                     choice.expected_kl ? fmt::format(", with an expected KL of {:.2g}", *choice.expected_kl) : ""));
+  }
 }
 
 void summarize_cache(std::string_view what, const CacheStats& stats) {

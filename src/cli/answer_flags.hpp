@@ -37,6 +37,8 @@ struct AnswerFlags {
 /// The `cache` object of JSON output.
 OrderedJson describe_cache(const Session& session, bool show_kept);
 OrderedJson describe_answer(const Answer& answer, bool show_kept);
+/// A line on standard error for each.
+void summarize_choices(std::span<const Choice> choices);
 /// A line on standard error.
 void summarize_cache(std::string_view what, const CacheStats& stats);
 

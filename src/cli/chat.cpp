@@ -102,7 +102,9 @@ class Chat {
 
   void leave(const Conversation& conversation) const {
     if (!flags_.save_file.empty()) conversation.save(flags_.save_file);
-    if (!json_ && conversation.session().press()) summarize_cache("conversation", conversation.session().stats());
+    if (json_ || !conversation.session().press()) return;
+    summarize_choices(conversation.session().choices());
+    summarize_cache("conversation", conversation.session().stats());
   }
 
   AnswerFlags flags_;

@@ -19,10 +19,11 @@ struct Question {
 constexpr std::array questions{
     Question{"What is the name of the station's cat?", "The station's cat is called"},
     Question{"On which day of the week does the supply boat come?", "The supply boat comes every"},
-    Question{"What colour is the door of the generator shed?", "The door of the generator shed is painted"}};
+    Question{"What colour is the door of the generator shed?", "The door of the generator shed is painted"},
+    Question{"How long is the longest wait for the boat on record?", "The longest wait on record is"}};
 
-constexpr std::array<std::pair<const char*, double>, 5> demo_settings{
-    {{"none", 0}, {"streaming_llm", 0.5}, {"adakv(snapkv)", 0.5}, {"keydiff", 0.75}, {"compactor", 0.75}}};
+constexpr std::array demo_presses{"none", "streaming_llm(compression_ratio=0.75)", "compactor(compression_ratio=0.75)",
+                                  "auto(shrink=8)", "auto(shrink=14)"};
 
 class Demo {
  public:
@@ -30,39 +31,34 @@ class Demo {
 
   void run() const {
     const Pipeline pipeline = model_.load_pipeline();
-    const Context whole = prefill(pipeline);
-    print(fmt::format("{} reads a station handbook of {} tokens. Each press compresses it before it sees a question.\n",
-                      printable(model_.name), whole.session.tokens_seen()));
     std::vector<Context> contexts;
-    contexts.reserve(demo_settings.size());
-    for (const auto& [spec, ratio] : demo_settings)
-      contexts.push_back({whole.session.fork_with(make_press(spec, Budget::ratio(ratio)))});
-
-    for (const Question& question : questions) {
-      Table table({"press", "ratio", "cache", "tok/s", "answer"}, "lrrrl");
-      for (size_t i = 0; i < demo_settings.size(); ++i) {
-        const Answer answer =
-            pipeline.answer(contexts[i], fmt::format("\n\n{}", question.text),
-                            {.generate = {.max_new_tokens = 12}, .answer_prefix = question.answer_prefix});
-        const auto steps = static_cast<double>(answer.tokens.size() - 1);
-        table.add({demo_settings[i].first, fmt::format("{:.2f}", demo_settings[i].second),
-                   format_bytes(contexts[i].session.stats().bytes),
-                   steps > 0 ? fmt::format("{:.0f}", steps / answer.decode_seconds) : "-",
-                   std::string(detail::trim(answer.text.substr(0, answer.text.find_first_of(".,\n"))))});
-      }
-      print(fmt::format("\n{} {} ...\n", question.text, question.answer_prefix));
-      table.show();
+    contexts.reserve(demo_presses.size());
+    for (const char* const spec : demo_presses) {
+      ProgressBar bar(spec);
+      contexts.push_back(pipeline.compress(demo_document, make_press(spec), {.progress = bar.callback()}));
     }
+    print(fmt::format("{} reads a station handbook of {} tokens. Each press compresses it before it sees a question.\n",
+                      printable(model_.name), contexts.front().session.tokens_seen()));
+    for (const Question& question : questions) compare(pipeline, contexts, question);
   }
 
  private:
-  static Context prefill(const Pipeline& pipeline) {
-    ProgressBar bar("prefill");
-    Needs needs;
-    for (const auto& setting : demo_settings) {
-      if (const AnyPress press = make_press(setting.first)) needs.include(press->needs());
+  static void compare(const Pipeline& pipeline, const std::vector<Context>& contexts, const Question& question) {
+    Table table({"press", "cache", "smaller", "tok/s", "answer"}, "lrrrl");
+    for (size_t i = 0; i < contexts.size(); ++i) {
+      const Answer answer =
+          pipeline.answer(contexts[i], fmt::format("\n\n{}", question.text),
+                          {.generate = {.max_new_tokens = 12}, .answer_prefix = question.answer_prefix});
+      const CacheStats stats = contexts[i].session.stats();
+      const auto steps = static_cast<double>(answer.tokens.size() - 1);
+      table.add(
+          {demo_presses[i], format_bytes(stats.bytes),
+           fmt::format("{:.1f}x", static_cast<double>(stats.uncompressed_bytes) / static_cast<double>(stats.bytes)),
+           steps > 0 ? fmt::format("{:.0f}", steps / answer.decode_seconds) : "-",
+           std::string(detail::trim(answer.text.substr(0, answer.text.find_first_of(".,\n"))))});
     }
-    return pipeline.compress(demo_document, {}, {.session = {.record = needs}, .progress = bar.callback()});
+    print(fmt::format("\n{} {} ...\n", question.text, question.answer_prefix));
+    table.show();
   }
 
   ModelFlags model_{.name = "HuggingFaceTB/SmolLM2-135M-Instruct"};

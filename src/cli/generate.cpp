@@ -33,6 +33,7 @@ class Generate {
     compress(pipeline, documents, bound, context);
     warn_all(context->session);
     if (!flags_.save_file.empty()) context->save(flags_.save_file);
+    if (!json_) summarize_choices(context->session.choices());
 
     const CacheStats after_context = context->session.stats();
     OrderedJson result{{"press", context->session.press().spec()},

@@ -70,7 +70,7 @@ std::vector<SquadArticle> articles_of_rows(std::span<const Record> rows) {
 bool are_squad_rows(std::span<const Record> records) {
   const auto fits = [](const Record& record) {
     return record.find({"question"}) && !record.find({"answer", "options", "choices"}) &&
-           (has_answers_with_text(record) || written_answers(record) == Json::array());
+           (has_answers_with_text(record) || is_unanswerable(record));
   };
   return std::ranges::all_of(records, fits) && std::ranges::any_of(records, has_answers_with_text);
 }
@@ -94,7 +94,10 @@ std::optional<std::vector<SquadArticle>> squad_articles(std::span<const Record> 
 
 bool is_unanswerable(const Record& question) {
   const Field mark = question.find({"is_impossible"});
-  return (mark && fold_text(as_text(mark.json())) == "true") || plain_answers(question) == Json::array();
+  if (mark && fold_text(as_text(mark.json())) == "true") return true;
+  const Json answers = plain_answers(question);
+  const auto is_blank = [](const Json& answer) { return trim(as_text(answer)).empty(); };
+  return answers.is_array() && std::ranges::all_of(answers, is_blank);
 }
 
 }  // namespace kvpress::detail

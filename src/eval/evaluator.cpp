@@ -32,6 +32,13 @@ void generate_together(const Model& model, std::vector<GenerationRequest> reques
   generate_batch(model, std::ssize(requests), take, done);
 }
 
+std::optional<double> mean_expected_kl(std::span<const kvpress::Choice> choices) {
+  if (choices.empty()) return std::nullopt;
+  double sum = 0;
+  for (const kvpress::Choice& choice : choices) sum += choice.expected_kl.value_or(0);
+  return sum / static_cast<double>(choices.size());
+}
+
 }  // namespace
 
 Evaluator::Evaluator(Pipeline pipeline, std::span<const AnyPress> presses, EvaluationOptions options)
@@ -141,6 +148,7 @@ Outcome Evaluator::outcome_of(const Session& context, const Sample& sample, cons
   const double logprob = std::reduce(reply.logprobs.begin(), reply.logprobs.end(), 0.0) / static_cast<double>(tokens);
   return {.text = text,
           .grade = sample.is_text() ? Grade{logprob} : grade(sample, text),
+          .expected_kl = mean_expected_kl(context.choices()),
           .cache = press && !press->schedule().context ? reply.session.stats() : context.stats(),
           .compress_seconds = context.compress_seconds() + reply.session.compress_seconds(),
           .warnings = reply.session.warnings()};

@@ -17,7 +17,8 @@ struct Grade {
 struct Outcome {
   std::string text;  ///< The whole reply, with any thinking.
   Grade grade;
-  double kl = 0;  ///< KL(uncompressed ‖ compressed), averaged over the uncompressed model's answer.
+  double kl = 0;                      ///< KL(uncompressed ‖ compressed), averaged over the uncompressed model's answer.
+  std::optional<double> expected_kl;  ///< The mean of what `auto` expected for the parts of the context
   CacheStats cache;
   double compress_seconds = 0;
   int64_t decode_steps = 0;  ///< Of the one answer about this context that was timed

@@ -46,6 +46,7 @@ std::vector<Sample> SampleData::take_samples(const Pipeline& pipeline, uint64_t 
   if (source_.count && count < std::ssize(samples)) samples.resize(count);
   if (articles_) {
     samples = articles_->choose(pipeline, source_.context_tokens, source_.count);
+    if (source_.plain_rows) note(source_.data + " is read as articles: --plain-rows is for a file of nothing but rows");
     if (articles_->unanswerable() > 0)
       note(fmt::format("{}: questions without an answer are left out: {}", source_.data, articles_->unanswerable()));
   }
@@ -70,7 +71,7 @@ OrderedJson SampleData::settings(size_t samples) const {
           {"max_new_tokens", source_.max_new_tokens ? Json(*source_.max_new_tokens) : Json()},
           {"distractors", is_generated() ? Json(distractors()) : Json()},
           {"haystack", source_.haystack},
-{"plain_rows", has_plain_squad_rows_}};
+          {"plain_rows", has_plain_squad_rows_}};
 }
 
 }  // namespace kvpress::detail

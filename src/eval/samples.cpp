@@ -17,6 +17,7 @@ Sample read_sample(Record record, std::vector<std::string> answers, const std::f
                 .question = std::move(question),
                 .answer_prefix = record.text_or_empty({"answer_prefix"}),
                 .answers = std::move(answers)};
+  if (const Field written = record.find({"answers"})) sample.written_answers = as_texts(written.json());
   sample.max_new_tokens = max_new_tokens_of(record).value_or(sample.max_new_tokens);
   // Only now, since `task` is in the digest by which stored results resume.
   adopt_path_task(record, file);

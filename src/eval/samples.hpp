@@ -15,6 +15,7 @@ struct Sample {
   std::string question;
   std::string answer_prefix;
   std::vector<std::string> answers;
+  std::vector<std::string> written_answers;  ///< A row's `answers` as they stand, which older folders have digested
   int64_t max_new_tokens = 64;
   Matching matching;
   std::string warning;  ///< Why its score may mislead. Empty if there is no doubt; many samples may have the same.

@@ -16,12 +16,18 @@ std::vector<SweepPoint> make_sweep(const Registry& registry, std::vector<std::st
   std::vector<SweepPoint> sweep;
   for (const std::string& spec : specs) {
     const AnyPress press = registry.make(spec);
-    try {
-      for (const std::optional<Budget>& budget : budgets)
-        sweep.push_back({spec, budget, budget ? press.with(*budget) : press});
-    } catch (const TakesNoBudget& error) {
-      warn(error.what());  // One such press should not stop a sweep of many.
+    // It has a size of its own, so a sweep sets several of its specs beside the ratios of other presses.
+    if (press && press->press_name() == "auto") {
       sweep.push_back({spec, std::nullopt, press});
+      continue;
+    }
+    for (const std::optional<Budget>& budget : budgets) {
+      sweep.push_back({spec, budget, press});
+      try {
+        if (budget) sweep.back().press = press.with(*budget);
+      } catch (const TakesNoBudget& error) {
+        warn(error.what());  // One such press should not stop a sweep of many.
+      }
     }
   }
   return sweep;

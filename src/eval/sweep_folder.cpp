@@ -14,12 +14,16 @@ namespace kvpress::detail {
 namespace {
 
 /// The settings that choose the samples. Only the samples' digest decides, so these serve to explain a difference.
-constexpr std::array sample_settings{"tasks", "context_tokens", "samples", "max_new_tokens", "distractors", "haystack", "plain_rows"};
+constexpr std::array sample_settings{"tasks",       "context_tokens", "samples",   "max_new_tokens",
+                                     "distractors", "haystack",       "plain_rows"};
 
-std::string samples_digest(std::span<const Sample> samples, std::string_view text) {
+/// `references` chooses which form of them counts.
+std::string samples_digest(std::span<const Sample> samples, std::string_view text,
+                           std::vector<std::string> Sample::* references = &Sample::answers) {
   uint64_t state = digest(0, text);
   for (const Sample& sample : samples) {
-    state = digest(state, dump({*sample.context, sample.question, sample.answer_prefix, sample.answers, sample.task,
+    const std::vector<std::string>& answers = (sample.*references).empty() ? sample.answers : sample.*references;
+    state = digest(state, dump({*sample.context, sample.question, sample.answer_prefix, answers, sample.task,
                                 sample.max_new_tokens}));
   }
   return fmt::format("{:016x}", state);
@@ -138,7 +142,10 @@ SweepFolder::SweepFolder(const std::filesystem::path& folder, OrderedJson settin
   settings_["samples_digest"] = samples_digest(samples, text);
   const std::filesystem::path settings_file = folder / "settings.json";
   if (!journal_.lines().empty()) {
-    resume(in_flag_form(read_json(settings_file), settings_file), registry);
+    Json stored = in_flag_form(read_json(settings_file), settings_file);
+    if (stored["samples_digest"] == samples_digest(samples, text, &Sample::written_answers))
+      stored["samples_digest"] = settings_["samples_digest"].get<std::string>();
+    resume(stored, registry);
     grade_again();
   }
   OrderedJson all = settings_;
@@ -281,7 +288,11 @@ bool SweepFolder::has(const Variant& variant, int64_t sample) const {
 }
 
 void SweepFolder::add(const Variant& variant, int64_t sample, const Outcome& outcome) {
-  if (has(variant, sample)) return;
+  if (has(variant, sample)) {
+    const bool is_reference = variant == Variant::uncompressed();
+    reference_changed_ = reference_changed_ || (is_reference && lines_[variant][sample]["text"] != outcome.text);
+    return;
+  }
   OrderedJson line{{"spec", variant.spec},
                    {"cache_dtype", variant.cache_dtype},
                    {"sample", sample},
@@ -295,6 +306,7 @@ void SweepFolder::add(const Variant& variant, int64_t sample, const Outcome& out
                {"compress_s", outcome.compress_seconds},
                {"decode_steps", outcome.decode_steps},
                {"decode_s", outcome.decode_seconds}});
+  if (outcome.expected_kl) line["expected_kl"] = *outcome.expected_kl;
   journal_.append(line);
   lines_[variant][sample] = line;
 }
@@ -343,6 +355,8 @@ OrderedJson SweepFolder::summary(const Variant& variant) const {
                  {"context_tokens", mean("context_tokens")},
                  {"samples", lines.size()},
                  {"cut_off_thinking", std::ranges::count_if(lines, was_cut_off)}});
+  if (std::ranges::all_of(lines, [](const Field& line) { return static_cast<bool>(line["expected_kl"]); }))
+    result["expected_kl"] = mean("expected_kl");
   return result;
 }
 
@@ -378,6 +392,11 @@ std::vector<std::string> SweepFolder::warnings() const {
     warnings.push_back(folder_.string() +
                        " has results of an earlier quantizer. They are marked as old and never mixed with new ones, so "
                        "a press that is asked for again is measured anew");
+  }
+  if (reference_changed_) {
+    warnings.push_back(folder_.string() +
+                       " has uncompressed answers that this build or device words differently. same_answer goes by the "
+                       "stored ones, so it is too low for the presses of this run");
   }
   int64_t replies = 0;
   int64_t cut_off = 0;

@@ -68,6 +68,7 @@ class SweepFolder {
   const Evaluator& evaluator_;
   Journal journal_;
   std::map<Variant, std::map<int64_t, Json>> lines_;  ///< By sample
+  bool reference_changed_ = false;                    ///< The uncompressed model gave another answer than is stored.
 };
 
 }  // namespace kvpress::detail

@@ -152,7 +152,11 @@ void Model::prefill(Session& session, std::span<const TokenId> tokens, const Pre
 
 void Model::finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt) const {
   check(session, tokens);
-  session.finish_context(tokens, [&](Step& step, const Pass& pass) { parts_->decoder.run(step, pass, {}); }, prompt);
+  const auto forward = [&](Step& step, const Pass& pass) {
+    const at::Tensor logits = parts_->decoder.run(step, pass, pass.logit_rows);
+    if (pass.logits != nullptr) *pass.logits = logits;
+  };
+  session.finish_context(tokens, forward, prompt);
 }
 
 }  // namespace kvpress

@@ -75,6 +75,11 @@ at::Tensor calibrate(const at::Tensor& keys, const at::Tensor& values, const at:
   return at::cat({centre, balance * scattered_signs(keys.size(2), keys.device()), mean(values)}, 1).to(at::kBFloat16);
 }
 
+at::Tensor query_sizes(const at::Tensor& energy, int64_t pairs) {
+  const at::Tensor mean = (energy.slice(1, 0, pairs) + energy.slice(1, pairs, 2 * pairs)) / 2;
+  return at::cat({mean, mean, energy.slice(1, 2 * pairs)}, 1).sqrt();
+}
+
 at::Tensor hadamard(const at::Tensor& vectors) {
   const int64_t block = hadamard_block(vectors.size(-1));
   const at::Tensor matrix = at::empty({block, block}, at::kFloat);

@@ -15,6 +15,10 @@ namespace kvpress::ops {
 at::Tensor calibrate(const at::Tensor& keys, const at::Tensor& values, const at::Tensor& query_sizes,
                      const at::Tensor& weights = {});
 
+/// [heads, dim], from the squares of some queries' channels, of which the first 2 × `pairs` rotate. RoPE turns the two
+/// channels of a pair into each other, so later queries have their mean in both.
+at::Tensor query_sizes(const at::Tensor& energy, int64_t pairs);
+
 /// Float32 [..., dim], turned by an orthonormal Hadamard matrix in blocks of hadamard_block(dim). Its own inverse.
 at::Tensor hadamard(const at::Tensor& vectors);
 

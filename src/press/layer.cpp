@@ -61,13 +61,18 @@ void Layer::set_column(std::string_view name, const at::Tensor& packed) {
 }
 
 void Layer::keep(const Selection& selection) {
+  if (rehearsed_.defined()) return keep(scoring::mask(*this, selection));
   const Selection visible = detail::within_window(*this, selection);
   LayerAccess::tail(*this).keep(detail::top_of(*this, visible), detail::nan_message(*this, selection.source));
 }
 
 void Layer::keep(const at::Tensor& mask) {
-  LayerAccess::tail(*this).keep(protected_entries() > 0 ? mask | (positions() < parts_->protected_end)
-                                                        : mask.contiguous());
+  const at::Tensor stays = protected_entries() > 0 ? mask | (positions() < parts_->protected_end) : mask.contiguous();
+  if (rehearsed_.defined()) {
+    rehearsed_.logical_and_(stays);
+  } else {
+    LayerAccess::tail(*this).keep(stays);
+  }
 }
 
 void Layer::warn(const std::string& message) const {

@@ -47,6 +47,7 @@ struct LayerAccess {
   static Activations& activations(Layer& layer) { return layer.activations_; }
   static std::vector<int64_t>& basis(Layer& layer) { return layer.basis_; }
   static const std::vector<int64_t>& basis(const Layer& layer) { return layer.basis_; }
+  static void rehearse(Layer& layer, const at::Tensor& mask) { layer.rehearsed_ = mask; }
   static const std::string& spec(const BasePress& press) { return press.spec_; }
   static const std::vector<const BasePress*>& inner(const BasePress& press) { return press.inner_; }
 

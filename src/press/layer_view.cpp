@@ -6,6 +6,7 @@
 
 #include "core/fail.hpp"
 #include "core/hash.hpp"
+#include "press/probe_queries.hpp"
 #include "press/selection.hpp"
 
 namespace kvpress {
@@ -19,34 +20,9 @@ using detail::LayerAccess;
 constexpr int64_t tile_weights = int64_t{1} << 22;
 /// A block of keys holds this many floats, which a large GPU's L2 cache can keep.
 constexpr int64_t block_floats = int64_t{1} << 22;
-constexpr int64_t sink_entries = 4;
 
 at::Tensor undo_rope(const Rope& rope, const at::Tensor& vectors, const at::Tensor& positions) {
   return Rope(rope.frequencies(), 1 / rope.attention_factor()).rotate(vectors, -positions);
-}
-
-struct SinkEntries {
-  at::Tensor keys;       ///< [heads, count, dim], float32
-  at::Tensor positions;  ///< [heads, count], int32
-};
-
-/// The view's heads' first entries, if a sealed part holds them. Many heads put most of their attention there, and a
-/// softmax without them would spread it over entries that do not matter.
-std::optional<SinkEntries> sealed_sinks(const Layer& layer, const LayerView& view) {
-  const std::span<const detail::SealedPart> sealed = LayerAccess::parts(layer).cache->sealed();
-  const auto opening = std::ranges::find(sealed, 0, [](const auto& part) { return part.rows.coverage().first; });
-  if (opening == sealed.end() || layer.first_visible() > 0) return std::nullopt;
-  int64_t count = sink_entries;
-  for (int64_t h = 0; h < view.heads(); ++h)
-    count = std::min(count, opening->rows.segments()[view.first_head() + h].length);
-  if (count == 0) return std::nullopt;
-  const auto leading = [&](size_t plane) {
-    std::vector<at::Tensor> heads(view.heads());
-    for (int64_t h = 0; h < view.heads(); ++h)
-      heads[h] = opening->rows.head_rows(plane, view.first_head() + h).narrow(0, 0, count);
-    return at::stack(heads);
-  };
-  return SinkEntries{ops::decode_rows(leading(CachePart::keys), opening->rows.format()), leading(CachePart::positions)};
 }
 
 }  // namespace
@@ -171,7 +147,7 @@ at::Tensor LayerView::peak_attention() const { return gathered_attention(true); 
 at::Tensor LayerView::gathered_attention(bool peak) const {
   ops::CachedHeads rows = LayerAccess::tail(*layer_).rows();
   rows.bias.reset();
-  const std::optional<SinkEntries> sinks = sealed_sinks(*layer_, *this);
+  const std::optional<detail::SinkEntries> sinks = detail::sealed_sinks(*layer_, first_head_, heads_);
   const int64_t columns = entries_ + (sinks ? sinks->keys.size(1) : 0);
   std::vector<ops::Segment> segments = detail::packed_segments(std::vector(heads_, columns));
   if (sinks) {
@@ -197,7 +173,7 @@ at::Tensor LayerView::gathered_attention(bool peak) const {
 void LayerView::for_attention_tiles(const std::function<void(int64_t, const at::Tensor&)>& visit) const {
   const at::Tensor all_queries = queries();
   const at::Tensor query_at = query_positions().unsqueeze(1);
-  const std::optional<SinkEntries> sinks = sealed_sinks(*layer_, *this);
+  const std::optional<detail::SinkEntries> sinks = detail::sealed_sinks(*layer_, first_head_, heads_);
   const at::Tensor key_columns = (sinks ? at::cat({sinks->keys, keys()}, 1) : keys()).transpose(1, 2) * model().scale();
   const int64_t columns = key_columns.size(2);
   const at::Tensor key_at =

@@ -23,6 +23,7 @@ void include_inner_schedules(const BasePress& press, Schedule& whole) {
     whole.revisits = whole.revisits || own.revisits;
     whole.closes_gaps = whole.closes_gaps || own.closes_gaps;
     whole.interval = std::max(whole.interval, own.interval);
+    whole.shrink = std::max(whole.shrink, own.shrink);
     include_inner_schedules(*inner, whole);
   }
 }

@@ -6,7 +6,7 @@ namespace kvpress::detail {
 
 /// What a session must know of a press together with all that it wraps.
 struct PressTraits {
-  Schedule schedule{.context = false};  ///< With `revisits`, `closes_gaps` and `interval` from the inner presses too.
+  Schedule schedule{.context = false};  ///< From `revisits` on, with what the inner presses say too.
   Needs needs;
   bool needs_whole_context = false;
   std::optional<Budget> context_budget;

@@ -1,4 +1,6 @@
 #include <kvpress/presses/adakv.hpp>
+#include <kvpress/presses/attention_matching.hpp>
+#include <kvpress/presses/auto.hpp>
 #include <kvpress/presses/block.hpp>
 #include <kvpress/presses/builtin.hpp>
 #include <kvpress/presses/cam.hpp>
@@ -45,6 +47,8 @@ const Registry& builtin_presses() {
   static const Registry registry = [] {
     Registry all;
     all.add<AdaKVPress>();
+    all.add<AttentionMatchingPress>();
+    all.add<AutoPress>();
     all.add<BlockPress>();
     all.add<CAMPress>();
     all.add<CapPress>();

@@ -42,7 +42,11 @@ void run_job(const RankJob& job, const Inputs& inputs, std::span<const Row> rows
   const std::filesystem::path output = rank_path(job.out, job.rank.rank);
   inputs.check_output(output);
   // An output that cannot be continued is refused before the model loads, unless the model's files are the reason.
-  if (lacks_digests(RowFile(job.out, job.rank, dump(settings), rows).path())) driver.warn(unverified_warning(output));
+  if (lacks_digests(RowFile(job.out, job.rank, dump(settings), rows).path())) {
+    driver.warn(unverified_warning(output));
+    if (const std::string type = settings.at("cache_dtype"); type != "auto" && !float_type_named(type))
+      driver.warn(output.string() + " has rows from an earlier quantizer, which lost more than today's does");
+  }
 
   const Pipeline pipeline = driver.load_pipeline();
   settings["digests"].update(model_digests(pipeline, ChatOptions{.enable_thinking = true}));

@@ -205,10 +205,20 @@ class PeakEstimate {
     return {all, all};
   }
 
+  /// How many entries of the cache's type take the bytes that are left of the context.
+  int64_t shrunk_context() const {
+    constexpr double most_sure_shrink = 16;  // Beyond it, a short span keeps more than its share.
+    if (traits_.schedule.shrink == 1 || step() < Workload::least_shrinking_tokens) return work_.context_tokens;
+    const int64_t bytes = (work_.context_tokens - work_.short_span_tokens) * 2 * state_.format().bytes();
+    const double left = static_cast<double>(bytes) / std::min(traits_.schedule.shrink, most_sure_shrink);
+    return work_.short_span_tokens +
+           static_cast<int64_t>(left) / rounded_row_bytes(state_.key_format(), state_.value_format(), 0);
+  }
+
   int64_t after_context(int64_t entries) const {
     const std::optional<Budget>& budget = traits_.context_budget;
     const int64_t all = entries + work_.context_tokens;
-    if (!budget || work_.context_tokens == 0) return all;
+    if (!budget || work_.context_tokens == 0) return entries + shrunk_context();
     const int64_t kept = traits_.bounds_all_spans() ? budget->kept(all) : entries + budget->kept(work_.context_tokens);
     return std::min(all, kept + state_.options.protected_tokens);
   }

@@ -9,6 +9,9 @@ namespace kvpress::detail {
 
 /// What a session is about to be fed, in tokens.
 struct Workload {
+  /// A shorter span or chunk is not sure to shrink as Schedule::shrink says.
+  static constexpr int64_t least_shrinking_tokens = 256;
+
   int64_t protected_tokens = 0;
   int64_t context_tokens = 0;  ///< For the press
   int64_t longest_span = 0;    ///< Of either kind
@@ -16,10 +19,12 @@ struct Workload {
   int64_t question_tokens = 0;
   int64_t new_tokens = 0;
   bool protects_prompt = false;
+  int64_t short_span_tokens = 0;  ///< Of `context_tokens`
 
   void add_span(int64_t tokens, bool is_protected) {
     (is_protected ? protected_tokens : context_tokens) += tokens;
     longest_span = std::max(longest_span, tokens);
+    if (!is_protected && tokens < least_shrinking_tokens) short_span_tokens += tokens;
   }
 };
 

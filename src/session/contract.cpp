@@ -28,7 +28,11 @@ class Driver {
 
   Session context(const AnyPress& press, int64_t tokens, const SessionOptions& options = {}) const {
     Session session = unfinished_context(press, tokens, options);
-    session.finish_context(std::vector<TokenId>(tokens), [&](Step& step, const Pass&) { run(step, 0); });
+    session.finish_context(std::vector<TokenId>(tokens), [&](Step& step, const Pass& pass) {
+      const at::Tensor attended = run(step, 0)[-1].flatten(1);
+      if (pass.logits == nullptr) return;
+      *pass.logits = attended.index_select(0, at::tensor(at::ArrayRef(pass.logit_rows.data(), pass.logit_rows.size())));
+    });
     return session;
   }
 

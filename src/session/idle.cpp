@@ -29,7 +29,7 @@ void warn_if_context_untouched(Session& session) {
   Session::State& state = state_of(session);
   // A press that has warned has given its own reason, and one that acts later still may evict.
   if (!state.traits.schedule.context || state.traits.schedule.decoding || state.press_has_warned) return;
-  if (state.tokens_seen == 0 || !is_meant_to_evict(state.press)) return;
+  if (state.tokens_seen == 0 || !is_meant_to_evict(state.press) || !state.choices.empty()) return;
   // A chat has yet to grow, and a limit asks for no eviction that is not needed.
   if ((state.is_chat && state.traits.bounds_all_spans()) || state.limit_chose_budget) return;
   const std::string opening = fmt::format("{} evicted nothing from a context", state.press->press_name());

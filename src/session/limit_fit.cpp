@@ -30,7 +30,7 @@ class LimitFit {
       return work_.chunk;
     }
     if (traits.schedule.context) {
-      const int64_t chunk = quarter_of(std::min(capacity(), state_.model->max_positions));
+      const int64_t chunk = quarter_of(std::min(chunk_capacity(), state_.model->max_positions));
       work_.chunk = work_.chunk > 0 ? std::min(work_.chunk, chunk) : chunk;
       // The longest answer that is allowed is seldom given, so it gets no more than half.
       work_.new_tokens = std::min({work_.new_tokens, capacity() / 2, state_.model->max_positions / 2});
@@ -56,6 +56,12 @@ class LimitFit {
   }
   /// The entries a head that the limit could hold, with nothing else.
   int64_t capacity() const { return limit_ / (std::ssize(state_.layers) * head_row_bytes()); }
+
+  /// A chunk that waits for a press of the whole context is not rounded yet, in any layer.
+  int64_t chunk_capacity() const {
+    if (!state_.traits.schedule.whole_context) return capacity();
+    return limit_ / (std::ssize(state_.layers) * state_.model->kv_heads * CachePart::bytes_per_row(state_.format(), 0));
+  }
 
   bool fits(const PressTraits& traits) const {
     const ExpectedPeak peak = expected_peak(session_, traits, work_);

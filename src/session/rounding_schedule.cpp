@@ -2,19 +2,10 @@
 
 #include <ATen/ATen.h>
 
+#include "ops/calibration.hpp"
 #include "session/state.hpp"
 
 namespace kvpress {
-namespace {
-
-/// RoPE turns the two channels of a pair into each other, so later queries have their mean in both.
-at::Tensor query_sizes_from(const at::Tensor& energy, const Rope& rope) {
-  const int64_t pairs = rope.frequencies().size(0);
-  const at::Tensor mean = (energy.slice(1, 0, pairs) + energy.slice(1, pairs, 2 * pairs)) / 2;
-  return at::cat({mean, mean, energy.slice(1, 2 * pairs)}, 1).sqrt();
-}
-
-}  // namespace
 
 bool Session::State::rounds(int64_t layer) const {
   const int64_t window = model->layers[layer].sliding_window;
@@ -50,7 +41,7 @@ std::optional<detail::RoundingRun> Session::State::due_run(int64_t layer, int64_
   const bool is_document =
       phase == Phase::context && (span_end - first >= detail::least_document_tokens || cache.rounded().empty());
   const at::Tensor energy = layers[layer].press_state.tensor(std::string(detail::query_energy_name));
-  const at::Tensor sizes = energy.defined() ? query_sizes_from(energy, rope(layer))
+  const at::Tensor sizes = energy.defined() ? ops::query_sizes(energy, rope(layer).frequencies().size(0))
                                             : at::ones({model->kv_heads, model->head_dim}, cache.tail().device());
   return detail::RoundingRun{
       .first = std::max(first, std::min(end - 1, model->layers[layer].first_visible(next_position))),

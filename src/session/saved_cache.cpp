@@ -135,12 +135,15 @@ class LayerReader {
       coverage.tokens = part["tokens"].integer(1, coverage.end - coverage.first);
       if (!is_protected) unprotected_end = coverage.end;
       const RowFormat format = read_format(part["type"], state_.model->head_dim, /*is_rounded=*/false);
-      if (is_tail && format != state_.format()) part["type"].refuse("is not that of the cache's newest entries");
+      // A quantized cache's newest entries have the type of the model that saved it, which may not be this one's.
+      const bool goes_on = is_tail && format == state_.format();
+      if (is_tail && !goes_on && (format.quantized() || !state_.key_format().calibrated))
+        part["type"].refuse("is not that of the cache's newest entries");
       CachePart rows = read_part(part, part_prefix(layer_, i), {format, format}, coverage);
-      if (is_tail) {
+      if (goes_on) {
         own_.cache.tail() = std::move(rows);
       } else {
-        own_.cache.add_sealed(std::move(rows), static_cast<Hold>(hold - hold_names.begin()));
+        own_.cache.add_sealed(std::move(rows), is_tail ? Hold::open : static_cast<Hold>(hold - hold_names.begin()));
       }
     }
   }
@@ -239,6 +242,27 @@ class LayerReader {
   const Safetensors& file_;
 };
 
+detail::OrderedJson write_choice(const Choice& choice) {
+  detail::OrderedJson fields{{"tokens", choice.tokens},
+                             {"bytes", choice.bytes},
+                             {"uncompressed_bytes", choice.uncompressed_bytes},
+                             {"kept", choice.kept},
+                             {"key_type", detail::name_of(choice.key_type)},
+                             {"value_type", detail::name_of(choice.value_type)}};
+  if (choice.expected_kl) fields["expected_kl"] = *choice.expected_kl;
+  return fields;
+}
+
+Choice read_choice(const Field& entry) {
+  return {.tokens = entry["tokens"].integer(1),
+          .bytes = entry["bytes"].integer(1),
+          .uncompressed_bytes = entry["uncompressed_bytes"].integer(1),
+          .kept = entry["kept"].number(),
+          .key_type = read_row_type(entry["key_type"]),
+          .value_type = read_row_type(entry["value_type"]),
+          .expected_kl = entry["expected_kl"] ? std::optional(entry["expected_kl"].number()) : std::nullopt};
+}
+
 /// Adds the layer's tensors to `contents`, and returns the rest.
 detail::OrderedJson write_layer(const Session::State::LayerState& own, int64_t layer, Safetensors& contents) {
   const auto write_rows = [&](const CachePart& part, const std::string& prefix) {
@@ -287,6 +311,8 @@ void Session::save(const std::filesystem::path& file, const std::map<std::string
   detail::OrderedJson layers = detail::OrderedJson::array();
   for (int64_t layer = 0; layer < std::ssize(state.layers); ++layer)
     layers.push_back(write_layer(state.layers[layer], layer, contents));
+  detail::OrderedJson choices = detail::OrderedJson::array();
+  for (const Choice& choice : state.choices) choices.push_back(write_choice(choice));
   const detail::OrderedJson session{{"press", state.press.spec()},
                                     {"cache_type", detail::name_of(state.cache_type().keys)},
                                     {"value_type", detail::name_of(state.cache_type().values)},
@@ -296,6 +322,7 @@ void Session::save(const std::filesystem::path& file, const std::map<std::string
                                     {"seed", state.options.seed},
                                     {"long_rope", state.long_range},
                                     {"layers", layers},
+                                    {"choices", choices},
                                     {"warnings", state.warnings},
                                     {"notes", notes}};
   contents.metadata = {{"format", std::string(format_name)},
@@ -342,6 +369,9 @@ Session Session::load(const std::filesystem::path& file, std::shared_ptr<const M
     reader.read_press_state(layers[layer]["counters"]);
   }
   state->meter.set_peak(state->meter.held());
+  if (session["choices"]) {
+    for (const Field& choice : session["choices"].items()) state->choices.push_back(read_choice(choice));
+  }
   if (session["warnings"]) {
     for (const Field& warning : session["warnings"].items()) state->warnings.push_back(warning.text());
   }

@@ -72,6 +72,7 @@ Session Session::fork() const {
   copy->announced = source.announced;
   copy->protect_until = source.protect_until;
   copy->meter.set_peak(source.meter.peak());
+  copy->choices = source.choices;
   copy->warnings = source.warnings;
   copy->press_has_warned = source.press_has_warned;
   return Session(std::move(copy));
@@ -140,6 +141,7 @@ const AnyPress& Session::press() const { return usable().press; }
 int64_t Session::tokens_seen() const { return usable().tokens_seen; }
 int64_t Session::room() const { return usable().room(); }
 double Session::compress_seconds() const { return usable().compress_seconds; }
+const std::vector<Choice>& Session::choices() const { return usable().choices; }
 const std::vector<std::string>& Session::warnings() const { return usable().warnings; }
 void Session::warn(const std::string& message) { usable().warn(message); }
 

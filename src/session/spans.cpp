@@ -1,10 +1,9 @@
 #include <ATen/ATen.h>
 
-#include <kvpress/session/step.hpp>
-
 #include "core/fail.hpp"
 #include "core/no_autograd.hpp"
 #include "session/idle.hpp"
+#include "session/session_runner.hpp"
 #include "session/state.hpp"
 
 namespace kvpress {
@@ -14,54 +13,6 @@ using detail::fail;
 using detail::Hold;
 using detail::Status;
 
-class SessionRunner final : public Runner {
- public:
-  SessionRunner(Session& session, Session::State& state, std::span<const TokenId> context,
-                const Session::Forward& forward, const PromptInfo& info)
-      : session_(session), state_(state), tokens_(context), forward_(forward), prompt_(info) {
-    open_layers();
-  }
-
-  std::span<const TokenId> tokens() const override { return tokens_; }
-  const PromptInfo& prompt() const override { return prompt_; }
-  std::span<Layer> layers() override { return layers_; }
-
-  void probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) override {
-    run({.tokens = probe_tokens}, {.probe = &visit});
-  }
-
-  void extend(const Pass& pass) override {
-    // The rest of an announced context comes that much later.
-    if (state_.tokens_seen < state_.announced.end) {
-      state_.announced.first += pass.size();
-      state_.announced.end += pass.size();
-    }
-    run(pass, {});
-  }
-
- private:
-  void run(const Pass& pass, const detail::ExtraPass& purpose) {
-    Step step(session_, pass.size(), purpose);
-    forward_(step, pass);
-    step.finish();
-    open_layers();
-  }
-
-  void open_layers() {
-    layers_.clear();
-    for (int64_t layer = 0; layer < std::ssize(state_.layers); ++layer) {
-      if (state_.is_pressed(layer)) layers_.push_back(state_.open_layer(layer, state_.tokens_seen, Phase::context, {}));
-    }
-  }
-
-  Session& session_;
-  Session::State& state_;
-  std::span<const TokenId> tokens_;
-  const Session::Forward& forward_;
-  const PromptInfo& prompt_;
-  std::vector<Layer> layers_;
-};
-
 void press_whole_context(Session& session, Session::State& state, std::span<const TokenId> tokens,
                          const Session::Forward& forward, const PromptInfo& prompt) {
   const int64_t fed = state.first_pressed_cache().tail().coverage().tokens;
@@ -70,7 +21,7 @@ void press_whole_context(Session& session, Session::State& state, std::span<cons
   const detail::Stopwatch watch;
   detail::Change change(state.status);
   const size_t warnings_before = state.warnings.size();
-  SessionRunner runner(session, state, tokens, forward, prompt);
+  detail::SessionRunner runner(session, state, tokens, forward, prompt);
   state.press->after_context(runner);
   state.press_has_warned = state.press_has_warned || state.warnings.size() > warnings_before;
   for (int64_t layer = 0; layer < std::ssize(state.layers); ++layer) {

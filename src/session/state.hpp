@@ -19,6 +19,8 @@ constexpr int64_t most_renumbered_tokens = int64_t{1} << 24;
 struct ExtraPass {
   /// If given, it is shown each layer, and the entries are rolled back.
   const std::function<void(const Layer&)>* probe = nullptr;
+  /// If given instead, it is shown each layer's activations, and the entries stay as they are.
+  const std::function<void(int64_t layer, const Activations&)>* watch = nullptr;
 };
 
 struct SessionAccess {
@@ -140,6 +142,7 @@ struct Session::State {
   double compress_seconds = 0;
   /// One for each layer. A step times the presses of its whole batch with those of its first session.
   std::vector<detail::DeviceStopwatch> press_watches;
+  std::vector<Choice> choices;
   std::vector<std::string> warnings;
   bool press_has_warned = false;
 };

@@ -224,6 +224,7 @@ void Step::Run::press_layer(int64_t layer, std::span<const Activations> by_membe
 }
 
 void Step::Run::after_extra_pass(int64_t layer, const Activations& activations) {
+  if (extra_->watch != nullptr) return (*extra_->watch)(layer, activations);
   const Member& member = members_[0];
   Session::State& state = *member.state;
   if (extra_->probe == nullptr) {
@@ -306,7 +307,10 @@ Step::Step(std::span<const Sequence> sequences) : run_(std::make_unique<Run>(seq
 Step::Step(Session& session, int64_t tokens, Phase phase) : Step(std::array{Sequence{&session, tokens, phase}}) {}
 
 Step::Step(Session& session, int64_t tokens, const detail::ExtraPass& pass)
-    : run_(std::make_unique<Run>(std::array{Sequence{&session, tokens, Phase::context}}, &pass)) {}
+    : Step(std::array{Sequence{&session, tokens, Phase::context}}, pass) {}
+
+Step::Step(std::span<const Sequence> sequences, const detail::ExtraPass& pass)
+    : run_(std::make_unique<Run>(sequences, &pass)) {}
 
 Step::~Step() = default;
 

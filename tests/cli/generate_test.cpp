@@ -35,6 +35,24 @@ TEST_CASE("generate prints the library's results as documented JSON") {
         tiny().answer(tiny().compress(text), "", {{5}}).text + "\n");
 }
 
+TEST_CASE("generate and chat say what auto chose") {
+  const std::string document = read_text_file(source_dir() / "examples/data/handbook.txt").substr(0, 900);
+  const Choice choice = tiny().compress(document, make_press("auto(shrink=20)")).session.choices().at(0);
+  const Words flags{"--context", "-", "--press", "auto(shrink=20)"};
+  CHECK(generated(flags, document)["cache"]["choices"] == json::array({{{"tokens", choice.tokens},
+                                                                        {"shrink", choice.shrink()},
+                                                                        {"kept", choice.kept},
+                                                                        {"cache_dtype", "int4"},
+                                                                        {"expected_kl", *choice.expected_kl}}}));
+  const auto says_so = Catch::Matchers::ContainsSubstring("as int4: 20.0 times smaller, with an expected KL of");
+  CHECK_THAT(run_program(generate_command + flags, document).err, says_so);
+  const Words chat{"chat", "--model", tiny_model("qwen3"), "--dtype", "float32", "--max-new-tokens", "2"};
+  const TemporaryFolder folder;
+  write_bytes(folder / "document", document);
+  CHECK_THAT(run_program(chat + Words{"--press", "auto(shrink=20)", "--context", folder / "document"}, "Hi\n").err,
+             says_so);
+}
+
 TEST_CASE("a context in UTF-16 reads like a clean one") {
   CHECK(generated({"--context", "-"}, "\xFF\xFEh\0i\0"s)["answers"] == generated({"--context", "-"}, "hi")["answers"]);
 }

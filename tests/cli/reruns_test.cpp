@@ -288,6 +288,17 @@ TEST_CASE("an evaluation folder of the first release resumes, with all its press
   CHECK(place.presses() == Words{"adakv(snapkv(window_size=8)) at 0.5", "knorm at 0.5"});
 }
 
+TEST_CASE("quantized rows of the first release resume with a warning that names their quantizer") {
+  const Place place;
+  copy(source_dir() / "tests/formats/rows-v1", place.folder / "out");
+  const std::string type = GENERATE("int4", "float16");
+  json row = place.rows("out/teacher.rank0.jsonl").at(0);
+  row["meta"]["settings"]["cache_dtype"] = type;
+  place.write_rows("out/teacher.rank0.jsonl", {row});
+  const std::string warnings = place.must(teacher("model", "out/problems.csv") + Words{"--cache-dtype", type}).err;
+  CHECK((warnings.find("earlier quantizer") != std::string::npos) == (type == "int4"));
+}
+
 TEST_CASE("rows of the first release resume, and are scored with the new ones") {
   const Place place;
   copy(source_dir() / "tests/formats/rows-v1", place.folder / "out");

@@ -20,8 +20,11 @@ struct Sweep {
     return Words{"eval", "--model", model, "--dtype", "float32", "--out", folder / "out"} + flags;
   }
 
+  /// On the tests' own device, since rounding magnifies the least difference between two.
   Outcome run(const Words& flags) const {
-    Outcome outcome = run_program(command(flags));
+    const bool pretends = !device().is_cpu() && exists(binary_dir() / "lib/libpretend_gpu.so");
+    Outcome outcome = run_program(command(flags + Words{"--device", device().str()}), "",
+                                  pretends ? "export LD_PRELOAD=libpretend_gpu.so" : "");
     CAPTURE(flags, outcome.err);
     REQUIRE(outcome.status == 0);
     return outcome;
@@ -119,7 +122,8 @@ std::set<std::string> distinct_matches(const std::string& text, const std::strin
 }  // namespace
 
 TEST_CASE("questions that share a compression get the answers and the KL that each would get alone") {
-  const std::string spec = GENERATE("kvzip(compression_ratio=0.5)", "finch(compression_ratio=0.5)",
+  const std::string spec = GENERATE("kvzip(compression_ratio=0.5)", "finch(compression_ratio=0.5)", "auto(shrink=20)",
+                                    "attention_matching(snapkv, compression_ratio=0.5)",
                                     "decoding(knorm, target_size=40, compression_interval=4)");
   const std::string type = GENERATE("auto", "k4v2");
   CompressOptions cache;
@@ -213,8 +217,8 @@ TEST_CASE("each result names its cache type, and says how many times smaller it 
 
 TEST_CASE("other commands take the dense cache types too, and store their names") {
   const auto bytes = [](const char* type) {
-    return json::parse(output_of({"bench", "--model", tiny_model("qwen3"), "--context-tokens", "300", "--new-tokens", "1",
-                                  "--repeats", "1", "--cache-dtype", type, "--json"}))["cache_bytes"];
+    return json::parse(output_of({"bench", "--model", tiny_model("qwen3"), "--context-tokens", "300", "--new-tokens",
+                                  "1", "--repeats", "1", "--cache-dtype", type, "--json"}))["cache_bytes"];
   };
   std::vector<json> sizes;
   for (const char* const type : {"int2", "k4v2", "int4", "k8v4"}) sizes.push_back(bytes(type));
@@ -222,21 +226,49 @@ TEST_CASE("other commands take the dense cache types too, and store their names"
 
   const Sweep sweep;
   const auto teacher = [&](const char* type) {
-    return Words{"teacher", "--model", sweep.model, "--data", source_dir() / "examples/data/problems.jsonl",
-                 "--out-jsonl", sweep.folder / "teacher", "--decode-tokens", "2", "--cache-dtype", type};
+    return Words{"teacher",
+                 "--model",
+                 sweep.model,
+                 "--data",
+                 source_dir() / "examples/data/problems.jsonl",
+                 "--out-jsonl",
+                 sweep.folder / "teacher",
+                 "--decode-tokens",
+                 "2",
+                 "--cache-dtype",
+                 type};
   };
   output_of(teacher("k4v2"));
   CHECK(read_json_lines(sweep.folder / "teacher.rank0.jsonl").at(0)["meta"]["settings"]["cache_dtype"] == "k4v2");
   check_refused(teacher("int4"), "k4v2");
 }
 
-TEST_CASE("each spec of a press that takes no ratio comes once in a sweep") {
+TEST_CASE("each spec of auto comes once in a sweep, with the loss that it expected") {
   const Sweep sweep;
-  sweep.run({"--task", "needle", "--context-tokens", "120", "--samples", "1", "--press", "decoding(knorm)", "decoding(knorm, target_size=40)", "knorm",
-             "--compression-ratio", "0.25", "0.5"});
+  const json row = interleaved_questions().at(0);
+  sweep.run({"--data", sweep.file("rows.jsonl", row.dump()), "--press", "auto(shrink=8)", "auto(shrink=12)",
+             "decoding(knorm)", "--compression-ratio", "0.25", "0.5"});
   std::vector<json> ratios;
   for (const json& result : sweep.results()) ratios.push_back(result["compression_ratio"]);
   CHECK(ratios == std::vector<json>{nullptr, nullptr, 0.25, 0.5});
+  const Context context = tiny().compress(row["context"].get<std::string>(), make_press("auto(shrink=12)"));
+  CHECK_THAT(sweep.results().at(1)["expected_kl"].get<double>(),
+             WithinAbs(context.session.choices().at(0).expected_kl.value_or(-1), 1e-5));
+  CHECK(!sweep.results().at(2).contains("expected_kl"));
+  CHECK_THAT(read_bytes(sweep.folder / "out/divergence.svg"), ContainsSubstring(">auto(shrink)<"));
+}
+
+TEST_CASE("a sweep warns if the uncompressed model no longer gives its stored answers") {
+  const Sweep sweep;
+  const Words data{"--data", sweep.file("rows.jsonl", interleaved_questions().at(0).dump()), "--budget", "9"};
+  const auto warns = [&](const char* press) {
+    return sweep.run(data + Words{"--press", press}).err.find("words differently") != std::string::npos;
+  };
+  CHECK((!warns("knorm") && !warns("keydiff")));
+  std::vector<json> lines = sweep.lines();
+  lines.at(0)["text"] = "something else";
+  sweep.file("out/samples.jsonl", as_lines(lines));
+  CHECK(warns("tova"));
 }
 
 TEST_CASE("a released folder gains the new measures, and its quantized results stay apart") {
@@ -254,7 +286,8 @@ TEST_CASE("a released folder gains the new measures, and its quantized results s
 
   for (int run = 0; run < 2; ++run) {
     const Outcome outcome = sweep.run(again);
-    const std::vector<json> results = sweep.results();
+    std::vector<json> results = sweep.results();
+    std::erase_if(results, [&](const json& result) { return result["press"] != stored["press"]; });
     const bool is_apart = type == "int4";
     REQUIRE(results.size() == (is_apart ? 2 : 1));
     CHECK((results[0]["kl"] == stored["kl"] && results[0]["cache_dtype"] == type && results[0]["f1"] == 0));
@@ -280,6 +313,11 @@ TEST_CASE("exact match, F1 and the share of same answers follow the stored repli
                                 {{{"answer", "Caf\u00e9"}}, "cafe\u0301", 1, 1},
                                 {{{"answer", "北京市"}}, "在北京。", 0, 2.0 / 3},
                                 {{{"answer", "Rome"}}, "", 0, 0},
+                                {{{"answer", "A"}}, "", 0, 0},
+                                {{{"answer", "A"}}, "The", 0, 0},
+                                {{{"answer", "A"}}, " a.", 1, 1},
+                                {{{"answer", "%"}}, "...", 0, 0},
+                                {{{"answer", "%"}}, " %", 1, 1},
                                 {{{"answer", "Rome"}}, "<think>Oslo</think>Rome", 1, 1},
                                 {{{"answer", "Rome"}}, "<think>Rome", 0, 0},
                                 {{{"answers", {"two cats", "2"}}}, "cats", 0, 2.0 / 3},
@@ -305,8 +343,8 @@ TEST_CASE("exact match, F1 and the share of same answers follow the stored repli
     CHECK_THAT(line["f1"].get<double>(), WithinAbs(expected.f1, 1e-12));
     CHECK(line["same_answer"] == (expected.reply.ends_with("</think>Rome") ? 1 : 0));
   }
-  CHECK_THAT(sweep.results().at(0)["exact_match"].get<double>(), WithinAbs(6.0 / 14, 1e-12));
-  CHECK_THAT(sweep.results().at(0)["same_answer"].get<double>(), WithinAbs(1.0 / 14, 1e-12));
+  CHECK_THAT(sweep.results().at(0)["exact_match"].get<double>(), WithinAbs(8.0 / 19, 1e-12));
+  CHECK_THAT(sweep.results().at(0)["same_answer"].get<double>(), WithinAbs(1.0 / 19, 1e-12));
 }
 
 TEST_CASE("every form of SQuAD gives the samples of the same rows written out") {
@@ -351,6 +389,11 @@ TEST_CASE("every form of SQuAD gives the samples of the same rows written out") 
   CHECK(digest("flat.jsonl", as_lines(flat)) == expected);
   CHECK(digest("wrapped.json", json{{"data", flat}}.dump()) == expected);
   CHECK(digest("flat.csv", table) == expected);
+  for (const json& none : {json{{"answers", nullptr}, {"is_impossible", true}}, json{{"answers", {{"text", {""}}}}}}) {
+    flat.front().erase("is_impossible");
+    flat.front().update(none);
+    CHECK(digest("flat.jsonl", as_lines(flat)) == expected);
+  }
 
   std::vector<json> spread;
   for (const size_t row : {0, 1, 2, 3, 5, 6, 7, 8, 10, 15}) spread.push_back(plain[row]);
@@ -372,6 +415,15 @@ TEST_CASE("SQuAD's flat rows can be asked as they stand, and a folder that did s
 
   json settings = read_json(sweep.folder / "out/settings.json");
   for (const char* const key : {"plain_rows", "distractors", "haystack"}) settings.erase(key);
+  // The first release took the whole object for the reference, as it would a row that has it as text.
+  const Sweep as_text;
+  json written = row;
+  written.erase("answers");
+  written["answer"] = row["answers"].dump();
+  as_text.run({"--data", as_text.file("rows.jsonl", written.dump())});
+  const json released_digest = as_text.results().at(0)["settings"]["samples_digest"];
+  REQUIRE(released_digest != settings["samples_digest"]);
+  settings["samples_digest"] = released_digest;
   sweep.file("out/settings.json", settings.dump());
   for (int run = 0; run < 2; ++run) sweep.run(data);
   CHECK((sweep.lines().size() == 2 && sweep.results().at(0)["settings"]["plain_rows"] == true));
@@ -415,7 +467,8 @@ TEST_CASE("a haystack takes the place of the filler, whatever its line ends") {
   };
   const std::string context = generated_context(flags(text));
   CHECK(std::regex_search(context, std::regex(R"(Note \d+ is short\.\|\|Note)")));
-  const std::regex known(R"(^.*Remember them\.|Note \d+ is short\.|The secret number for \w+ is \d+\.|[ |\n])");
+  const std::regex known(
+      R"(^.*Remember them\.|Note \d+ is short\.|The secret number for \w+ is \d+\.|\[\[kvpress:question.*|[ |\n])");
   CHECK(std::regex_replace(context, known, "").empty());
   CHECK(distinct_matches(context, R"( is (\d{6})\.)").size() == 9);
 

@@ -26,7 +26,8 @@ const Names other_selectors{"adakv", "block", "chunk", "chunkkv", "critical_adak
 const Names selectors = scorers + other_selectors;
 const Names editors{"key_rerotation", "merging"};
 const Names without_budget{"composed", "duo_attention", "per_layer_compression", "simlayerkv", "think"};
-const Names on_context = selectors + editors + without_budget + Names{"kvcompose", "kvzip", "restorekv"};
+const Names whole_context{"attention_matching", "auto", "kvcompose", "kvzip", "restorekv"};
+const Names on_context = selectors + editors + without_budget + whole_context;
 const Names on_any_layer = stepwise_scorers + other_selectors + editors;
 const Names followers =
     free_scorers + windowed_scorers + Names{"streaming_llm"} + other_selectors + editors + without_budget;
@@ -34,6 +35,7 @@ const Names followers =
 /// Each wrapper, and the presses that it takes.
 const std::vector<std::pair<std::string, Names>> pairings{
     {"adakv({})", scorers},
+    {"attention_matching({})", selectors + Names{"kvcompose", "kvzip"}},
     {"block({}, block_size=16)", stepwise_scorers},
     {"cam({}, target_size=16, compression_interval=3)", stepwise_scorers + other_selectors},
     {"chunk({}, chunk_length=25)", scorers},

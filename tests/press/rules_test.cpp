@@ -55,7 +55,7 @@ TEST_CASE("every eviction frees its memory") {
     for (const CacheStats& stats : {context.stats(), continued(model, context.fork(), 40).session.stats()}) {
       const int64_t entry_bytes = 2 * model.info()->head_dim * 2;
       CHECK(stats.bytes <= entry_bytes * (1.15 * stats.entries + 64 * stats.heads));
-      CHECK(stats.bytes >= entry_bytes * stats.entries);
+      CHECK(stats.bytes >= entry_bytes * stats.entries / (name == "auto" ? 4 : 1));  // It also rounds to 4 bits.
     }
   }
 }

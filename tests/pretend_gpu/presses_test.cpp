@@ -40,6 +40,21 @@ TEST_CASE("the four wrappers give the CPU's results through the emulated kernels
   CHECK(max_difference(got.logprobs, expected.logprobs) < 5e-3);
 }
 
+TEST_CASE("fitting all heads at once gives what the CPU gives one by one") {
+  const std::string spec = GENERATE("attention_matching(adakv(keydiff), compression_ratio=0.6)", "auto(shrink=12)");
+  CAPTURE(spec);
+  const ops::KernelScope twins(ops::Kernels::reference);
+  const Model on_cpu = Model::load(tiny_model("qwen3"), {at::kFloat});
+  const auto first_prediction = [](const Model& model, const std::string& press) {
+    Session session = prefilled(model, make_press(press), 150);
+    return model.forward(session, random_tokens(8, 5), Phase::question, Logits::all).cpu();
+  };
+  const at::Tensor expected = first_prediction(on_cpu, spec);
+  const auto distance = [&](const at::Tensor& logits) { return (logits - expected).norm().item<double>(); };
+  // A last bit may change a code or an entry, so the yardstick is what the press itself changes.
+  CHECK(distance(first_prediction(tiny().model(), spec)) < 0.25 * distance(first_prediction(on_cpu, "none")));
+}
+
 TEST_CASE("no press waits for an upload, and a decoding step waits once") {
   const Model& model = tiny("qwen3", at::kBFloat16).model();
   std::map<std::string, std::string> specs = sample_specs();

@@ -305,8 +305,12 @@ TEST_CASE("every press that acts on the context takes it in chunks, and keeps to
     if (!press->needs_whole_context()) continue;
     CAPTURE(spec);
     const Session halved = prefilled(model, press, 400, {}, 128);
-    CHECK(halved.stats().entries == 200 * halved.stats().heads);
     CHECK(halved.stats().peak_bytes < prefilled(model, press, 400).stats().peak_bytes);
+    if (name == "auto") {  // Its budget is in bytes.
+      CHECK(halved.stats().bytes * 16 <= halved.stats().uncompressed_bytes);
+      continue;
+    }
+    CHECK(halved.stats().entries == 200 * halved.stats().heads);
     const Session counted = prefilled(model, make_press(spec, Budget::count(101)), 400, {.protected_tokens = 7}, 128);
     CHECK(counted.stats().entries == (7 + 101) * counted.stats().heads);
     CHECK(continued(model, counted.fork(), 3).tokens.size() == 3);

@@ -1,8 +1,6 @@
 #include <kvpress/session/contract.hpp>
 
 #include "core/tensor_digest.hpp"
-#include "ops/calibration.hpp"
-#include "press/layer_parts.hpp"
 #include "session/byte_plan.hpp"
 #include "session/held_rows.hpp"
 #include "session/state.hpp"
@@ -49,6 +47,13 @@ double relative_error(const at::Tensor& got, const at::Tensor& exact) {
   return ((got.cpu().to(at::kDouble) - exact).norm() / exact.norm()).item<double>();
 }
 
+/// With as many layers as a real one, so that one layer's copies weigh little.
+Model deep_model() {
+  const TemporaryFolder folder;
+  copy_model("qwen3", folder.path(), {{"num_hidden_layers", 30}, {"layer_types", nullptr}});
+  return Model::with_random_weights(folder.path(), {.dtype = at::kBFloat16, .devices = {device()}});
+}
+
 Session reopened(const std::filesystem::path& file, const Model& model) {
   return Session::load(file, model.info(), [](const std::string& spec) { return make_press(spec); });
 }
@@ -64,35 +69,6 @@ struct RewritingPress : Press<RewritingPress> {
       const at::Tensor values = layer.view(head).values()[0].clone();
       if (layer.next_position() == 205) values[10] *= -3;
       editing::set_values(layer, head, values);
-    }
-  }
-};
-
-/// Moves the context's tokens from 4 on into two tiers of rounded rows, as `auto` does.
-struct TieringPress : Press<TieringPress> {
-  static constexpr std::string_view name = "tiering";
-
-  Schedule schedule() const override { return {.whole_context = true}; }
-
-  void after_context(Runner& runner) const override {
-    for (Layer& layer : runner.layers()) {
-      const LayerView view = layer.views().front();
-      const at::Tensor calibration = ops::calibrate(view.keys(), view.values(), at::ones({2, 64}, view.options()));
-      std::vector<kvpress::detail::RoundedRows> tiers;
-      for (const auto& [parity, type] : {std::pair{0, RowType::int8}, std::pair{1, RowType::int3}}) {
-        const auto own = [&, first = 4 + parity](const at::Tensor& rows) {
-          return rows.slice(1, first, view.entries(), 2).flatten(0, 1);
-        };
-        const RowFormat keys{RowType::int8, 64, true};
-        const RowFormat values{type, 64, true};
-        const at::Tensor positions = own(view.positions()).to(at::kInt);
-        tiers.push_back({keys, values, ops::encode_rows(own(ops::to_stored_keys(view.keys(), calibration)), keys),
-                         ops::encode_rows(own(ops::to_stored_values(view.values(), calibration)), values), positions,
-                         parity == 1 ? at::zeros_like(positions, at::kFloat) : at::Tensor(),
-                         std::vector<int64_t>(2, positions.size(0) / 2), 4, layer.next_position()});
-      }
-      layer.keep(layer.positions() < 4);
-      kvpress::detail::LayerAccess::parts(layer).cache->add_rounded(calibration, tiers);
     }
   }
 };
@@ -122,8 +98,8 @@ TEST_CASE("a long generation is rounded as it goes, into few parts, and leaves i
   const HeldRows held = held_rows(session);
   CHECK(held.rounded_parts == 3);
   CHECK(held.is_rounded.slice(0, 4, 3000 - 80).all().item<bool>());
-  CHECK(session.stats().bytes < 2 * (3000 * (34 + 18 + 4) + 128 * 516));
-  CHECK(session.stats().shared_bytes >= 2 * 580 * (34 + 18 + 4));
+  CHECK(session.stats().bytes < int64_t{2} * (3000 * (34 + 18 + 4) + 128 * 516));
+  CHECK(session.stats().shared_bytes >= int64_t{2} * 580 * (34 + 18 + 4));
   // The best quantizers of a normal distribution leave 0.097 and 0.34.
   CHECK(relative_error(held.keys, all.keys) < 0.11);
   CHECK(relative_error(held.values, all.values) < 0.38);
@@ -203,7 +179,7 @@ TEST_CASE("many short turns share a rounded part") {
     session.seal();
   }
   CHECK(held_rows(session).rounded_parts == 2);
-  CHECK(session.stats().bytes < 72 * session.stats().entries + 2 * 48 * 516);
+  CHECK(session.stats().bytes < 72 * session.stats().entries + int64_t{2} * 48 * 516);
 }
 
 TEST_CASE("every press keeps about as much of a quantized cache, in chunks and in a long answer") {
@@ -263,24 +239,10 @@ TEST_CASE("one recorded prefill gives each quantized type as a direct prefill do
     Session direct(model.info(), make_press(spec), {.cache_type = RowType::int4, .value_type = RowType::int3});
     model.prefill(direct, tokens);
     CHECK(forked.stats().bytes == direct.stats().bytes);
-    CHECK(continued(model, std::move(forked), 4).logprobs == continued(model, std::move(direct), 4).logprobs);
+    CHECK(continued(model, forked.fork(), 4).logprobs == continued(model, direct.fork(), 4).logprobs);
   }
   CHECK_REFUSED(kvpress::detail::fork_with(recording, {}, kvpress::detail::CacheType{RowType::bfloat16}),
                 "cannot stand for");
-}
-
-TEST_CASE("rows that a press has rounded are counted exactly, forked and saved in a cache of any type") {
-  const Model& model = tiny().model();
-  const Session session = prefilled(model, TieringPress(), 104, {GENERATE(RowType::float32, RowType::int4)});
-  CHECK(session.stats().bytes == session.stats().heads * (4 * 516 + 50 * (66 + 66 + 4) + 50 * (66 + 26 + 8) + 384));
-  CHECK(session.fork().stats().shared_bytes == session.stats().bytes);
-  CHECK(session.kept()[1][1] == span_of(0, 104));
-  CHECK(relative_error(session.dense(1).keys, prefilled(model, {}, 104).dense(1).keys.cpu()) < 0.02);
-  const TemporaryFolder folder;
-  session.save(folder / "cache");
-  Session loaded = Session::load(folder / "cache", model.info(), [](const std::string&) { return TieringPress(); });
-  CHECK(loaded.stats().bytes == session.stats().bytes);
-  CHECK(continued(model, std::move(loaded), 70).logprobs == continued(model, session.fork(), 70).logprobs);
 }
 
 TEST_CASE("rounded keys turn when LongRoPE switches") {
@@ -313,21 +275,57 @@ TEST_CASE("the expected peak of a quantized cache is never passed") {
       if (chunk == 0) continue;
       const int64_t of_answer = expected({.question_tokens = 10, .new_tokens = 80});
       kvpress::detail::state_of(session).meter.set_peak(0);
-      CHECK(continued(model, std::move(session), 80).session.stats().peak_bytes <= of_answer);
+      const Generation answer = continued(model, std::move(session), 80);
+      CHECK(answer.session.stats().peak_bytes <= of_answer);
     }
   }
 }
 
 TEST_CASE("a limit lets a quantized cache keep far more than a 16-bit one") {
-  const TemporaryFolder folder;
-  copy_model("qwen3", folder.path(), {{"num_hidden_layers", 30}, {"layer_types", nullptr}});
-  const Model model = Model::with_random_weights(folder.path(), {.dtype = at::kBFloat16, .devices = {device()}});
+  const Model model = deep_model();
   const auto budget = [&](RowType type) {
     Session session(model.info(), make_press("knorm"), {.cache_type = type, .cache_limit = 30'000'000});
     kvpress::detail::fit_to_limits(session, {.context_tokens = 30'000, .longest_span = 30'000});
     return session.press()->target()->kept(30'000);
   };
   CHECK(budget(RowType::int4) > 2 * budget(RowType::bfloat16));
+}
+
+TEST_CASE("under a limit, a press of the whole context gets chunks that fit before they are rounded") {
+  const char* const spec = GENERATE("auto(shrink=12)", "kvzip(compression_ratio=0.5)");
+  const Model& model = tiny().model();
+  const auto chunk = [&](RowType type) {
+    Session session(model.info(), make_press(spec), {.cache_type = type, .cache_limit = 2'000'000});
+    return kvpress::detail::fit_to_limits(session, {.context_tokens = 3000, .longest_span = 3000});
+  };
+  const int64_t token_bytes = prefilled(model, {}, 1).stats().uncompressed_bytes;
+  for (const RowType type : {RowType::int8, RowType::int2}) CHECK(chunk(type) * token_bytes <= 2'000'000 / 4);
+}
+
+TEST_CASE("the expected peak under auto counts what it frees, and is not passed") {
+  const RowType type = GENERATE(RowType::bfloat16, RowType::int2);
+  const auto expected = [&](const Model& model, const char* spec) {
+    const Session session(model.info(), make_press(spec), {type});
+    const kvpress::detail::Workload work{.context_tokens = 2048, .longest_span = 2048, .chunk = 256};
+    return kvpress::detail::expected_peak(session, kvpress::detail::state_of(session).traits, work).bytes();
+  };
+  const Model deep = deep_model();
+  const int64_t uncompressed = 2048 * prefilled(deep, {}, 1).stats().uncompressed_bytes;
+  CHECK(expected(deep, "auto(shrink=8)") < uncompressed / 2);
+  const Model& model = tiny("qwen3", at::kBFloat16).model();
+  const Session session = prefilled(model, make_press("auto(shrink=8)"), 2048, {type}, 256);
+  CHECK(session.stats().peak_bytes <= expected(model, "auto(shrink=8)"));
+}
+
+TEST_CASE("a quantized cache that was saved in the middle of an answer opens in a model of another type") {
+  const Model& narrow = tiny("qwen3", at::kBFloat16).model();
+  const Generation begun = continued(narrow, prefilled(narrow, {}, 200, {RowType::int8}), 5);
+  const TemporaryFolder folder;
+  begun.session.save(folder / "cache");
+  const Model& wide = tiny("qwen3").model();
+  const Generation resumed = continued(wide, reopened(folder / "cache", wide), 1);
+  CHECK(resumed.session.stats().compression_ratio() == 0);
+  CHECK(max_difference(resumed.logprobs, continued(narrow, begun.session.fork(), 1).logprobs) < 0.1);
 }
 
 TEST_CASE("a value type needs keys and values that are both quantized") {

@@ -52,6 +52,7 @@ const std::map<std::string, std::string>& sample_specs() {
   static const auto specs = [] {
     const std::string every = "compression_interval=4";
     const std::map<std::string, std::string> arguments{
+        {"auto", "shrink=16"},
         {"block", "keydiff, block_size=16"},
         {"cam", "knorm, target_size=24, " + every},
         {"chunk", "keydiff, chunk_length=30"},

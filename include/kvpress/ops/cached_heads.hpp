@@ -22,7 +22,8 @@ struct CachedHeads {
   /// counts an entry twice. append(), received_attention() and peak_attention() ignore it.
   at::Tensor bias;
   /// Optional: [heads, 3, dim], bfloat16: each head's key centre, key balance and value centre. The rows then hold
-  /// hadamard((key − centre) × balance) and hadamard(value − centre). Only attention() takes it, in a sealed part.
+  /// hadamard((key − centre) × balance) and hadamard(value − centre), where the transform is orthonormal, in blocks of
+  /// the largest power of two that divides dim. Only attention() takes it, in a sealed part.
   at::Tensor calibration;
   /// Optional: the values' format, if `format` is the keys' alone. Only attention() takes it, in a sealed part.
   std::optional<RowFormat> value_format;

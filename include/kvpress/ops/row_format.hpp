@@ -13,7 +13,7 @@ enum class RowType { float32, bfloat16, float16, int8, int4, int3, int2 };
 /// - int4: a bfloat16 scale and minimum for each 32 channels, then 16 bytes for each 32: low nibbles first.
 /// - Calibrated, as int3 and int2 always are: a code for each channel as one stream of bits, lowest first, padded to a
 ///   multiple of 16 channels, and then one bfloat16 scale. A code names a level of the best quantizer for a normal
-///   distribution, which is what calibration makes of the channels.
+///   distribution, which is what calibration makes of the channels. In 8 bits the levels are even: (code − 127.5) / 32.
 struct RowFormat {
   static constexpr int64_t int8_group = 64;
   static constexpr int64_t int4_group = 32;
@@ -41,6 +41,7 @@ struct RowFormat {
   }
 
   constexpr bool quantized() const { return bits() <= 8; }
+  /// The channels that share a scale, and the scales of a row, if it is not calibrated.
   constexpr int64_t group() const { return type == RowType::int8 ? int8_group : int4_group; }
   constexpr int64_t groups() const { return quantized() ? (dim + group() - 1) / group() : 0; }
 

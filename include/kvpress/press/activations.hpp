@@ -71,6 +71,8 @@ struct Schedule {
   bool closes_gaps = false;
   /// While decoding, it cuts the cache back to its target at least once in this many steps. 0 promises nothing.
   int64_t interval = 0;
+  /// It has no budget of entries, but makes a long span's bytes this many times fewer.
+  double shrink = 1;
 };
 
 }  // namespace kvpress

@@ -77,6 +77,7 @@ class Layer : public detail::LayerForwards {
   Phase phase_;
   Activations activations_;
   std::vector<int64_t> basis_;  ///< From scoring::rebase()
+  at::Tensor rehearsed_;        ///< In Runner::rehearse(), the mask that keep() writes to
 };
 
 }  // namespace kvpress

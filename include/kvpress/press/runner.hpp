@@ -30,13 +30,26 @@ struct Pass {
   std::span<const TokenId> tokens;
   at::Tensor embeddings;  ///< [tokens, hidden]
   const Adapter* adapter = nullptr;
+  /// If `logits` is given, the model puts there the float32 logits of these rows, which rise: [rows, vocab].
+  std::span<const int64_t> logit_rows;
+  at::Tensor* logits = nullptr;
 
   int64_t size() const { return embeddings.defined() ? embeddings.size(0) : std::ssize(tokens); }
+};
+
+/// What some probes asked of one layer, in float32. A head has a query for each token and each member of its group.
+struct ProbeQueries {
+  at::Tensor queries;  ///< [heads, queries, dim], after RoPE and scaled, so that a product with a key is a logit
+  /// [heads, queries]: the log-sum-exp of the logits that the layer lacks: those of the query's own probe, and of the
+  /// sinks if an earlier span holds them.
+  at::Tensor elsewhere;
 };
 
 /// What a press gets after the whole context: all layers at once, and the model.
 class Runner {
  public:
+  using QueryVisitor = std::function<void(const Layer&, const ProbeQueries&)>;
+
   virtual ~Runner() = default;
 
   /// Of the span that is being compressed: one for each entry of the layers' heads.
@@ -47,8 +60,14 @@ class Runner {
 
   /// Feeds `probe_tokens`, shows each of layers() to `visit` with their entries and activations, and rolls back.
   virtual void probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) = 0;
+  /// Feeds `probes` as one batch, each right after the context and unaware of the others. `visit` gets each of layers()
+  /// without the probes' entries, and with no activation but the output projection.
+  virtual void probe_each(std::span<const std::vector<TokenId>> probes, const QueryVisitor& visit);
   /// Feeds `pass` for good, without pressing it.
   virtual void extend(const Pass& pass) = 0;
+  /// Calls `act`, during which Layer::keep() evicts nothing, and returns what it would have kept: a packed mask for
+  /// each of layers(). Other edits take effect as always. It renews the layers.
+  virtual std::vector<at::Tensor> rehearse(const std::function<void()>& act);
 
   /// Keeps the best of `scores` (packed, for each of layers()) over all heads, and over all layers unless `layerwise`:
   /// on average `kept` unprotected entries a head, pins among them.

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <kvpress/press/base_press.hpp>
+#include <kvpress/press/choice.hpp>
 #include <kvpress/press/runner.hpp>
 
 namespace kvpress {
@@ -59,7 +60,8 @@ struct DenseLayer {
 /// forks share it. What follows goes into a tail, which each fork has to itself.
 class Session {
  public:
-  /// Runs the model once over `pass`, calling `step` in every layer but leaving it unfinished.
+  /// Runs the model once over `pass`, calling `step` in every layer but leaving it unfinished. `auto` needs
+  /// Pass::logits to measure its loss.
   using Forward = std::function<void(Step& step, const Pass& pass)>;
 
   explicit Session(std::shared_ptr<const ModelInfo> model, const AnyPress& press = {},
@@ -102,6 +104,8 @@ class Session {
   CacheStats stats() const;
   KeptTokens kept() const;
   double compress_seconds() const;
+  /// What the press `auto` has made of each document and turn, oldest first. Forks inherit them.
+  const std::vector<Choice>& choices() const;
   /// What may make a result other than the user expects. Forks inherit them.
   const std::vector<std::string>& warnings() const;
   /// Adds to warnings(), unless it is there.

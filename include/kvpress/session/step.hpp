@@ -31,6 +31,7 @@ class Step {
   explicit Step(std::span<const Sequence> sequences);
   Step(Session& session, int64_t tokens, Phase phase);
   Step(Session& session, int64_t tokens, const detail::ExtraPass& pass);
+  Step(std::span<const Sequence> sequences, const detail::ExtraPass& pass);
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
   ~Step();

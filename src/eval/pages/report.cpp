@@ -20,6 +20,7 @@ std::string budget_of(const OrderedJson& result) {
   return result.at("compression_ratio").is_null() ? "-" : result.at("compression_ratio").dump();
 }
 
+bool has_budget(const OrderedJson& result) { return budget_of(result) != "-"; }
 bool has_own_type(const OrderedJson& result) { return result.at("cache_dtype") != "auto"; }
 
 std::string type_of(const OrderedJson& result) {
@@ -27,9 +28,16 @@ std::string type_of(const OrderedJson& result) {
   return result.at("cache_dtype").get<std::string>() + (result.value("earlier_quantizer", false) ? " (old)" : "");
 }
 
-std::string series_of(const OrderedJson& result) {
-  const auto press = result.at("press").get<std::string>();
+std::string with_type(const std::string& press, const OrderedJson& result) {
   return has_own_type(result) ? fmt::format("{}, {}", press, type_of(result)) : press;
+}
+
+/// The sizes of `auto` make one curve, and so do its losses, as the ratios of another press do.
+std::string series_of(const OrderedJson& result) {
+  const auto spec = result.at("spec").get<std::string>();
+  const bool is_sized_auto = spec.starts_with("auto(") && spec.find('=') != std::string::npos;
+  return with_type(is_sized_auto ? spec.substr(0, spec.find('=')) + ")" : result.at("press").get<std::string>(),
+                   result);
 }
 
 constexpr const char* shrink_label = "times smaller than the full cache";
@@ -76,8 +84,9 @@ std::vector<Report::Column> Report::columns() const {
   const auto bytes = [](const OrderedJson& result) { return format_bytes(result.at("cache_bytes").get<int64_t>()); };
   const auto star = [](const OrderedJson& result) { return result.value("best_trade_off", false) ? "*" : ""; };
 
-  std::vector<Column> columns{{"press", 'l', name}, {"ratio", 'r', budget_of}};
+  std::vector<Column> columns{{"press", 'l', name}};
   const auto add = [&](std::initializer_list<Column> more) { columns.insert(columns.end(), more); };
+  if (std::ranges::any_of(results_, has_budget)) add({{"ratio", 'r', budget_of}});
   if (std::ranges::any_of(results_, has_own_type)) add({{"type", 'l', type_of}});
   add({{quality(), 'r', figure(quality(), 2)}, {"95% CI", 'r', interval}});
   if (has_answers())
@@ -126,8 +135,9 @@ Chart Report::chart(const Measure& x, const Measure& y) const {
         {.x = figure_in(result, x.key) / x.unit,
          .y = figure_in(result, y.key),
          .marked = std::string_view(y.key) == quality() && result.at("best_trade_off").get<bool>(),
-         .tooltip = fmt::format("{}{}: {:.4g}, {:.1f} times smaller", name, budget == "-" ? "" : " at " + budget,
-                                figure_in(result, y.key), figure_in(result, "shrink"))});
+         .tooltip =
+             fmt::format("{}{}: {:.4g}, {:.1f} times smaller", with_type(result.at("press"), result),
+                         budget == "-" ? "" : " at " + budget, figure_in(result, y.key), figure_in(result, "shrink"))});
   }
   return chart;
 }

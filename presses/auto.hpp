@@ -1,0 +1,37 @@
+#pragma once
+
+#include <kvpress/press/runner.hpp>
+
+namespace kvpress {
+
+/// Evicts, fits and quantizes each document or turn, to a size or to a loss. Session::choices() tells what it did.
+struct AutoPress : Press<AutoPress> {
+  static constexpr std::string_view name = "auto";
+  static constexpr std::string_view summary = "evicts, fits and quantizes, for a given size or a given loss";
+  static constexpr double default_max_kl = 0.01;
+  /// A shorter text is not pressed.
+  static constexpr int64_t least_tokens = 64;
+  std::optional<double> shrink;
+  std::optional<double> max_kl;
+
+  static void options(auto& self, auto&& option) {
+    option("shrink", self.shrink, "make the cache this many times smaller, bookkeeping counted",
+           Range{.lowest = 1, .highest = 64, .excludes_lowest = true});
+    option("max_kl", self.max_kl, "or find the smallest cache that loses at most this; 0.01 if neither is given",
+           Range::above(0));
+  }
+
+  void validate() const override {
+    if (shrink && max_kl) refuse("give shrink or max_kl, not both");
+  }
+
+  void set_budget(Budget /*budget*/) override {
+    throw TakesNoBudget("auto takes no compression ratio or budget; write auto(shrink=8) or auto(max_kl=0.01)");
+  }
+
+  Schedule schedule() const override { return {.whole_context = true, .shrink = shrink.value_or(1)}; }
+  Needs needs() const override { return {.output_projection = true}; }
+  void after_context(Runner& runner) const override;
+};
+
+}  // namespace kvpress

@@ -1,0 +1,118 @@
+#include "session/session_runner.hpp"
+
+#include <kvpress/session/step.hpp>
+
+#include "core/fail.hpp"
+#include "press/layer_parts.hpp"
+#include "press/probe_queries.hpp"
+#include "session/branches.hpp"
+
+namespace kvpress::detail {
+
+SessionRunner::SessionRunner(Session& session, Session::State& state, std::span<const TokenId> context,
+                             const Session::Forward& forward, const PromptInfo& info)
+    : session_(session), state_(state), tokens_(context), forward_(forward), prompt_(info) {
+  open_layers();
+}
+
+void SessionRunner::probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) {
+  run({.tokens = probe_tokens}, {.probe = &visit});
+}
+
+void SessionRunner::probe_each(std::span<const std::vector<TokenId>> probes, const QueryVisitor& visit) {
+  std::vector<Branches::Feed> feeds;
+  std::vector<int64_t> lengths;
+  for (const std::vector<TokenId>& probe : probes) {
+    feeds.push_back({std::ssize(feeds), probe});
+    lengths.push_back(std::ssize(probe));
+  }
+  Branches(state_, std::ssize(probes), forward_).observe(feeds, [&](int64_t index, const Activations& all) {
+    if (!state_.is_pressed(index)) return;
+    const Layer layer =
+        state_.open_layer(index, state_.tokens_seen, Phase::context, {.output_projection = all.output_projection});
+    visit(layer, probe_queries(layer, all, lengths));
+  });
+}
+
+void SessionRunner::extend(const Pass& pass) {
+  if (!rehearsed_.empty()) fail("{} cannot wrap a press that adds entries", state_.press->press_name());
+  // The rest of an announced context comes that much later.
+  if (state_.tokens_seen < state_.announced.end) {
+    state_.announced.first += pass.size();
+    state_.announced.end += pass.size();
+  }
+  run(pass, {});
+}
+
+std::vector<at::Tensor> SessionRunner::rehearse(const std::function<void()>& act) {
+  if (!rehearsed_.empty()) fail("{} cannot wrap a press that rehearses too", state_.press->press_name());
+  for (const Layer& layer : layers_) rehearsed_.push_back(at::ones_like(layer.positions(), at::kBool));
+  open_layers();
+  act();
+  std::vector<at::Tensor> masks = std::exchange(rehearsed_, {});
+  open_layers();
+  return masks;
+}
+
+std::vector<Trials::Continuation> SessionRunner::continue_each(std::span<const std::vector<TokenId>> prompts,
+                                                               int64_t most_tokens, std::optional<TokenId> stop) {
+  Branches branches(state_, std::ssize(prompts), forward_);
+  std::vector<Continuation> all;
+  std::vector<Branches::Feed> feeds;
+  for (const std::vector<TokenId>& prompt : prompts) {
+    all.push_back({prompt});
+    feeds.push_back({std::ssize(feeds), prompt, 1});
+  }
+  std::vector<std::vector<at::Tensor>> rows(prompts.size());
+  while (!feeds.empty()) {
+    const at::Tensor logits = branches.feed(feeds);
+    if (!logits.defined()) return {};
+    const at::Tensor best = logits.argmax(1);
+    for (int64_t row = 0; const Branches::Feed& feed : std::exchange(feeds, {})) {
+      std::vector<TokenId>& answer = all[feed.branch].answer;
+      answer.push_back(best[row].item<TokenId>());
+      rows[feed.branch].push_back(logits[row++]);
+      if (answer.back() != stop && std::ssize(answer) < most_tokens)
+        feeds.push_back({feed.branch, std::span(answer).last(1), 1});
+    }
+  }
+  for (size_t i = 0; i < all.size(); ++i) all[i].logits = at::stack(rows[i]);
+  return all;
+}
+
+std::vector<at::Tensor> SessionRunner::logits_with(std::span<const Replacement> replacements,
+                                                   std::span<const Continuation> known) {
+  std::vector<std::vector<TokenId>> texts;
+  texts.reserve(known.size());
+  std::vector<Branches::Feed> feeds;
+  std::vector<int64_t> lengths;
+  for (const auto& [prompt, answer, logits] : known) {
+    std::vector<TokenId>& text = texts.emplace_back(prompt);
+    text.insert(text.end(), answer.begin(), answer.end() - 1);
+    feeds.push_back({std::ssize(feeds), text, std::ssize(answer)});
+    lengths.push_back(std::ssize(answer));
+  }
+  return Branches(state_, std::ssize(known), forward_, replacements).feed(feeds).split_with_sizes(lengths);
+}
+
+void SessionRunner::adopt(std::span<const Replacement> replacements) {
+  for (size_t i = 0; i < layers_.size(); ++i) LayerAccess::parts(layers_[i]).cache->replace_tail(replacements[i]);
+}
+
+void SessionRunner::run(const Pass& pass, const ExtraPass& purpose) {
+  Step step(session_, pass.size(), purpose);
+  forward_(step, pass);
+  step.finish();
+  open_layers();
+}
+
+void SessionRunner::open_layers() {
+  layers_.clear();
+  for (int64_t layer = 0; layer < std::ssize(state_.layers); ++layer) {
+    if (!state_.is_pressed(layer)) continue;
+    layers_.push_back(state_.open_layer(layer, state_.tokens_seen, Phase::context, {}));
+    if (!rehearsed_.empty()) LayerAccess::rehearse(layers_.back(), rehearsed_[layers_.size() - 1]);
+  }
+}
+
+}  // namespace kvpress::detail
