@@ -15,11 +15,11 @@ namespace {
 
 constexpr size_t max_choices = 1000;
 
-std::vector<Choice> choices_in(const Field& options) {
+std::vector<AnswerChoice> choices_in(const Field& options) {
   const bool is_columnar = options.is_object() && options["text"].is_list();  // As in ARC and CommonsenseQA
   const Field listed = is_columnar ? options["text"] : options;
   if (listed.json().size() > max_choices) options.refuse(fmt::format("has more than {} choices", max_choices));
-  std::vector<Choice> choices;
+  std::vector<AnswerChoice> choices;
   if (listed.is_object()) {
     for (const auto& [label, text] : listed.json().items()) choices.push_back({label, as_text(text)});
     return choices;
@@ -37,8 +37,8 @@ std::vector<Choice> choices_in(const Field& options) {
   return choices;
 }
 
-std::vector<Choice> choices_in_columns(const Record& record, std::string_view prefix) {
-  std::vector<Choice> choices;
+std::vector<AnswerChoice> choices_in_columns(const Record& record, std::string_view prefix) {
+  std::vector<AnswerChoice> choices;
   if (!record.find({fmt::format("{}A", prefix)})) return choices;
   for (char letter = 'A'; letter <= 'J'; ++letter) {
     if (const Field cell = record.find({fmt::format("{}{}", prefix, letter)}))
@@ -48,7 +48,7 @@ std::vector<Choice> choices_in_columns(const Record& record, std::string_view pr
 }
 
 /// Columns a, b and c may as well hold a problem's parameters, unless the reference names one of them.
-bool are_choices(std::span<const Choice> columns, const Record& record) {
+bool are_choices(std::span<const AnswerChoice> columns, const Record& record) {
   if (columns.size() < 2) return false;
   const Field reference = record.find({"label", "answer", "gt"});
   return record.fields.contains("A") || (reference.is_text() && choice_labelled(columns, reference.text()) != nullptr);
@@ -64,7 +64,7 @@ std::string plain_label(std::string_view text) {
 
 using Places = std::set<size_t>;
 
-Places places_where(std::span<const Choice> choices, const auto& holds) {
+Places places_where(std::span<const AnswerChoice> choices, const auto& holds) {
   Places places;
   for (size_t i = 0; i < choices.size(); ++i) {
     if (holds(choices[i])) places.insert(i);
@@ -73,11 +73,11 @@ Places places_where(std::span<const Choice> choices, const auto& holds) {
 }
 
 /// The very same text goes first, as choices may differ only in case.
-Places places_of_text(std::span<const Choice> choices, std::string_view text) {
-  Places same = places_where(choices, [&](const Choice& choice) { return trim(choice.text) == trim(text); });
+Places places_of_text(std::span<const AnswerChoice> choices, std::string_view text) {
+  Places same = places_where(choices, [&](const AnswerChoice& choice) { return trim(choice.text) == trim(text); });
   if (!same.empty()) return same;
   const Words words(text);
-  return places_where(choices, [&](const Choice& choice) { return words.are(choice.text); });
+  return places_where(choices, [&](const AnswerChoice& choice) { return words.are(choice.text); });
 }
 
 std::optional<size_t> as_index(std::string_view reference) {
@@ -91,10 +91,10 @@ constexpr std::array<std::string_view, 4> form_names{"letter", "text", "index0",
 
 std::string_view form_name(Form form) { return form_names.at(static_cast<size_t>(form)); }
 
-Places places_named(std::span<const Choice> choices, const std::string& reference, Form form) {
+Places places_named(std::span<const AnswerChoice> choices, const std::string& reference, Form form) {
   if (form == Form::text) return places_of_text(choices, reference);
   if (form == Form::letter) {
-    const Choice* choice = choice_labelled(choices, reference);
+    const AnswerChoice* choice = choice_labelled(choices, reference);
     // Such as "(B) Paris", but not the choice "B. F. Skinner".
     if (choice == nullptr && places_of_text(choices, reference).empty())
       choice = choice_labelled(choices, choice_in(reference));
@@ -108,7 +108,8 @@ Places places_named(std::span<const Choice> choices, const std::string& referenc
 /// The right choices, under each form in which all of a record's references name some.
 using Readings = std::map<Form, Places>;
 
-Readings readings_of(const Record& record, std::span<const Choice> choices, std::span<const std::string> references) {
+Readings readings_of(const Record& record, std::span<const AnswerChoice> choices,
+                     std::span<const std::string> references) {
   if (references.size() > max_choices) fail("{}: the row has more than {} answers", record.place, max_choices);
   const Field stated = record.find({answer_form_field});
   if (stated && std::ranges::count(form_names, stated.text()) == 0)
@@ -133,7 +134,7 @@ Readings readings_of(const Record& record, std::span<const Choice> choices, std:
 }
 
 /// A letter is taken for a letter. Other readings must agree.
-const Readings::value_type& sure_reading(const Record& record, std::span<const Choice> choices,
+const Readings::value_type& sure_reading(const Record& record, std::span<const AnswerChoice> choices,
                                          const Readings& readings) {
   const auto& first = *readings.begin();
   if (first.first == Form::letter) return first;
@@ -157,7 +158,7 @@ void keep_those_that_fit(Forms& forms, const Readings& readings) {
 
 }  // namespace
 
-std::vector<Choice> choices_of(const Record& record) {
+std::vector<AnswerChoice> choices_of(const Record& record) {
   const Field options = record.find({"options", "choices"});
   if (options.is_text()) {
     const std::optional<Json> literal = parse_literal(options.text());
@@ -166,27 +167,27 @@ std::vector<Choice> choices_of(const Record& record) {
   }
   if (options) return choices_in(options);
   for (const char* const prefix : {"choice_", "option_"}) {
-    if (std::vector<Choice> choices = choices_in_columns(record, prefix); !choices.empty()) return choices;
+    if (std::vector<AnswerChoice> choices = choices_in_columns(record, prefix); !choices.empty()) return choices;
   }
-  const std::vector<Choice> columns = choices_in_columns(record, "");
-  return are_choices(columns, record) ? columns : std::vector<Choice>();
+  const std::vector<AnswerChoice> columns = choices_in_columns(record, "");
+  return are_choices(columns, record) ? columns : std::vector<AnswerChoice>();
 }
 
 std::string with_choices(std::string question, const Record& record) {
-  const std::vector<Choice> choices = choices_of(record);
+  const std::vector<AnswerChoice> choices = choices_of(record);
   // A stem may mention a choice's words, so its letter must stand before them too.
-  const auto is_listed = [&](const Choice& choice) {
+  const auto is_listed = [&](const AnswerChoice& choice) {
     return std::ranges::any_of(std::array{") ", ". ", ": "},
                                [&](const char* mark) { return contains(question, choice.label + mark + choice.text); });
   };
   if (std::ranges::all_of(choices, is_listed)) return question;
   question += "\n\nAnswer choices:";
-  for (const Choice& choice : choices) question += fmt::format("\n({}) {}", choice.label, choice.text);
+  for (const AnswerChoice& choice : choices) question += fmt::format("\n({}) {}", choice.label, choice.text);
   return question;
 }
 
-std::vector<Choice> marked_choices(const Record& record, std::span<const std::string> references) {
-  std::vector<Choice> choices = choices_of(record);
+std::vector<AnswerChoice> marked_choices(const Record& record, std::span<const std::string> references) {
+  std::vector<AnswerChoice> choices = choices_of(record);
   if (choices.empty() || references.empty()) return choices;
   const Readings readings = readings_of(record, choices, references);
   for (const size_t place : sure_reading(record, choices, readings).second) choices[place].is_right = true;
@@ -196,7 +197,7 @@ std::vector<Choice> marked_choices(const Record& record, std::span<const std::st
 void settle_answer_form(std::span<const AnsweredRecord> answered) {
   struct Question {
     Record* record;
-    std::vector<Choice> choices;
+    std::vector<AnswerChoice> choices;
     Readings readings;
     bool is_numbered;
   };
@@ -204,7 +205,7 @@ void settle_answer_form(std::span<const AnsweredRecord> answered) {
   Forms fit_all{Form::letter, Form::text, Form::index0, Form::index1};
   Forms fit_numbers = fit_all;  // For a file that mixes forms
   for (const auto& [record, references] : answered) {
-    std::vector<Choice> choices = choices_of(*record);
+    std::vector<AnswerChoice> choices = choices_of(*record);
     if (choices.empty() || references.empty()) continue;
     Readings readings = readings_of(*record, choices, references);
     const bool is_numbered = !readings.contains(Form::letter) && as_index(references.front());
@@ -225,20 +226,20 @@ void settle_answer_form(std::span<const AnsweredRecord> answered) {
   }
 }
 
-const Choice* choice_labelled(std::span<const Choice> choices, std::string_view label) {
-  const auto found =
-      std::ranges::find(choices, plain_label(label), [](const Choice& choice) { return plain_label(choice.label); });
+const AnswerChoice* choice_labelled(std::span<const AnswerChoice> choices, std::string_view label) {
+  const auto found = std::ranges::find(choices, plain_label(label),
+                                       [](const AnswerChoice& choice) { return plain_label(choice.label); });
   return found == choices.end() ? nullptr : &*found;
 }
 
-bool picks_right_choice(std::span<const Choice> choices, std::string_view reply) {
+bool picks_right_choice(std::span<const AnswerChoice> choices, std::string_view reply) {
   const auto is_right = [&](size_t place) { return choices[place].is_right; };
-  if (const Choice* const bare = choice_labelled(choices, reply)) return bare->is_right;
+  if (const AnswerChoice* const bare = choice_labelled(choices, reply)) return bare->is_right;
   if (const Places whole = places_of_text(choices, reply); !whole.empty()) return std::ranges::any_of(whole, is_right);
-  if (const Choice* const picked = choice_labelled(choices, choice_in(reply))) return picked->is_right;
+  if (const AnswerChoice* const picked = choice_labelled(choices, choice_in(reply))) return picked->is_right;
 
   const Words words(reply);
-  const Places mentioned = places_where(choices, [&](const Choice& choice) { return words.hold(choice.text); });
+  const Places mentioned = places_where(choices, [&](const AnswerChoice& choice) { return words.hold(choice.text); });
   const auto right = std::ranges::find_if(mentioned, is_right);
   if (right == mentioned.end()) return false;
   // Who says "New York" has not picked "York" too.

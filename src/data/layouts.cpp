@@ -145,7 +145,7 @@ Matching matching_of(const Record& record, std::span<const std::string> referenc
     }
     return {.any = true, .first_line = task->has_examples};
   }
-  if (std::vector<Choice> choices = marked_choices(record, references); !choices.empty())
+  if (std::vector<AnswerChoice> choices = marked_choices(record, references); !choices.empty())
     return {.by = Matching::By::choice, .choices = std::move(choices)};
   const std::string task = task_of(record);
   const bool is_qa = fold_text(task).starts_with("qa");

@@ -17,9 +17,9 @@ struct Matching {
     choice      ///< The one that the response picks
   };
   By by = By::words;
-  bool any = false;             ///< The references are alternatives. Else the score is the share that is found.
-  bool first_line = false;      ///< After worked examples, a model goes on to make up more.
-  std::vector<Choice> choices;  ///< With the right ones marked
+  bool any = false;                   ///< The references are alternatives. Else the score is the share that is found.
+  bool first_line = false;            ///< After worked examples, a model goes on to make up more.
+  std::vector<AnswerChoice> choices;  ///< With the right ones marked
 
   std::string_view graded_part(std::string_view response) const;
   /// From 0 to 1. A blank reference is never found.

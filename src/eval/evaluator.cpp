@@ -32,10 +32,10 @@ void generate_together(const Model& model, std::vector<GenerationRequest> reques
   generate_batch(model, std::ssize(requests), take, done);
 }
 
-std::optional<double> mean_expected_kl(std::span<const kvpress::Choice> choices) {
+std::optional<double> mean_expected_kl(std::span<const Choice> choices) {
   if (choices.empty()) return std::nullopt;
   double sum = 0;
-  for (const kvpress::Choice& choice : choices) sum += choice.expected_kl.value_or(0);
+  for (const Choice& choice : choices) sum += choice.expected_kl.value_or(0);
   return sum / static_cast<double>(choices.size());
 }
 

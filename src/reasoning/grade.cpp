@@ -33,9 +33,10 @@ bool is_right(const std::string& mode, const detail::Record& input, const std::s
 }
 
 /// By the reply's letter, or if it has none, by the answer that it gives instead.
-bool picks_right(std::span<const detail::Choice> choices, const detail::Reply& reply) {
-  if (const detail::Choice* const picked = choice_labelled(choices, detail::choice_in(reply))) return picked->is_right;
-  return std::ranges::any_of(choices, [&](const detail::Choice& choice) {
+bool picks_right(std::span<const detail::AnswerChoice> choices, const detail::Reply& reply) {
+  if (const detail::AnswerChoice* const picked = choice_labelled(choices, detail::choice_in(reply)))
+    return picked->is_right;
+  return std::ranges::any_of(choices, [&](const detail::AnswerChoice& choice) {
     const bool has_letter = !detail::choice_in(choice.label).empty();
     return choice.is_right && detail::math::is_right(has_letter ? choice.text : choice.label, reply);
   });
@@ -56,7 +57,7 @@ std::optional<double> grade(const Row& row, std::string_view response) {
   if (row.mode == "medcalc" && references.size() > 1) references = {detail::as_text(answer)};
   const detail::Reply reply = reply_to(row, response);
   if (row.mode == "medxpertqa") {
-    const std::vector<detail::Choice> choices = marked_choices(input, references);
+    const std::vector<detail::AnswerChoice> choices = marked_choices(input, references);
     if (!choices.empty()) return picks_right(choices, reply);
   }
   return std::ranges::any_of(references,
