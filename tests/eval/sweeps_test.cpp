@@ -1,8 +1,6 @@
 #include <kvpress/core/safetensors.hpp>
-#include <regex>
 
-#include "support/problems.hpp"
-#include "support/program.hpp"
+#include "eval/sweep_runs.hpp"
 
 using namespace kvpress;
 using namespace kvpress::test;
@@ -10,44 +8,6 @@ using Catch::Matchers::ContainsSubstring;
 using Catch::Matchers::WithinAbs;
 
 namespace {
-
-/// A folder for an evaluation's inputs, with its output in `out`.
-struct Sweep {
-  TemporaryFolder folder;
-  std::string model = tiny_model("qwen3");
-
-  Words command(const Words& flags) const {
-    return Words{"eval", "--model", model, "--dtype", "float32", "--out", folder / "out"} + flags;
-  }
-
-  /// On the tests' own device, since rounding magnifies the least difference between two.
-  Outcome run(const Words& flags) const {
-    const bool pretends = !device().is_cpu() && exists(binary_dir() / "lib/libpretend_gpu.so");
-    Outcome outcome = run_program(command(flags + Words{"--device", device().str()}), "",
-                                  pretends ? "export LD_PRELOAD=libpretend_gpu.so" : "");
-    CAPTURE(flags, outcome.err);
-    REQUIRE(outcome.status == 0);
-    return outcome;
-  }
-
-  std::string file(const std::string& name, const std::string& bytes) const {
-    write_bytes(folder / name, bytes);
-    return folder / name;
-  }
-
-  std::vector<json> results() const { return read_json_lines(folder / "out/results.jsonl"); }
-  std::vector<json> lines() const { return read_json_lines(folder / "out/samples.jsonl"); }
-
-  /// All of each line but its times, by what it measures.
-  std::map<json, json> outcomes() const {
-    std::map<json, json> all;
-    for (json line : lines()) {
-      for (const char* const time : {"compress_s", "decode_s", "decode_steps"}) line.erase(time);
-      all[{line["spec"], line["cache_dtype"], line["sample"]}] = line;
-    }
-    return all;
-  }
-};
 
 std::string handbook_part(size_t first, size_t size) {
   return read_text_file(source_dir() / "examples/data/handbook.txt").substr(first, size);
@@ -80,43 +40,6 @@ double stepwise_kl(const json& row, const AnyPress& press, const CompressOptions
   };
   const at::Tensor full = predictions({}, {});
   return (full.exp() * (full - predictions(press, cache))).sum(1).mean().item<double>();
-}
-
-json squad_question(const std::string& question, const Words& answers) {
-  json listed = json::array();
-  for (const std::string& answer : answers) listed.push_back({{"text", answer}, {"answer_start", 0}});
-  return {{"id", question}, {"question", question}, {"answers", listed}, {"is_impossible", answers.empty()}};
-}
-
-/// Each has two paragraphs, each of those five questions and one that cannot be answered.
-json squad_data(int articles) {
-  json data = json::array();
-  for (int a = 0; a < articles; ++a) {
-    json paragraphs = json::array();
-    for (int p = 0; p < 2; ++p) {
-      json questions = json::array({squad_question("What is not there?", {})});
-      for (int q = 0; q < 5; ++q)
-        questions.push_back(squad_question(fmt::format(" Who is {}{}{}?", a, p, q), {"x", "y"}));
-      paragraphs.push_back({{"context", fmt::format("Article {} has a paragraph {}.", a, p)}, {"qas", questions}});
-    }
-    data.push_back({{"title", fmt::format("T{}", a)}, {"paragraphs", paragraphs}});
-  }
-  return data;
-}
-
-/// The first generated context, which a chat template gives away in its error.
-std::string generated_context(const Words& flags) {
-  const Sweep sweep;
-  const std::string chat = sweep.file(
-      "chat.jinja",
-      "{% set text = messages[0].content %}{% if text | length > 900 %}{{ raise_exception(text | replace('\\n', '|')) "
-      "}}{% endif %}{{ text }}");
-  return run_program(sweep.command(flags + Words{"--chat-template", chat, "--samples", "1"})).err;
-}
-
-std::set<std::string> distinct_matches(const std::string& text, const std::string& pattern) {
-  const std::regex regex(pattern);
-  return {std::sregex_token_iterator(text.begin(), text.end(), regex, 1), std::sregex_token_iterator()};
 }
 
 }  // namespace
@@ -345,140 +268,4 @@ TEST_CASE("exact match, F1 and the share of same answers follow the stored repli
   }
   CHECK_THAT(sweep.results().at(0)["exact_match"].get<double>(), WithinAbs(8.0 / 19, 1e-12));
   CHECK_THAT(sweep.results().at(0)["same_answer"].get<double>(), WithinAbs(1.0 / 19, 1e-12));
-}
-
-TEST_CASE("every form of SQuAD gives the samples of the same rows written out") {
-  const json data = squad_data(3);
-  std::vector<json> flat;
-  std::vector<json> plain;
-  std::string table = "title,context,question,answers\n";
-  for (const json& article : data) {
-    const json& paragraphs = article["paragraphs"];
-    for (const json& paragraph : paragraphs) {
-      for (const json& asked : paragraph["qas"]) {
-        const bool has_answer = !asked["answers"].empty();
-        const Words texts = has_answer ? Words{"x", "y"} : Words{};
-        const auto question = asked["question"].get<std::string>();
-        flat.push_back({{"title", article["title"]},
-                        {"context", paragraph["context"]},
-                        {"question", question},
-                        {"answers", {{"text", texts}}}});
-        table += fmt::format("{},{},{},\"{{'text': array([{}], dtype=object)}}\"\n", article["title"].dump(),
-                             paragraph["context"].dump(), question, has_answer ? "'x', 'y'" : "");
-        if (!has_answer) continue;
-        plain.push_back({{"context", paragraphs[0]["context"].get<std::string>() + "\n\n" +
-                                         paragraphs[1]["context"].get<std::string>()},
-                         {"question", "\n\nAnswer from the text above in a few words." + question},
-                         {"answer_prefix", "Answer:"},
-                         {"answers", texts},
-                         {"task", "squad"},
-                         {"max_new_tokens", 32}});
-      }
-    }
-  }
-  const auto digest = [](const std::string& name, const std::string& bytes, const Words& flags = {}) {
-    const Sweep sweep;
-    const std::string notes = sweep.run(Words{"--data", sweep.file(name, bytes)} + flags).err;
-    CHECK((notes.find("left out: 6") != std::string::npos) == (name != "plain.jsonl"));
-    return sweep.results().at(0)["settings"]["samples_digest"];
-  };
-  const json expected = digest("plain.jsonl", as_lines(plain));
-  const std::string nested = json{{"version", "v2.0"}, {"data", data}}.dump(2);
-  CHECK(digest("nested.json", nested) == expected);
-  CHECK(digest("articles.json", data.dump()) == expected);
-  CHECK(digest("flat.jsonl", as_lines(flat)) == expected);
-  CHECK(digest("wrapped.json", json{{"data", flat}}.dump()) == expected);
-  CHECK(digest("flat.csv", table) == expected);
-  for (const json& none : {json{{"answers", nullptr}, {"is_impossible", true}}, json{{"answers", {{"text", {""}}}}}}) {
-    flat.front().erase("is_impossible");
-    flat.front().update(none);
-    CHECK(digest("flat.jsonl", as_lines(flat)) == expected);
-  }
-
-  std::vector<json> spread;
-  for (const size_t row : {0, 1, 2, 3, 5, 6, 7, 8, 10, 15}) spread.push_back(plain[row]);
-  CHECK(digest("nested.json", nested, {"--samples", "10"}) == digest("plain.jsonl", as_lines(spread)));
-
-  for (size_t i = 0; i < plain.size(); ++i) plain[i]["context"] = data[i / 10]["paragraphs"][i / 5 % 2]["context"];
-  CHECK(digest("nested.json", nested, {"--context-tokens", "5"}) == digest("plain.jsonl", as_lines(plain)));
-}
-
-TEST_CASE("SQuAD's flat rows can be asked as they stand, and a folder that did so resumes") {
-  const Sweep sweep;
-  const json row{{"context", "The cat is Rex."},
-                 {"question", " Its name?"},
-                 {"answers", {{"text", {"Rex"}}}},
-                 {"max_new_tokens", 6}};
-  const Words data{"--data", sweep.file("rows.jsonl", row.dump())};
-  sweep.run(data + Words{"--plain-rows"});
-  CHECK(sweep.lines().at(0)["text"] == tiny().answer(tiny().compress("The cat is Rex."), " Its name?", {{6}}).text);
-
-  json settings = read_json(sweep.folder / "out/settings.json");
-  for (const char* const key : {"plain_rows", "distractors", "haystack"}) settings.erase(key);
-  // The first release took the whole object for the reference, as it would a row that has it as text.
-  const Sweep as_text;
-  json written = row;
-  written.erase("answers");
-  written["answer"] = row["answers"].dump();
-  as_text.run({"--data", as_text.file("rows.jsonl", written.dump())});
-  const json released_digest = as_text.results().at(0)["settings"]["samples_digest"];
-  REQUIRE(released_digest != settings["samples_digest"]);
-  settings["samples_digest"] = released_digest;
-  sweep.file("out/settings.json", settings.dump());
-  for (int run = 0; run < 2; ++run) sweep.run(data);
-  CHECK((sweep.lines().size() == 2 && sweep.results().at(0)["settings"]["plain_rows"] == true));
-}
-
-TEST_CASE("a fault in a SQuAD file is named with its place") {
-  const Sweep sweep;
-  const auto refuses = [&](const std::string& place, const json& value, const std::string& cause) {
-    json data = squad_data(2);
-    data[json::json_pointer(place)] = value;
-    check_refused(sweep.command({"--data", sweep.file("a.json", json{{"data", data}}.dump())}), cause);
-  };
-  refuses("/1/paragraphs/0/qas/2/question", " ", "entry 2, paragraph 1, question 3: the field question");
-  refuses("/1/paragraphs/0/qas/2/answers", nullptr, "entry 2, paragraph 1, question 3");
-  refuses("/0/paragraphs/1/context", nullptr, "entry 1, paragraph 2: the field context");
-  refuses("/0/paragraphs/1/qas", "none", "qas must be a list");
-  refuses("/1/paragraphs", nullptr, "entry 2: paragraphs is missing");
-  refuses("/1", 7, "entry 2: expected an object");
-  refuses("", json::array(), "data is an empty list");
-  refuses("", json::parse(R"([{"paragraphs": [{"context": "c", "qas": []}]}])"), "no question with an answer");
-}
-
-TEST_CASE("generated tasks hide their facts among others of the same kind") {
-  const Words length{"--context-tokens", "4000"};
-  const std::string needle = generated_context(length + Words{"--task", "needle", "--distractors", "40"});
-  CHECK(distinct_matches(needle, R"(secret number for ([a-z-]+) is \d{6}\.)").size() == 41);
-  CHECK(distinct_matches(needle, R"( is (\d{6})\.)").size() == 41);
-  const std::string values = generated_context(length + Words{"--task", "multi_value"});
-  CHECK(distinct_matches(values, R"(One secret number for ([a-z]+))").size() == 3);
-  const std::string chains = generated_context(length + Words{"--task", "variable_tracking"});
-  CHECK(distinct_matches(chains, R"(VAR ([a-z]+) =)").size() == 12);
-  CHECK(distinct_matches(chains, R"(= (\d{6}))").size() == 3);
-}
-
-TEST_CASE("a haystack takes the place of the filler, whatever its line ends") {
-  std::string text;
-  for (int i = 0; i < 150; ++i) text += fmt::format("Note {} is short.{}", i, i % 5 == 4 ? "\n\n" : " ");
-  const Sweep sweep;
-  const auto flags = [&](const std::string& bytes, const char* tokens = "1200") {
-    return Words{"--task", "needle", "--context-tokens", tokens, "--haystack", sweep.file("hay.txt", bytes)};
-  };
-  const std::string context = generated_context(flags(text));
-  CHECK(std::regex_search(context, std::regex(R"(Note \d+ is short\.\|\|Note)")));
-  const std::regex known(
-      R"(^.*Remember them\.|Note \d+ is short\.|The secret number for \w+ is \d+\.|\[\[kvpress:question.*|[ |\n])");
-  CHECK(std::regex_replace(context, known, "").empty());
-  CHECK(distinct_matches(context, R"( is (\d{6})\.)").size() == 9);
-
-  const Words one{"--samples", "1"};
-  sweep.run(flags(text) + one);
-  const json tokens = sweep.results().at(0)["context_tokens"];
-  CHECK((tokens > 1100 && tokens <= 1210));
-  sweep.run(flags(std::regex_replace(text, std::regex("\n"), "\r\n")) + one);
-  check_refused(sweep.command(flags("So. " + text) + one), "the samples are not the same");
-  check_refused(sweep.command(flags(text, "4000")), "the haystack is too short");
-  check_refused(sweep.command(flags(" \n")), "has no text");
-  check_refused(sweep.command({"--data", "rows.jsonl", "--haystack", "hay.txt"}), "do not go with --data");
 }
