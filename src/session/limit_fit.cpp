@@ -30,14 +30,14 @@ class LimitFit {
       return work_.chunk;
     }
     if (traits.schedule.context) {
-      const int64_t chunk = quarter_of(std::min(chunk_capacity(), state_.model->max_positions));
-      work_.chunk = work_.chunk > 0 ? std::min(work_.chunk, chunk) : chunk;
+      work_.chunk = work_.chunk > 0 ? std::min(work_.chunk, largest_chunk()) : largest_chunk();
       // The longest answer that is allowed is seldom given, so it gets no more than half.
       work_.new_tokens = std::min({work_.new_tokens, capacity() / 2, state_.model->max_positions / 2});
     }
     // The budget that the user asked for is worth smaller chunks. One that the limit chooses is not.
     const bool is_asked = !lacks_budget && !state_.limit_chose_budget;
-    if (is_asked ? fit_by_chunks(traits, work_.chunk / 4) : !lacks_budget && fits(traits)) return work_.chunk;
+    const int64_t least = std::max(work_.chunk / 4, chooses_own_size() ? Workload::least_shrinking_tokens : 0);
+    if (is_asked ? fit_by_chunks(traits, least) : !lacks_budget && fits(traits)) return work_.chunk;
 
     if (takes_budget()) {
       lower_budget();
@@ -61,6 +61,16 @@ class LimitFit {
   int64_t chunk_capacity() const {
     if (!state_.traits.schedule.whole_context) return capacity();
     return limit_ / (std::ssize(state_.layers) * state_.model->kv_heads * CachePart::bytes_per_row(state_.format(), 0));
+  }
+
+  /// As `auto` does. Such a press gains little from a short chunk, and leaves a very short one whole.
+  bool chooses_own_size() const { return state_.traits.schedule.whole_context && !takes_budget(); }
+
+  /// It leaves most of the limit to the entries that stay.
+  int64_t largest_chunk() const {
+    const int64_t room = std::min(chunk_capacity(), state_.model->max_positions);
+    if (!chooses_own_size()) return quarter_of(room);
+    return std::max(quarter_of(room), std::min(room, Workload::least_shrinking_tokens) / 2);
   }
 
   bool fits(const PressTraits& traits) const {

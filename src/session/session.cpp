@@ -13,9 +13,14 @@ using detail::CachePart;
 using detail::fail;
 using detail::Status;
 
-const detail::LayerCache& cache_of(const Session::State& state, int64_t layer) {
+/// For a module that does its own attention, which would be wrong without the biases.
+const detail::LayerCache& unbiased_cache(const Session::State& state, int64_t layer) {
   if (layer < 0 || layer >= std::ssize(state.layers)) fail("there is no layer {} among {}", layer, state.layers.size());
-  return state.layers[layer].cache;
+  const detail::LayerCache& cache = state.layers[layer].cache;
+  const auto is_biased = [](const CachePart* part) { return part->find_column(detail::logit_bias_column) != 0; };
+  if (std::ranges::any_of(cache.parts(), is_biased))
+    fail("the entries of layer {} have logit biases, which only Step::attend() applies", layer);
+  return cache;
 }
 
 /// A plane's rows of one head, part after part, with keys and values as float32.
@@ -179,7 +184,7 @@ KeptTokens Session::kept() const {
 }
 
 DenseLayer Session::dense(int64_t layer) const {
-  const detail::LayerCache& cache = cache_of(usable(), layer);
+  const detail::LayerCache& cache = unbiased_cache(usable(), layer);
   std::vector<at::Tensor> keys;
   std::vector<at::Tensor> values;
   std::vector<at::Tensor> positions;
@@ -195,7 +200,7 @@ DenseLayer Session::dense(int64_t layer) const {
 }
 
 at::Tensor Session::masked_key_indices(int64_t layer) const {
-  const detail::LayerCache& cache = cache_of(usable(), layer);
+  const detail::LayerCache& cache = unbiased_cache(usable(), layer);
   const int64_t heads = state_->model->kv_heads;
   const at::Tensor gone =
       at::ones({heads, state_->tokens_seen}, at::TensorOptions(cache.tail().device()).dtype(at::kBool));

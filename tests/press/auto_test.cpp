@@ -128,6 +128,31 @@ TEST_CASE("auto spends nothing on what a sliding window has left behind") {
   }
 }
 
+TEST_CASE("under a tight limit, auto gets chunks that are long enough to compress") {
+  const char* const spec = GENERATE("auto(shrink=20)", "auto(max_kl=10)");
+  const RowType type = GENERATE(RowType::float32, RowType::int4);
+  const int64_t limit_in_tokens = GENERATE(200, 250);
+  CAPTURE(spec, type, limit_in_tokens);
+  const int64_t limit = limit_in_tokens * prefilled(tiny().model(), {}, 1).stats().uncompressed_bytes;
+  const Context context =
+      tiny().compress(handbook_start(900), make_press(spec), {.session = {.cache_type = type, .cache_limit = limit}});
+  const CacheStats stats = context.session.stats();
+  REQUIRE(stats.tokens > limit_in_tokens);
+  CHECK(stats.peak_bytes <= limit);
+  int64_t compressed = 0;
+  for (const Choice& choice : context.session.choices()) compressed += choice.tokens;
+  CHECK(compressed == stats.tokens);
+}
+
+TEST_CASE("a module with a dense cache is refused entries whose biases it would not apply") {
+  const char* const spec = GENERATE("auto(shrink=8)", "attention_matching(knorm, compression_ratio=0.5)");
+  const RowType type = GENERATE(RowType::float32, RowType::int4);
+  CAPTURE(spec, type);
+  const Session session = prefilled(tiny().model(), make_press(spec), 200, {type});
+  CHECK_REFUSED(session.dense(0), "only Step::attend() applies");
+  CHECK_REFUSED(session.masked_key_indices(0), "only Step::attend() applies");
+}
+
 TEST_CASE("a model that gives no logits can have a size, but not a loss") {
   const auto compress = [](const char* spec) {
     const auto info = std::make_shared<const ModelInfo>(contract_model());

@@ -111,9 +111,9 @@ class Session {
   /// Adds to warnings(), unless it is there.
   void warn(const std::string& message);
 
-  /// Throws if the layer's heads differ in length.
+  /// Throws if the layer's heads differ in length, or its entries have logit biases.
   DenseLayer dense(int64_t layer) const;
-  /// [2, evicted], int64: the head and the token index of each entry that is gone.
+  /// [2, evicted], int64: the head and the token index of each entry that is gone. Throws if there are logit biases.
   at::Tensor masked_key_indices(int64_t layer) const;
 
   /// Writes a safetensors file atomically. `notes` come back from load().
