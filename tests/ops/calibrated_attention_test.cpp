@@ -1,53 +1,19 @@
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
-#include <hwy/targets.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <bit>
 #include <deque>
 #include <kvpress/ops/attention.hpp>
-#include <kvpress/ops/kernels.hpp>
-#include <kvpress/ops/rows.hpp>
 #include <random>
 
+#include "ops/calibrated_rows.hpp"
 #include "ops/calibration.hpp"
-#include "support/models.hpp"
 
 using namespace kvpress;
 using namespace kvpress::ops;
+using namespace kvpress::test::calibrated;
 
 namespace {
-
-constexpr std::array calibrated_types{RowType::int8, RowType::int4, RowType::int3, RowType::int2};
-constexpr std::array<int64_t, 10> awkward_dims{1, 7, 12, 16, 24, 64, 80, 96, 128, 256};
-
-/// Stored caches depend on these numbers, so they are spelt out again here.
-double documented_level(int64_t bits, int code) {
-  if (bits == 8) return (code - 127.5) / 32;
-  static const std::map<int64_t, std::vector<int>> upper_halves{
-      {2, {21, 70}}, {3, {11, 35, 62, 99}}, {4, {6, 18, 30, 43, 58, 74, 95, 126}}};
-  const int half = 1 << (bits - 1);
-  return (code >= half ? upper_halves.at(bits)[code - half] : -upper_halves.at(bits)[half - 1 - code]) / 46.0;
-}
-
-/// Float64 [rows, dim]. The calibrated layout is read bit by bit, as RowFormat describes it.
-at::Tensor decoded_by_hand(const at::Tensor& rows, RowFormat format) {
-  if (!format.calibrated) return decode_rows(rows, format).to(at::kDouble);
-  at::Tensor decoded = at::empty({rows.size(0), format.dim}, at::kDouble);
-  auto* next = decoded.data_ptr<double>();
-  for (int64_t r = 0; r < rows.size(0); ++r) {
-    const uint8_t* const row = rows.const_data_ptr<uint8_t>() + r * rows.size(1);
-    const uint8_t* const end = row + rows.size(1);
-    const auto scale = std::bit_cast<float>(uint32_t{end[-1]} << 24 | uint32_t{end[-2]} << 16);
-    for (int64_t channel = 0, bit = 0; channel < format.dim; ++channel) {
-      int code = 0;
-      for (int place = 0; place < format.bits(); ++place, ++bit) code |= (row[bit / 8] >> (bit % 8) & 1) << place;
-      *next++ = documented_level(format.bits(), code) * scale;
-    }
-  }
-  return decoded;
-}
 
 /// Sylvester's construction, repeated along the diagonal.
 at::Tensor hadamard_by_hand(int64_t dim) {
@@ -98,33 +64,11 @@ at::Tensor attention_by_hand(const at::Tensor& queries, const AttentionSequence&
   return at::cat(outputs).transpose(0, 1);
 }
 
-double relative_error(const at::Tensor& got, const at::Tensor& expected) {
-  const at::Tensor exact = expected.to(at::kCPU, at::kDouble);
-  return ((got.to(at::kCPU, at::kDouble) - exact).norm() / exact.norm().clamp_min(1e-300)).item<double>();
-}
-
-at::Tensor seeded_normal(at::IntArrayRef shape, uint64_t seed) {
-  return at::randn(shape, at::detail::createCPUGenerator(seed), at::kFloat);
-}
-
 CachedHeads on_test_device(CachedHeads part) {
   for (at::Tensor* const plane : {&part.keys, &part.values, &part.positions, &part.bias, &part.calibration}) {
     if (plane->defined()) *plane = plane->to(test::device());
   }
   return part;
-}
-
-/// Calls check() for the twins, and for the kernels of each instruction set.
-void for_each_implementation(const auto& check) {
-  for (int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
-    hwy::SetSupportedTargetsForTest(targets);
-    const KernelScope kernels(Kernels::tuned);
-    CAPTURE(cpu_target());
-    check();
-  }
-  hwy::SetSupportedTargetsForTest(0);
-  const KernelScope twins(Kernels::reference);
-  check();
 }
 
 /// Sequences on the CPU that draw their sealed parts from one pool. The rows between heads hold NaN.
@@ -271,81 +215,6 @@ at::Tensor before_unreadable_page(const at::Tensor& plane) {
 }
 
 }  // namespace
-
-TEST_CASE("calibrated rows decode as their layout is documented") {
-  for (const RowType type : calibrated_types) {
-    for (const int64_t dim : awkward_dims) {
-      const RowFormat format{type, dim, true};
-      CAPTURE(format.bits(), dim);
-      // Any codes, also in the padding.
-      const at::Tensor rows = at::randint(256, {70, format.bytes()}, at::detail::createCPUGenerator(dim), at::kByte);
-      rows.select(1, -1).bitwise_and_(0x83).bitwise_or_(0x3C);
-      const at::Tensor expected = decoded_by_hand(rows, format);
-      for_each_implementation([&] {
-        CHECK(at::allclose(decode_rows(rows, format).to(at::kDouble), expected, 3e-7, 0));
-        CHECK(at::allclose(decode_rows(rows[5], format).to(at::kDouble), expected[5], 3e-7, 0));
-        CHECK(decode_rows(rows.narrow(0, 5, 1), format).equal(decode_rows(rows, format).narrow(0, 5, 1)));
-        CHECK(decode_rows(rows.narrow(0, 5, 0), format).sizes() == at::IntArrayRef{0, dim});
-      });
-    }
-  }
-}
-
-TEST_CASE("calibrated rows round normal data as Lloyd and Max predict, and without shrinking it") {
-  const auto [type, distortion] =
-      GENERATE(table<RowType, double>({{RowType::int4, 0.009497}, {RowType::int3, 0.03454}, {RowType::int2, 0.1175}}));
-  const RowFormat format{type, 256, true};
-  const at::Tensor vectors = seeded_normal({600, format.dim}, 1);
-  const at::Tensor decoded = decoded_by_hand(encode_rows(vectors.to(test::device()), format).cpu(), format);
-  // The best levels shrink a row by 1 − distortion, and the scale undoes that.
-  const double ratio = std::pow(relative_error(decoded, vectors), 2) / (distortion / (1 - distortion));
-  CHECK(std::abs(ratio - 1) < 0.04);
-  CHECK(((decoded * vectors).sum(1) / vectors.square().sum(1) - 1).abs().max().item<double>() < 0x1p-8);
-}
-
-TEST_CASE("calibrated rows keep zeros, constants, any magnitude and outliers, and hide no NaN") {
-  for (const RowType type : calibrated_types) {
-    const RowFormat format{type, 80, true};
-    CAPTURE(format.bits());
-    const auto rounded = [&](const at::Tensor& row) {
-      return decoded_by_hand(encode_rows(row.unsqueeze(0).to(test::device()), format).cpu(), format)[0];
-    };
-    const at::Tensor row = seeded_normal({format.dim}, 2);
-    CHECK(rounded(0 * row).count_nonzero().item<int64_t>() == 0);
-    CHECK(relative_error(rounded(at::full_like(row, -3)), at::full_like(row, -3)) < 0x1p-8);
-    for (const double size : {0x1p-100, 0x1p100}) CHECK(rounded(row * size).equal(rounded(row) * size));
-    if (type == RowType::int8) CHECK(relative_error(rounded(row), row) < 0.01);
-
-    const at::Tensor wide = row.clone();
-    wide[9] = 1e6;
-    const RowFormat whole{type, 64, true};
-    const at::Tensor spread = hadamard(wide.slice(0, 0, 64));
-    CHECK(relative_error(hadamard(decode_rows(encode_rows(spread, whole), whole)), wide.slice(0, 0, 64)) < 0x1p-8);
-    for (const float fault : {NAN, INFINITY, -INFINITY}) {
-      wide[9] = fault;
-      CHECK(rounded(wide).isnan().all().item<bool>());
-    }
-  }
-}
-
-TEST_CASE("append writes the calibrated layout, and received attention reads it") {
-  const RowFormat format{GENERATE(from_range(calibrated_types)), 24, true};
-  const at::Device device = test::device();
-  std::array<Segment, 2> heads{{{0, 0}, {9, 0}}};
-  const CachedHeads cache{empty_rows(18, format, device), empty_rows(18, format, device),
-                          at::empty({18}, at::kInt).to(device), heads, format};
-  const at::Tensor vectors = seeded_normal({2, 9, format.dim}, 3).to(device);
-  const KernelScope scope(Kernels::automatic);
-  append(cache, vectors.transpose(0, 1), -vectors.transpose(0, 1), 0);
-  CHECK(cache.keys.equal(encode_rows(vectors.flatten(0, 1), format)));
-  CHECK(cache.values.equal(encode_rows(-vectors.flatten(0, 1), format)));
-
-  for (Segment& head : heads) head.length = 9;
-  const at::Tensor queries = seeded_normal({1, 2, format.dim}, 4);
-  const at::Tensor keys = decoded_by_hand(cache.keys.cpu(), format).view({2, 9, -1});
-  const at::Tensor weights = (keys * queries.transpose(0, 1)).sum(2).softmax(1);
-  CHECK(relative_error(received_attention(queries.to(device), 8, cache, {}), weights.view({1, -1})) < 1e-5);
-}
 
 TEST_CASE("attention over random calibrated parts equals a dense softmax over rows decoded by hand") {
   const bool small = !test::device().is_cpu();  // The GPU may be emulated.
