@@ -1,6 +1,9 @@
 # Sets KVPRESS_HAS_CUDA. The kernels need only nvcc, so they are built on a CPU LibTorch too.
 set(KVPRESS_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for; the last also as PTX")
 set(KVPRESS_HAS_CUDA OFF)
+# From tensors to launches. The tests compile these against the emulated kernels too.
+set(KVPRESS_CUDA_FRONTS attention.cpp ops.cpp step_ops.cpp)
+list(TRANSFORM KVPRESS_CUDA_FRONTS PREPEND ${PROJECT_SOURCE_DIR}/src/ops/cuda/)
 if(KVPRESS_CUDA)
   find_program(KVPRESS_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
   if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX} AND KVPRESS_NVCC)

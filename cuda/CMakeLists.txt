@@ -1,8 +1,9 @@
-add_library(kvpress_cuda_kernels OBJECT append.cu attention.cu device.cu received.cu select.cu threshold.cu)
+file(GLOB kernels CONFIGURE_DEPENDS *.cu)
+add_library(kvpress_cuda_kernels OBJECT ${kernels})
 set_target_properties(kvpress_cuda_kernels PROPERTIES
   CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON CUDA_ARCHITECTURES "${KVPRESS_CUDA_ARCHITECTURES}"
   POSITION_INDEPENDENT_CODE ON CUDA_VISIBILITY_PRESET hidden)
-target_include_directories(kvpress_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(kvpress_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(kvpress_cuda_kernels PRIVATE -lineinfo -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
   $<$<BOOL:${KVPRESS_WERROR}>:--Werror=all-warnings -Xptxas=--warning-as-error>)
 
@@ -10,7 +11,7 @@ target_compile_options(kvpress_cuda_kernels PRIVATE -lineinfo -Xptxas=--warn-on-
 add_library(kvpress_cuda_stream OBJECT ${PROJECT_SOURCE_DIR}/src/ops/cuda/stream.cpp)
 kvpress_configure(kvpress_cuda_stream)
 set_target_properties(kvpress_cuda_stream PROPERTIES POSITION_INDEPENDENT_CODE ON)
-target_include_directories(kvpress_cuda_stream PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(kvpress_cuda_stream PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(kvpress_cuda_stream SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(kvpress_cuda_stream PRIVATE torch)
 
@@ -21,7 +22,7 @@ else()
   kvpress_add_unit(kvpress cuda ${PROJECT_SOURCE_DIR}/src/ops/cuda/default_stream.cpp)
   add_dependencies(kvpress kvpress_cuda_stream)
 endif()
-kvpress_add_unit(kvpress cuda ${PROJECT_SOURCE_DIR}/src/ops/cuda/ops.cpp)
+kvpress_add_unit(kvpress cuda ${KVPRESS_CUDA_FRONTS})
 target_sources(kvpress PRIVATE $<TARGET_OBJECTS:kvpress_cuda_kernels>)
 target_include_directories(kvpress PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 find_package(CUDAToolkit REQUIRED)

@@ -1,4 +1,4 @@
-#include "common.cuh"
+#include "floats.cuh"
 
 namespace kvpress::cuda {
 namespace {

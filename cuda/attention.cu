@@ -1,366 +1,367 @@
-// Attention over heads of unequal length, made for one token or a few.
+// Attention over heads of unequal length, in any format, made for one token or a few.
 //
-// The keys that each token sees in each part of a head are cut into equal shares, one for each block. A lane holds 8
-// channels of up to 8 queries, so a few neighbouring lanes read a key, in 16-byte loads, once for all of them. Each
-// block leaves a softmax state for each query, and a second kernel merges a query's states, of all parts, in their
-// order.
-#include <bit>
-#include <vector>
-
-#include "common.cuh"
+// A table lists the runs of keys that each token sees. The grid is fixed, and its blocks take equal shares of all runs'
+// tiles. `Lanes` neighbouring lanes read a key, eight channels each, once for four queries. A block leaves a softmax
+// state for each run that it touches, and a second kernel merges a query's states in their order.
+//
+// Calibrated rows stay as they are: the query is turned into their space, and the weighted values are turned back.
+#include "row_readers.cuh"
 
 namespace kvpress::cuda {
 namespace {
 
-constexpr int attention_warps = 4;
+/// Before and after a run, each warp sees to one query.
+constexpr int attention_warps = block_queries;
 constexpr int attention_threads = attention_warps * warp_lanes;
-constexpr int lane_channels = 8;
-constexpr int max_queries = 8;
-constexpr int blocks_per_multiprocessor = 8;
-constexpr int64_t least_share = 64;
-
-/// As many of each as a launch's arguments have room for.
-constexpr int parts_per_launch = 56;
-constexpr int heads_per_launch = 224;
-
-/// The queries that read one head, and where their blocks start. Those go share by share, and within a share token by
-/// token, so that neighbours find their keys in the cache.
-struct Readers {
-  int32_t first;  ///< The first token's row times the heads of a sequence, plus the head
-  int32_t tokens;
-  int32_t first_block;
-};
-
-struct Part : AttendedPart {
-  const int32_t* query_positions;
-  Readers readers;
-  bool sealed;
-};
-
-/// The blocks of a head's parts follow each other, so their states merge like those of one part.
-struct Head {
-  Readers readers;
-  int32_t shares;
-};
 
 struct Shape {
   int dim;
   int group;
-  int key_lanes;  ///< The lanes that share a key: a power of two.
-  bool aligned;   ///< Whether rows allow 16-byte loads.
-  int heads_per_sequence;
-  int64_t share;
-  int64_t sliding_window;
+  int heads;
   float scale;  ///< For powers of two.
+  int64_t first_reader;
 
-  /// A state is the weighted values, the highest score, and the sum of the weights relative to that.
-  __host__ __device__ int64_t state_floats() const { return dim + 2; }
+  __device__ int64_t state_floats() const { return dim + state_extra_floats; }
 
-  /// How many of `entries` their last can see at most. Positions rise, so a window holds no more than its length.
-  __host__ __device__ int64_t within_reach(int64_t entries) const {
-    return sliding_window > 0 ? lesser(entries, sliding_window) : entries;
-  }
-
-  int32_t shares(const AttendedPart& part) const {
-    return static_cast<int32_t>(ceil_div(within_reach(part.length), share));
-  }
-
-  __device__ int64_t start(const Vectors& vectors, const Readers& readers, int64_t token, int64_t query) const {
-    const int64_t head = readers.first % heads_per_sequence;
-    return (readers.first / heads_per_sequence + token) * vectors.token_stride +
-           (head * group + query) * vectors.head_stride;
+  __device__ int64_t start(const Vectors& vectors, int64_t reader, int64_t query) const {
+    const int64_t among_all = first_reader + reader;
+    return among_all / heads * vectors.token_stride + (among_all % heads * group + query) * vectors.head_stride;
   }
 };
 
-/// One lane's channels of one row, as stored.
-template <RowType Type>
-struct Channels {
-  static constexpr int element_bytes = Type == RowType::float32 ? 4 : 2;
-  static constexpr int words = lane_channels * element_bytes / 16;
-  Word16 stored[words] = {};
-
-  /// Channels beyond the row stay 0.
-  __device__ void load(const std::byte* rows, int64_t row, int first, const Shape& shape) {
-    const std::byte* const start = rows + (row * shape.dim + first) * element_bytes;
-    if (shape.aligned) {
-      for (int w = 0; w < words; ++w) stored[w] = reinterpret_cast<const Word16*>(start)[w];
-      return;
-    }
-    for (int c = 0; c < lane_channels; ++c) {
-      if (first + c >= shape.dim) continue;
-      if constexpr (Type == RowType::float32) {
-        stored[c / 4].parts[c % 4] = reinterpret_cast<const uint32_t*>(start)[c];
-      } else {
-        stored[0].parts[c / 2] |= uint32_t{reinterpret_cast<const uint16_t*>(start)[c]} << (c % 2 * 16);
-      }
-    }
-  }
-
-  __device__ float operator[](int c) const {
-    if constexpr (Type == RowType::float32) {
-      return __uint_as_float(stored[c / 4].parts[c % 4]);
-    } else {
-      const uint32_t pair = stored[0].parts[c / 2];
-      if constexpr (Type == RowType::bfloat16) return __uint_as_float(c % 2 == 0 ? pair << 16 : pair & 0xFFFF0000);
-      return half_to_float(static_cast<uint16_t>(c % 2 == 0 ? pair : pair >> 16));
-    }
-  }
-};
-
-/// One lane's part of a query and of its running softmax.
-struct Softmax {
-  float query[lane_channels] = {};
-  float sums[lane_channels] = {};
-  float peak = no_score;
+/// One lane's channels of four queries and their running softmaxes.
+///
+/// Slot s holds query s ^ (lane % 4). So an exchange between lanes both adds up partial scores and hands each query to
+/// the lanes that have it in slot 0, which alone compute its weights.
+template <int Lanes>
+struct Softmaxes {
+  Eight queries[block_queries];
+  Eight sums[block_queries] = {};
+  float peak = no_score;  ///< Of slot 0, like the total
   float total = 0;
 
-  __device__ void raise_peak(float wanted) {
-    const float carry = exp2f(peak - wanted);
-    peak = wanted;
+  /// Of slot 0.
+  __device__ float score(const Eight& key) const {
+    float partial[block_queries];
+    for (int s = 0; s < block_queries; ++s) {
+      partial[s] = queries[s][0] * key[0];
+      for (int c = 1; c < lane_channels; ++c) partial[s] += queries[s][c] * key[c];
+    }
+    partial[0] += __shfl_xor_sync(all_lanes, partial[2], 2);
+    partial[1] += __shfl_xor_sync(all_lanes, partial[3], 2);
+    float sum = partial[0] + __shfl_xor_sync(all_lanes, partial[1], 1);
+    for (int distance = block_queries; distance < Lanes; distance *= 2)
+      sum += __shfl_xor_sync(all_lanes, sum, distance);
+    return sum;
+  }
+
+  /// From what each lane has for its slot 0.
+  __device__ static float for_slot(int slot, float own) {
+    return slot == 0 ? own : __shfl_xor_sync(all_lanes, own, slot);
+  }
+
+  __device__ void raise_peak(float highest) {
+    if (!__any_sync(all_lanes, highest > peak)) return;
+    const float carry = highest > peak ? quick_exp2(peak - highest) : 1;
+    peak = fmaxf(peak, highest);
     total *= carry;
-    for (float& sum : sums) sum *= carry;
-  }
-
-  /// A bias of minus infinity hides a key.
-  template <class Row, int Keys>
-  __device__ void add(const Row (&keys)[Keys], const Row (&values)[Keys], const float (&bias)[Keys], int key_lanes) {
-    float scores[Keys] = {};
-    for (int k = 0; k < Keys; ++k) {
-      for (int c = 0; c < lane_channels; ++c) scores[k] += query[c] * keys[k][c];
-    }
-    for (int distance = key_lanes / 2; distance > 0; distance /= 2) {
-      for (float& score : scores) score += __shfl_xor_sync(all_lanes, score, distance);
-    }
-    float highest = peak;
-    for (int k = 0; k < Keys; ++k) {
-      scores[k] += bias[k];
-      highest = fmaxf(highest, scores[k]);
-    }
-    raise_peak(highest);
-    for (int k = 0; k < Keys; ++k) {
-      const float weight = exp2f(scores[k] - peak);
-      total += weight;
-      for (int c = 0; c < lane_channels; ++c) sums[c] += weight * values[k][c];
+    for (int s = 0; s < block_queries; ++s) {
+      const float factor = for_slot(s, carry);
+      for (float& sum : sums[s].channels) sum *= factor;
     }
   }
 
-  /// Afterwards every lane has the state of the whole warp.
-  __device__ void merge_warp(int key_lanes) {
-    for (int distance = key_lanes; distance < warp_lanes; distance *= 2) {
-      raise_peak(fmaxf(peak, __shfl_xor_sync(all_lanes, peak, distance)));
-      total += __shfl_xor_sync(all_lanes, total, distance);
-      for (float& sum : sums) sum += __shfl_xor_sync(all_lanes, sum, distance);
+  __device__ void add(float score, const Eight& value, float value_scale) {
+    const float weight = quick_exp2(score - peak);
+    total += weight;
+    for (int s = 0; s < block_queries; ++s) {
+      const float factor = for_slot(s, weight * value_scale);
+      for (int c = 0; c < lane_channels; ++c) sums[s][c] += factor * value[c];
     }
   }
 };
 
-struct Merged {
-  float sum;
+/// The rows of a run that a block takes.
+struct Share {
+  int begin;
+  int end;
+};
+
+/// For powers of two. Beyond the bounds, the change of base could overflow.
+__device__ float bounded(float bias) { return log2_e * fminf(fmaxf(bias, -1e38F), 1e38F); }
+
+/// The next keys are asked for as soon as the last are used, and so are the values. So loads are always under way,
+/// without registers for a second set. Past the end they repeat the last row, which gets no weight.
+template <class Reader, int Lanes>
+__device__ void add_share(Softmaxes<Lanes>& softmaxes, const LaneInPlane& key_lane, const LaneInPlane& value_lane,
+                          const float* biases, Share share) {
+  constexpr int count = Reader::keys_in_flight;
+  constexpr int side_by_side = warp_lanes / Lanes;
+  constexpr int stride = attention_warps * count * side_by_side;
+  const Reader keys(key_lane);
+  const Reader values(value_lane);
+  const int own = static_cast<int>(threadIdx.x) % warp_lanes / Lanes;
+  const auto row = [&](int first, int k) { return lesser(first + own + k * side_by_side, share.end - 1); };
+
+  typename Reader::Stored key[count];
+  typename Reader::Stored value[count];
+  float bias[count] = {};
+  const auto ask_for_keys = [&](int first) {
+    for (int k = 0; k < count; ++k) key[k] = keys.load(row(first, k));
+    if (biases == nullptr) return;
+    for (int k = 0; k < count; ++k) bias[k] = __ldg(biases + row(first, k));
+  };
+  const auto ask_for_values = [&](int first) {
+    for (int k = 0; k < count; ++k) value[k] = values.load(row(first, k));
+  };
+
+  int first = share.begin + static_cast<int>(threadIdx.x) / warp_lanes * count * side_by_side;
+  if (first >= share.end) return;
+  ask_for_keys(first);
+  ask_for_values(first);
+#pragma unroll 1
+  for (; first < share.end; first += stride) {
+    float scores[count];
+    float highest = no_score;
+#pragma unroll
+    for (int k = 0; k < count; ++k) {
+      const float score = softmaxes.score(keys.unpack(key[k])) * Reader::scale(key[k]) + bounded(bias[k]);
+      scores[k] = first + own + k * side_by_side < share.end ? score : -INFINITY;
+      highest = fmaxf(highest, scores[k]);
+    }
+    ask_for_keys(first + stride);
+    softmaxes.raise_peak(highest);
+#pragma unroll
+    for (int k = 0; k < count; ++k) softmaxes.add(scores[k], values.unpack(value[k]), Reader::scale(value[k]));
+    ask_for_values(first + stride);
+  }
+}
+
+/// A whole block takes one branch, so runs of all formats share a launch.
+template <int Lanes>
+__device__ void add_share_of_any_format(Softmaxes<Lanes>& softmaxes, const LaneInPlane& keys, const LaneInPlane& values,
+                                        const float* biases, Share share) {
+  const bool are_coded = keys.coding.calibrated && values.coding.calibrated;
+  if (keys.has_words_of(RowType::bfloat16) && values.has_words_of(RowType::bfloat16)) {
+    add_share<WordRows<RowType::bfloat16>>(softmaxes, keys, values, biases, share);
+  } else if (keys.has_words_of(RowType::float16) && values.has_words_of(RowType::float16)) {
+    add_share<WordRows<RowType::float16>>(softmaxes, keys, values, biases, share);
+  } else if (are_coded && keys.bits() <= 4 && values.bits() <= 4) {
+    add_share<CodedRows<4>>(softmaxes, keys, values, biases, share);
+  } else if (are_coded) {
+    add_share<CodedRows<8>>(softmaxes, keys, values, biases, share);
+  } else {
+    add_share<AnyRows>(softmaxes, keys, values, biases, share);
+  }
+}
+
+/// Positions rise, so what a window hides lies at the front.
+__device__ Share within_window(Share share, const Run& run, int window) {
+  if (window <= 0) return share;
+  const int64_t newest_hidden = int64_t{*run.query_position} - window;
+  const auto position = [&](int index) { return run.positions[share.begin + index]; };
+  if (position(0) > newest_hidden) return share;
+  return {share.begin + 1 + last_at_most(share.end - share.begin, newest_hidden, position), share.end};
+}
+
+/// Makes a query fit calibrated keys, and returns what their centre adds to each of its scores.
+template <int Lanes>
+__device__ float turn_query(Eight& query, const uint16_t* calibration, int channel, int dim) {
+  const Eight centre = calibration_row(calibration, ops::key_centre, channel, dim);
+  const Eight balance = calibration_row(calibration, ops::key_balance, channel, dim);
+  float offset = 0;
+  for (int c = 0; c < lane_channels; ++c) {
+    offset += query[c] * centre[c];
+    if (channel + c < dim) query[c] /= balance[c];
+  }
+  hadamard(query, dim);
+  return lane_sum<Lanes>(offset);
+}
+
+/// One lane's channels of one query's softmax.
+struct State {
+  Eight sums;
   float peak;
   float total;
 };
 
-/// One channel of `count` states that lie `stride` floats apart.
-__device__ Merged merge_states(const float* states, int64_t count, int64_t stride, int channel, int dim) {
-  Merged merged{0, no_score, 0};
-  for (int64_t i = 0; i < count; ++i) merged.peak = fmaxf(merged.peak, states[i * stride + dim]);
-  for (int64_t i = 0; i < count; ++i) {
-    const float factor = exp2f(states[i * stride + dim] - merged.peak);
-    merged.sum += factor * states[i * stride + channel];
-    merged.total += factor * states[i * stride + dim + 1];
-  }
-  return merged;
+__device__ void turn_values_back(State& state, const uint16_t* calibration, int channel, int dim) {
+  hadamard(state.sums, dim);
+  const Eight centre = calibration_row(calibration, ops::value_centre, channel, dim);
+  for (int c = 0; c < lane_channels; ++c) state.sums[c] += state.total * centre[c];
 }
 
-/// For powers of two. Beyond the bounds, the change of base could overflow.
-__device__ float bias_of(const Part& part, int64_t row) {
-  return part.bias == nullptr ? 0 : log2_e * fminf(fmaxf(part.bias[row], -1e38F), 1e38F);
-}
+/// What the threads of a block hand each other.
+template <int Lanes>
+struct alignas(16) Exchange {
+  static constexpr int teams = attention_threads / Lanes;  ///< Of lanes that read a key together
 
-/// Adds one share of the entries that `token` sees in `part` to the first `query_count` softmaxes.
-template <RowType Type, int Queries>
-__device__ void add_share(Softmax (&softmax)[Queries], int query_count, const Part& part, int share, int token,
-                          int channel, const Shape& shape) {
-  constexpr int keys_in_flight = Queries == max_queries || Type == RowType::float32 ? 2 : 4;
-  const int64_t entries = part.sealed ? part.length : part.length - part.readers.tokens + token + 1;
-  const int64_t begin = entries - shape.within_reach(entries) + share * shape.share;
-  const int64_t end = lesser(entries, begin + shape.share);
-  const int64_t oldest = shape.sliding_window > 0 ? part.query_positions[token] - shape.sliding_window + 1 : 0;
-  const int64_t keys_at_once = attention_threads / shape.key_lanes;
-  for (int64_t first = begin; first < end; first += keys_in_flight * keys_at_once) {
-    Channels<Type> keys[keys_in_flight];
-    Channels<Type> values[keys_in_flight];
-    float bias[keys_in_flight];
-#pragma unroll
-    for (int k = 0; k < keys_in_flight; ++k) {
-      const int64_t row = first + k * keys_at_once + static_cast<int>(threadIdx.x) / shape.key_lanes;
-      const bool visible = row < end && (oldest <= 0 || part.positions[row] >= oldest);
-      bias[k] = visible ? bias_of(part, row) : -INFINITY;
-      if (!visible || channel >= shape.dim) continue;
-      keys[k].load(part.keys, row, channel, shape);
-      values[k].load(part.values, row, channel, shape);
+  Eight queries[block_queries][Lanes];
+  Eight sums[teams][block_queries][Lanes];
+  float peaks[teams][block_queries];
+  float totals[teams][block_queries];
+  float offsets[block_queries];  ///< What the keys' centre adds to each of a query's scores
+  Levels levels;
+
+  __device__ void put(const Softmaxes<Lanes>& softmaxes) {
+    const unsigned team = threadIdx.x / Lanes;
+    const unsigned place = threadIdx.x % Lanes;
+    for (unsigned s = 0; s < block_queries; ++s) sums[team][s ^ (place % block_queries)][place] = softmaxes.sums[s];
+    if (place >= block_queries) return;
+    peaks[team][place] = softmaxes.peak;
+    totals[team][place] = softmaxes.total;
+  }
+
+  __device__ State merged(int query) const {
+    State state{.sums = {}, .peak = no_score, .total = 0};
+    for (int team = 0; team < teams; ++team) state.peak = fmaxf(state.peak, peaks[team][query]);
+#pragma unroll 4
+    for (int team = 0; team < teams; ++team) {
+      const float factor = quick_exp2(peaks[team][query] - state.peak);
+      state.total += factor * totals[team][query];
+      for (int c = 0; c < lane_channels; ++c) state.sums[c] += factor * sums[team][query][threadIdx.x % Lanes][c];
     }
-#pragma unroll
-    for (int q = 0; q < Queries; ++q) {
-      if (q < query_count) softmax[q].add(keys, values, bias, shape.key_lanes);
-    }
-  }
-}
-
-template <int Queries>
-__global__ void __launch_bounds__(attention_threads)
-    attend_share(const __grid_constant__ Table<Part, parts_per_launch> parts, Shape shape, Vectors queries,
-                 float* states) {
-  constexpr int stride = max_head_dim + 2;
-  __shared__ float warp_states[attention_warps][Queries][stride];
-
-  const auto first_block = [&](int index) { return parts.items[index].readers.first_block; };
-  const int64_t block = first_block(0) + blockIdx.x;
-  const Part part = parts.items[last_at_most(parts.count, block, first_block)];
-  const int share = static_cast<int>(block - part.readers.first_block) / part.readers.tokens;
-  const int token = static_cast<int>(block - part.readers.first_block) % part.readers.tokens;
-  const int first_query = static_cast<int>(blockIdx.y) * Queries;
-  const int query_count = lesser(Queries, shape.group - first_query);
-  const int channel = static_cast<int>(threadIdx.x) % shape.key_lanes * lane_channels;
-
-  Softmax softmax[Queries];
-#pragma unroll
-  for (int q = 0; q < Queries; ++q) {
-    const int64_t start = shape.start(queries, part.readers, token, first_query + q) + channel;
-    for (int c = 0; c < lane_channels; ++c) {
-      if (q < query_count && channel + c < shape.dim)
-        softmax[q].query[c] = shape.scale * load_float(queries.data, queries.type, start + c);
-    }
-  }
-
-  // A whole block takes one branch, so parts of all types share a launch.
-  if (part.type == RowType::bfloat16) {
-    add_share<RowType::bfloat16>(softmax, query_count, part, share, token, channel, shape);
-  } else if (part.type == RowType::float16) {
-    add_share<RowType::float16>(softmax, query_count, part, share, token, channel, shape);
-  } else {
-    add_share<RowType::float32>(softmax, query_count, part, share, token, channel, shape);
-  }
-
-#pragma unroll
-  for (int q = 0; q < Queries; ++q) {
-    softmax[q].merge_warp(shape.key_lanes);
-    if (static_cast<int>(threadIdx.x) % warp_lanes >= shape.key_lanes) continue;
-    float* const state = warp_states[threadIdx.x / warp_lanes][q];
-    for (int c = 0; c < lane_channels; ++c) {
-      if (channel + c < shape.dim) state[channel + c] = softmax[q].sums[c];
-    }
-    if (channel != 0) continue;
-    state[shape.dim] = softmax[q].peak;
-    state[shape.dim + 1] = softmax[q].total;
-  }
-  __syncthreads();
-  for (int item = static_cast<int>(threadIdx.x); item < query_count * shape.dim; item += attention_threads) {
-    const int q = item / shape.dim;
-    const int c = item % shape.dim;
-    const Merged merged = merge_states(&warp_states[0][q][0], attention_warps, int64_t{Queries} * stride, c, shape.dim);
-    float* const state = states + (block * shape.group + first_query + q) * shape.state_floats();
-    state[c] = merged.sum;
-    if (c != 0) continue;
-    state[shape.dim] = merged.peak;
-    state[shape.dim + 1] = merged.total;
-  }
-}
-
-/// A block takes one query of the head blockIdx.y.
-__global__ void merge_shares(const __grid_constant__ Table<Head, heads_per_launch> heads, Shape shape,
-                             const float* states, Vectors output) {
-  const Head head = heads.items[blockIdx.y];
-  const int token = static_cast<int>(blockIdx.x) / shape.group;
-  const int query = static_cast<int>(blockIdx.x) % shape.group;
-  if (token >= head.readers.tokens) return;
-  const float* const own =
-      states + (int64_t{head.readers.first_block} * shape.group + blockIdx.x) * shape.state_floats();
-  const int64_t stride = shape.state_floats() * shape.group * head.readers.tokens;
-  const int64_t start = shape.start(output, head.readers, token, query);
-  for (int channel = static_cast<int>(threadIdx.x); channel < shape.dim; channel += attention_threads) {
-    const Merged merged = merge_states(own, head.shares, stride, channel, shape.dim);
-    store_float(output.data, output.type, start + channel, merged.sum / merged.total);
-  }
-}
-
-Shape shape_of(const AttentionJob& job) {
-  Shape shape{.dim = static_cast<int>(job.dim),
-              .group = static_cast<int>(job.group),
-              .key_lanes = static_cast<int>(std::bit_ceil(static_cast<uint64_t>(ceil_div(job.dim, lane_channels)))),
-              .aligned = job.dim % lane_channels == 0,
-              .heads_per_sequence = static_cast<int>(job.heads_per_sequence),
-              .sliding_window = job.sliding_window,
-              .scale = job.scale * log2_e};
-  int64_t keys = 0;
-  for (const AttendedHead& head : job.heads) {
-    for (const AttendedPart& part : head.parts) {
-      keys += shape.within_reach(part.length) * head.tokens;
-      if ((reinterpret_cast<uintptr_t>(part.keys) | reinterpret_cast<uintptr_t>(part.values)) % 16 != 0)
-        shape.aligned = false;
-    }
-  }
-  shape.share = least_share * ceil_div(keys, least_share * blocks_per_multiprocessor * multiprocessors());
-  return shape;
-}
-
-struct Plan {
-  std::vector<Part> parts;
-  std::vector<Head> heads;
-  int64_t most_tokens = 0;
-
-  Plan(const AttentionJob& job, const Shape& shape) {
-    int32_t blocks = 0;
-    for (const AttendedHead& head : job.heads) {
-      const AttendedPart& open = head.parts.back();
-      const int32_t* const query_positions = open.positions + open.length - head.tokens;
-      const int32_t first =
-          head.first_token * shape.heads_per_sequence + static_cast<int32_t>(heads.size()) % shape.heads_per_sequence;
-      heads.push_back({{first, head.tokens, blocks}, 0});
-      for (const AttendedPart& part : head.parts) {
-        parts.push_back({part, query_positions, {first, head.tokens, blocks}, &part != &open});
-        heads.back().shares += shape.shares(part);
-        blocks += shape.shares(part) * head.tokens;
-      }
-      most_tokens = std::max<int64_t>(most_tokens, head.tokens);
-    }
+    return state;
   }
 };
 
-auto attend_share_for(int queries) {
-  return queries == 1   ? attend_share<1>
-         : queries == 2 ? attend_share<2>
-         : queries == 4 ? attend_share<4>
-                        : attend_share<max_queries>;
+/// This thread's place before and after a run.
+template <int Lanes>
+struct Duty {
+  int warp = static_cast<int>(threadIdx.x) / warp_lanes;
+  int place = static_cast<int>(threadIdx.x) % Lanes;
+  int channel = place * lane_channels;
+  int query = static_cast<int>(blockIdx.y) * block_queries + warp;
+  bool writes = threadIdx.x % warp_lanes < Lanes;  ///< The warp's other lanes compute the same.
+};
+
+// These two are not inlined, or all that they could keep from run to run would take registers from the loop over keys.
+
+template <int Lanes>
+__device__ KVPRESS_NOT_INLINED void begin_run(Exchange<Lanes>& exchange, const Run& run, Shape shape, Vectors queries) {
+  const Duty<Lanes> own;
+  Eight query = load_eight(queries.data, queries.type, shape.start(queries, run.reader, own.query) + own.channel,
+                           own.query < shape.group ? shape.dim - own.channel : 0);
+  for (float& number : query.channels) number *= shape.scale;
+  const float offset =
+      run.calibration == nullptr ? 0 : turn_query<Lanes>(query, run.calibration, own.channel, shape.dim);
+  if (own.writes) exchange.queries[own.warp][own.place] = query;
+  if (own.writes && own.place == 0) exchange.offsets[own.warp] = offset;
+}
+
+template <int Lanes>
+__device__ KVPRESS_NOT_INLINED void end_run(const Exchange<Lanes>& exchange, const Run& run, Shape shape,
+                                            int tiles_per_block, float* states) {
+  const Duty<Lanes> own;
+  State state = exchange.merged(own.warp);
+  if (run.calibration != nullptr) turn_values_back(state, run.calibration, own.channel, shape.dim);
+  if (!own.writes || own.query >= shape.group) return;
+  const int64_t index = run.first_state + (static_cast<int>(blockIdx.x) - run.first_tile / tiles_per_block);
+  float* const stored = states + (index * shape.group + own.query) * shape.state_floats();
+  store_eight(reinterpret_cast<std::byte*>(stored), RowType::float32, own.channel, shape.dim - own.channel, state.sums);
+  if (own.place != 0) return;
+  stored[shape.dim] = state.peak + exchange.offsets[own.warp];
+  stored[shape.dim + 1] = state.total;
+}
+
+template <int Lanes>
+__global__ void __launch_bounds__(attention_threads, resident_attention_blocks)
+    attend_share(const AttentionTable* table, Shape shape, Vectors queries, const __grid_constant__ Levels levels,
+                 float* states) {
+  __shared__ Exchange<Lanes> exchange;
+  const int first_tile = static_cast<int>(blockIdx.x) * table->tiles_per_block;
+  const int end_tile = lesser(first_tile + table->tiles_per_block, table->tiles);
+  if (first_tile >= end_tile) return;
+  if (const unsigned row = threadIdx.x / most_narrow_levels; row < narrow_widths)
+    exchange.levels.of_bits[row][threadIdx.x % most_narrow_levels] =
+        levels.of_bits[row][threadIdx.x % most_narrow_levels];
+
+  const int place = static_cast<int>(threadIdx.x) % Lanes;
+  // A lane beyond the row has a query of zeros, so it may read any channels.
+  const int channel = place * lane_channels < shape.dim ? place * lane_channels : 0;
+  const Run* run = items_of(table, table->runs) + items_of(table, table->first_runs)[blockIdx.x];
+  for (int tile = first_tile; tile < end_tile; ++run) {
+    begin_run(exchange, *run, shape, queries);
+    __syncthreads();
+    Softmaxes<Lanes> softmaxes;
+    for (int s = 0; s < block_queries; ++s) softmaxes.queries[s] = exchange.queries[s ^ (place % block_queries)][place];
+    const Share share{(tile - run->first_tile) * tile_keys,
+                      static_cast<int>(lesser<int64_t>(int64_t{end_tile - run->first_tile} * tile_keys, run->length))};
+    add_share_of_any_format(softmaxes, {run->keys, run->key_coding, shape.dim, channel, &exchange.levels},
+                            {run->values, run->value_coding, shape.dim, channel, &exchange.levels}, run->bias,
+                            within_window(share, *run, table->sliding_window));
+    exchange.put(softmaxes);
+    __syncthreads();
+    end_run(exchange, *run, shape, table->tiles_per_block, states);
+    tile = run->first_tile + static_cast<int>(ceil_div(run->length, tile_keys));
+  }
+}
+
+/// A block takes one query of one reader, and each of its warps a part of that query's states.
+__global__ void __launch_bounds__(attention_threads)
+    merge_shares(const AttentionTable* table, Shape shape, const float* states, Vectors output) {
+  constexpr int per_lane = max_head_dim / warp_lanes;
+  __shared__ float sums[attention_warps][max_head_dim];
+  __shared__ float totals[attention_warps];
+  const int reader = static_cast<int>(blockIdx.x);
+  const int warp = static_cast<int>(threadIdx.x) / warp_lanes;
+  const int lane = static_cast<int>(threadIdx.x) % warp_lanes;
+  const bool is_spare = reader >= table->readers;
+  const int first = is_spare ? 0 : items_of(table, table->first_states)[reader];
+  const int end = is_spare ? 0 : items_of(table, table->first_states)[reader + 1];
+  const auto state_at = [&](int64_t index) {
+    return states + (index * shape.group + blockIdx.y) * shape.state_floats();
+  };
+
+  float peak = no_score;
+  for (int index = first + lane; index < end; index += warp_lanes) peak = fmaxf(peak, state_at(index)[shape.dim]);
+  peak = warp_max(peak);
+  float own[per_lane] = {};
+  float total = 0;
+#pragma unroll 4
+  for (int index = first + warp; index < end; index += attention_warps) {
+    const float* const state = state_at(index);
+    const float factor = quick_exp2(state[shape.dim] - peak);
+    total += factor * state[shape.dim + 1];
+    for (int i = 0; i < per_lane; ++i)
+      own[i] += i * warp_lanes + lane < shape.dim ? factor * state[i * warp_lanes + lane] : 0;
+  }
+  for (int i = 0; i < per_lane; ++i) sums[warp][i * warp_lanes + lane] = own[i];
+  if (lane == 0) totals[warp] = total;
+  __syncthreads();
+
+  const int64_t start = shape.start(output, reader, blockIdx.y);
+  for (int channel = static_cast<int>(threadIdx.x); channel < shape.dim; channel += attention_threads) {
+    float sum = 0;
+    float all = 0;
+    for (int other = 0; other < attention_warps; ++other) {
+      sum += sums[other][channel];
+      all += totals[other];
+    }
+    store_float(output.data, output.type, start + channel, is_spare ? 0 : sum / all);
+  }
+}
+
+auto attend_share_for(int64_t dim) {
+  const int64_t lanes = ceil_div(dim, lane_channels);
+  if (lanes <= 4) return attend_share<4>;
+  if (lanes <= 8) return attend_share<8>;
+  return lanes <= 16 ? attend_share<16> : attend_share<warp_lanes>;
 }
 
 }  // namespace
 
-int64_t attention_workspace_bytes(const AttentionJob& job) {
-  const Shape shape = shape_of(job);
-  int64_t blocks = 0;
-  for (const AttendedHead& head : job.heads) {
-    for (const AttendedPart& part : head.parts) blocks += int64_t{shape.shares(part)} * head.tokens;
-  }
-  return blocks * job.group * shape.state_floats() * static_cast<int64_t>(sizeof(float));
-}
-
-void attention(const AttentionJob& job, std::byte* workspace, Stream stream) {
-  const Shape shape = shape_of(job);
-  const Plan plan(job, shape);
-  const int queries = std::min(max_queries, static_cast<int>(std::bit_ceil(static_cast<uint64_t>(job.group))));
-  auto* const states = reinterpret_cast<float*>(workspace);
-  for_tables<parts_per_launch>(std::span<const Part>(plan.parts), [&](const Table<Part, parts_per_launch>& table) {
-    const Part& last = table.items[table.count - 1];
-    const int32_t end = last.readers.first_block + shape.shares(last) * last.readers.tokens;
-    launch("attend_share", attend_share_for(queries),
-           grid_of(end - table.items[0].readers.first_block, ceil_div(job.group, queries)), attention_threads, stream,
-           table, shape, job.queries, states);
-  });
-  for_tables<heads_per_launch>(std::span<const Head>(plan.heads), [&](const Table<Head, heads_per_launch>& table) {
-    launch("merge_shares", merge_shares, grid_of(plan.most_tokens * job.group, table.count), attention_threads, stream,
-           table, shape, states, job.output);
-  });
+void attention(const AttentionJob& job, Stream stream) {
+  const Shape shape{.dim = static_cast<int>(job.dim),
+                    .group = static_cast<int>(job.group),
+                    .heads = static_cast<int>(job.heads),
+                    .scale = job.scale * log2_e,
+                    .first_reader = job.first_reader};
+  launch("attend_share", attend_share_for(job.dim),
+         grid_of(attention_blocks(job.group), ceil_div(job.group, block_queries)), attention_threads, stream, job.table,
+         shape, job.queries, narrow_levels(), job.states);
+  launch("merge_shares", merge_shares, grid_of(job.readers, job.group), attention_threads, stream, job.table, shape,
+         job.states, job.output);
 }
 
 }  // namespace kvpress::cuda

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "attention_table.hpp"
 #include "kernels.hpp"
 #include "platform.cuh"
 
@@ -19,6 +20,11 @@ __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a
 template <class T>
 __host__ __device__ constexpr T lesser(T a, T b) {
   return b < a ? b : a;
+}
+
+template <class T>
+__host__ __device__ constexpr T greater(T a, T b) {
+  return a < b ? b : a;
 }
 
 inline dim3 grid_of(int64_t x, int64_t y = 1) { return {static_cast<unsigned>(x), static_cast<unsigned>(y), 1}; }
@@ -42,13 +48,22 @@ void for_tables(std::span<const Item> all, const Visit& visit) {
   }
 }
 
+template <class Item>
+__device__ const Item* items_of(const AttentionTable* table, TableArray<Item> array) {
+  return reinterpret_cast<const Item*>(reinterpret_cast<const std::byte*>(table) + array.offset);
+}
+
 /// The last of `count` rising values that is at most `target`; value(0) must be.
 template <class Value>
 __device__ int last_at_most(int count, int64_t target, const Value& value) {
   int low = 0;
   for (int high = count; high - low > 1;) {
     const int middle = low + (high - low) / 2;
-    (value(middle) <= target ? low : high) = middle;
+    if (value(middle) <= target) {
+      low = middle;
+    } else {
+      high = middle;
+    }
   }
   return low;
 }
@@ -59,10 +74,10 @@ struct Prefix {
   T total;
 };
 
-/// All `block_threads` threads must call it.
-template <class T>
+/// All `Threads` threads of the block must call it.
+template <int Threads = block_threads, class T>
 __device__ Prefix<T> block_prefix(T value) {
-  __shared__ T warp_totals[block_threads / warp_lanes];
+  __shared__ T warp_totals[Threads / warp_lanes];
   const unsigned lane = threadIdx.x % warp_lanes;
   const unsigned warp = threadIdx.x / warp_lanes;
   T running = value;
@@ -73,12 +88,33 @@ __device__ Prefix<T> block_prefix(T value) {
   if (lane == warp_lanes - 1) warp_totals[warp] = running;
   __syncthreads();
   Prefix<T> prefix{running - value, 0};
-  for (unsigned other = 0; other < block_threads / warp_lanes; ++other) {
+  for (unsigned other = 0; other < Threads / warp_lanes; ++other) {
     prefix.before += other < warp ? warp_totals[other] : 0;
     prefix.total += warp_totals[other];
   }
   __syncthreads();  // The next call writes the totals again.
   return prefix;
+}
+
+/// Over each run of `Lanes` neighbours in a warp. All of them get the result.
+template <int Lanes = warp_lanes, class T>
+__device__ T lane_sum(T value) {
+  for (int distance = Lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(all_lanes, value, distance);
+  return value;
+}
+
+template <class T>
+__device__ T warp_max(T value) {
+  for (int distance = warp_lanes / 2; distance > 0; distance /= 2)
+    value = greater(value, __shfl_xor_sync(all_lanes, value, distance));
+  return value;
+}
+
+/// A whole number that orders floats. NaN is above infinity, and −0 equals +0.
+__device__ inline uint32_t rank_bits(float value) {
+  if (isnan(value)) return 0xFFFFFFFF;
+  const uint32_t bits = value == 0 ? 0 : __float_as_uint(value);
+  return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
 }
 
 struct alignas(16) Word16 {
@@ -93,22 +129,6 @@ __device__ void with_widest_word(const Plane& plane, const Copy& copy) {
   if (bits % 16 == 0) return copy(Word16{});
   if (bits % 4 == 0) return copy(uint32_t{});
   copy(uint8_t{});
-}
-
-__device__ inline float load_float(const std::byte* data, RowType type, int64_t index) {
-  if (type == RowType::float32) return reinterpret_cast<const float*>(data)[index];
-  const uint16_t bits = reinterpret_cast<const uint16_t*>(data)[index];
-  return type == RowType::bfloat16 ? __uint_as_float(uint32_t{bits} << 16) : half_to_float(bits);
-}
-
-__device__ inline void store_float(std::byte* data, RowType type, int64_t index, float value) {
-  if (type == RowType::float32) {
-    reinterpret_cast<float*>(data)[index] = value;
-    return;
-  }
-  const uint32_t bits = __float_as_uint(value);
-  const auto nearest_even = static_cast<uint16_t>(isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
-  reinterpret_cast<uint16_t*>(data)[index] = type == RowType::bfloat16 ? nearest_even : float_to_half(value);
 }
 
 }  // namespace kvpress::cuda

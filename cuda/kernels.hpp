@@ -59,6 +59,39 @@ void evict_tail(std::span<const Plane> planes, std::span<const Rows> tails, cons
 
 void rank_of_last(const float* scores, std::span<const Rows> heads, float* ranks, Stream stream);
 
+// The same for the heads of a whole batch, from tables in device memory.
+
+/// Puts values[i] where cells[i] points.
+void write_cells(float* const* cells, const float* values, int64_t count, Stream stream);
+
+struct Scores {
+  const float* first;
+  int64_t count;
+};
+
+/// Head h has the runs from ends[h − 1] to ends[h], and its last score ends the last of them.
+void rank_of_last_in_runs(const Scores* runs, const int64_t* ends, int64_t heads, float* ranks, Stream stream);
+
+/// A head that loses the first entry of `tail` if its score is below `threshold`.
+struct JudgedHead {
+  Rows tail;
+  int32_t first_plane;
+  int32_t planes;
+  float threshold;
+};
+
+struct EvictionJob {
+  const JudgedHead* heads;
+  const Plane* planes;
+  const float* scores;  ///< [sequences, heads of each]
+  int64_t sequences;
+  int64_t heads_of_each;
+  int64_t most_planes;
+  int64_t* outcomes;  ///< [sequences, 1 + heads of each]: whether a score was NaN, and what each head has lost
+};
+
+void evict_judged(const EvictionJob& job, Stream stream);
+
 /// [tokens, heads, dim] of a floating type. Strides are in elements.
 struct Vectors {
   std::byte* data;
@@ -80,37 +113,93 @@ void append(std::span<const CacheHead> heads, RowFormat format, const Vectors& k
 
 constexpr int64_t max_head_dim = 256;
 
-/// One head's entries in one part of a cache with a floating type. There is at least one.
-struct AttendedPart {
-  const std::byte* keys;
-  const std::byte* values;
-  const int32_t* positions;
-  const float* bias;  ///< Or null
-  int32_t length;
-  RowType type;
-};
+struct AttentionTable;
 
-/// A head's sealed parts and then its open one, whose last `tokens` entries belong to the queries from row
-/// `first_token` on.
-struct AttendedHead {
-  std::span<const AttendedPart> parts;
-  int32_t first_token;
-  int32_t tokens;
-};
-
+/// Attention as a table from AttentionTables lays it out. The launches depend on nothing that the table holds, so a
+/// graph can replay them over a new one.
 struct AttentionJob {
-  std::span<const AttendedHead> heads;  ///< Sequence after sequence
-  int64_t heads_per_sequence;
+  const AttentionTable* table;
+  int64_t first_reader;  ///< A reader is one token's queries for one head. They count token by token.
+  int64_t readers;       ///< Those that the table lacks get zeros.
+  int64_t heads;
   int64_t group;
   int64_t dim;
   Vectors queries;
   Vectors output;
   float scale;
-  int64_t sliding_window;
+  float* states;  ///< Room for AttentionTables::workspace_floats()
 };
 
-int64_t attention_workspace_bytes(const AttentionJob& job);
-void attention(const AttentionJob& job, std::byte* workspace, Stream stream);
+void attention(const AttentionJob& job, Stream stream);
+
+/// Norms and rotates a step's queries and keys in place. With a table, it also appends each token's key and value.
+struct HeadsJob {
+  Vectors queries;
+  Vectors keys;
+  Vectors values;
+  int64_t tokens;
+  int64_t query_heads;
+  int64_t heads;
+  int64_t dim;
+  const float* query_norm;  ///< [dim], or null
+  const float* key_norm;
+  float epsilon;
+  const float* cos;  ///< [tokens, pairs]
+  const float* sin;
+  int64_t pairs;
+  const AttentionTable* table;  ///< Or null
+};
+
+void prepare_heads(const HeadsJob& job, Stream stream);
+
+/// Contiguous [rows, width] of a floating type.
+struct Matrix {
+  std::byte* data;
+  RowType type;
+  int64_t rows;
+  int64_t width;
+};
+
+/// With `accumulate`, the result is added to `output`.
+void rms_norm(const Matrix& input, const float* weight, float epsilon, const Matrix& output, bool accumulate,
+              Stream stream);
+
+/// Each row of `both` holds the gates, and then what they multiply. The activation is SiLU, or else GELU.
+void gate(const Matrix& both, bool silu, const Matrix& output, Stream stream);
+
+/// For each of the `heads` in `vectors`: the channels' means, and their root mean squares about the means as bfloat16.
+/// `moments` is [heads, 2, dim].
+void channel_moments(const Matrix& vectors, std::span<const Rows> heads, float* moments, Stream stream);
+
+/// Writes `vectors` as calibrated rows of `format`. `calibration` is bfloat16 [heads, 3, dim].
+void encode_calibrated(const Matrix& vectors, std::span<const Rows> heads, const uint16_t* calibration, bool are_keys,
+                       RowFormat format, std::byte* rows, Stream stream);
+
+/// How to choose one sequence's token, as in ops::Draw.
+struct Draw {
+  double point;
+  double temperature;
+  double top_p;
+  int32_t top_k;
+  int32_t forced;  ///< Negative for none
+  float penalty;
+  int32_t first_penalised;  ///< In SamplingJob::penalised, where a sequence has each token once
+  int32_t penalised;
+};
+
+constexpr int64_t max_sampled_vocabulary = 1 << 22;
+
+struct SamplingJob {
+  const float* logits;  ///< [sequences, vocabulary]
+  int64_t sequences;
+  int64_t vocabulary;
+  const Draw* draws;
+  const int32_t* penalised;
+  float* scratch;  ///< Like the logits, if any token is penalised
+  float* choices;  ///< [sequences, 2]: the token, and its log-probability, which is NaN unless all logits are finite
+};
+
+void sample(const SamplingJob& job, Stream stream);
 
 /// As ops::received_attention, or with `peak` as ops::peak_attention.
 struct ReceivedJob {

@@ -13,6 +13,9 @@
 
 #include "kernels.hpp"
 
+// The host's headers use CUDA's own name as an attribute.
+#define KVPRESS_NOT_INLINED __noinline__
+
 namespace kvpress::cuda {
 
 inline void check(cudaError_t status, const char* what) {
@@ -43,6 +46,22 @@ inline int64_t free_device_bytes() {
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
   return static_cast<int64_t>(free);
+}
+
+/// One instruction. Results below 2^-126 become 0.
+__device__ inline float quick_exp2(float power) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
+  return result;
+}
+
+/// 16 aligned bytes that no thread of this launch writes.
+__device__ inline void read_only(const void* address, uint32_t (&words)[4]) {
+  const uint4 loaded = __ldg(static_cast<const uint4*>(address));
+  words[0] = loaded.x;
+  words[1] = loaded.y;
+  words[2] = loaded.z;
+  words[3] = loaded.w;
 }
 
 __device__ inline float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }

@@ -5,7 +5,7 @@
 // order.
 #include <vector>
 
-#include "common.cuh"
+#include "floats.cuh"
 
 namespace kvpress::cuda {
 namespace {

@@ -22,18 +22,18 @@ __global__ void list_masked(const float* scores, int64_t entries, float threshol
 }
 
 /// Words only move down, so a round may overwrite its own sources, once they are read, but never a later round's.
-template <class Word>
-__device__ void close_gaps(const Plane& plane, Rows tail, const int32_t* gone, int count) {
+template <class Word, class Gone>
+__device__ void close_gaps(const Plane& plane, Rows tail, const Gone& gone, int count) {
   constexpr int in_flight = 4;
   const int64_t width = plane.row_bytes / static_cast<int64_t>(sizeof(Word));
   Word* const words = reinterpret_cast<Word*>(plane.rows) + tail.first * width;
-  for (int64_t round = gone[0] * width; round < tail.count * width; round += int64_t{in_flight} * block_threads) {
+  for (int64_t round = gone(0) * width; round < tail.count * width; round += int64_t{in_flight} * block_threads) {
     Word held[in_flight] = {};
     int64_t targets[in_flight];
     for (int i = 0; i < in_flight; ++i) {
       const int64_t word = round + int64_t{i} * block_threads + threadIdx.x;
-      const int previous = last_at_most(count, word / width, [&](int g) { return gone[g]; });
-      const bool moves = word >= 0 && word < tail.count * width && gone[previous] != word / width;
+      const int previous = last_at_most(count, word / width, gone);
+      const bool moves = word >= 0 && word < tail.count * width && gone(previous) != word / width;
       targets[i] = moves ? word - (previous + 1) * width : -1;
       if (moves) held[i] = words[word];
     }
@@ -50,18 +50,57 @@ __global__ void __launch_bounds__(block_threads)
   const int64_t head = tails.first + blockIdx.x;
   const auto count = static_cast<int>(lesser(counts[head], width));
   if (count <= 0) return;
+  const auto gone = [&](int index) { return indices[head * width + index]; };
   with_widest_word(planes.items[blockIdx.y], [&](auto word) {
-    close_gaps<decltype(word)>(planes.items[blockIdx.y], tails.items[blockIdx.x], indices + head * width, count);
+    close_gaps<decltype(word)>(planes.items[blockIdx.y], tails.items[blockIdx.x], gone, count);
   });
+}
+
+/// A block takes one plane of one head.
+__global__ void __launch_bounds__(block_threads) evict_first_of_tail(EvictionJob job) {
+  const JudgedHead head = job.heads[blockIdx.x];
+  const bool goes = job.scores[blockIdx.x] < head.threshold;
+  if (blockIdx.y == 0 && threadIdx.x == 0) {
+    const int64_t sequence = blockIdx.x / job.heads_of_each;
+    const int64_t own = blockIdx.x % job.heads_of_each;
+    int64_t* const outcome = job.outcomes + sequence * (1 + job.heads_of_each);
+    outcome[1 + own] = goes ? 1 : 0;
+    if (own == 0) {
+      bool has_nan = false;
+      for (int64_t h = 0; h < job.heads_of_each; ++h) has_nan = has_nan || isnan(job.scores[blockIdx.x + h]);
+      outcome[0] = has_nan ? 1 : 0;
+    }
+  }
+  if (!goes || static_cast<int>(blockIdx.y) >= head.planes) return;
+  const Plane plane = job.planes[head.first_plane + blockIdx.y];
+  with_widest_word(plane, [&](auto word) { close_gaps<decltype(word)>(plane, head.tail, [](int) { return 0; }, 1); });
+}
+
+__global__ void scatter_cells(float* const* cells, const float* values, int64_t count) {
+  const int64_t index = int64_t{blockIdx.x} * block_threads + threadIdx.x;
+  if (index < count) *cells[index] = values[index];
+}
+
+/// Of `run`, this thread's share.
+__device__ int count_above(Scores run, float bar) {
+  int own = 0;
+  for (int64_t index = threadIdx.x; index < run.count; index += block_threads) own += run.first[index] > bar ? 1 : 0;
+  return own;
+}
+
+__global__ void count_higher_in_runs(const Scores* runs, const int64_t* ends, float* ranks) {
+  const int64_t end = ends[blockIdx.x];
+  const float last = runs[end - 1].first[runs[end - 1].count - 1];
+  int own = 0;
+  for (int64_t run = blockIdx.x == 0 ? 0 : ends[blockIdx.x - 1]; run < end; ++run) own += count_above(runs[run], last);
+  const int total = block_prefix(own).total;
+  if (threadIdx.x == 0) ranks[blockIdx.x] = isnan(last) ? last : static_cast<float>(total);
 }
 
 __global__ void count_higher(const float* scores, const __grid_constant__ Table<Rows> heads, float* ranks) {
   const Rows head = heads.items[blockIdx.x];
   const float last = scores[head.first + head.count - 1];
-  int own = 0;
-  for (int64_t index = threadIdx.x; index < head.count; index += block_threads)
-    own += scores[head.first + index] > last ? 1 : 0;
-  const int total = block_prefix(own).total;
+  const int total = block_prefix(count_above({scores + head.first, head.count}, last)).total;
   if (threadIdx.x == 0) ranks[heads.first + blockIdx.x] = isnan(last) ? last : static_cast<float>(total);
 }
 
@@ -87,6 +126,20 @@ void rank_of_last(const float* scores, std::span<const Rows> heads, float* ranks
   for_tables(heads, [&](const Table<Rows>& table) {
     launch("count_higher", count_higher, grid_of(table.count), block_threads, stream, scores, table, ranks);
   });
+}
+
+void write_cells(float* const* cells, const float* values, int64_t count, Stream stream) {
+  launch("scatter_cells", scatter_cells, grid_of(ceil_div(count, block_threads)), block_threads, stream, cells, values,
+         count);
+}
+
+void rank_of_last_in_runs(const Scores* runs, const int64_t* ends, int64_t heads, float* ranks, Stream stream) {
+  launch("count_higher_in_runs", count_higher_in_runs, grid_of(heads), block_threads, stream, runs, ends, ranks);
+}
+
+void evict_judged(const EvictionJob& job, Stream stream) {
+  launch("evict_first_of_tail", evict_first_of_tail, grid_of(job.sequences * job.heads_of_each, job.most_planes),
+         block_threads, stream, job);
 }
 
 }  // namespace kvpress::cuda

@@ -101,11 +101,10 @@ struct AttentionMatchingPress : Press<AttentionMatchingPress, WholeContextPress>
   static void apply(const Edit& edit, Layer& layer) {
     if (!edit.rows.empty()) {
       const LayerView all = layer.views().front();
-      const at::Tensor rows = upload(at::cat(edit.rows), layer.device());
-      const at::Tensor values = all.values().flatten(0, 1).index_copy(0, rows, at::cat(edit.values));
-      for (int64_t head = 0; head < all.heads(); ++head)
-        editing::set_values(layer, head, values.narrow(0, head * all.entries(), all.entries()));
-      const at::Tensor zeros = at::zeros({values.size(0)}, all.options());
+      const at::Tensor packed_rows = at::cat(edit.rows);
+      detail::set_value_rows(layer, packed_rows, at::cat(edit.values));
+      const at::Tensor rows = upload(packed_rows, layer.device());
+      const at::Tensor zeros = at::zeros({all.heads() * all.entries()}, all.options());
       editing::set_logit_bias(layer, zeros.index_copy(0, rows, at::cat(edit.biases)));
     }
     layer.keep(upload(edit.mask.flatten(), layer.device()));

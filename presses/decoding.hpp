@@ -1,12 +1,13 @@
 #pragma once
 
+#include <kvpress/press/detail/batch.hpp>
 #include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
 
 /// Compresses at intervals while the question and the answer are fed. The whole question is one step, and so is each
 /// generated token. The context is no step.
-struct DecodingPress : Press<DecodingPress> {
+struct DecodingPress : Press<DecodingPress>, detail::BatchedPress {
   static constexpr std::string_view name = "decoding";
   static constexpr std::string_view summary = "cuts the cache back to a fixed size while generating";
   AnyBudgeted base_press;
@@ -48,21 +49,47 @@ struct DecodingPress : Press<DecodingPress> {
 
   void after_attention(Layer& layer) const override {
     PressState& state = layer.state();
-    const Budget wanted = *target();
-    const int64_t size = wanted.as_count().value_or(layer.kept(wanted, 0));
-    if (++state.counter("steps") < compression_interval && layer.tokens() < size) return remember(layer);
+    const bool compresses = is_due(layer);
+    ++state.counter("steps");
+    if (!compresses) return remember(layer);
 
     Layer with_buffer = scoring::with_earlier(layer, state.tensor("queries"), state.tensor("hidden_states"));
-    shrink(with_buffer, wanted);
+    shrink(with_buffer, *target());
     state.counter("steps") = 0;
     state.erase("queries");
     state.erase("hidden_states");
+  }
+
+  const detail::BatchedPress* batched() const override {
+    return press_name() == name || press_name() == "compression_ratio_decoding" ? this : nullptr;
   }
 
  protected:
   virtual void shrink(Layer& layer, Budget wanted) const { base_press->compress(layer, wanted); }
 
  private:
+  bool is_due(Layer& layer) const {
+    const Budget wanted = *target();
+    const int64_t size = wanted.as_count().value_or(layer.kept(wanted, 0));
+    return layer.state().counter("steps") + 1 >= compression_interval || layer.tokens() >= size;
+  }
+
+  const Scorer* stored_scorer() const override {
+    const auto* const scorer = dynamic_cast<const Scorer*>(base_press.get());
+    return scorer != nullptr && scorer->scores_any_sequence() && scorer->stores_scores() ? scorer : nullptr;
+  }
+
+  bool joins_batch(Layer& layer) const override { return !is_due(layer); }
+
+  void act_on_batch(std::span<Layer> layers) const override {
+    const Needs wanted = needs();
+    for (Layer& layer : layers) ++layer.state().counter("steps");
+    detail::push_together(layers, "queries", &Activations::queries,
+                          std::min(wanted.queries, hidden_states_buffer_size));
+    detail::push_together(layers, "hidden_states", &Activations::hidden_states,
+                          std::min(wanted.hidden_states, hidden_states_buffer_size));
+  }
+
   void remember(Layer& layer) const {
     const Needs wanted = needs();
     const Activations& now = layer.activations();

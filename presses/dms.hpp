@@ -1,5 +1,6 @@
 #pragma once
 
+#include <kvpress/press/detail/batch.hpp>
 #include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
@@ -7,7 +8,7 @@ namespace kvpress {
 /// Dynamic Memory Sparsification: a token is scored once, as it enters, and evicted as it leaves the window if its
 /// score is under the threshold. The ratio follows from the text; CacheStats reports it.
 /// https://arxiv.org/abs/2506.05345
-struct DMSPress : Press<DMSPress> {
+struct DMSPress : Press<DMSPress>, detail::BatchedPress {
   static constexpr std::string_view name = "dms";
   static constexpr std::string_view summary = "evicts what scores under a threshold as it leaves a window";
   AnyScorer press;
@@ -45,7 +46,48 @@ struct DMSPress : Press<DMSPress> {
     detail::evict_tokens_below(layer, scores.slice(0, 0, leaving).t(), *threshold, first, press->press_name());
   }
 
+  const detail::BatchedPress* batched() const override {
+    return press_name() == name && press->scores_any_sequence() ? this : nullptr;
+  }
+
  private:
+  const Scorer* stored_scorer() const override { return press->stores_scores() ? &*press : nullptr; }
+
+  bool joins_batch(Layer& layer) const override {
+    const std::string own = state_name(layer);
+    const at::Tensor waiting = layer.state().tensor(own);
+    return waiting.defined() && layer.state().counter(own) == layer.next_position() - 1 &&
+           waiting.size(0) <= sliding_window_size &&
+           detail::can_evict_together(layer, waiting.size(0) == sliding_window_size ? sliding_window_size + 1 : 1);
+  }
+
+  void act_on_batch(std::span<Layer> layers) const override {
+    const std::string own = state_name(layers[0]);
+    const at::Tensor entering = detail::score_newest_together(layers, *press);
+    std::vector<at::Tensor> pieces;
+    std::vector<int64_t> counts;
+    for (int64_t i = 0; i < std::ssize(layers); ++i) {
+      pieces.push_back(layers[i].state().tensor(own));
+      counts.push_back(pieces.back().size(0) + 1);
+      pieces.push_back(entering.narrow(0, i, 1));
+    }
+    std::vector<at::Tensor> scores = at::cat(pieces).split_with_sizes(counts);
+    std::vector<detail::Judgement> judgements;
+    std::vector<at::Tensor> leaving;
+    for (size_t i = 0; i < layers.size(); ++i) {
+      if (counts[i] <= sliding_window_size) continue;
+      judgements.push_back({&layers[i], counts[i], *threshold});
+      leaving.push_back(scores[i].slice(0, 0, 1));
+      scores[i] = scores[i].slice(0, 1);
+    }
+    const std::vector<at::Tensor> waiting = detail::copy_together(scores);
+    for (size_t i = 0; i < layers.size(); ++i) {
+      layers[i].state().set(own, waiting[i]);
+      layers[i].state().counter(own) = layers[i].next_position();
+    }
+    if (!leaving.empty()) detail::evict_together(judgements, at::cat(leaving), press->press_name());
+  }
+
   /// Of the waiting scores, and of the count of tokens that they reach up to. Several of these presses may be combined,
   /// so it is the first that no other has used in this step.
   std::string state_name(Layer& layer) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <kvpress/press/detail/batch.hpp>
 #include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
@@ -7,7 +8,7 @@ namespace kvpress {
 /// Judges each generated token once and never touches an older entry, so the cache only ever grows at its end. It
 /// leaves the context and the question whole: its results on a prefill benchmark mean nothing.
 /// https://github.com/NVIDIA/kvpress/pull/258
-struct FilteringPress : Press<FilteringPress> {
+struct FilteringPress : Press<FilteringPress>, detail::BatchedPress {
   static constexpr std::string_view name = "filtering";
   static constexpr std::string_view summary = "drops a generated token from each head where it ranks too low";
   AnyScorer base_press;
@@ -34,15 +35,40 @@ struct FilteringPress : Press<FilteringPress> {
   void after_attention(Layer& layer) const override {
     if (layer.phase() != Phase::generated || layer.next_position() <= layer.protected_entries()) return;
     if (layer.tokens() != 1) refuse("generated tokens must be fed one at a time");
-    const int64_t allowed =
-        layer.protected_entries() + floor_share(scoring::basis(layer, 0), 1 - target_compression_ratio);
-    // A token goes if `allowed` entries or more are above it.
     const at::Tensor standing = -deciding_ranks(scoring::rank_of_newest(layer, *base_press)).unsqueeze(1);
-    editing::evict_below(layer, standing, 0.5 - static_cast<double>(allowed), 1, base_press->press_name());
+    editing::evict_below(layer, standing, least_standing(layer), 1, base_press->press_name());
+  }
+
+  const detail::BatchedPress* batched() const override {
+    const bool is_built_in = press_name() == name || press_name() == "uniform_filtering";
+    return is_built_in && base_press->scores_any_sequence() ? this : nullptr;
   }
 
  protected:
+  /// `ranks` is [heads].
   virtual at::Tensor deciding_ranks(const at::Tensor& ranks) const { return ranks; }
+
+ private:
+  /// A token's standing is minus its rank. It goes if as many entries as are allowed, or more, are above it.
+  double least_standing(const Layer& layer) const {
+    const int64_t allowed =
+        layer.protected_entries() + floor_share(scoring::basis(layer, 0), 1 - target_compression_ratio);
+    return 0.5 - static_cast<double>(allowed);
+  }
+
+  const Scorer* stored_scorer() const override { return &*base_press; }
+
+  bool joins_batch(Layer& layer) const override {
+    return layer.protected_entries() == 0 && detail::can_evict_together(layer, 1);
+  }
+
+  /// Both built-in kinds decide on [sequences, heads] too.
+  void act_on_batch(std::span<Layer> layers) const override {
+    std::vector<detail::Judgement> judgements;
+    for (Layer& layer : layers) judgements.push_back({&layer, 1, least_standing(layer)});
+    detail::evict_together(judgements, -deciding_ranks(detail::rank_newest_together(layers, *base_press)),
+                           base_press->press_name());
+  }
 };
 
 /// The same decision for all heads: a token stays if at least half of them would keep it.
@@ -54,7 +80,8 @@ struct UniformFilteringPress : Press<UniformFilteringPress, FilteringPress> {
 
  protected:
   at::Tensor deciding_ranks(const at::Tensor& ranks) const override {
-    return std::get<0>(ranks.median(0)).expand_as(ranks);  // The lower of two middles, and NaN if any rank is.
+    // The lower of two middles, and NaN if any rank is.
+    return std::get<0>(ranks.median(-1, /*keepdim=*/true)).expand_as(ranks);
   }
 };
 

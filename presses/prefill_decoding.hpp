@@ -54,6 +54,10 @@ struct PrefillDecodingPress : Press<PrefillDecodingPress> {
     (layer.phase() == Phase::context ? prefilling_press : decoding_press)->after_attention(layer);
   }
 
+  const detail::BatchedPress* batched() const override {
+    return press_name() == name && decoding_press ? decoding_press->batched() : nullptr;
+  }
+
   void after_context(Runner& runner) const override { prefilling_press->after_context(runner); }
 };
 

@@ -165,26 +165,19 @@ void CachePart::set_calibration(std::shared_ptr<const at::Tensor> calibration, R
   value_format_ = value_format;
 }
 
-/// [entries, 3, dim], so that ragged heads take one pass.
-at::Tensor CachePart::calibration_by_entry(std::span<const int64_t> lengths) const {
-  const at::Tensor head_of = at::repeat_interleave(at::tensor(at::IntArrayRef(lengths.data(), lengths.size())));
-  return calibration_->index_select(0, upload(head_of, device()));
-}
-
 at::Tensor CachePart::decode(size_t index, const at::Tensor& stored, std::span<const int64_t> lengths) const {
   if (stored.size(0) == 0) return at::empty({0, format_.dim}, stored.options().dtype(at::kFloat));
   at::Tensor vectors = ops::decode_rows(stored, index == keys ? format_ : value_format_);
   if (!calibration_) return vectors;
   const auto to_plain = index == keys ? ops::to_plain_keys : ops::to_plain_values;
-  return to_plain(vectors.unsqueeze(1), calibration_by_entry(lengths)).squeeze(1);
+  return to_plain(vectors.unsqueeze(1), ops::calibration_by_entry(*calibration_, lengths)).squeeze(1);
 }
 
 at::Tensor CachePart::encode(size_t index, const at::Tensor& vectors, std::span<const int64_t> lengths) const {
   const RowFormat format = index == keys ? format_ : value_format_;
   if (vectors.size(0) == 0) return ops::empty_rows(0, format, device());
   if (!calibration_) return ops::encode_rows(vectors, format);
-  const auto to_stored = index == keys ? ops::to_stored_keys : ops::to_stored_values;
-  return ops::encode_rows(to_stored(vectors.unsqueeze(1), calibration_by_entry(lengths)).squeeze(1), format);
+  return ops::encode_packed(vectors, lengths, *calibration_, index == keys, format);
 }
 
 const at::Tensor& CachePart::host_positions() {
@@ -315,12 +308,16 @@ void CachePart::append(const at::Tensor& new_keys, const at::Tensor& new_values,
   const int64_t tokens = new_keys.size(0);
   reserve(tokens);
   ops::append(rows(), new_keys, new_values, first_position);
-  for (ops::Segment& segment : segments_) segment.length += tokens;
-  coverage_ = followed_by(
-      coverage_, {.first = first_position, .end = first_position + tokens, .tokens = tokens, .unbroken_tail = tokens});
+  note_appended(tokens, first_position);
   if (columns_.empty()) return;
   const at::Tensor zeros = at::zeros({heads(), tokens}, planes_[first_column].options());
   for (size_t index = first_column; index < planes_.size(); ++index) write_tail(index, zeros);
+}
+
+void CachePart::note_appended(int64_t tokens, int64_t first_position) {
+  for (ops::Segment& segment : segments_) segment.length += tokens;
+  coverage_ = followed_by(
+      coverage_, {.first = first_position, .end = first_position + tokens, .tokens = tokens, .unbroken_tail = tokens});
 }
 
 void CachePart::note_gaps(int64_t unbroken_tail) {
@@ -353,8 +350,13 @@ void CachePart::keep(const at::Tensor& mask) {
 void CachePart::evict_tail(int64_t tail, const ops::MaskedKeys& masked, std::string nan_message) {
   const std::span<const ops::Segment> heads_now = segments();
   ops::evict_tail(planes_, heads_now, tail, masked);
-  note_gaps(tail - masked.indices.size(1));
-  pending_ = {masked.counts, masked.nan_found, std::move(nan_message)};
+  note_evicted(tail - masked.indices.size(1), masked.counts, masked.nan_found, std::move(nan_message));
+}
+
+void CachePart::note_evicted(int64_t unbroken_tail, const at::Tensor& counts, const at::Tensor& nan_found,
+                             std::string nan_message) {
+  note_gaps(unbroken_tail);
+  pending_ = {counts, nan_found, std::move(nan_message)};
 }
 
 void CachePart::drop_newest(int64_t count) {

@@ -87,6 +87,7 @@ class CachePart {
   ops::CachedHeads rows() const;
 
   const at::Tensor& plane(size_t index) const { return planes_[index]; }
+  std::span<const at::Tensor> planes() const { return planes_; }
   at::Tensor head_rows(size_t index, int64_t head) const;
   /// A copy of a plane's entries, without the slack.
   at::Tensor packed(size_t index) const;
@@ -127,6 +128,10 @@ class CachePart {
   void keep(const at::Tensor& mask);
   void evict_tail(int64_t tail, const ops::MaskedKeys& masked, std::string nan_message);
   void drop_newest(int64_t count);
+  // The bookkeeping of append() and evict_tail(), for rows that a kernel has written or moved for a whole batch.
+  void note_appended(int64_t tokens, int64_t first_position);
+  void note_evicted(int64_t unbroken_tail, const at::Tensor& counts, const at::Tensor& nan_found,
+                    std::string nan_message);
 
   // These three also serve a sealed part, as they only move where its heads start.
   void keep_newest(int64_t count);
@@ -148,7 +153,6 @@ class CachePart {
   };
 
   CachePart(const CachePart&) = default;
-  at::Tensor calibration_by_entry(std::span<const int64_t> lengths) const;
   int64_t slack_for(int64_t total_entries) const;
   void adopt(std::vector<at::Tensor> planes);
   void renew_identity();

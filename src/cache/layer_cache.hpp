@@ -2,6 +2,7 @@
 
 #include "cache/cache_part.hpp"
 #include "cache/rounding.hpp"
+#include "ops/batch_edits.hpp"
 
 namespace kvpress::detail {
 
@@ -100,6 +101,10 @@ class LayerCache {
   int64_t open_length(int64_t head);
   /// Packed. Each head ends with the tail's entries, but is otherwise in no order.
   at::Tensor open_column(std::string_view name);
+  /// Whether every part with open entries has it.
+  bool has_open_column(std::string_view name) const;
+  /// Where it lies for the open entries that the tail lacks, if that is so.
+  std::vector<ops::ColumnRows> frozen_column(std::string_view name);
   /// The tail, with plain copies of the rounded entries that it covers. Call refreeze() before anything else reads the
   /// layer.
   CachePart& thaw();

@@ -12,8 +12,12 @@ at::Tensor PressState::tensor(const std::string& name) const {
 
 void PressState::push(const std::string& name, const at::Tensor& rows, int64_t limit) {
   if (limit <= 0) return erase(name);
+  push_own(name, rows.slice(0, -limit).clone(at::MemoryFormat::Contiguous), limit);
+}
+
+void PressState::push_own(const std::string& name, at::Tensor rows, int64_t limit) {
   std::vector<at::Tensor>& pieces = pieces_[name];
-  pieces.push_back(rows.slice(0, -limit).clone(at::MemoryFormat::Contiguous));
+  pieces.push_back(std::move(rows));
   int64_t excess = -limit;
   for (const at::Tensor& piece : pieces) excess += piece.size(0);
   auto first = pieces.begin();

@@ -24,21 +24,19 @@ struct ExactSource {
 /// [heads, 3, dim], for plain `entries` and for those that up to `ahead` later positions will bring.
 at::Tensor calibration_for(const Entries& entries, const RoundingRun& run, int64_t ahead) {
   const at::Device device = entries.keys.device();
-  const at::Tensor lengths = at::tensor(entries.lengths(run.query_sizes.size(0))).unsqueeze(1);
-  const at::Tensor places = at::arange(lengths.max().item<int64_t>());
-  const at::Tensor is_there = places < lengths;
-  const at::Tensor rows = upload(((lengths.cumsum(0) - lengths + places) * is_there).flatten(), device);
-  const auto by_head = [&](const at::Tensor& packed) {
-    return packed.index_select(0, rows).unflatten(0, is_there.sizes());
-  };
-  at::Tensor keys = by_head(entries.keys);
-  // Later keys are like these, but RoPE has turned them further. The golden ratio spreads the samples evenly.
-  if (ahead > 0) keys = run.rope->shift(keys, upload((places * std::numbers::phi).frac() * ahead, device));
-  const at::Tensor values = by_head(entries.values);
-  const at::Tensor own = ops::calibrate(keys, values, run.query_sizes, upload(is_there.to(at::kFloat), device));
+  const std::vector<int64_t> counts = entries.lengths(run.query_sizes.size(0));
+  const at::Tensor lengths = at::tensor(counts).unsqueeze(1);
+  at::Tensor keys = entries.keys;
+  if (ahead > 0) {
+    const at::Tensor all_places = at::arange(std::ranges::max(counts));
+    const at::Tensor places = all_places.masked_select(all_places < lengths);
+    // Later keys are like these, but RoPE has turned them further. The golden ratio spreads the samples evenly.
+    keys = run.rope->shift(keys, upload((places * std::numbers::phi).frac() * ahead, device));
+  }
+  const at::Tensor own = ops::calibrate_packed(keys, entries.values, counts, run.query_sizes);
 
   // A few keys say nothing about how channels vary, so such a head is balanced by its queries alone.
-  const at::Tensor none = at::zeros_like(keys.narrow(1, 0, 1));
+  const at::Tensor none = at::zeros_like(run.query_sizes).unsqueeze(1);
   const at::Tensor is_balance = at::arange(ops::calibration_rows) == ops::key_balance;
   const at::Tensor is_guess = ((lengths < least_calibrated_entries) & is_balance).unsqueeze(2);
   return at::where(upload(is_guess, device), ops::calibrate(none, none, run.query_sizes), own);

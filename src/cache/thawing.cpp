@@ -61,6 +61,21 @@ at::Tensor LayerCache::open_column(std::string_view name) {
   return at::cat(pieces);
 }
 
+bool LayerCache::has_open_column(std::string_view name) const {
+  const auto lacks = [&](const CachePart& part) { return tail_covers(part) && part.find_column(name) == 0; };
+  return tail_.find_column(name) != 0 && std::ranges::none_of(rounded_, lacks);
+}
+
+std::vector<ops::ColumnRows> LayerCache::frozen_column(std::string_view name) {
+  std::vector<ops::ColumnRows> parts;
+  for (CachePart& part : rounded_) {
+    if (!tail_covers(part)) continue;
+    parts.push_back({part.plane(part.find_column(name))});
+    for (int64_t head = 0; head < part.heads(); ++head) parts.back().heads.push_back(covered_rows(part, head));
+  }
+  return parts;
+}
+
 bool LayerCache::has_frozen_entries() const {
   return !is_thawed_ && std::ranges::any_of(rounded_, [&](const CachePart& part) { return tail_covers(part); });
 }

@@ -122,27 +122,25 @@ class Engine::Loop {
     const detail::Stopwatch watch;
     std::vector<RequestId> members;
     std::vector<Model::Feed> batch;
+    std::vector<detail::TokenRequest> requests;
     for (const RequestId id : ids) {
       attend_to(id, [&](Sequence& sequence) {
         const std::optional<Model::Feed> feed = sequence.prepare_token();
         if (!feed) return;
         members.push_back(id);
         batch.push_back(*feed);
+        requests.push_back(sequence.token_request());
       });
     }
     if (batch.empty()) return;
-    Step::Outcome outcome;
+    std::vector<detail::NextToken> next;
     try {
-      outcome = model_.forward_each(batch);
+      next = detail::Forward::next_tokens(model_, batch, requests);
     } catch (...) {  // What fails for the whole batch, such as a device
-      outcome.failures.assign(batch.size(), std::current_exception());
+      next.assign(batch.size(), {.failure = std::current_exception()});
     }
-    for (int64_t row = 0; row < std::ssize(members); ++row) {
-      attempt(members[row], [&](Sequence& sequence) {
-        if (outcome.failures[row]) std::rethrow_exception(outcome.failures[row]);
-        report(members[row], sequence.choose(outcome.result[row]));
-      });
-    }
+    for (size_t row = 0; row < members.size(); ++row)
+      attempt(members[row], [&](Sequence& sequence) { report(members[row], sequence.accept(next[row])); });
     const double seconds = watch.seconds();
     for (const RequestId id : members) attend_to(id, [&](Sequence& sequence) { sequence.add_decode_seconds(seconds); });
   }

@@ -138,7 +138,7 @@ Sequence::Advance Sequence::advance_question() {
   const at::Tensor logits = model_.forward(session(), tokens, phase, is_last ? Logits::last : Logits::none);
   question_tokens_fed_ += std::ssize(tokens);
   Advance advance{.tokens = std::ssize(tokens)};
-  if (is_last) advance.token = choose(logits[0]);
+  if (is_last) advance.token = accept(next_token(logits[0], token_request().draw));
   answer_.question_seconds += watch.seconds();
   return advance;
 }
@@ -154,14 +154,19 @@ std::optional<Model::Feed> Sequence::prepare_token() {
   return Model::Feed{&session(), std::span(answer_.tokens).last(1), Phase::generated};
 }
 
-Event Sequence::choose(const at::Tensor& logits) {
-  const GenerateOptions& options = request_.options;
-  const std::span values(logits.const_data_ptr<float>(), logits.numel());
+TokenRequest Sequence::token_request() {
   const size_t step = answer_.tokens.size();
-  const TokenId token = step < request_.forced.size() ? request_.forced[step] : sampler_.choose(values, answer_.tokens);
-  const at::Tensor logprobs = logits.log_softmax(0);
+  return {.draw = step < request_.forced.size() ? ops::Draw{.forced = request_.forced[step]} : sampler_.next_draw(),
+          .wants_all_logprobs = static_cast<bool>(request_.on_token)};
+}
+
+Event Sequence::accept(const NextToken& next) {
+  if (next.failure) std::rethrow_exception(next.failure);
+  const GenerateOptions& options = request_.options;
+  const TokenId token = next.token;
+  sampler_.note(token);
   answer_.tokens.push_back(token);
-  answer_.logprobs.push_back(logprobs.const_data_ptr<float>()[token]);
+  answer_.logprobs.push_back(next.logprob);
   Event event{.what = Event::Token{token, answer_.logprobs.back()}, .text = text_ ? text_->push(token) : ""};
   answer_.text += event.text;
 
@@ -170,7 +175,7 @@ Event Sequence::choose(const at::Tensor& logits) {
   is_finished_ = answer_.stopped || std::ssize(answer_.tokens) == options.max_new_tokens;
   if (!is_finished_ && session().room() <= 0)
     cut_off(fmt::format("the model's maximum length of {} tokens", model_.info()->max_positions));
-  if (request_.on_token) request_.on_token(token, logprobs);
+  if (request_.on_token) request_.on_token(token, next.all_logprobs);
   return event;
 }
 

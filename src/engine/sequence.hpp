@@ -7,6 +7,7 @@
 #include "engine/context_spans.hpp"
 #include "engine/prefix_store.hpp"
 #include "engine/sampler.hpp"
+#include "model/forward.hpp"
 
 namespace kvpress::detail {
 
@@ -43,8 +44,10 @@ class Sequence {
 
   /// Takes the memory for one more token, and returns what to feed. Without the memory, the answer ends here.
   std::optional<Model::Feed> prepare_token();
-  /// `logits` is [vocab]. The event lacks its request's id.
-  Event choose(const at::Tensor& logits);
+  /// How the next token is to be chosen. Call it once for each.
+  TokenRequest token_request();
+  /// The event lacks its request's id.
+  Event accept(const NextToken& next);
   void add_decode_seconds(double seconds) { answer_.decode_seconds += seconds; }
 
   void cancel();

@@ -25,7 +25,7 @@ int64_t free_gpu_bytes(c10::Device gpu) { return ops::cuda::backend()->free_byte
 std::vector<KernelVerdict> check_kernels(c10::Device device) {
   std::vector<KernelVerdict> verdicts;
   for (const ops::TwinCheck& check : ops::twin_checks()) {
-    if (device.is_cpu() || !check.cpu_only) verdicts.push_back({std::string(check.name), fault_of(check, device)});
+    if (check.has_kernels_on(device.type())) verdicts.push_back({std::string(check.name), fault_of(check, device)});
   }
   return verdicts;
 }

@@ -6,6 +6,7 @@
 #include <kvpress/session/step.hpp>
 
 #include "core/no_autograd.hpp"
+#include "ops/linear_into.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -15,80 +16,101 @@ using ops::detail::rms_norm;
 /// A long context goes through the MLP in blocks, which bounds its wide intermediate.
 int64_t block_rows(const at::Tensor& hidden) { return hidden.is_cpu() ? 1024 : 16384; }
 
+at::Tensor of_layer(const at::Tensor& by_layer, int64_t index) {
+  return by_layer.defined() ? by_layer[index] : by_layer;
+}
+
 }  // namespace
 
-at::Tensor Decoder::embed(const Pass& pass) const {
+at::Tensor Decoder::embed(const Pass& pass, const Workspace& space) const {
   const at::Device device = weights.embedding.device();
   const at::ScalarType type = activation_type(config.info.dtype, device);
   if (pass.embeddings.defined())
     return upload(pass.embeddings, device).to(type, /*non_blocking=*/false, /*copy=*/true).contiguous();
-  const at::Tensor ids = upload(at::tensor(at::ArrayRef(pass.tokens.data(), pass.tokens.size())), device);
-  at::Tensor hidden = weights.embedding.index_select(0, ids).to(type);
+  at::Tensor hidden = space.hidden;
+  if (space.tokens.defined()) {
+    at::index_select_out(hidden, weights.embedding, 0, space.tokens);
+  } else {
+    const at::Tensor ids = upload(at::tensor(at::ArrayRef(pass.tokens.data(), pass.tokens.size())), device);
+    hidden = weights.embedding.index_select(0, ids).to(type);
+  }
   if (!config.scaled_embeddings) return hidden;
   // Gemma was trained with this factor rounded to its type.
   return hidden.mul_(at::scalar_tensor(std::sqrt(config.info.hidden_size), config.info.dtype).item<double>());
 }
 
-Activations Decoder::project(const LayerWeights& layer, const at::Tensor& hidden, const Rope::Angles& angles) const {
+Activations Decoder::activations(const LayerWeights& layer, const at::Tensor& input,
+                                 const at::Tensor& projected) const {
   const ModelInfo& info = config.info;
-  const at::Tensor input = rms_norm(hidden, layer.attention_norm, config.norm_epsilon);
-  const at::Tensor all = ops::linear(input, layer.query_key_value);
   const auto heads = [&](int64_t first, int64_t count) {
-    return all.as_strided({all.size(0), count, info.head_dim}, {all.size(1), info.head_dim, 1}, first * info.head_dim);
+    return projected.as_strided({projected.size(0), count, info.head_dim}, {projected.size(1), info.head_dim, 1},
+                                projected.storage_offset() + first * info.head_dim);
   };
-  Activations result{heads(0, info.query_heads), heads(info.query_heads, info.kv_heads),
-                     heads(info.query_heads + info.kv_heads, info.kv_heads), input, layer.output.weight};
-  if (config.head_norms) {
-    ops::detail::rms_norm_heads(result.queries, layer.query_norm, config.norm_epsilon);
-    ops::detail::rms_norm_heads(result.keys, layer.key_norm, config.norm_epsilon);
-  }
-  ops::detail::rotate(heads(0, info.query_heads + info.kv_heads), angles.cos, angles.sin);
-  return result;
+  return {.queries = heads(0, info.query_heads),
+          .keys = heads(info.query_heads, info.kv_heads),
+          .values = heads(info.query_heads + info.kv_heads, info.kv_heads),
+          .hidden_states = input,
+          .output_projection = layer.output.weight};
+}
+
+Activations Decoder::project(const LayerWeights& layer, int64_t index, const at::Tensor& hidden,
+                             const Workspace& space) const {
+  const at::Tensor input =
+      rms_norm(hidden, layer.attention_norm, config.norm_epsilon, of_layer(space.attention_inputs, index));
+  return activations(layer, input, ops::linear_into(of_layer(space.projections, index), input, layer.query_key_value));
 }
 
 void Decoder::add_block(const at::Tensor& hidden, const at::Tensor& input, const ops::Projection& projection,
-                        const at::Tensor& output_norm) const {
+                        const at::Tensor& output_norm, const Workspace& space) const {
   if (!output_norm.defined()) return ops::add_linear(hidden, input, projection);
-  hidden.add_(rms_norm(ops::linear(input, {&projection, 1}), output_norm, config.norm_epsilon));
+  ops::detail::add_rms_norm(hidden, ops::linear_into(space.block_output, input, {&projection, 1}), output_norm,
+                            config.norm_epsilon);
 }
 
-void Decoder::finish_layer(const LayerWeights& layer, const at::Tensor& hidden, const at::Tensor& attended) const {
+void Decoder::finish_layer(const LayerWeights& layer, const at::Tensor& hidden, const at::Tensor& attended,
+                           const Workspace& space) const {
   const int64_t tokens = hidden.size(0);
-  const int64_t block = block_rows(hidden);
+  const int64_t block = space.normed.defined() ? tokens : block_rows(hidden);
   for (int64_t first = 0; first < tokens; first += block) {
     const auto rows = [&](const at::Tensor& all) { return tokens <= block ? all : all.slice(0, first, first + block); };
     const at::Tensor own = rows(hidden);
-    add_block(own, rows(attended), layer.output, layer.attention_output_norm);
-    const at::Tensor input = rms_norm(own, layer.mlp_norm, config.norm_epsilon);
-    add_block(own, ops::gated_linear(input, layer.gate, layer.up, config.activation), layer.down,
-              layer.mlp_output_norm);
+    add_block(own, rows(attended), layer.output, layer.attention_output_norm, space);
+    const at::Tensor input = rms_norm(own, layer.mlp_norm, config.norm_epsilon, space.normed);
+    const at::Tensor gated =
+        ops::gated_linear_into(space.gated, space.gate_and_up, input, layer.gate, layer.up, config.activation);
+    add_block(own, gated, layer.down, layer.mlp_output_norm, space);
   }
 }
 
-at::Tensor Decoder::run(Step& step, const Pass& pass, std::span<const int64_t> rows, const Progress& progress) const {
+at::Tensor Decoder::run(Step& step, const Pass& pass, std::span<const int64_t> rows, const Progress& progress,
+                        const Workspace& space) const {
   const detail::NoAutograd no_autograd;
   const int64_t layers = std::ssize(weights.layers);
-  at::Tensor hidden = embed(pass);
+  at::Tensor hidden = embed(pass, space);
   for (int64_t index = 0; index < layers; ++index) {
     if (progress) progress(static_cast<double>(index) / static_cast<double>(layers));
     std::optional<LayerWeights> changed;
     if (pass.adapter != nullptr) changed = adapted(weights.layers[index], *pass.adapter, index);
     const LayerWeights& layer = changed ? *changed : weights.layers[index];
+    const BeforeRope before_rope{layer.query_norm, layer.key_norm, config.norm_epsilon};
     const bool is_last = index == layers - 1;
     hidden = upload(hidden, config.info.layers[index].device);
     if (is_last && rows.empty()) {
-      step.observe(index, project(layer, hidden, step.angles(index)));
+      step.observe(index, project(layer, index, hidden, space), before_rope);
       return {};
     }
-    at::Tensor attended = step.attend(index, project(layer, hidden, step.angles(index))).view({step.tokens(), -1});
+    at::Tensor attended =
+        step.attend(index, project(layer, index, hidden, space), before_rope).view({step.tokens(), -1});
     if (is_last && std::ssize(rows) < step.tokens()) {
       const at::Tensor wanted = upload(at::tensor(at::ArrayRef(rows.data(), rows.size())), hidden.device());
       hidden = hidden.index_select(0, wanted);
       attended = attended.index_select(0, wanted);
     }
-    finish_layer(layer, hidden, attended);
+    finish_layer(layer, hidden, attended, space);
   }
-  return ops::linear(rms_norm(hidden, weights.final_norm, config.norm_epsilon), {&weights.head, 1}).to(at::kFloat);
+  const at::Tensor normed = rms_norm(hidden, weights.final_norm, config.norm_epsilon, space.normed);
+  const at::Tensor logits = ops::linear_into(space.head_output, normed, {&weights.head, 1});
+  return space.logits.defined() ? space.logits.copy_(logits) : logits.to(at::kFloat);
 }
 
 }  // namespace kvpress::detail

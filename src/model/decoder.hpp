@@ -3,23 +3,30 @@
 #include <kvpress/model/model.hpp>
 
 #include "model/weights.hpp"
+#include "model/workspace.hpp"
 
 namespace kvpress::detail {
 
-/// The one forward pass of all families, for any mix of phases. It reaches the cache only through the public Step.
+/// The one forward pass of all families and devices, for any mix of phases. It reaches the cache only through the
+/// public Step.
 struct Decoder {
   ModelConfig config;
   Weights weights;
 
   /// Returns the float32 logits of `rows` (rising), on the last layer's device; undefined if there are none.
-  at::Tensor run(Step& step, const Pass& pass, std::span<const int64_t> rows, const Progress& progress = {}) const;
+  at::Tensor run(Step& step, const Pass& pass, std::span<const int64_t> rows, const Progress& progress = {},
+                 const Workspace& space = {}) const;
+
+  /// As views of `projected`, which is [tokens, (query heads + 2 × kv heads) × dim].
+  Activations activations(const LayerWeights& layer, const at::Tensor& input, const at::Tensor& projected) const;
 
  private:
-  at::Tensor embed(const Pass& pass) const;
-  Activations project(const LayerWeights& layer, const at::Tensor& hidden, const Rope::Angles& angles) const;
+  at::Tensor embed(const Pass& pass, const Workspace& space) const;
+  Activations project(const LayerWeights& layer, int64_t index, const at::Tensor& hidden, const Workspace& space) const;
   void add_block(const at::Tensor& hidden, const at::Tensor& input, const ops::Projection& projection,
-                 const at::Tensor& output_norm) const;
-  void finish_layer(const LayerWeights& layer, const at::Tensor& hidden, const at::Tensor& attended) const;
+                 const at::Tensor& output_norm, const Workspace& space) const;
+  void finish_layer(const LayerWeights& layer, const at::Tensor& hidden, const at::Tensor& attended,
+                    const Workspace& space) const;
 };
 
 }  // namespace kvpress::detail

@@ -9,7 +9,8 @@
 
 #include "core/fail.hpp"
 #include "core/tensor_digest.hpp"
-#include "model/decoder.hpp"
+#include "model/forward.hpp"
+#include "model/model_parts.hpp"
 #include "model/prefill.hpp"
 #include "ops/cuda/ops.hpp"
 
@@ -56,12 +57,6 @@ void assign_devices(detail::ModelConfig& config, std::span<const at::Device> wan
 
 }  // namespace
 
-struct Model::Parts {
-  std::filesystem::path folder;
-  detail::Decoder decoder;
-  std::shared_ptr<const ModelInfo> info = std::make_shared<const ModelInfo>(decoder.config.info);
-};
-
 Model Model::load(const std::string& folder_or_name, const ModelOptions& options) {
   const std::filesystem::path folder = find_checkpoint(folder_or_name);
   detail::ModelConfig config = detail::read_config(folder);
@@ -72,7 +67,7 @@ Model Model::load(const std::string& folder_or_name, const ModelOptions& options
   config.info.fingerprint = lazy_fingerprint(folder, config.digest);
   assign_devices(config, options.devices);
   detail::Weights weights = detail::arrange_weights(tensors, folder, config);
-  return Model(std::make_shared<const Parts>(Parts{folder, {std::move(config), std::move(weights)}}));
+  return Model(std::make_shared<const Parts>(folder, detail::Decoder{std::move(config), std::move(weights)}, options));
 }
 
 Model Model::with_random_weights(const std::filesystem::path& folder, const ModelOptions& options) {
@@ -84,7 +79,7 @@ Model Model::with_random_weights(const std::filesystem::path& folder, const Mode
   config.info.fingerprint = [draw = std::random_device()()] { return fmt::format("random-{:08x}", draw); };
   assign_devices(config, options.devices);
   detail::Weights weights = detail::random_weights(config);
-  return Model(std::make_shared<const Parts>(Parts{folder, {std::move(config), std::move(weights)}}));
+  return Model(std::make_shared<const Parts>(folder, detail::Decoder{std::move(config), std::move(weights)}, options));
 }
 
 const std::shared_ptr<const ModelInfo>& Model::info() const { return parts_->info; }
@@ -101,29 +96,7 @@ void Model::check(const Session& session, std::span<const TokenId> tokens) const
 }
 
 Step::Outcome Model::forward_each(std::span<const Feed> batch, Logits logits) const {
-  std::vector<Step::Sequence> sequences;
-  std::vector<TokenId> tokens;
-  std::vector<int64_t> rows;
-  for (const Feed& feed : batch) {
-    check(*feed.session, feed.tokens);
-    sequences.push_back({feed.session, std::ssize(feed.tokens), feed.phase});
-    tokens.insert(tokens.end(), feed.tokens.begin(), feed.tokens.end());
-    if (logits == Logits::last) rows.push_back(std::ssize(tokens) - 1);
-    while (logits == Logits::all && rows.size() < tokens.size()) rows.push_back(std::ssize(rows));
-  }
-  Step step(sequences);
-  Step::Outcome outcome = step.finish_each(parts_->decoder.run(step, {.tokens = tokens}, rows));
-  if (!outcome.result.defined() || std::isfinite(outcome.result.sum().item<float>())) return outcome;
-  for (int64_t i = 0, row = 0; i < std::ssize(batch); ++i) {
-    const int64_t own_rows = logits == Logits::all ? std::ssize(batch[i].tokens) : 1;
-    const bool is_finite = std::isfinite(outcome.result.narrow(0, row, own_rows).sum().item<float>());
-    row += own_rows;
-    if (is_finite || outcome.failures[i]) continue;
-    outcome.failures[i] = std::make_exception_ptr(InputError(
-        fmt::format("the model gave non-finite logits (NaN or infinity) after {} tokens; a weight may be damaged{}",
-                    batch[i].session->tokens_seen(), info()->dtype == at::kHalf ? ", or float16 may overflow" : "")));
-  }
-  return outcome;
+  return detail::Forward::logits(*this, batch, logits);
 }
 
 at::Tensor Model::forward(std::span<const Feed> batch, Logits logits) const {

@@ -38,6 +38,18 @@ std::string standard_name(const std::string& name) {
   return bare ? "model." + name : name;
 }
 
+/// Where only some have a bias, the others get zeros.
+ops::Projection stacked(std::span<const ops::Projection> parts) {
+  const bool is_biased = std::ranges::any_of(parts, [](const ops::Projection& part) { return part.bias.defined(); });
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> biases;
+  for (const auto& [weight, bias] : parts) {
+    weights.push_back(weight);
+    if (is_biased) biases.push_back(bias.defined() ? bias : at::zeros({weight.size(0)}, weight.options()));
+  }
+  return {at::cat(weights), is_biased ? at::cat(biases) : at::Tensor()};
+}
+
 class Reader {
  public:
   Reader(const TensorMap& tensors, const std::filesystem::path& folder, const ModelConfig& config)
@@ -109,24 +121,30 @@ class Reader {
     return result;
   }
 
-  /// Projections from the hidden states, which the checkpoint may hold as one matrix.
+  /// Projections from the hidden states, which the checkpoint may hold as one matrix. A GPU gets them as one in any
+  /// case, so that they take one product. A CPU reads them where they lie in the file.
   template <size_t Count>
   std::array<ops::Projection, Count> group(const std::string& block, const char* fused_name,
                                            std::array<std::pair<const char*, int64_t>, Count> parts, at::Device device,
                                            bool biased) const {
     int64_t total = 0;
     for (const auto& part : parts) total += part.second;
-    const auto fused = config_.fused_projections ? projection(block + fused_name, total, info_.hidden_size, device)
-                                                 : ops::Projection();
     std::array<ops::Projection, Count> result;
+    ops::Projection whole;
+    if (config_.fused_projections) {
+      whole = projection(block + fused_name, total, info_.hidden_size, device);
+    } else {
+      for (size_t i = 0; i < Count; ++i)
+        result[i] = projection(block + parts[i].first, parts[i].second, info_.hidden_size, device, biased);
+      if (device.is_cpu()) return result;
+      whole = stacked(result);
+    }
     int64_t row = 0;
     for (size_t i = 0; i < Count; row += parts[i++].second) {
       const auto rows = [&](const at::Tensor& all) {
         return all.defined() ? all.narrow(0, row, parts[i].second) : all;
       };
-      result[i] = config_.fused_projections
-                      ? ops::Projection{rows(fused.weight), rows(fused.bias)}
-                      : projection(block + parts[i].first, parts[i].second, info_.hidden_size, device, biased);
+      result[i] = {rows(whole.weight), rows(whole.bias)};
     }
     return result;
   }

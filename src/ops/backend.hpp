@@ -23,6 +23,13 @@ std::vector<at::Tensor> empty_planes(Planes planes, int64_t rows);
 /// What `top` keeps over all heads.
 int64_t total_kept(const TopK& top);
 
+/// `output` if it is defined, else new memory of [the input's tokens, width] with the input's type and device.
+at::Tensor or_new(const at::Tensor& output, const at::Tensor& input, int64_t width);
+/// `result`, or if `output` is defined, that with a copy of it.
+inline at::Tensor moved_into(const at::Tensor& output, const at::Tensor& result) {
+  return output.defined() ? output.copy_(result) : result;
+}
+
 inline std::byte* bytes(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
 
 inline int64_t row_bytes(const at::Tensor& plane) {
@@ -31,6 +38,8 @@ inline int64_t row_bytes(const at::Tensor& plane) {
 
 /// What received attention makes of the weights that a key gets from several queries.
 enum class Gather { sum, peak };
+
+struct GpuOps;
 
 /// The ops that every kind of device has kernels for.
 struct DeviceOps {
@@ -45,6 +54,7 @@ struct DeviceOps {
                           const AttentionOptions& options);
   at::Tensor (*received_attention)(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
                                    const AttentionOptions& options, Gather gather);
+  const GpuOps* gpu_only = nullptr;
 };
 
 /// The kernels of `input`'s device if they should run, else the twins. `fit` says whether they can take the arguments.

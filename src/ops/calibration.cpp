@@ -7,6 +7,7 @@
 #include <kvpress/ops/rows.hpp>
 
 #include "ops/backend.hpp"
+#include "ops/cuda/ops.hpp"
 #include "ops/parts.hpp"
 
 namespace kvpress::ops {
@@ -60,6 +61,19 @@ at::Tensor calibration_by_row(const CachedHeads& part) {
   return part.calibration.index_select(0, upload(head_of_row, part.calibration.device()));
 }
 
+/// From [heads, 1, dim] each. `spread` is the keys' root mean square about `key_mean` as bfloat16.
+at::Tensor calibration_of(const at::Tensor& key_mean, const at::Tensor& spread, const at::Tensor& value_mean,
+                          const at::Tensor& query_sizes) {
+  // A logit's error grows with |query / balance| × |key × balance|, and this balance makes that product least.
+  const at::Tensor balance = (relative_sizes(query_sizes.unsqueeze(1)) / relative_sizes(spread)).sqrt();
+  const at::Tensor signs = scattered_signs(spread.size(2), spread.device());
+  return at::cat({key_mean, balance * signs, value_mean}, 1).to(at::kBFloat16);
+}
+
+at::Tensor as_tensor(std::span<const int64_t> lengths) {
+  return at::tensor(at::IntArrayRef(lengths.data(), lengths.size()));
+}
+
 }  // namespace
 
 at::Tensor calibrate(const at::Tensor& keys, const at::Tensor& values, const at::Tensor& query_sizes,
@@ -69,10 +83,38 @@ at::Tensor calibrate(const at::Tensor& keys, const at::Tensor& values, const at:
     return at::bmm((weights / weights.sum(1, true).clamp_min(1e-30)).unsqueeze(1), rows.to(at::kFloat));
   };
   const at::Tensor centre = mean(keys).to(at::kBFloat16).to(at::kFloat);
-  const at::Tensor spread = mean((keys - centre).square()).sqrt();
-  // A logit's error grows with |query / balance| × |key × balance|, and this balance makes that product least.
-  const at::Tensor balance = (relative_sizes(query_sizes.unsqueeze(1)) / relative_sizes(spread)).sqrt();
-  return at::cat({centre, balance * scattered_signs(keys.size(2), keys.device()), mean(values)}, 1).to(at::kBFloat16);
+  return calibration_of(centre, mean((keys - centre).square()).sqrt(), mean(values), query_sizes);
+}
+
+at::Tensor calibrate_packed(const at::Tensor& keys, const at::Tensor& values, std::span<const int64_t> lengths,
+                            const at::Tensor& query_sizes) {
+  if (const GpuOps* const gpu = gpu_ops_for(keys.device())) {
+    const at::Tensor of_keys = gpu->channel_moments(keys, lengths);
+    return calibration_of(of_keys.narrow(1, 0, 1), of_keys.narrow(1, 1, 1),
+                          gpu->channel_moments(values, lengths).narrow(1, 0, 1), query_sizes);
+  }
+  const at::Tensor counts = as_tensor(lengths).unsqueeze(1);
+  const at::Tensor places = at::arange(std::ranges::max(lengths));
+  const at::Tensor is_there = places < counts;
+  const at::Tensor rows = upload(((counts.cumsum(0) - counts + places) * is_there).flatten(), keys.device());
+  const auto by_head = [&](const at::Tensor& packed) {
+    return packed.index_select(0, rows).unflatten(0, is_there.sizes());
+  };
+  return calibrate(by_head(keys), by_head(values), query_sizes, upload(is_there.to(at::kFloat), keys.device()));
+}
+
+at::Tensor calibration_by_entry(const at::Tensor& calibration, std::span<const int64_t> lengths) {
+  return calibration.index_select(0, upload(at::repeat_interleave(as_tensor(lengths)), calibration.device()));
+}
+
+at::Tensor encode_packed(const at::Tensor& vectors, std::span<const int64_t> lengths, const at::Tensor& calibration,
+                         bool are_keys, RowFormat format) {
+  const bool fits = format.calibrated && cuda::serves(vectors) && format.dim <= cuda::backend()->max_head_dim;
+  if (const GpuOps* const gpu = gpu_ops_for(vectors.device(), fits))
+    return gpu->encode_calibrated(vectors.contiguous(), lengths, calibration.contiguous(), are_keys, format);
+  const auto to_stored = are_keys ? to_stored_keys : to_stored_values;
+  return ops::encode_rows(to_stored(vectors.unsqueeze(1), calibration_by_entry(calibration, lengths)).squeeze(1),
+                          format);
 }
 
 at::Tensor query_sizes(const at::Tensor& energy, int64_t pairs) {

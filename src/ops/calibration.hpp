@@ -15,6 +15,17 @@ namespace kvpress::ops {
 at::Tensor calibrate(const at::Tensor& keys, const at::Tensor& values, const at::Tensor& query_sizes,
                      const at::Tensor& weights = {});
 
+/// The same for packed `keys` and `values` ([entries, dim], contiguous) of heads with these `lengths`. A GPU reads them
+/// as they are.
+at::Tensor calibrate_packed(const at::Tensor& keys, const at::Tensor& values, std::span<const int64_t> lengths,
+                            const at::Tensor& query_sizes);
+
+/// Likewise packed keys or values as the rows of a part with this `calibration` ([heads, 3, dim]).
+at::Tensor encode_packed(const at::Tensor& vectors, std::span<const int64_t> lengths, const at::Tensor& calibration,
+                         bool are_keys, RowFormat format);
+/// [entries, 3, dim], so that ragged heads take one pass.
+at::Tensor calibration_by_entry(const at::Tensor& calibration, std::span<const int64_t> lengths);
+
 /// [heads, dim], from the squares of some queries' channels, of which the first 2 × `pairs` rotate. RoPE turns the two
 /// channels of a pair into each other, so later queries have their mean in both.
 at::Tensor query_sizes(const at::Tensor& energy, int64_t pairs);

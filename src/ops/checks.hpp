@@ -29,6 +29,12 @@ inline bool is_heads(const at::Tensor& tensor) {
 
 inline bool is_cpu_float(const at::Tensor& tensor) { return tensor.is_cpu() && tensor.scalar_type() == at::kFloat; }
 
+inline void check_output(std::string_view op, const at::Tensor& output, const at::Tensor& input, int64_t width) {
+  expect(is_dense(output, input.scalar_type(), 2) && output.size(0) == input.size(0) && output.size(1) == width &&
+             output.device() == input.device(),
+         op, "a contiguous result of [tokens, out] with the input's type and device", output);
+}
+
 /// Segments must lie in order within `rows`, each followed by `room` free rows.
 inline void check_heads(std::string_view op, Heads heads, int64_t rows, int64_t room = 0) {
   if (heads.empty()) kvpress::detail::fail("{}: there must be at least one head", op);

@@ -2,10 +2,12 @@
 
 #include <ATen/ATen.h>
 
+#include <kvpress/ops/rows.hpp>
+
+#include "ops/calibration.hpp"
 #include "ops/cuda/ops.hpp"
 #include "ops/flash_attention.hpp"
 #include "ops/parts.hpp"
-#include "ops/unpacked_batch.hpp"
 
 namespace kvpress::ops {
 namespace {
@@ -30,12 +32,15 @@ std::optional<int64_t> dense_spacing(Heads heads, int64_t tokens) {
   return spacing;
 }
 
-Route route_of(const AttentionSequence& sequence, int64_t sliding_window) {
+/// Packed parts count as having the queries' `type`, to which ATen's routes unpack them.
+Route route_of(const AttentionSequence& sequence, at::ScalarType type, int64_t sliding_window) {
   const auto& [cache, tokens, sealed] = sequence;
   if (tokens < least_flash_tokens || cache.format.dim % 8 != 0 || has_bias(sequence)) return Route::own_kernel;
   const bool can_be_dense = sliding_window == 0 && sealed.empty() && dense_spacing(cache.heads, tokens);
-  if (any_part(sequence, [](const CachedHeads& part) { return part.format.type == RowType::float32; }))
-    return can_be_dense ? Route::dense : Route::own_kernel;
+  const auto is_float32 = [&](const CachedHeads& part) {
+    return is_plain(part) ? part.format.type == RowType::float32 : type == at::kFloat;
+  };
+  if (any_part(sequence, is_float32)) return can_be_dense ? Route::dense : Route::own_kernel;
   if (!cuda::backend()->has_flash_attention(cache.keys.device())) return Route::own_kernel;
   if (can_be_dense && tokens >= least_cudnn_tokens) return Route::dense;
   return sliding_window == 0 || (cache.consecutive && sealed.empty()) ? Route::flash : Route::own_kernel;
@@ -43,10 +48,11 @@ Route route_of(const AttentionSequence& sequence, int64_t sliding_window) {
 
 /// The sequence's queries that are a whole window past its first. They see nothing sealed, so they may have a quicker
 /// route than the early ones.
-std::optional<AttentionSequence> late_queries(const AttentionSequence& sequence, int64_t sliding_window) {
+std::optional<AttentionSequence> late_queries(const AttentionSequence& sequence, at::ScalarType type,
+                                              int64_t sliding_window) {
   if (sliding_window <= 0 || sequence.sealed.empty() || sequence.tokens <= sliding_window) return std::nullopt;
   AttentionSequence late{sequence.cache, sequence.tokens - sliding_window};
-  if (route_of(late, sliding_window) == Route::own_kernel) return std::nullopt;
+  if (route_of(late, type, sliding_window) == Route::own_kernel) return std::nullopt;
   return late;
 }
 
@@ -75,9 +81,23 @@ at::Tensor attend_dense(const at::Tensor& queries, const CachedHeads& cache, dou
       .permute({2, 0, 1, 3});
 }
 
-at::Tensor attend_with_aten(Route route, const at::Tensor& queries, const AttentionSequence& sequence,
+CachedHeads unpacked(CachedHeads part, at::ScalarType type) {
+  if (is_plain(part)) return part;
+  const at::Tensor keys = plain_keys(part).to(type).contiguous();
+  part.values = plain_values(part).to(type).contiguous();
+  part.keys = keys;
+  part.format = {row_type(type), keys.size(1)};
+  part.value_format.reset();
+  part.calibration.reset();
+  return part;
+}
+
+at::Tensor attend_with_aten(Route route, const at::Tensor& queries, const AttentionSequence& stored,
                             const AttentionOptions& options) {
   const c10::DeviceGuard guard(queries.device());
+  std::vector<CachedHeads> sealed;
+  for (const CachedHeads& part : stored.sealed) sealed.push_back(unpacked(part, queries.scalar_type()));
+  const AttentionSequence sequence{unpacked(stored.cache, queries.scalar_type()), stored.tokens, sealed};
   const CachedHeads& cache = sequence.cache;
   // ATen's kernels take one type, so the queries are rounded to the cache's.
   const at::Tensor output = route == Route::dense
@@ -96,11 +116,12 @@ at::Tensor attend_early_and_late(const at::Tensor& queries, AttentionSequence ea
                   attend_with_aten(Route::flash, queries.slice(0, early.tokens), late, options)});
 }
 
-/// How many sequences to take next. One with packed parts goes alone, so that only its own are unpacked at a time.
-size_t sequences_in_next_call(std::span<const AttentionSequence> sequences, int64_t sliding_window) {
+/// How many sequences to take next. Only our own kernel takes several.
+size_t sequences_in_next_call(std::span<const AttentionSequence> sequences, at::ScalarType type,
+                              int64_t sliding_window) {
   const auto needs_own_call = [&](const AttentionSequence& sequence) {
-    return has_packed_part(sequence) || route_of(sequence, sliding_window) != Route::own_kernel ||
-           late_queries(sequence, sliding_window).has_value();
+    return route_of(sequence, type, sliding_window) != Route::own_kernel ||
+           late_queries(sequence, type, sliding_window).has_value();
   };
   return std::max<size_t>(1, std::ranges::find_if(sequences, needs_own_call) - sequences.begin());
 }
@@ -108,22 +129,21 @@ size_t sequences_in_next_call(std::span<const AttentionSequence> sequences, int6
 at::Tensor attend_together(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
                            const AttentionOptions& options) {
   const AttentionSequence& first = sequences[0];
-  if (has_packed_part(first)) {
-    const UnpackedBatch floating(sequences, UnpackedBatch::Parts::all, queries.scalar_type());
-    return attend_together(queries, floating.sequences(), options);
-  }
-  if (const auto late = late_queries(first, options.sliding_window))
+  if (const auto late = late_queries(first, queries.scalar_type(), options.sliding_window))
     return attend_early_and_late(queries, first, *late, options);
-  const Route route = route_of(first, options.sliding_window);
+  const Route route = route_of(first, queries.scalar_type(), options.sliding_window);
   return route == Route::own_kernel ? cuda::backend()->ops.attention(queries, sequences, options)
                                     : attend_with_aten(route, queries, first, options);
 }
 
-at::Tensor attend_in_runs(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
-                          const AttentionOptions& options) {
+}  // namespace
+
+at::Tensor gpu_attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
+                         const AttentionOptions& options) {
   std::vector<at::Tensor> outputs;
   for (int64_t first_token = 0; !sequences.empty();) {
-    const auto together = sequences.first(sequences_in_next_call(sequences, options.sliding_window));
+    const auto together =
+        sequences.first(sequences_in_next_call(sequences, queries.scalar_type(), options.sliding_window));
     int64_t tokens = 0;
     for (const AttentionSequence& sequence : together) tokens += sequence.tokens;
     outputs.push_back(attend_together(queries.narrow(0, first_token, tokens), together, options));
@@ -131,15 +151,6 @@ at::Tensor attend_in_runs(const at::Tensor& queries, std::span<const AttentionSe
     sequences = sequences.subspan(together.size());
   }
   return outputs.size() == 1 ? outputs[0] : at::cat(outputs);
-}
-
-}  // namespace
-
-at::Tensor gpu_attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
-                         const AttentionOptions& options) {
-  if (std::ranges::none_of(sequences, has_packed_part)) return attend_in_runs(queries, sequences, options);
-  const UnpackedBatch batch(sequences, UnpackedBatch::Parts::shared, queries.scalar_type());
-  return attend_in_runs(queries, batch.sequences(), options);
 }
 
 }  // namespace kvpress::ops

@@ -42,6 +42,11 @@ bool use_kernel(std::string_view op, bool kernel_exists) {
   return kernel_exists && kernels != Kernels::reference;
 }
 
+const GpuOps* gpu_ops_for(at::Device device, bool fit) {
+  const bool exist = device.is_cuda() && fit && cuda::backend() != nullptr;
+  return exist && active_kernels() != Kernels::reference ? cuda::backend()->ops.gpu_only : nullptr;
+}
+
 const DeviceOps& ops_for(std::string_view op, const at::Tensor& input, bool fit) {
   static constexpr DeviceOps on_cpu{
       cpu::select,       cpu::compact, cpu::select_and_compact, cpu::masked_key_indices, cpu::evict_tail,

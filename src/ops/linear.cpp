@@ -6,6 +6,8 @@
 
 #include "ops/checks.hpp"
 #include "ops/cpu/tensors.hpp"
+#include "ops/gpu_ops.hpp"
+#include "ops/linear_into.hpp"
 
 namespace kvpress::ops {
 namespace {
@@ -44,18 +46,58 @@ void kernel(const at::Tensor& input, std::span<const Projection> projections, co
                at::get_num_threads()});
 }
 
+/// Whether `next` starts in the same memory where `earlier` ends.
+bool follows(const at::Tensor& earlier, const at::Tensor& next) {
+  return next.is_alias_of(earlier) && next.storage_offset() == earlier.storage_offset() + earlier.numel();
+}
+
+/// The projections as one, if they are the rows of one matrix in their order.
+std::optional<Projection> joined(std::span<const Projection> projections, int64_t outputs) {
+  const auto are_apart = [](const Projection& earlier, const Projection& next) {
+    if (!follows(earlier.weight, next.weight) || earlier.bias.defined() != next.bias.defined()) return true;
+    return next.bias.defined() && !follows(earlier.bias, next.bias);
+  };
+  if (std::ranges::adjacent_find(projections, are_apart) != projections.end()) return std::nullopt;
+  const auto& [weight, bias] = projections[0];
+  return Projection{weight.as_strided({outputs, weight.size(1)}, {weight.size(1), 1}),
+                    bias.defined() ? bias.as_strided({outputs}, {1}) : bias};
+}
+
+/// Whether cuBLAS can write straight into the result.
+bool is_gpu_product(const at::Tensor& input, const Projection& projection) {
+  return gpu_ops_for(input.device(), projection.weight.dtype() == input.dtype()) != nullptr;
+}
+
+at::Tensor gpu_product(at::Tensor output, const at::Tensor& input, const Projection& projection) {
+  if (projection.bias.defined()) return at::addmm_out(output, projection.bias, input, projection.weight.t());
+  return at::mm_out(output, input, projection.weight.t());
+}
+
 }  // namespace
 
-at::Tensor linear(const at::Tensor& input, std::span<const Projection> projections) {
+at::Tensor or_new(const at::Tensor& output, const at::Tensor& input, int64_t width) {
+  if (output.defined()) return output;
+  return is_cpu_float(input) ? cpu::empty({input.size(0), width}) : at::empty({input.size(0), width}, input.options());
+}
+
+at::Tensor linear_into(const at::Tensor& output, const at::Tensor& input, std::span<const Projection> projections) {
   const int64_t outputs = check("linear", input, projections);
-  if (use_kernel("linear", is_cpu_float(input))) {
-    at::Tensor output = cpu::empty({input.size(0), outputs});
-    kernel(input, projections, output, false, cpu::Gate::none);
-    return output;
+  if (output.defined()) check_output("linear", output, input, outputs);
+  if (is_gpu_product(input, projections[0])) {
+    if (const auto whole = joined(projections, outputs))
+      return gpu_product(or_new(output, input, outputs), input, *whole);
+  } else if (use_kernel("linear", is_cpu_float(input))) {
+    at::Tensor result = or_new(output, input, outputs);
+    kernel(input, projections, result, false, cpu::Gate::none);
+    return result;
   }
   std::vector<at::Tensor> parts;
   for (const Projection& projection : projections) parts.push_back(twin(input, projection));
-  return parts.size() == 1 ? parts[0] : at::cat(parts, 1);
+  return moved_into(output, parts.size() == 1 ? parts[0] : at::cat(parts, 1));
+}
+
+at::Tensor linear(const at::Tensor& input, std::span<const Projection> projections) {
+  return linear_into({}, input, projections);
 }
 
 void add_linear(const at::Tensor& sum, const at::Tensor& input, const Projection& projection) {
@@ -63,21 +105,40 @@ void add_linear(const at::Tensor& sum, const at::Tensor& input, const Projection
   expect(is_dense(sum, input.scalar_type(), 2) && sum.size(0) == input.size(0) && sum.size(1) == outputs &&
              sum.device() == input.device(),
          "add_linear", "a contiguous sum of [tokens, out]", sum);
-  if (use_kernel("add_linear", is_cpu_float(input))) return kernel(input, {&projection, 1}, sum, true, cpu::Gate::none);
-  sum.add_(twin(input, projection));
+  if (is_gpu_product(input, projection)) {
+    sum.addmm_(input, projection.weight.t());
+    if (projection.bias.defined()) sum.add_(projection.bias);
+  } else if (use_kernel("add_linear", is_cpu_float(input))) {
+    kernel(input, {&projection, 1}, sum, true, cpu::Gate::none);
+  } else {
+    sum.add_(twin(input, projection));
+  }
+}
+
+at::Tensor gated_linear_into(const at::Tensor& output, const at::Tensor& both, const at::Tensor& input,
+                             const Projection& gate, const Projection& up, Activation activation) {
+  const std::array pair{gate, up};
+  check("gated_linear", input, pair);
+  const int64_t outputs = up.weight.size(0);
+  expect(outputs == gate.weight.size(0), "gated_linear", "two weights of one shape", up.weight);
+  if (output.defined()) check_output("gated_linear", output, input, outputs);
+  const GpuOps* const gpu = gpu_ops_for(input.device(), input.scalar_type() != at::kDouble);
+  if (gpu == nullptr && !use_kernel("gated_linear", is_cpu_float(input))) {
+    const at::Tensor gates = twin(input, gate);
+    const at::Tensor activated = activation == Activation::silu ? at::silu(gates) : at::gelu(gates, "tanh");
+    return moved_into(output, activated.mul_(twin(input, up)));
+  }
+  at::Tensor result = or_new(output, input, outputs);
+  if (gpu != nullptr) {
+    gpu->gate(linear_into(both, input, pair), activation, result);
+  } else {
+    kernel(input, pair, result, false, activation == Activation::silu ? cpu::Gate::silu : cpu::Gate::gelu_tanh);
+  }
+  return result;
 }
 
 at::Tensor gated_linear(const at::Tensor& input, const Projection& gate, const Projection& up, Activation activation) {
-  const std::array pair{gate, up};
-  check("gated_linear", input, pair);
-  expect(up.weight.size(0) == gate.weight.size(0), "gated_linear", "two weights of one shape", up.weight);
-  if (use_kernel("gated_linear", is_cpu_float(input))) {
-    at::Tensor output = cpu::empty({input.size(0), up.weight.size(0)});
-    kernel(input, pair, output, false, activation == Activation::silu ? cpu::Gate::silu : cpu::Gate::gelu_tanh);
-    return output;
-  }
-  const at::Tensor gates = twin(input, gate);
-  return (activation == Activation::silu ? at::silu(gates) : at::gelu(gates, "tanh")).mul_(twin(input, up));
+  return gated_linear_into({}, {}, input, gate, up, activation);
 }
 
 }  // namespace kvpress::ops

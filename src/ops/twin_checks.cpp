@@ -2,7 +2,9 @@
 
 #include <kvpress/ops/rows.hpp>
 
+#include "ops/cuda/ops.hpp"
 #include "ops/twin_checks_attention.hpp"
+#include "ops/twin_checks_step.hpp"
 #include "ops/twin_inputs.hpp"
 
 namespace kvpress::ops {
@@ -14,25 +16,9 @@ auto tuned(const Arguments&... arguments) {
   return Op(arguments...);
 }
 
-void require_equal(const at::Tensor& got, const at::Tensor& expected, std::string_view what) {
-  const auto bits = [](const at::Tensor& tensor) { return tensor.cpu().contiguous().flatten().view(at::kByte); };
-  if (got.sizes() != expected.sizes() || (got.numel() > 0 && !bits(got).equal(bits(expected)))) {
-    kvpress::detail::fail<Error>("{} differ from the twin's", what);
-  }
-}
-
 std::vector<at::Tensor> on(at::Device device, std::vector<at::Tensor> tensors) {
   for (at::Tensor& tensor : tensors) tensor = tensor.to(device, tensor.scalar_type(), false, /*copy=*/true);
   return tensors;
-}
-
-void require_same_rows(const std::vector<at::Tensor>& got, const std::vector<at::Tensor>& expected, Heads heads) {
-  for (size_t p = 0; p < expected.size(); ++p) {
-    for (const Segment& head : heads) {
-      require_equal(got[p].narrow(0, head.offset, head.length), expected[p].narrow(0, head.offset, head.length),
-                    "the rows");
-    }
-  }
 }
 
 void require_same(const Compacted& got, const Compacted& expected, int64_t slack) {
@@ -162,19 +148,26 @@ DeviceOps tuned_ops() {
              Gather gather) {
             return gather == Gather::sum ? tuned<received_attention>(queries, first, cache, options)
                                          : tuned<peak_attention>(queries, first, cache, options);
-          }};
+          },
+          cuda::backend() != nullptr ? cuda::backend()->ops.gpu_only : nullptr};
 }
 
 std::span<const TwinCheck> twin_checks() {
-  static constexpr std::array<TwinCheck, 9> checks{{{"select and compact", check_select},
-                                                    {"threshold and tail eviction", check_threshold},
-                                                    {"append", check_append},
-                                                    {"decode attention", check_decode_attention},
-                                                    {"ragged prefill attention", check_ragged_prefill},
-                                                    {"attention over sealed parts", check_sealed_parts},
-                                                    {"received attention", check_received_attention},
-                                                    {"prefill attention", check_prefill, true},
-                                                    {"matrix products", check_linear, true}}};
+  using enum TwinCheck::Devices;
+  static constexpr auto checks = std::to_array<TwinCheck>({{"select and compact", check_select},
+                                                           {"threshold and tail eviction", check_threshold},
+                                                           {"append", check_append},
+                                                           {"decode attention", check_decode_attention},
+                                                           {"ragged prefill attention", check_ragged_prefill},
+                                                           {"attention over sealed parts", check_sealed_parts},
+                                                           {"received attention", check_received_attention},
+                                                           {"prefill attention", check_prefill, cpu_only},
+                                                           {"matrix products", check_linear, cpu_only},
+                                                           {"norms, gates and RoPE", check_layer_kernels, gpu_only},
+                                                           {"a batch's table", check_decode_table, gpu_only},
+                                                           {"sampling", check_sampling, gpu_only},
+                                                           {"quantizing", check_quantizing, gpu_only},
+                                                           {"a batch's evictions", check_batch_edits, gpu_only}});
   return checks;
 }
 

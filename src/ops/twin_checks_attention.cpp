@@ -187,17 +187,22 @@ void check_sealed_parts(const DeviceOps& kernels, at::Device device, uint64_t se
       {at::kBFloat16, 64, 2, 17, {bfloat16, {17, 30}}, {{bfloat16, {140, 0}}, {bfloat16, {0, 0}}, {float16, {1, 20}}}},
       {at::kHalf, 16, 1, 16, {float16, {16}}, {{float16, {70}, true}}},
       {at::kHalf, 8, 2, 26, {float16, {28}}, {{float16, {12}}}, /*window=*/9}};
-  // The emulator's tests call the CUDA kernels directly, and those take no quantized part.
-  if (!device.is_cpu()) {
-    for (const int64_t tokens : {1, 16}) {
-      cases.push_back({at::kBFloat16, 64, 2, tokens, {bfloat16, {16, 20}}, {{int4, {40, 9}}, {int8, {0, 30}}}});
-      cases.push_back({at::kHalf,
-                       24,
-                       2,
-                       tokens,
-                       {float16, {16, 20}},
-                       {{int4, {40, 9}, false, int2}, {int8, {0, 30}, false, int3}}});
-    }
+  for (const int64_t tokens : {1, 16}) {
+    cases.push_back({at::kBFloat16, 64, 2, tokens, {bfloat16, {16, 20}}, {{int4, {40, 9}}, {int8, {0, 30}}}});
+    cases.push_back(
+        {at::kHalf, 24, 2, tokens, {float16, {16, 20}}, {{int4, {40, 9}, false, int2}, {int8, {0, 30}, false, int3}}});
+  }
+  // Every width as keys and as values, with and without a bias, in float32, where a wrong code cannot hide.
+  constexpr std::array widths{int8, int4, int3, int2};
+  for (size_t i = 0; i < widths.size(); ++i) {
+    const int64_t dim = std::array<int64_t, 4>{128, 96, 7, 256}[(seed + i) % 4];
+    cases.push_back({at::kFloat,
+                     dim,
+                     5,
+                     1,
+                     {i % 2 == 0 ? int8 : int4, {2, 3}},
+                     {{widths[i], {150, 1}, true, widths[(i + 1) % 4]}, {widths[i], {0, 33}, false, widths[i]}},
+                     /*window=*/i == 1 ? 90 : 0});
   }
   for (const auto& [type, dim, group, tokens, open_case, sealed_cases, window] : cases) {
     std::deque<Inputs> inputs;

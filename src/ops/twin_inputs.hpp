@@ -62,6 +62,23 @@ class Inputs {
   at::Generator generator_;
 };
 
+inline void require_equal(const at::Tensor& got, const at::Tensor& expected, std::string_view what) {
+  const auto bits = [](const at::Tensor& tensor) { return tensor.cpu().contiguous().flatten().view(at::kByte); };
+  if (got.sizes() != expected.sizes() || (got.numel() > 0 && !bits(got).equal(bits(expected)))) {
+    kvpress::detail::fail<Error>("{} differ from the twin's", what);
+  }
+}
+
+inline void require_same_rows(const std::vector<at::Tensor>& got, const std::vector<at::Tensor>& expected,
+                              Heads heads) {
+  for (size_t p = 0; p < expected.size(); ++p) {
+    for (const Segment& head : heads) {
+      require_equal(got[p].narrow(0, head.offset, head.length), expected[p].narrow(0, head.offset, head.length),
+                    "the rows");
+    }
+  }
+}
+
 /// With bfloat16 operands, the kernels may round the other side to bfloat16 too.
 inline void require_near_twin(const std::function<at::Tensor()>& compute, bool may_round, std::string_view what) {
   const auto under = [&](Kernels kernels) {

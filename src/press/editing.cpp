@@ -37,6 +37,14 @@ void mask_key_channels(Layer& layer, int64_t head, const at::Tensor& channels) {
 
 }  // namespace editing
 
+void detail::set_value_rows(Layer& layer, const at::Tensor& places, const at::Tensor& values) {
+  const CachePart& tail = LayerAccess::parts(layer).cache->thaw_to_rewrite();
+  std::vector<at::Tensor> rows_by_head;
+  for (const ops::Segment& head : tail.segments()) rows_by_head.push_back(at::arange(head.offset, head.end()));
+  const at::Tensor rows = upload(at::cat(rows_by_head).index_select(0, places), tail.device());
+  tail.plane(CachePart::values).index_copy_(0, rows, ops::encode_rows(values, tail.format()));
+}
+
 void detail::evict_tokens_below(Layer& layer, const at::Tensor& scores, double threshold, int64_t first,
                                 std::string_view source) {
   const int64_t tail = layer.next_position() - first;

@@ -48,6 +48,10 @@ struct LayerAccess {
   static std::vector<int64_t>& basis(Layer& layer) { return layer.basis_; }
   static const std::vector<int64_t>& basis(const Layer& layer) { return layer.basis_; }
   static void rehearse(Layer& layer, const at::Tensor& mask) { layer.rehearsed_ = mask; }
+  /// PressState::push() for rows that are a copy already.
+  static void push_own(PressState& state, const std::string& name, const at::Tensor& rows, int64_t limit) {
+    state.push_own(name, rows, limit);
+  }
   static const std::string& spec(const BasePress& press) { return press.spec_; }
   static const std::vector<const BasePress*>& inner(const BasePress& press) { return press.inner_; }
 

@@ -36,7 +36,8 @@ PressTraits traits_of(const AnyPress& press) {
                      .needs = press->needs(),
                      .needs_whole_context = press->needs_whole_context(),
                      .context_budget = budget_in(*press, &Schedule::context),
-                     .decoding_budget = budget_in(*press, &Schedule::decoding)};
+                     .decoding_budget = budget_in(*press, &Schedule::decoding),
+                     .batched = press->batched()};
   include_inner_schedules(*press, traits.schedule);
   return traits;
 }

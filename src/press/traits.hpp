@@ -11,6 +11,7 @@ struct PressTraits {
   bool needs_whole_context = false;
   std::optional<Budget> context_budget;
   std::optional<Budget> decoding_budget;
+  const BatchedPress* batched = nullptr;
 
   bool counts_context() const { return context_budget && context_budget->as_count(); }
   /// Whether it has a count to keep, but cannot evict from an earlier span to keep it.

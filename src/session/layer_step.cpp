@@ -87,21 +87,30 @@ Layer Session::State::open_layer(int64_t layer, int64_t next_position, Phase pha
   return {std::move(parts), phase, as_declared(activations, traits.needs)};
 }
 
-void Session::State::after_attention(int64_t layer, int64_t next_position, Phase phase,
-                                     const Activations& activations) {
+void Session::State::as_press(int64_t layer, c10::function_ref<void()> work) {
+  const size_t warnings_before = warnings.size();
+  try {
+    work();
+  } catch (const c10::Error& error) {
+    const std::string_view reason = error.what_without_backtrace();
+    detail::fail<Error>("{} failed in layer {}: {}", press->press_name(), layer, reason.substr(0, reason.find('\n')));
+  }
+  press_has_warned = press_has_warned || warnings.size() > warnings_before;
+}
+
+void Session::State::press_layer(int64_t layer, int64_t next_position, Phase phase, const Activations& activations) {
+  if (!presses(layer, phase)) return;
+  Layer opened = open_layer(layer, next_position, phase, activations);
+  as_press(layer, [&] {
+    press->observe(opened);
+    if (phase != Phase::context || traits.schedule.context) press->after_attention(opened);
+  });
+}
+
+void Session::State::after_press(int64_t layer, int64_t next_position, Phase phase, const Activations& activations) {
   LayerState& own = layers[layer];
   if (options.record && tokens_seen == 0) own.recorded = recording_of(activations, *options.record);
   if (presses(layer, phase)) {
-    Layer opened = open_layer(layer, next_position, phase, activations);
-    const size_t warnings_before = warnings.size();
-    try {
-      press->observe(opened);
-      if (phase != Phase::context || traits.schedule.context) press->after_attention(opened);
-    } catch (const c10::Error& error) {
-      const std::string_view reason = error.what_without_backtrace();
-      detail::fail<Error>("{} failed in layer {}: {}", press->press_name(), layer, reason.substr(0, reason.find('\n')));
-    }
-    press_has_warned = press_has_warned || warnings.size() > warnings_before;
     // Memory must be back before the next layer of a long context takes its own.
     if (phase == Phase::context) own.cache.tail().settle();
     own.cache.refreeze();

@@ -122,7 +122,8 @@ Session detail::fork_with(const Session& session, const AnyPress& press, std::op
     activations.keys = entries.keys.transpose(0, 1);
     activations.values = entries.values.transpose(0, 1);
     if (press) copy->press_watches[layer].start();
-    copy->after_attention(layer, tokens, Phase::context, activations);
+    copy->press_layer(layer, tokens, Phase::context, activations);
+    copy->after_press(layer, tokens, Phase::context, activations);
     if (press) copy->press_watches[layer].stop();
   }
   copy->wait_for_devices();

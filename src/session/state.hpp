@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <kvpress/session/session.hpp>
 
 #include "cache/layer_cache.hpp"
@@ -108,7 +110,11 @@ struct Session::State {
   void make_room(int64_t layer, int64_t tokens, Phase phase);
   Layer open_layer(int64_t layer, int64_t next_position, Phase phase, const Activations& activations);
   /// Runs the press on a layer that has just taken the step's entries.
-  void after_attention(int64_t layer, int64_t next_position, Phase phase, const Activations& activations);
+  void press_layer(int64_t layer, int64_t next_position, Phase phase, const Activations& activations);
+  /// Does `work`, and counts its errors and warnings as the press's.
+  void as_press(int64_t layer, c10::function_ref<void()> work);
+  /// The rest of a layer's step, with or without a press: recording, the sliding window and rounding.
+  void after_press(int64_t layer, int64_t next_position, Phase phase, const Activations& activations);
   /// Drops what the token at `next_position` and all later ones cannot see.
   void trim_to_window(int64_t layer, int64_t next_position, Phase phase);
 

@@ -1,12 +1,9 @@
 #include <ATen/ATen.h>
 
-#include <kvpress/ops/attention.hpp>
-#include <kvpress/session/step.hpp>
-
 #include "core/fail.hpp"
 #include "core/no_autograd.hpp"
 #include "ops/checks.hpp"
-#include "session/state.hpp"
+#include "session/step_run.hpp"
 
 namespace kvpress {
 namespace {
@@ -14,7 +11,7 @@ namespace {
 using detail::fail;
 
 Activations rows_of(const Activations& all, int64_t first, int64_t count) {
-  if (count == all.keys.size(0)) return all;
+  if (!all.keys.defined() || count == all.keys.size(0)) return all;
   const auto part = [&](const at::Tensor& rows) { return rows.defined() ? rows.narrow(0, first, count) : rows; };
   return {part(all.queries), part(all.keys), part(all.values), part(all.hidden_states), all.output_projection};
 }
@@ -32,49 +29,6 @@ std::pair<at::Tensor, at::Tensor> read_together(std::vector<at::Tensor> outcomes
 }
 
 }  // namespace
-
-class Step::Run {
- public:
-  Run(std::span<const Sequence> sequences, const detail::ExtraPass* extra);
-
-  int64_t tokens() const { return positions_.size(0); }
-  const at::Tensor& positions() const { return positions_; }
-  const Rope::Angles& angles(int64_t layer);
-  at::Tensor run_layer(int64_t layer, const Activations& activations, bool with_attention);
-  Outcome finish(const at::Tensor& result);
-
- private:
-  struct Member {
-    std::shared_ptr<Session::State> state;
-    int64_t first_row;
-    int64_t tokens;
-    Phase phase;
-    detail::Change change;
-    std::exception_ptr failure;
-    double press_seconds = 0;  ///< On the host's clock
-
-    int64_t next_position() const { return state->tokens_seen + tokens; }
-  };
-
-  const ModelInfo& model() const { return *members_[0].state->model; }
-  void check(int64_t layer, const Activations& activations) const;
-  at::Tensor attend(int64_t layer, const at::Tensor& queries);
-  void press_layer(int64_t layer, std::span<const Activations> by_member);
-  void after_extra_pass(int64_t layer, const Activations& activations);
-  at::Tensor settle_edits(const at::Tensor& result);
-  void count_press_time();
-  void commit(Member& member);
-  /// If `work` throws, the member fails. Its tokens then attend to each other alone, which keeps the batch's rows in
-  /// place.
-  void on_behalf_of(Member& member, const auto& work);
-
-  std::vector<Member> members_;
-  std::optional<detail::ExtraPass> extra_;
-  int64_t next_layer_ = 0;
-  at::Tensor positions_;
-  std::vector<std::pair<const LayerInfo*, Rope::Angles>> angles_;
-  std::vector<ops::CachedHeads> sealed_rows_;  ///< All members', during one layer's attention
-};
 
 Step::Run::Run(std::span<const Sequence> sequences, const detail::ExtraPass* extra) {
   if (sequences.empty()) fail("a step needs at least one sequence");
@@ -103,23 +57,9 @@ Step::Run::Run(std::span<const Sequence> sequences, const detail::ExtraPass* ext
   }
 }
 
-void Step::Run::on_behalf_of(Member& member, const auto& work) {
-  if (member.failure) return;
-  try {
-    work();
-  } catch (...) {
-    if (members_.size() == 1) throw;
-    member.failure = std::current_exception();
-  }
-}
-
-const Rope::Angles& Step::Run::angles(int64_t layer) {
-  const LayerInfo& info = model().layers.at(layer);
-  for (const auto& [known, angles] : angles_) {
-    if (known->rope.frequencies().is_same(info.rope.frequencies()) && known->device == info.device) return angles;
-  }
-  // On the CPU, so that every device turns by the same angles.
-  Rope::Angles angles = info.rope.angles(positions_);
+/// On the CPU, so that every device turns by the same angles.
+Rope::Angles Step::Run::host_angles(int64_t layer) const {
+  Rope::Angles angles = model().layers[layer].rope.angles(positions_);
   for (const Member& member : members_) {
     // Renumbered keys let positions grow until float32 angles would be noise.
     const bool is_past_maximum = !extra_ && member.next_position() > model().max_positions;
@@ -129,14 +69,31 @@ const Rope::Angles& Step::Run::angles(int64_t layer) {
     angles.cos.narrow(0, member.first_row, member.tokens).copy_(cos);
     angles.sin.narrow(0, member.first_row, member.tokens).copy_(sin);
   }
+  return angles;
+}
+
+const Rope::Angles& Step::Run::angles(int64_t layer) {
+  const LayerInfo& info = model().layers.at(layer);
+  for (const auto& [known, angles] : angles_) {
+    if (known->rope.frequencies().is_same(info.rope.frequencies()) && known->device == info.device) return angles;
+  }
+  const Rope::Angles on_host = host_angles(layer);
+  Rope::Angles there;
+  if (planned_ != nullptr && angles_.size() < planned_->angles.size()) {
+    there = planned_->angles[angles_.size()];
+    there.cos.copy_(on_host.cos, /*non_blocking=*/true);
+    there.sin.copy_(on_host.sin, /*non_blocking=*/true);
+  } else {
+    there = {upload(on_host.cos, info.device), upload(on_host.sin, info.device)};
+    if (planned_ != nullptr) planned_->angles.push_back(there);
+  }
   angles_.reserve(model().layers.size());  // References that were handed out stay valid.
-  angles_.emplace_back(&info, Rope::Angles{upload(angles.cos, info.device), upload(angles.sin, info.device)});
-  return angles_.back().second;
+  return angles_.emplace_back(&info, std::move(there)).second;
 }
 
 void Step::Run::check(int64_t layer, const Activations& activations) const {
   const ModelInfo& info = model();
-  if (layer != next_layer_ || layer >= std::ssize(info.layers)) {
+  if ((layer != next_layer_ && planned_ == nullptr) || layer >= std::ssize(info.layers)) {
     fail("a step takes each of {} layers once and in order, but got layer {} after {}", info.layers.size(), layer,
          next_layer_);
   }
@@ -157,70 +114,49 @@ void Step::Run::check(int64_t layer, const Activations& activations) const {
   }
 }
 
-at::Tensor Step::Run::run_layer(int64_t layer, const Activations& activations, bool with_attention) {
+Step::Run::ByMember Step::Run::by_member(const Activations& all) const {
+  ByMember parts;
+  for (const Member& member : members_) parts.push_back(rows_of(all, member.first_row, member.tokens));
+  return parts;
+}
+
+at::Tensor Step::Run::run_layer(int64_t layer, const Activations& activations, const BeforeRope* before_rope,
+                                bool attends) {
   check(layer, activations);
   const detail::NoAutograd no_autograd;
-  c10::SmallVector<Activations, 8> parts;
+  ops::detail::HeadTransform transform;
+  if (before_rope != nullptr) {
+    transform = {.query_norm = before_rope->query_norm,
+                 .key_norm = before_rope->key_norm,
+                 .epsilon = before_rope->epsilon,
+                 .cos = angles(layer).cos,
+                 .sin = angles(layer).sin};
+  }
+  if (planned_ != nullptr) return attend_by_table(layer, activations, transform, attends);
+
   for (Member& member : members_) {
-    parts.push_back(rows_of(activations, member.first_row, member.tokens));
     if (!extra_ && member.tokens > 1)
       on_behalf_of(member, [&] { member.state->make_room(layer, member.tokens, member.phase); });
-    if (extra_) member.state->layers[layer].cache.refreeze();
+    if (extra_) member.cache(layer).refreeze();
     if (member.failure) member.state->discard_cache();
-    if (!extra_) member.state->note_queries(layer, member.phase, parts.back().queries);
-    member.state->layers[layer].cache.tail().append(parts.back().keys, parts.back().values, member.state->tokens_seen);
   }
-  at::Tensor output = with_attention ? attend(layer, activations.queries) : at::Tensor();
+  const ByMember parts = by_member(activations);
+  at::Tensor output;
+  if (fits_table(layer)) {
+    output = attend_by_table(layer, activations, transform, attends);
+  } else {
+    if (before_rope != nullptr) ops::detail::prepare_heads(activations.queries, activations.keys, transform);
+    output = attend_by_member(layer, activations, parts, attends);
+  }
   if (extra_) {
     after_extra_pass(layer, activations);
   } else {
-    press_layer(layer, {parts.data(), parts.size()});
+    for (size_t i = 0; i < parts.size(); ++i)
+      members_[i].state->note_queries(layer, members_[i].phase, parts[i].queries);
+    press_layer(layer, parts);
   }
   ++next_layer_;
   return output;
-}
-
-at::Tensor Step::Run::attend(int64_t layer, const at::Tensor& queries) {
-  sealed_rows_.clear();
-  c10::SmallVector<size_t, 8> counts;
-  for (const Member& member : members_) {
-    const detail::LayerCache& cache = member.state->layers[layer].cache;
-    const size_t before = sealed_rows_.size();
-    for (const detail::SealedPart& part : cache.sealed()) {
-      if (part.rows.entries() > 0) sealed_rows_.push_back(part.rows.rows());
-    }
-    for (const detail::CachePart& part : cache.rounded()) sealed_rows_.push_back(part.rows());
-    counts.push_back(sealed_rows_.size() - before);
-  }
-  c10::SmallVector<ops::AttentionSequence, 8> sequences;
-  std::span<const ops::CachedHeads> rest = sealed_rows_;
-  for (size_t i = 0; i < members_.size(); ++i) {
-    const Member& member = members_[i];
-    sequences.push_back({member.state->layers[layer].cache.tail().rows(), member.tokens, rest.first(counts[i])});
-    rest = rest.subspan(counts[i]);
-  }
-  // A window that hides nothing yet would only keep a GPU from its quickest kernels.
-  const int64_t window = model().layers[layer].sliding_window;
-  const auto outgrows = [&](const Member& member) { return member.next_position() > window; };
-  at::Tensor output =
-      ops::attention(queries, sequences, {model().scale(), std::ranges::any_of(members_, outgrows) ? window : 0});
-  sealed_rows_.clear();  // They hold planes that the window may be about to free.
-  return output;
-}
-
-void Step::Run::press_layer(int64_t layer, std::span<const Activations> by_member) {
-  const auto is_pressed = [&](const Member& member) { return member.state->presses(layer, member.phase); };
-  const bool any_pressed = std::ranges::any_of(members_, is_pressed);
-  detail::DeviceStopwatch& batch_watch = members_[0].state->press_watches[layer];
-  if (any_pressed) batch_watch.start();
-  for (size_t i = 0; i < members_.size(); ++i) {
-    Member& member = members_[i];
-    const detail::Stopwatch watch;
-    on_behalf_of(member,
-                 [&] { member.state->after_attention(layer, member.next_position(), member.phase, by_member[i]); });
-    if (is_pressed(member)) member.press_seconds += watch.seconds();
-  }
-  if (any_pressed) batch_watch.stop();
 }
 
 void Step::Run::after_extra_pass(int64_t layer, const Activations& activations) {
@@ -261,15 +197,6 @@ at::Tensor Step::Run::settle_edits(const at::Tensor& result) {
     });
   }
   return on_host.second;
-}
-
-/// Timing each sequence on a GPU would cost more than many presses do, so they share the batch's time as on the host.
-void Step::Run::count_press_time() {
-  const double on_devices = members_[0].state->take_press_seconds();
-  double on_host = 0;
-  for (const Member& member : members_) on_host += member.press_seconds;
-  if (on_host == 0) return;
-  for (const Member& member : members_) member.state->compress_seconds += on_devices * member.press_seconds / on_host;
 }
 
 void Step::Run::commit(Member& member) {
@@ -319,10 +246,20 @@ const at::Tensor& Step::positions() const { return run_->positions(); }
 const Rope::Angles& Step::angles(int64_t layer) { return run_->angles(layer); }
 
 at::Tensor Step::attend(int64_t layer, const Activations& activations) {
-  return run_->run_layer(layer, activations, true);
+  return run_->run_layer(layer, activations, nullptr, /*attends=*/true);
 }
 
-void Step::observe(int64_t layer, const Activations& activations) { run_->run_layer(layer, activations, false); }
+void Step::observe(int64_t layer, const Activations& activations) {
+  run_->run_layer(layer, activations, nullptr, /*attends=*/false);
+}
+
+at::Tensor Step::attend(int64_t layer, const Activations& activations, const BeforeRope& before_rope) {
+  return run_->run_layer(layer, activations, &before_rope, /*attends=*/true);
+}
+
+void Step::observe(int64_t layer, const Activations& activations, const BeforeRope& before_rope) {
+  run_->run_layer(layer, activations, &before_rope, /*attends=*/false);
+}
 
 Step::Outcome Step::finish_each(const at::Tensor& result) { return run_->finish(result); }
 

@@ -3,7 +3,7 @@ file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/*.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -Wno-unknown-pragmas)
 add_executable(cuda_on_host_tests emulator.cpp ${kernels})
 kvpress_add_unit(cuda_on_host_tests with_torch kernels_test.cpp
-  ${PROJECT_SOURCE_DIR}/src/ops/cuda/ops.cpp ${PROJECT_SOURCE_DIR}/src/ops/cuda/default_stream.cpp)
+  ${KVPRESS_CUDA_FRONTS} ${PROJECT_SOURCE_DIR}/src/ops/cuda/default_stream.cpp)
 kvpress_configure(cuda_on_host_tests)
 set_target_properties(cuda_on_host_tests PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests CXX_VISIBILITY_PRESET hidden)
@@ -12,7 +12,7 @@ target_compile_definitions(cuda_on_host_tests PRIVATE KVPRESS_CUDA_DIR="${PROJEC
 set(sanitizers -fsanitize=address,alignment -fno-sanitize-recover=all)
 target_compile_options(cuda_on_host_tests PRIVATE -O1 -g1 -fno-strict-aliasing ${sanitizers})
 target_link_options(cuda_on_host_tests PRIVATE ${sanitizers} -static-libasan -static-libubsan)
-target_link_libraries(cuda_on_host_tests PRIVATE kvpress::kvpress Catch2::Catch2WithMain)
+target_link_libraries(cuda_on_host_tests PRIVATE kvpress::kvpress kvpress_fmt Catch2::Catch2WithMain)
 
 foreach(part twins barriers)
   add_test(NAME cuda_on_host_${part} COMMAND cuda_on_host_tests "[${part}]")

@@ -159,7 +159,7 @@ void launch(const char* name, Index grid, unsigned threads, const std::function<
       grid.z != 1) {
     throw std::runtime_error("emulator: invalid launch geometry");
   }
-  device().run(name, [&] {
+  device().run(name, [=] {
     Machine& m = machine();
     m.kernel = &kernel;
     for (const unsigned block : in_order(grid.x * grid.y)) {
@@ -188,6 +188,13 @@ uint64_t shuffle(uint64_t value, int source) {
   park(Fiber::at_shuffle);
   if (source < 0 || source >= static_cast<int>(warp_lanes)) return value;
   return m.fibers[m.current / warp_lanes * warp_lanes + source].published;
+}
+
+bool any_lane(bool holds) {
+  shuffle(holds ? 1 : 0, 0);
+  Machine& m = machine();
+  const std::span warp = std::span(m.fibers).subspan(m.current - m.current % warp_lanes, warp_lanes);
+  return std::ranges::any_of(warp, &Fiber::published);
 }
 
 }  // namespace kvpress::emulator

@@ -29,7 +29,7 @@ Settings& settings();
 
 /// Where kernels run: by default on ordinary memory. The pretend GPU puts itself here.
 struct Device {
-  /// Calls `blocks`, which runs the whole launch.
+  /// Calls `blocks`, which runs the whole launch, and may be kept to run it again.
   void (*run)(const char* name, const std::function<void()>& blocks) = [](const char*, const auto& blocks) {
     blocks();
   };
@@ -47,5 +47,7 @@ Index block_index();
 void barrier(const char* file, int line);
 /// Waits for the whole warp, and returns the value of lane `source`, or its own if there is no such lane.
 uint64_t shuffle(uint64_t value, int source);
+/// Waits for the whole warp, and returns whether it holds in any lane.
+bool any_lane(bool holds);
 
 }  // namespace kvpress::emulator

@@ -60,14 +60,14 @@ TEST_CASE("the CUDA kernels equal their twins in any thread order", "[twins]") {
   const Order order = GENERATE(Order::forward, Order::reverse, Order::shuffled);
   for (const TwinCheck& check : kvpress::ops::twin_checks()) {
     CAPTURE(check.name, order);
-    if (!check.cpu_only) CHECK_NOTHROW(run(check, order));
+    if (check.has_kernels_on(at::kCUDA)) CHECK_NOTHROW(run(check, order));
   }
 }
 
 TEST_CASE("removing any barrier fails the checks", "[barriers]") {
   std::map<std::string, std::vector<const TwinCheck*>> users;
   for (const TwinCheck& check : kvpress::ops::twin_checks()) {
-    if (check.cpu_only) continue;
+    if (!check.has_kernels_on(at::kCUDA)) continue;
     settings().barriers_reached.clear();
     run(check, Order::forward);
     for (const std::string& barrier : settings().barriers_reached)

@@ -20,7 +20,8 @@ TEST_CASE("kernels equal their twins on every instruction set and thread count")
       at::set_num_threads(count);
       for (const TwinCheck& check : twin_checks()) {
         CAPTURE(cpu_target(), count, check.name, ++seed);
-        CHECK_NOTHROW(check.run(tuned_ops(), check.cpu_only ? at::kCPU : test::device(), seed));
+        const at::Device device = check.has_kernels_on(test::device().type()) ? test::device() : at::kCPU;
+        if (check.has_kernels_on(device.type())) CHECK_NOTHROW(check.run(tuned_ops(), device, seed));
       }
     }
   }

@@ -6,8 +6,7 @@ set_source_files_properties(${emulated} PROPERTIES LANGUAGE CXX SKIP_PRECOMPILE_
   COMPILE_OPTIONS "-O2;-fno-strict-aliasing;-fvisibility=hidden;-Wno-unknown-pragmas")
 kvpress_sources(sources device)
 add_library(pretend_gpu SHARED ${emulated})
-kvpress_add_unit(pretend_gpu device ${sources}
-  ${PROJECT_SOURCE_DIR}/src/ops/cuda/ops.cpp ${PROJECT_SOURCE_DIR}/src/ops/cuda/default_stream.cpp)
+kvpress_add_unit(pretend_gpu device ${sources} ${KVPRESS_CUDA_FRONTS})
 kvpress_configure_like_library(pretend_gpu -O1)
 target_include_directories(pretend_gpu PRIVATE .. ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cuda)
 target_link_libraries(pretend_gpu PRIVATE kvpress::kvpress)

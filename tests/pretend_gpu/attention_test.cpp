@@ -120,29 +120,28 @@ TEST_CASE("a decoding step over sealed parts of any floating types is two launch
   CHECK(counts_of_forks(sealed, 2, 3, 50).attention_shapes == 0);
 }
 
-TEST_CASE("a quantized part is unpacked once for all the sequences that share it") {
-  const std::array sealed{part_on_gpu(RowType::int4, 0), part_on_gpu(RowType::int8, 0)};
-  CHECK(counts_of_forks(sealed, 8, 1).launches == counts_of_forks(sealed, 1, 1).launches);
+TEST_CASE("a decoding step reads parts of every quantized format where they lie") {
+  std::array sealed{part_on_gpu(RowType::int4, 0), part_on_gpu(RowType::int8, 0), part_on_gpu(RowType::int3, 0)};
+  sealed[2].value_format = RowFormat{RowType::int2, 32};
+  sealed[2].values = part_on_gpu(RowType::int2, 0).values;
+  sealed[2].calibration = at::ones({2, 3, 32}).to(device(), at::kBFloat16);
+  sealed[2].bias = at::ones({120}).to(device());
+  CHECK(counts_of_forks(sealed, 3, 1).launches == pretend_gpu::Tally{{own_kernel, 1}, {"merge_shares", 1}});
 }
 
-TEST_CASE("a calibrated part is unpacked once for all its heads and sequences, with no wait for the GPU") {
-  const auto launches = [](int64_t heads, int64_t forks) {
-    std::vector<ops::Segment> segments;
-    for (int64_t h = 0; h < heads; ++h) segments.push_back({h * 120 / heads, 10 + h});
-    std::array parts{part_on_gpu(RowType::int3, 0), part_on_gpu(RowType::bfloat16, 60)};
-    for (ops::CachedHeads& part : parts) part.heads = segments;
-    parts[0].value_format = RowFormat{RowType::int2, 32};
-    parts[0].values = part_on_gpu(RowType::int2, 0).values;
-    parts[0].calibration = at::ones({heads, 3, 32}).to(device(), at::kBFloat16);
-    const std::vector batch(forks, ops::AttentionSequence{parts[1], 1, std::span(parts).first(1)});
-    const at::Tensor queries = at::randn({forks, heads, 32}).to(device(), at::kBFloat16);
-    take_counts();
-    ops::attention(queries, batch, {});
-    const Counts counts = take_counts();
-    CHECK(pretend_gpu::total(counts.syncs) == 0);
-    return counts.launches;
-  };
-  CHECK(launches(6, 3) == launches(2, 1));
+TEST_CASE("tokens that are too many for one table take several, and give the twin's result") {
+  constexpr int64_t tokens = 60;
+  ops::CachedHeads few = part_on_gpu(RowType::float32, 0);
+  const std::array<ops::Segment, 2> one_entry{{{0, 1}, {60, 1}}};
+  few.heads = one_entry;
+  const std::vector sealed(70, few);
+  const std::array batch{ops::AttentionSequence{part_on_gpu(RowType::float32, 60), tokens, sealed}};
+  const at::Tensor queries = at::randn({tokens, 2, 32}).to(device());
+  take_counts();
+  const at::Tensor got = ops::attention(queries, batch, {0.2});
+  CHECK(take_counts().launches[own_kernel] == 2);
+  const ops::KernelScope twins(ops::Kernels::reference);
+  CHECK(max_difference(got.cpu(), ops::attention(queries, batch, {0.2}).cpu()) < 1e-5);
 }
 
 TEST_CASE("many tokens take flash attention for each part, unless a bias or a window reaches one") {

@@ -12,6 +12,11 @@ using pretend_gpu::take_counts;
 
 namespace {
 
+/// The check of a new graph is one more wait, in a step that depends on what ran before.
+Model without_graphs() {
+  return Model::load(tiny_model("qwen3"), {.dtype = at::kBFloat16, .devices = {device()}, .cuda_graphs = false});
+}
+
 Counts counts_of_a_step(const Model& model, Session& session) {
   take_counts();
   model.forward(session, random_tokens(1), Phase::generated);
@@ -56,7 +61,7 @@ TEST_CASE("fitting all heads at once gives what the CPU gives one by one") {
 }
 
 TEST_CASE("no press waits for an upload, and a decoding step waits once") {
-  const Model& model = tiny("qwen3", at::kBFloat16).model();
+  const Model model = without_graphs();
   std::map<std::string, std::string> specs = sample_specs();
   specs["cur with a sketch"] = "cur(use_random_leverage=true)";
   specs["duo_attention on the fly"] = "duo_attention(on_the_fly_scoring=true)";
@@ -76,7 +81,7 @@ TEST_CASE("no press waits for an upload, and a decoding step waits once") {
 }
 
 TEST_CASE("a quantized cache adds no wait to a step in which nothing is rounded or compressed") {
-  const Model& model = tiny("qwen3", at::kBFloat16).model();
+  const Model model = without_graphs();
   for (const char* const spec : {"none", "decoding(knorm, target_size=50, compression_interval=30)", "filtering(knorm)",
                                  "dms(knorm, threshold=-8, sliding_window_size=100, decoding=true)"}) {
     CAPTURE(spec);
@@ -93,7 +98,7 @@ TEST_CASE("cam's launches between compressions do not grow with the heads, even 
   const auto extra_launches = [](int64_t heads) {
     const TemporaryFolder folder;
     copy_model("qwen3", folder.path(), {{"num_attention_heads", 2 * heads}, {"num_key_value_heads", heads}});
-    const Model model = Model::with_random_weights(folder.path(), {.devices = {device()}});
+    const Model model = Model::with_random_weights(folder.path(), {.devices = {device()}, .cuda_graphs = false});
     const auto launches = [&](const char* spec) {
       Session session = continued(model, prefilled(model, make_press(spec), 60), 2).session;
       return pretend_gpu::total(counts_of_a_step(model, session).launches);
@@ -122,6 +127,29 @@ TEST_CASE("scorers make no float32 copy of a layer's keys") {
       CHECK(take_counts().largest_allocation < all_keys_as_float32);
     }
   });
+}
+
+TEST_CASE("sealing a quantized cache, and the presses that read a context again, make no float32 copy of a layer") {
+  // Wide heads in a narrow model, so that nothing else is as large.
+  const TemporaryFolder folder;
+  constexpr int64_t heads = 4;
+  constexpr int64_t dim = 256;
+  copy_model(
+      "qwen3", folder.path(),
+      {{"num_hidden_layers", 1}, {"num_attention_heads", heads}, {"num_key_value_heads", heads}, {"head_dim", dim}});
+  const Model model = Model::with_random_weights(folder.path(), {.dtype = at::kBFloat16, .devices = {device()}});
+  const auto [spec, type] = GENERATE(table<std::string, RowType>(
+      {{"none", RowType::int4},
+       {"snapkv(window_size=4, compression_ratio=0.1)", RowType::int2},
+       {"kvzip(compression_ratio=0.5)", RowType::bfloat16},
+       {"attention_matching(knorm, compression_ratio=0.5, chunk_length=16)", RowType::bfloat16}}));
+  CAPTURE(spec);
+  constexpr int64_t tokens = 160;
+  take_counts();
+  prefilled(model, make_press(spec), tokens, {type});
+  const Counts counts = take_counts();
+  CHECK(counts.largest_float32_allocation < (tokens - 24) * heads * dim * 4);
+  CHECK(counts.to_host_bytes < tokens * heads * dim / 8);  // Positions and masks, but no rows
 }
 
 TEST_CASE("presses that score with all queries keep no attention weights in memory") {

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <c10/core/Device.h>
+
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 
@@ -17,12 +20,14 @@ using Tally = std::map<std::string, int64_t>;
 int64_t total(const Tally& tally);
 
 struct Counts {
-  Tally launches;
-  Tally syncs;  ///< The host waited. Copies count as "download" and "blocking upload".
+  Tally launches;  ///< Those in a graph count each time that it is replayed.
+  Tally syncs;     ///< The host waited. Copies count as "download" and "blocking upload".
   int64_t allocations = 0;
   int64_t largest_allocation = 0;  ///< In bytes
+  int64_t largest_float32_allocation = 0;
   int64_t to_host_bytes = 0;
   int64_t attention_shapes = 0;  ///< Distinct ones given to scaled_dot_product_attention. cuDNN plans anew for each.
+  int64_t replays = 0;           ///< Of graphs
 };
 
 /// Returns the counts since the last call.
@@ -33,5 +38,12 @@ void keep_busy(double seconds);
 
 /// Whether the host has waited for all the work that it queued.
 bool is_idle();
+
+/// Records `work` as a graph, and returns what replays it.
+std::function<void()> record_graph(c10::Device device, const std::function<void()>& work);
+
+/// What goes wrong with the graphs that are recorded from now on.
+enum class GraphFault { none, refuses, loses_first_launch };
+void set_graph_fault(GraphFault fault);
 
 }  // namespace kvpress::pretend_gpu

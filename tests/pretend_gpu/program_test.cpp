@@ -63,8 +63,8 @@ TEST_CASE("--device-map auto spreads a model over two GPUs, and --counts gets th
   CHECK(pretending(Words{"--gpus=2", "--counts", folder / "two.json"} + command) == on_one);
 
   const json one = read_json(folder / "new/one.json");
-  CHECK(one.size() == 5);
-  CHECK((one["syncs"] > 6 && one["allocations"] > 100 && one["to_host_bytes"] >= 6 * 1536 * 4));
+  CHECK(one.size() == 6);
+  CHECK((one["syncs"] > 6 && one["allocations"] > 100 && one["to_host_bytes"] >= 1536 * 4 && one["replays"] > 0));
   CHECK(one["attention_shapes"] == 0);
   CHECK(read_json(folder / "two.json")["launches"] > one["launches"]);  // The copies from one to the other
 }

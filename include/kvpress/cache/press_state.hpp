@@ -8,6 +8,10 @@
 
 namespace kvpress {
 
+namespace detail {
+struct LayerAccess;
+}
+
 /// What a press remembers about one sequence in one layer. It is forked and saved with the cache. Forks share the
 /// tensors, so replace them and never write into them.
 class PressState {
@@ -27,6 +31,9 @@ class PressState {
   int64_t bytes() const;
 
  private:
+  friend struct detail::LayerAccess;
+  void push_own(const std::string& name, at::Tensor rows, int64_t limit);
+
   std::map<std::string, int64_t> counters_;
   std::map<std::string, std::vector<at::Tensor>> pieces_;
 };

@@ -5,14 +5,17 @@
 namespace kvpress {
 
 namespace detail {
+class Forward;
 class Prefill;
-}
+}  // namespace detail
 
 struct ModelOptions {
   /// Of the weights and, by default, the cache. Without it, the checkpoint's.
   std::optional<at::ScalarType> dtype;
   /// With several, the layers are spread over them by their free memory.
   std::vector<at::Device> devices = {at::kCPU};
+  /// On one GPU, decoding steps are replayed as CUDA graphs. They give the same bits without.
+  bool cuda_graphs = true;
 };
 
 /// For which of a sequence's tokens forward() gives logits.
@@ -64,6 +67,7 @@ class Model {
   void finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt = {}) const;
 
  private:
+  friend class detail::Forward;
   friend class detail::Prefill;
   struct Parts;
   explicit Model(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}

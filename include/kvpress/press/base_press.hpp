@@ -13,8 +13,9 @@ namespace kvpress {
 class Layer;
 class Runner;
 namespace detail {
+class BatchedPress;
 struct LayerAccess;
-}
+}  // namespace detail
 
 /// A press was given a budget, or a kind of budget, that it has no use for.
 class TakesNoBudget : public InputError {
@@ -52,6 +53,9 @@ class BasePress {
   virtual void set_budget(Budget budget);
   /// The budget that this press aims for, if it has one.
   virtual std::optional<Budget> target() const { return std::nullopt; }
+
+  /// For built-in presses: what can take the generated tokens of a whole batch at once on a GPU, or null.
+  virtual const detail::BatchedPress* batched() const { return nullptr; }
 
   virtual std::string_view press_name() const = 0;
   virtual std::vector<Option> list_options() = 0;

@@ -23,6 +23,9 @@ void renumber(Layer& layer);
 
 namespace kvpress::detail {
 
+/// Like editing::set_values(), for the entries at `places` in a packed tensor: int64, on the CPU, each once.
+void set_value_rows(Layer& layer, const at::Tensor& places, const at::Tensor& values);
+
 /// Like editing::evict_below(), but the scores are those of tokens, from position `first` on, which heads may have
 /// lost.
 void evict_tokens_below(Layer& layer, const at::Tensor& scores, double threshold, int64_t first,

@@ -7,7 +7,16 @@ namespace kvpress {
 
 namespace detail {
 struct ExtraPass;
-}
+class PlannedStep;
+}  // namespace detail
+
+/// Says that a module's queries and keys come straight from their projection. The step then norms each head, if there
+/// are weights for that, and applies RoPE, in place. On a GPU, one kernel does both and caches a batch's new tokens.
+struct BeforeRope {
+  at::Tensor query_norm;  ///< The weights of an RMSNorm: float32 [dim], or undefined
+  at::Tensor key_norm;
+  double epsilon = 1e-6;
+};
 
 /// One pass of some tokens through a model: the hook that its attention modules call.
 ///
@@ -47,6 +56,9 @@ class Step {
   at::Tensor attend(int64_t layer, const Activations& activations);
   /// The same without the attention, for a module that does its own.
   void observe(int64_t layer, const Activations& activations);
+  /// Both, for queries and keys that have yet to be rotated.
+  at::Tensor attend(int64_t layer, const Activations& activations, const BeforeRope& before_rope);
+  void observe(int64_t layer, const Activations& activations, const BeforeRope& before_rope);
 
   /// Waits for the step's work, and returns `result` (float32, if given) on the CPU. This is the only wait for a device
   /// that a decoding step makes. If a sequence has failed, it completes the others and throws that one's error.
@@ -55,6 +67,7 @@ class Step {
   Outcome finish_each(const at::Tensor& result = {});
 
  private:
+  friend class detail::PlannedStep;
   class Run;
   std::unique_ptr<Run> run_;
 };

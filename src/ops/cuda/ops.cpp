@@ -1,43 +1,16 @@
-// From tensors to the launchers' pointers. Nothing here is particular to a GPU, so the emulator's tests cover it too.
+// The fronts of the ops that a CPU has too.
 #include "ops/cuda/ops.hpp"
 
-#include <ATen/ATen.h>
-
-#include <kvpress/ops/rows.hpp>
-
-#include "kernels.hpp"
-#include "ops/cuda/stream.hpp"
-#include "ops/parts.hpp"
+#include "ops/cuda/fronts.hpp"
 
 namespace kvpress::ops::cuda {
 namespace {
-
-namespace launcher = kvpress::cuda;
-
-/// Makes a tensor's device the current one. Workspaces come from LibTorch's allocator, which reuses them in stream
-/// order.
-struct Scope {
-  explicit Scope(const at::Tensor& tensor)
-      : guard(tensor.device()), device(tensor.device()), stream(current_stream(device)) {}
-
-  at::Tensor empty(at::IntArrayRef shape, at::ScalarType type) const {
-    return at::empty(shape, at::TensorOptions(device).dtype(type));
-  }
-
-  c10::DeviceGuard guard;
-  at::Device device;
-  launcher::Stream stream;
-};
 
 std::vector<launcher::Plane> describe(Planes planes, Planes compacted) {
   std::vector<launcher::Plane> result;
   for (size_t i = 0; i < planes.size(); ++i)
     result.push_back({bytes(planes[i]), bytes(compacted[i]), row_bytes(planes[i])});
   return result;
-}
-
-launcher::Vectors vectors(const at::Tensor& tensor) {
-  return {bytes(tensor), row_type(tensor.scalar_type()), tensor.stride(0), tensor.stride(1)};
 }
 
 launcher::CacheHead from_row(const CachedHeads& cache, int64_t row, int64_t length) {
@@ -125,48 +98,6 @@ void append_rows(const CachedHeads& cache, const at::Tensor& keys, const at::Ten
   launcher::append(heads, cache.format, vectors(keys), vectors(values), keys.size(0), first_position, scope.stream);
 }
 
-launcher::AttendedPart attended_part(const CachedHeads& part, const Segment& head) {
-  const launcher::CacheHead rows = from_row(part, head.offset, head.length);
-  return {.keys = rows.keys,
-          .values = rows.values,
-          .positions = rows.positions,
-          .bias = part.bias.defined() ? part.bias.const_data_ptr<float>() + head.offset : nullptr,
-          .length = static_cast<int32_t>(head.length),
-          .type = part.format.type};
-}
-
-at::Tensor attend(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
-                  const AttentionOptions& options) {
-  const Scope scope(queries);
-  const int64_t each = std::ssize(sequences[0].cache.heads);
-  std::vector<launcher::AttendedPart> parts;
-  parts.reserve(count_head_parts(sequences));  // The heads point into it.
-  std::vector<launcher::AttendedHead> heads;
-  int32_t first_token = 0;
-  for (const AttentionSequence& sequence : sequences) {
-    const auto tokens = static_cast<int32_t>(sequence.tokens);
-    for (int64_t h = 0; h < each; ++h) {
-      const size_t first = parts.size();
-      for_head_parts(sequence, h,
-                     [&](const CachedHeads& part, const Segment& head) { parts.push_back(attended_part(part, head)); });
-      heads.push_back({std::span(parts).subspan(first), first_token, tokens});
-    }
-    first_token += tokens;
-  }
-  at::Tensor output = scope.empty(queries.sizes(), queries.scalar_type());
-  const launcher::AttentionJob job{.heads = heads,
-                                   .heads_per_sequence = each,
-                                   .group = queries.size(1) / each,
-                                   .dim = queries.size(2),
-                                   .queries = vectors(queries),
-                                   .output = vectors(output),
-                                   .scale = static_cast<float>(options.scale),
-                                   .sliding_window = options.sliding_window};
-  const at::Tensor workspace = scope.empty({launcher::attention_workspace_bytes(job)}, at::kByte);
-  launcher::attention(job, bytes(workspace), scope.stream);
-  return output;
-}
-
 at::Tensor receive(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
                    const AttentionOptions& options, Gather gather) {
   const Scope scope(queries);
@@ -202,11 +133,13 @@ bool has_flash_attention_on(c10::Device device) {
 }  // namespace
 
 const Backend* backend() {
-  static const Backend kernels{{select_mask, compact_by_mask, compact_by_top, list_masked, evict_in_place, rank_last,
-                                append_rows, attend, receive},
-                               launcher::max_head_dim,
-                               free_bytes_on,
-                               has_flash_attention_on};
+  static const Backend kernels{.ops = {select_mask, compact_by_mask, compact_by_top, list_masked, evict_in_place,
+                                       rank_last, append_rows, attend, receive, &gpu_only_ops()},
+                               .max_head_dim = launcher::max_head_dim,
+                               .max_sampled_vocabulary = launcher::max_sampled_vocabulary,
+                               .free_bytes = free_bytes_on,
+                               .has_flash_attention = has_flash_attention_on,
+                               .graph_recorder = graph_recorder};
   return &kernels;
 }
 

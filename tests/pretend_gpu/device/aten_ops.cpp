@@ -8,6 +8,7 @@
 #include <set>
 
 #include "pretend_gpu/device/flash_attention.hpp"
+#include "pretend_gpu/device/graphs.hpp"
 #include "pretend_gpu/device/host_call.hpp"
 #include "pretend_gpu/device/memory.hpp"
 #include "pretend_gpu/device/state.hpp"
@@ -76,7 +77,33 @@ void index_put_in_order(const Op& op, Stack& stack) {
   op.callBoxed(stack);
 }
 
+/// Keeps the call for later, over host tensors that hold no device memory alive, and returns the tensor that it writes.
+void capture(const Op& op, Stack& stack) {
+  const std::string& name = op.schema().name();
+  const std::span<c10::IValue> arguments = arguments_of(op, stack);
+  if (name == "aten::copy_" && !(arguments[0].toTensor().is_cuda() && arguments[1].toTensor().is_cuda()))
+    refuse_in_capture("a copy to or from the host");
+  if (name == "aten::_local_scalar_dense" || waiting_ops.contains(name)) refuse_in_capture("a wait (" + name + ")");
+  const auto written = std::ranges::find_if(op.schema().arguments(), [](const c10::Argument& argument) {
+    return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+  });
+  if (written == op.schema().arguments().end() || op.schema().returns().size() != 1)
+    refuse_in_capture("an allocation, for the result of " + name);
+
+  const c10::IValue result = arguments[written - op.schema().arguments().begin()];
+  const HostCall call(op.schema(), stack);
+  add_to_graph([op, lent = Stack(arguments.begin(), arguments.end())] {
+    const auto lock = exclusive();
+    note_launch(op.schema().name());
+    Stack again = lent;
+    op.callBoxed(again);
+  });
+  torch::jit::drop(stack, arguments.size());
+  stack.push_back(result);
+}
+
 void run_on_host(const Op& op, Stack* stack) {
+  if (is_capturing()) return capture(op, *stack);
   const auto lock = exclusive();
   const std::string& name = op.schema().name();
   count(name, arguments_of(op, *stack));
@@ -106,14 +133,14 @@ at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> type, std
                  std::optional<at::Device> device, std::optional<bool> /*pinned*/,
                  std::optional<at::MemoryFormat> format) {
   const c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_generic(sizes, &allocator(), cuda_keys, c10::dtype_or_default(type), format);
+  return noted(at::detail::empty_generic(sizes, &allocator(), cuda_keys, c10::dtype_or_default(type), format));
 }
 
 at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::optional<at::ScalarType> type,
                          std::optional<at::Layout> /*layout*/, std::optional<at::Device> device,
                          std::optional<bool> /*pinned*/) {
   const c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_strided_generic(sizes, strides, &allocator(), cuda_keys, c10::dtype_or_default(type));
+  return noted(at::detail::empty_strided_generic(sizes, strides, &allocator(), cuda_keys, c10::dtype_or_default(type)));
 }
 
 /// One by one: a fallback for the whole key would lose to composite kernels, and some of those call CUDA's own code.

@@ -43,6 +43,11 @@ c10::List<at::Tensor> map_list(const c10::IValue& list, const auto& change) {
 
 }  // namespace
 
+at::Tensor noted(at::Tensor fresh) {
+  if (fresh.scalar_type() == at::kFloat) note_float32_tensor(static_cast<int64_t>(fresh.storage().nbytes()));
+  return fresh;
+}
+
 HostCall::HostCall(const c10::FunctionSchema& schema, torch::jit::Stack& stack)
     : name_(schema.name()),
       is_copy_(name_ == "aten::copy_"),
@@ -121,7 +126,7 @@ at::Tensor HostCall::take_back(const at::Tensor& result) const {
   for (const Loan& loan : loans_) {
     if (loan.on_host.is_alias_of(result)) return over(loan.on_device.storage(), result);
   }
-  return is_copy_ ? result : over(copied_to(*device_, result.storage()), result);
+  return is_copy_ ? result : noted(over(copied_to(*device_, result.storage()), result));
 }
 
 }  // namespace kvpress::pretend_gpu

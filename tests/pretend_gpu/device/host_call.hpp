@@ -7,6 +7,9 @@
 
 namespace kvpress::pretend_gpu {
 
+/// Counts a tensor that has just got device memory of its own, and returns it.
+at::Tensor noted(at::Tensor fresh);
+
 /// One op on device tensors, carried out by a CPU kernel. It lends the kernel host tensors over the same memory, and
 /// refuses the arguments that CUDA refuses.
 class HostCall {

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "pretend_gpu/device/graphs.hpp"
 #include "pretend_gpu/device/state.hpp"
 
 namespace kvpress::pretend_gpu {
@@ -34,6 +35,7 @@ class Memory final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     const c10::Device device(c10::kCUDA, current_device());
     if (bytes == 0) return {nullptr, device};
+    refuse_in_capture("an allocation");  // LibTorch would allow it, but a step has its workspace.
     const auto lock = exclusive();
     char* const block = take_block(block_size(bytes));
     std::memset(host_address(block), 0xFF, block_size(bytes));

@@ -4,6 +4,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "cuda_on_host/emulator.hpp"
+#include "pretend_gpu/device/graphs.hpp"
 #include "pretend_gpu/device/memory.hpp"
 #include "pretend_gpu/device/state.hpp"
 
@@ -41,6 +42,7 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex device,
               c10::EventFlag /*flag*/) const override {
     TORCH_CHECK(device == -1 || device == stream.device_index(), "pretend GPU: an event cannot change its device");
+    refuse_in_capture("an event");
     if (*event == nullptr) *event = new Moment;
     moment_of(*event) = end_of_queue();
   }
@@ -55,6 +57,7 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
 };
 
 void run_kernel(const char* name, const std::function<void()>& blocks) {
+  if (is_capturing()) return add_to_graph([name, blocks] { run_kernel(name, blocks); });
   const auto lock = exclusive();
   note_launch(name);
   const KernelAccess access;

@@ -7,6 +7,8 @@
 #include <set>
 #include <utility>
 
+#include "pretend_gpu/device/graphs.hpp"
+
 namespace kvpress::pretend_gpu {
 namespace {
 
@@ -32,7 +34,8 @@ void write_counts() {
                                                        {"syncs", total(counts.syncs)},
                                                        {"allocations", counts.allocations},
                                                        {"to_host_bytes", counts.to_host_bytes},
-                                                       {"attention_shapes", counts.attention_shapes}}
+                                                       {"attention_shapes", counts.attention_shapes},
+                                                       {"replays", counts.replays}}
                              << '\n';
 }
 
@@ -76,15 +79,26 @@ void note_launch(const std::string& name) {
 }
 
 void note_sync(const std::string& cause, const Moment& until) {
+  refuse_in_capture("a wait (" + cause + ")");
   const auto lock = exclusive();
   ++state().counts.syncs[cause];
   state().finished = std::max(state().finished, until.work_before);
+}
+
+void note_replay() {
+  const auto lock = exclusive();
+  ++state().counts.replays;
 }
 
 void note_allocation(int64_t bytes) {
   const auto lock = exclusive();
   ++state().counts.allocations;
   state().counts.largest_allocation = std::max(state().counts.largest_allocation, bytes);
+}
+
+void note_float32_tensor(int64_t bytes) {
+  const auto lock = exclusive();
+  state().counts.largest_float32_allocation = std::max(state().counts.largest_float32_allocation, bytes);
 }
 
 void note_download(int64_t bytes) {

@@ -27,7 +27,9 @@ bool has_passed(const Moment& moment);
 
 void note_launch(const std::string& name);
 void note_sync(const std::string& cause, const Moment& until = end_of_queue());
+void note_replay();
 void note_allocation(int64_t bytes);
+void note_float32_tensor(int64_t bytes);
 void note_download(int64_t bytes);
 void note_attention_shape(const std::string& shape);
 

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <kvpress/press/layer.hpp>
+#include <span>
+
+// How a decoding press acts on one layer of many sequences with the launches that one would take. Each sequence has
+// just taken one generated token.
+namespace kvpress::detail {
+
+/// A press that can act for all sequences whose presses have its spec. It must do just what its observe() and
+/// after_attention() would, which still serve each layer that does not join.
+class BatchedPress {
+ public:
+  /// The scorer whose scores observe() stores, if it does nothing else. If null, observe() is called for each layer.
+  virtual const Scorer* stored_scorer() const = 0;
+  /// Whether this step is a plain one for the layer. It changes nothing that a press can tell.
+  virtual bool joins_batch(Layer& layer) const = 0;
+  /// In place of after_attention().
+  virtual void act_on_batch(std::span<Layer> layers) const = 0;
+
+ protected:
+  ~BatchedPress() = default;
+};
+
+/// Float32 [layers, heads]: the scores of the newest tokens, by a scorer that scores_any_sequence().
+at::Tensor score_newest_together(std::span<const Layer> layers, const Scorer& scorer);
+/// Float32 [layers, heads]: as scoring::rank_of_newest(), from stored scores, where no entry is protected.
+at::Tensor rank_newest_together(std::span<const Layer> layers, const Scorer& scorer);
+
+/// Whether the newest token is not protected, and every head ends with the last `tail` tokens, unrounded.
+bool can_evict_together(const Layer& layer, int64_t tail);
+
+struct Judgement {
+  Layer* layer;
+  int64_t tail;  ///< The entry that is judged lies this many rows before each head's end.
+  double threshold;
+};
+
+/// As editing::evict_below() for each. `scores` is [judgements, heads].
+void evict_together(std::span<const Judgement> judgements, const at::Tensor& scores, std::string_view source);
+
+/// A copy of each of `tensors` in memory of its own, which holds no other sequence's data alive.
+std::vector<at::Tensor> copy_together(std::span<const at::Tensor> tensors);
+
+/// PressState::push() for each layer, with its own of the `activations`.
+void push_together(std::span<Layer> layers, const std::string& name, at::Tensor Activations::* activations,
+                   int64_t limit);
+
+}  // namespace kvpress::detail

@@ -1,0 +1,120 @@
+#include "model/replay.hpp"
+
+#include <ATen/ATen.h>
+#include <fmt/format.h>
+
+#include <bit>
+#include <numeric>
+
+#include "core/no_autograd.hpp"
+#include "ops/cuda/ops.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+/// Up to this many rows, a product's time is that of reading its weights, so padding is nearly free.
+constexpr int64_t most_free_rows = 64;
+
+int64_t bucket_rows(int64_t sequences) {
+  if (sequences <= most_free_rows) return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(sequences)));
+  return (sequences + most_free_rows - 1) / most_free_rows * most_free_rows;
+}
+
+void upload_tokens(std::span<const TokenId> tokens, const at::Tensor& target) {
+  const at::Tensor padded = at::zeros(target.sizes(), at::kLong);
+  std::ranges::copy(tokens, padded.data_ptr<int64_t>());
+  target.copy_(padded, /*non_blocking=*/true);
+}
+
+void catch_up(PlannedStep& planned, const Decoder& decoder, const Workspace& space, int64_t sequences) {
+  const WantedActivations wanted = planned.wanted_activations();
+  const auto copy_if = [&](bool is_wanted, const at::Tensor& by_layer) {
+    return is_wanted ? by_layer.narrow(1, 0, sequences).clone(at::MemoryFormat::Contiguous) : at::Tensor();
+  };
+  const at::Tensor projections = copy_if(wanted.heads, space.projections);
+  const at::Tensor inputs = copy_if(wanted.hidden_states, space.attention_inputs);
+  planned.catch_up([&](int64_t layer) {
+    if (!wanted.heads) return Activations();
+    return decoder.activations(decoder.weights.layers[layer], inputs.defined() ? inputs[layer] : inputs,
+                               projections[layer]);
+  });
+}
+
+}  // namespace
+
+at::Tensor Replayer::run(const Decoder& decoder, Step& step, std::span<const TokenId> tokens) {
+  // What is made here outlives the caller's mode.
+  const c10::InferenceMode ordinary_tensors(false);
+  const NoAutograd no_autograd;
+  const int64_t rows = bucket_rows(std::ssize(tokens));
+  Bucket& bucket = buckets_[rows];
+  if (!bucket.space.logits.defined()) bucket.space = Workspace::for_rows(decoder.config, rows);
+  upload_tokens(tokens, bucket.space.tokens);
+  PlannedStep planned(step, bucket.buffers, rows);
+  if (planned.has_new_buffers()) bucket.graph = nullptr;
+
+  pass(bucket, [&] {
+    std::vector<int64_t> all_rows(rows);
+    std::iota(all_rows.begin(), all_rows.end(), 0);
+    decoder.run(step, {}, all_rows, {}, bucket.space);
+  });
+  if (!warning_.empty()) planned.warn(warning_);
+  catch_up(planned, decoder, bucket.space, std::ssize(tokens));
+  return bucket.space.logits.narrow(0, 0, std::ssize(tokens));
+}
+
+void Replayer::pass(Bucket& bucket, const std::function<void()>& eager) {
+  if (!uses_graphs_) {
+    eager();
+  } else if (!bucket.graph) {
+    record(bucket, eager);
+  } else if (!bucket.is_checked) {
+    check(bucket, eager);
+  } else {
+    bucket.graph();
+  }
+}
+
+void Replayer::record(Bucket& bucket, const std::function<void()>& eager) {
+  eager();  // Besides this step's work, it loads every kernel, which a capture may not.
+  try {
+    if (!recorder_) recorder_ = ops::cuda::backend()->graph_recorder(bucket.space.logits.device());
+    bucket.graph = recorder_->record(eager);
+    bucket.is_checked = false;
+  } catch (const std::exception& error) {
+    const std::string_view reason = error.what();
+    give_up(fmt::format("could not be recorded ({})", reason.substr(0, reason.find('\n'))));
+  }
+}
+
+/// The graph goes first, so it finds nothing of this step done. The decoder then overwrites all that it wrote.
+void Replayer::check(Bucket& bucket, const std::function<void()>& eager) {
+  const at::Tensor bits = bucket.space.logits.view(at::kInt);
+  bucket.graph();
+  const at::Tensor replayed = bits.clone();
+  eager();
+  bucket.is_checked = replayed.equal(bits);
+  if (!bucket.is_checked) give_up("gave other logits than the step itself");
+}
+
+void Replayer::give_up(const std::string& reason) {
+  uses_graphs_ = false;
+  warning_ =
+      fmt::format("a CUDA graph of the decoding step {}, so decoding goes on without graphs, more slowly", reason);
+  for (auto& entry : buckets_) entry.second.graph = nullptr;
+}
+
+std::unique_ptr<Replayer> ReplayerPool::take() {
+  const std::scoped_lock lock(mutex_);
+  if (idle_.empty()) return std::make_unique<Replayer>(uses_graphs_);
+  std::unique_ptr<Replayer> replayer = std::move(idle_.back());
+  idle_.pop_back();
+  return replayer;
+}
+
+void ReplayerPool::give_back(std::unique_ptr<Replayer> replayer) {
+  const std::scoped_lock lock(mutex_);
+  idle_.push_back(std::move(replayer));
+}
+
+}  // namespace kvpress::detail

@@ -1,0 +1,25 @@
+#include "model/workspace.hpp"
+
+#include <ATen/ATen.h>
+
+namespace kvpress::detail {
+
+Workspace Workspace::for_rows(const ModelConfig& config, int64_t rows) {
+  const ModelInfo& info = config.info;
+  const int64_t layers = std::ssize(info.layers);
+  const at::TensorOptions options = at::TensorOptions(info.layers[0].device).dtype(info.dtype);
+  const auto buffer = [&](int64_t width) { return at::empty({rows, width}, options); };
+  const int64_t all_heads = (info.query_heads + 2 * info.kv_heads) * info.head_dim;
+  return {.tokens = at::empty({rows}, options.dtype(at::kLong)),
+          .hidden = buffer(info.hidden_size),
+          .attention_inputs = at::empty({layers, rows, info.hidden_size}, options),
+          .projections = at::empty({layers, rows, all_heads}, options),
+          .normed = buffer(info.hidden_size),
+          .block_output = buffer(info.hidden_size),
+          .gate_and_up = buffer(2 * config.intermediate_size),
+          .gated = buffer(config.intermediate_size),
+          .head_output = buffer(config.vocab_size),
+          .logits = at::empty({rows, config.vocab_size}, options.dtype(at::kFloat))};
+}
+
+}  // namespace kvpress::detail

@@ -1,0 +1,166 @@
+#include <ATen/ATen.h>
+
+#include <kvpress/ops/attention.hpp>
+
+#include "core/no_autograd.hpp"
+#include "ops/checks.hpp"
+#include "ops/cuda/ops.hpp"
+#include "session/step_run.hpp"
+
+namespace kvpress {
+
+bool Step::Run::fits_table(int64_t layer) const {
+  const auto fits = [&](const Member& member) {
+    return member.tokens == 1 && !member.cache(layer).tail().format().quantized();
+  };
+  return !extra_ && ops::gpu_ops_for(model().layers[layer].device) != nullptr &&
+         model().head_dim <= ops::cuda::backend()->max_head_dim && std::ranges::all_of(members_, fits);
+}
+
+/// A window that hides nothing yet would only keep a GPU from its quickest kernels.
+int64_t Step::Run::window_of(int64_t layer) const {
+  const int64_t window = model().layers[layer].sliding_window;
+  const auto outgrows = [&](const Member& member) { return member.next_position() > window; };
+  return std::ranges::any_of(members_, outgrows) ? window : 0;
+}
+
+c10::SmallVector<std::span<const ops::CachedHeads>, 8> Step::Run::sealed_parts(int64_t layer) {
+  size_t most = 0;
+  for (const Member& member : members_)
+    most += member.cache(layer).sealed().size() + member.cache(layer).rounded().size();
+  sealed_rows_.clear();
+  sealed_rows_.reserve(most);  // The result points into it.
+  c10::SmallVector<std::span<const ops::CachedHeads>, 8> each;
+  for (const Member& member : members_) {
+    const size_t first = sealed_rows_.size();
+    for (const detail::SealedPart& part : member.cache(layer).sealed()) {
+      if (part.rows.entries() > 0) sealed_rows_.push_back(part.rows.rows());
+    }
+    for (const detail::CachePart& part : member.cache(layer).rounded()) sealed_rows_.push_back(part.rows());
+    each.push_back(std::span(sealed_rows_).subspan(first));
+  }
+  return each;
+}
+
+at::Tensor Step::Run::attend_by_member(int64_t layer, const Activations& all, const ByMember& parts, bool attends) {
+  for (size_t i = 0; i < members_.size(); ++i)
+    members_[i].cache(layer).tail().append(parts[i].keys, parts[i].values, members_[i].state->tokens_seen);
+  if (!attends) return {};
+  const auto sealed = sealed_parts(layer);
+  c10::SmallVector<ops::AttentionSequence, 8> sequences;
+  for (size_t i = 0; i < members_.size(); ++i)
+    sequences.push_back({members_[i].cache(layer).tail().rows(), members_[i].tokens, sealed[i]});
+  at::Tensor output = ops::attention(all.queries, sequences, {model().scale(), window_of(layer)});
+  sealed_rows_.clear();  // They hold planes that the window may be about to free.
+  return output;
+}
+
+ops::DecodeTable::Shape Step::Run::table_shape(int64_t first_layer, int64_t layers) const {
+  return {.device = members_[0].cache(first_layer).tail().device(),
+          .layers = layers,
+          .heads = model().kv_heads,
+          .group = model().group_size(),
+          .dim = model().head_dim};
+}
+
+void Step::Run::add_to_table(ops::DecodeTable& table, int64_t layer) {
+  const auto sealed = sealed_parts(layer);
+  c10::SmallVector<ops::DecodingSequence, 8> sequences;
+  for (size_t i = 0; i < members_.size(); ++i) {
+    detail::CachePart& tail = members_[i].cache(layer).tail();
+    tail.reserve(1);  // Only a member that has failed can lack the room by now.
+    sequences.push_back({.tail = tail.rows(),
+                         .sealed = sealed[i],
+                         .columns = tail.planes().subspan(detail::CachePart::first_column),
+                         .position = members_[i].state->tokens_seen});
+  }
+  table.add_layer(sequences, window_of(layer));
+  sealed_rows_.clear();
+}
+
+at::Tensor Step::Run::attend_by_table(int64_t layer, const Activations& all,
+                                      const ops::detail::HeadTransform& transform, bool attends) {
+  ops::detail::check_heads_to_prepare(all.queries, all.keys, transform);
+  const at::Device device = members_[0].cache(layer).tail().device();
+  ops::expect(all.keys.device() == device, "append", "keys on the cache's device", all.keys);
+  ops::expect(ops::is_heads(all.values) && all.values.device() == device, "append", "values like the keys", all.values);
+  if (planned_ != nullptr) {
+    planned_->table->append(layer, all.queries, all.keys, all.values, transform);
+    if (!planned_->attended.defined()) planned_->attended = at::empty(all.queries.sizes(), all.queries.options());
+    planned_->table->attend(layer, all.queries, model().scale(), planned_->attended);
+    return planned_->attended;
+  }
+
+  if (!layer_table_) layer_table_ = ops::gpu_ops_for(device)->decode_table();
+  layer_table_->start(table_shape(layer, 1));
+  add_to_table(*layer_table_, layer);
+  layer_table_->upload();
+  layer_table_->append(0, all.queries, all.keys, all.values, transform);
+  for (const Member& member : members_) member.cache(layer).tail().note_appended(1, member.state->tokens_seen);
+  if (!attends) return {};
+  at::Tensor output = at::empty(all.queries.sizes(), all.queries.options());
+  layer_table_->attend(0, all.queries, model().scale(), output);
+  return output;
+}
+
+bool Step::Run::can_plan() const {
+  for (int64_t layer = 0; layer < std::ssize(model().layers); ++layer) {
+    if (model().layers[layer].device != model().layers[0].device || !fits_table(layer)) return false;
+  }
+  return std::ranges::all_of(members_, [](const Member& member) { return member.phase == Phase::generated; });
+}
+
+bool Step::Run::plan(detail::StepBuffers& buffers, int64_t rows) {
+  const detail::NoAutograd no_autograd;
+  const int64_t layers = std::ssize(model().layers);
+  positions_ = at::constant_pad_nd(positions_, {0, rows - tokens()});
+  planned_ = &buffers;
+  for (int64_t layer = 0; layer < layers; ++layer) angles(layer);
+  if (!buffers.table) buffers.table = ops::gpu_ops_for(model().layers[0].device)->decode_table();
+  buffers.table->start(table_shape(0, layers));
+  for (int64_t layer = 0; layer < layers; ++layer) add_to_table(*buffers.table, layer);
+  return buffers.table->upload();
+}
+
+detail::WantedActivations Step::Run::wanted_activations() const {
+  detail::WantedActivations wanted;
+  for (const Member& member : members_) {
+    const Session::State& state = *member.state;
+    const bool records = state.options.record && state.tokens_seen == 0;
+    if (!records && !state.traits.schedule.decoding) continue;
+    wanted.heads = true;
+    wanted.hidden_states = wanted.hidden_states || records || state.traits.needs.hidden_states > 0;
+  }
+  return wanted;
+}
+
+void Step::Run::catch_up(const std::function<Activations(int64_t)>& activations_of) {
+  const detail::NoAutograd no_autograd;
+  planned_ = nullptr;
+  for (; next_layer_ < std::ssize(model().layers); ++next_layer_) {
+    for (const Member& member : members_) member.cache(next_layer_).tail().note_appended(1, member.state->tokens_seen);
+    press_layer(next_layer_, by_member(activations_of(next_layer_)));
+  }
+}
+
+void Step::Run::warn(const std::string& message) const {
+  for (const Member& member : members_) member.state->warn(message);
+}
+
+namespace detail {
+
+bool PlannedStep::is_possible(const Step& step) { return step.run_->can_plan(); }
+
+PlannedStep::PlannedStep(Step& step, StepBuffers& buffers, int64_t rows)
+    : step_(step), has_new_buffers_(step.run_->plan(buffers, rows)) {}
+
+WantedActivations PlannedStep::wanted_activations() const { return step_.run_->wanted_activations(); }
+
+void PlannedStep::catch_up(const std::function<Activations(int64_t)>& activations_of) {
+  step_.run_->catch_up(activations_of);
+}
+
+void PlannedStep::warn(const std::string& message) const { step_.run_->warn(message); }
+
+}  // namespace detail
+}  // namespace kvpress
