@@ -1,7 +1,7 @@
 """Time prefill, a press and decoding on Qwen3-8B's shape, beside the bandwidth floor and transformers.
 
-It prints a row of scripts/gpu-check's table for each workload and press, with tabs between the cells. A run that fails
-or is late costs only its own cells. On the CPU, everything is small enough for a rehearsal.
+It prints a row of scripts/gpu-check's table for each workload and press, and then for each target, with tabs between
+the cells. A run that fails or is late costs only its own cells. On the CPU, everything is small enough for a rehearsal.
 """
 
 import argparse
@@ -14,8 +14,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import targets
+
 HERE = Path(__file__).parent
-RATIOS = {"none": 0.0, "adakv(snapkv)": 0.75}
+PRESSED_RATIO = 0.75
+RATIOS = {"none": 0.0, "adakv(snapkv)": PRESSED_RATIO}
 NEW_TOKENS = 64
 BANDWIDTH_SECONDS, PEER_SECONDS, RUN_SECONDS = 60, 150, 90
 BFLOAT16_BYTES = 2
@@ -56,6 +59,10 @@ def step_bytes(config: dict[str, int], work: Workload, ratio: float) -> float:
     return BFLOAT16_BYTES * (config["num_hidden_layers"] * (layer + cache) + head)
 
 
+def quotient(above: float | None, below: float | None) -> float | None:
+    return above / below if above and below else None
+
+
 def cells(work: Workload, ours: Figures | None, peer: Figures | None, floor_seconds: float | None) -> list[str]:
     if ours is None:
         return ["FAILED"]
@@ -75,6 +82,7 @@ def main() -> int:
     parser.add_argument("program", type=Path)
     parser.add_argument("device")
     parser.add_argument("--seconds", type=float, default=490, help="for all runs together")
+    parser.add_argument("--kernels", type=Path, help="the JSON that kernel_bench wrote")
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
     rehearsal = options.device == "cpu"
@@ -94,6 +102,7 @@ def main() -> int:
         peers = {Workload(int(line["tokens"]), int(line["batch"])): line for line in peer_lines}
         complete = bandwidth is not None and len(peers) == len(workloads)
 
+        steps: dict[tuple[Workload, float], float] = {}
         bench = [options.program, "bench", "--model", folder, "--random-weights", "--device", options.device, "--json"]
         for work, (press, ratio) in itertools.product(workloads, RATIOS.items()):
             size = ["--context-tokens", work.tokens, "--batch-size", work.batch, "--new-tokens", NEW_TOKENS]
@@ -102,6 +111,15 @@ def main() -> int:
             row = cells(work, ours[0] if ours else None, peers.get(work), floor_seconds)
             print("\t".join([f"{work.batch} x {work.tokens:,}, {press}", *row]), flush=True)
             complete = complete and bool(ours)
+            if ours:
+                steps[work, ratio] = ours[0]["decode_step_s"]
+
+    alone, largest = workloads[0], workloads[-1]
+    floor_alone = step_bytes(config, alone, 0) / bandwidth if bandwidth else None
+    print(targets.DECODE_ALONE.row(quotient(floor_alone, steps.get((alone, 0)))))
+    print(targets.DECODE_PRESSED.row(quotient(steps.get((largest, 0)), steps.get((largest, PRESSED_RATIO)))))
+    if options.kernels:
+        print(*targets.kernel_rows(options.kernels), sep="\n")
     return int(not complete)
 
 

@@ -1,5 +1,5 @@
 // Each kernel beside its peers, in the same run: a counter such as `vs_twin` is the peer's time over the kernel's.
-// On a GPU, the cases also run at the sizes that the H100 targets name.
+// The cases named "target" are those of bench/targets.py. A CPU runs them small, as a rehearsal.
 #include <ATen/ATen.h>
 #include <benchmark/benchmark.h>
 
@@ -68,32 +68,38 @@ struct Cache {
   }
 };
 
-/// Target on an H100: vs_copy of at least 1 / 1.5.
-void select_and_compact(benchmark::State& state, at::Device device) {
+/// Half of the entries stay. With `heads_share`, as under adakv, a head is sure of only a fifth of its part of those.
+void select_and_compact(benchmark::State& state, at::Device device, bool heads_share) {
   const int64_t length = state.range(0);
   const Cache cache(std::vector(8, length), {RowType::bfloat16, 128}, device);
   const at::Tensor scores = at::randn({8, length}, device);
-  const std::vector<ops::Quota> quotas(8, {.best = length / 2});
+  const std::vector<ops::Quota> quotas(8, {.best = heads_share ? length / 10 : length / 2});
+  const ops::TopK top{scores.flatten(), cache.heads, quotas, 8 * (length / 2 - quotas[0].best), cache.rows.positions};
   const std::array planes{cache.rows.keys, cache.rows.values, cache.rows.positions};
   const auto topk_and_gather = [&] {
     const at::Tensor indices = std::get<1>(scores.topk(length / 2)).unsqueeze(2).expand({-1, -1, 128});
     for (const at::Tensor& plane : {cache.rows.keys, cache.rows.values})
       plane.view({8, length, 128}).gather(1, indices);
   };
-  measure(state, device, [&] { ops::select_and_compact(planes, {scores.flatten(), cache.heads, quotas}, 32); },
+  measure(state, device, [&] { ops::select_and_compact(planes, top, 32); },
           {{"vs_copy", cache.copy(0.5)}, {"vs_topk_gather", topk_and_gather}});
 }
 
 /// Over heads of unequal length. A copy of half the cache moves as many bytes as attention reads, so vs_copy is the
-/// share of the copy bandwidth. Target on an H100: at least 0.7 on 1 GiB.
-void attention(benchmark::State& state, at::Device device, RowType type) {
+/// share of the copy bandwidth.
+void attention(benchmark::State& state, at::Device device, RowType type, int64_t batch) {
   const int64_t mean = state.range(0);
   const int64_t tokens = state.range(1);
-  const Cache cache({mean / 4, 7 * mean / 4, mean / 2, 3 * mean / 2, mean, mean, 3 * mean / 4, 5 * mean / 4},
-                    {type, 128}, device);
-  const at::Tensor queries = at::randn({tokens, 32, 128}, device).to(device.is_cpu() ? at::kFloat : at::kBFloat16);
-  const ops::AttentionSequence sequence{cache.rows, tokens};
-  measure(state, device, [&] { ops::attention(queries, {&sequence, 1}, {0.09}); }, {{"vs_copy", cache.copy(0.5)}});
+  std::vector<int64_t> lengths;
+  for (int64_t i = 0; i < batch; ++i) {
+    for (const int64_t quarters : {1, 7, 2, 6, 4, 4, 3, 5}) lengths.push_back(quarters * mean / 4);
+  }
+  const Cache cache(lengths, {type, 128}, device);
+  std::vector sequences(batch, ops::AttentionSequence{cache.rows, tokens});
+  for (int64_t i = 0; i < batch; ++i) sequences[i].cache.heads = cache.rows.heads.subspan(8 * i, 8);
+  const at::Tensor queries =
+      at::randn({batch * tokens, 32, 128}, device).to(device.is_cpu() ? at::kFloat : at::kBFloat16);
+  measure(state, device, [&] { ops::attention(queries, sequences, {0.09}); }, {{"vs_copy", cache.copy(0.5)}});
 }
 
 /// Over a sealed, calibrated part, beside the same entries in bfloat16 and in uncalibrated int4.
@@ -145,9 +151,18 @@ int main(int argc, char** argv) {
         ->Iterations(20);
   };
   const at::Device cpu = at::kCPU;
-  add("cpu/select_and_compact", select_and_compact, cpu)->Arg(4096)->Arg(32'768);
-  add("cpu/attention/bfloat16", attention, cpu, RowType::bfloat16)->Args({32'768, 1})->Args({2048, 512});
-  add("cpu/attention/int8", attention, cpu, RowType::int8)->Args({32'768, 1});
+  // 8 heads of this many entries are 1 GiB on a GPU.
+  const auto add_targets = [&](at::Device device, int64_t entries) {
+    const std::string prefix = device.str() + "/target/";
+    add(prefix + "attention_alone", attention, device, RowType::bfloat16, 1)->Args({entries, 1});
+    add(prefix + "attention_in_batch", attention, device, RowType::bfloat16, 32)->Args({entries / 32, 1});
+    add(prefix + "select", select_and_compact, device, false)->Arg(entries / 2);
+    add(prefix + "select_shared", select_and_compact, device, true)->Arg(entries / 2);
+  };
+  add_targets(cpu, 4096);
+  add("cpu/select_and_compact", select_and_compact, cpu, false)->Arg(4096)->Arg(32'768);
+  add("cpu/attention/bfloat16", attention, cpu, RowType::bfloat16, 1)->Args({32'768, 1})->Args({2048, 512});
+  add("cpu/attention/int8", attention, cpu, RowType::int8, 1)->Args({32'768, 1});
   const std::map<std::string, RowType> widths{
       {"int8", RowType::int8}, {"int4", RowType::int4}, {"int3", RowType::int3}, {"int2", RowType::int2}};
   for (const auto& [name, type] : widths) {
@@ -161,10 +176,10 @@ int main(int argc, char** argv) {
   add("cpu/linear/bfloat16", linear, at::kBFloat16)->Arg(1)->Arg(8)->Arg(256);
   add("cpu/linear/float16", linear, at::kHalf)->Arg(1)->Arg(8);
   for (const at::Device gpu : cuda_devices()) {
-    add(gpu.str() + "/select_and_compact", select_and_compact, gpu)->Arg(131'072);
-    add(gpu.str() + "/attention/bfloat16", attention, gpu, RowType::bfloat16)->Args({4096, 1})->Args({262'144, 1});
+    add_targets(gpu, 262'144);
+    add(gpu.str() + "/attention/bfloat16", attention, gpu, RowType::bfloat16, 1)->Args({4096, 1});
     // Either side of where flash attention takes over from our kernel, and a chunk of a prefill.
-    add(gpu.str() + "/attention/bfloat16", attention, gpu, RowType::bfloat16)->ArgsProduct({{8192}, {15, 16, 512}});
+    add(gpu.str() + "/attention/bfloat16", attention, gpu, RowType::bfloat16, 1)->ArgsProduct({{8192}, {15, 16, 512}});
     add(gpu.str() + "/calibrated_attention/int4", calibrated_attention, gpu, RowType::int4)->Args({16'384, 128, 4, 1});
     add(gpu.str() + "/received_attention", received_attention, gpu)->Args({32'768, 64})->Args({4096, 4096});
   }

@@ -10,6 +10,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "bench"))
 import end_to_end  # noqa: E402
+import targets  # noqa: E402
 
 FAILS_UNDER_A_PRESS_IN_BATCHES = """#!/bin/sh
 case "$*" in
@@ -51,6 +52,19 @@ def test_a_failure_costs_only_its_own_row(tmp_path):
     assert table["copy bandwidth"][0].endswith("GB/s")
     result, prefill, _, press, decode, *_ = table["4 x 256, none"]
     assert (result, prefill, press, decode) == ("ok", "1,234", "0.125", "400")
+    assert table["target: decode in a batch, x no press, at least 1.80"] == ["not measured"]
+    assert table["target: decode alone, of floor, at least 75%"][0].endswith("MISSED")
+
+
+def test_kernel_targets_are_judged_in_their_own_direction(tmp_path):
+    speeds = {"attention_alone": 0.85, "attention_in_batch": 0.5, "select": 0.8, "select_shared": 0.5}
+    cases = [{"name": f"cuda:0/target/{name}/8/manual_time", "vs_copy": speed} for name, speed in speeds.items()]
+    report = tmp_path / "kernels.json"
+    report.write_text(end_to_end.json.dumps({"benchmarks": [*cases, {"name": "cuda:0/received_attention/8"}]}))
+    verdicts = [row.split("\t")[1] for row in targets.kernel_rows(report)]
+    assert verdicts == ["85%, met", "50%, MISSED", "1.25, met", "2.00, MISSED"]
+    report.write_text(report.read_text()[:40])
+    assert all(row.endswith("not measured") for row in targets.kernel_rows(report))
 
 
 def test_a_late_run_keeps_what_it_printed():
