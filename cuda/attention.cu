@@ -90,8 +90,8 @@ struct Share {
 /// For powers of two. Beyond the bounds, the change of base could overflow.
 __device__ float bounded(float bias) { return log2_e * fminf(fmaxf(bias, -1e38F), 1e38F); }
 
-/// The next keys are asked for as soon as the last are used, and so are the values. So loads are always under way,
-/// without registers for a second set. Past the end they repeat the last row, which gets no weight.
+/// The next keys are asked for as soon as the last are used, and so are the values. That overlaps loads with
+/// arithmetic, without registers for a second set. Past the end they repeat the last row, which gets no weight.
 template <class Reader, int Lanes>
 __device__ void add_share(Softmaxes<Lanes>& softmaxes, const LaneInPlane& key_lane, const LaneInPlane& value_lane,
                           const float* biases, Share share) {

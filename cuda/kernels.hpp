@@ -59,7 +59,15 @@ void evict_tail(std::span<const Plane> planes, std::span<const Rows> tails, cons
 
 void rank_of_last(const float* scores, std::span<const Rows> heads, float* ranks, Stream stream);
 
-// The same for the heads of a whole batch, from tables in device memory.
+struct ByteCopy {
+  std::byte* from;
+  std::byte* to;
+  int64_t bytes;
+};
+
+void copy_bytes(std::span<const ByteCopy> copies, Stream stream);
+
+// Edits of the heads of a whole batch, from tables in device memory.
 
 /// Puts values[i] where cells[i] points.
 void write_cells(float* const* cells, const float* values, int64_t count, Stream stream);
@@ -171,9 +179,15 @@ void gate(const Matrix& both, bool silu, const Matrix& output, Stream stream);
 /// `moments` is [heads, 2, dim].
 void channel_moments(const Matrix& vectors, std::span<const Rows> heads, float* moments, Stream stream);
 
+/// One head's rows to encode, and where they go.
+struct EncodedHead {
+  Rows rows;
+  int64_t first_target_row;
+};
+
 /// Writes `vectors` as calibrated rows of `format`. `calibration` is bfloat16 [heads, 3, dim].
-void encode_calibrated(const Matrix& vectors, std::span<const Rows> heads, const uint16_t* calibration, bool are_keys,
-                       RowFormat format, std::byte* rows, Stream stream);
+void encode_calibrated(const Matrix& vectors, std::span<const EncodedHead> heads, const uint16_t* calibration,
+                       bool are_keys, RowFormat format, std::byte* rows, Stream stream);
 
 /// How to choose one sequence's token, as in ops::Draw.
 struct Draw {

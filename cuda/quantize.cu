@@ -6,34 +6,48 @@ namespace {
 
 constexpr int quantize_warps = block_threads / warp_lanes;
 
-/// The sum of the same lane's values over all warps, in their order.
-__device__ float sum_over_warps(float own, float (&values)[quantize_warps][warp_lanes]) {
-  values[threadIdx.x / warp_lanes][threadIdx.x % warp_lanes] = own;
+/// A block measures this many channels, and its threads take this many rows at once.
+constexpr int measured_channels = 32;
+constexpr int measured_rows = block_threads * lane_channels / measured_channels;
+
+/// The mean of term(number, c) over a head's rows, for each channel c of this thread's eight.
+template <class Term>
+__device__ Eight mean_over_rows(const Matrix& vectors, Rows head, int64_t channel, const Term& term,
+                                Eight (&sums)[block_threads]) {
+  constexpr int across = measured_channels / lane_channels;
+  Eight own{};
+  for (int64_t row = head.first + threadIdx.x / across; row < head.first + head.count; row += measured_rows) {
+    const Eight numbers =
+        load_eight(vectors.data, vectors.type, row * vectors.width + channel, vectors.width - channel);
+#pragma unroll
+    for (int c = 0; c < lane_channels; ++c) own[c] += term(numbers[c], c);
+  }
+  sums[threadIdx.x] = own;
   __syncthreads();
-  float sum = 0;
-  for (const auto& warp : values) sum += warp[threadIdx.x % warp_lanes];
-  return sum;
+  Eight mean{};
+  for (unsigned other = threadIdx.x % across; other < block_threads; other += across) {
+    for (int c = 0; c < lane_channels; ++c) mean[c] += sums[other][c];
+  }
+  for (float& sum : mean.channels) sum /= static_cast<float>(greater<int64_t>(head.count, 1));
+  return mean;
 }
 
-/// A block takes 32 channels of one head, and its warps take the rows in turn.
 __global__ void __launch_bounds__(block_threads)
     measure_channels(Matrix vectors, const __grid_constant__ Table<Rows> heads, float* moments) {
-  __shared__ float sums[2][quantize_warps][warp_lanes];
+  __shared__ Eight sums[2][block_threads];
   const Rows head = heads.items[blockIdx.y];
-  const int64_t channel = int64_t{blockIdx.x} * warp_lanes + threadIdx.x % warp_lanes;
-  const auto mean_of = [&](const auto& term, auto& shared) {
-    float own = 0;
-    for (int64_t row = threadIdx.x / warp_lanes; row < head.count && channel < vectors.width; row += quantize_warps)
-      own += term(load_float(vectors.data, vectors.type, (head.first + row) * vectors.width + channel));
-    return sum_over_warps(own, shared) / static_cast<float>(greater<int64_t>(head.count, 1));
+  const int64_t channel = int64_t{blockIdx.x} * measured_channels + threadIdx.x * lane_channels % measured_channels;
+  const Eight mean = mean_over_rows(vectors, head, channel, [](float number, int /*c*/) { return number; }, sums[0]);
+  const auto square_off_centre = [&](float number, int c) {
+    const float distance = number - rounded(mean[c], RowType::bfloat16);
+    return distance * distance;
   };
-  const float mean = mean_of([](float number) { return number; }, sums[0]);
-  const float centre = rounded(mean, RowType::bfloat16);
-  const float variance = mean_of([&](float number) { return (number - centre) * (number - centre); }, sums[1]);
-  if (threadIdx.x >= warp_lanes || channel >= vectors.width) return;
-  float* const own = moments + (heads.first + blockIdx.y) * 2 * vectors.width + channel;
-  own[0] = mean;
-  own[vectors.width] = sqrtf(variance);
+  Eight spread = mean_over_rows(vectors, head, channel, square_off_centre, sums[1]);
+  if (threadIdx.x >= measured_channels / lane_channels) return;
+  for (float& variance : spread.channels) variance = sqrtf(variance);
+  auto* const own = reinterpret_cast<std::byte*>(moments + (heads.first + blockIdx.y) * 2 * vectors.width);
+  store_eight(own, RowType::float32, channel, vectors.width - channel, mean);
+  store_eight(own, RowType::float32, vectors.width + channel, vectors.width - channel, spread);
 }
 
 struct Encoding {
@@ -68,11 +82,12 @@ __device__ Eight as_stored(Eight vector, const uint16_t* calibration, bool is_ke
 
 /// A warp takes a row, and does what ops::reference::encode_calibrated does.
 __global__ void __launch_bounds__(block_threads)
-    encode_rows(Matrix vectors, const __grid_constant__ Table<Rows> heads, const __grid_constant__ Encoding encoding,
-                std::byte* rows) {
-  const Rows head = heads.items[blockIdx.y];
-  const int64_t row = head.first + int64_t{blockIdx.x} * quantize_warps + threadIdx.x / warp_lanes;
-  if (row >= head.first + head.count) return;
+    encode_rows(Matrix vectors, const __grid_constant__ Table<EncodedHead> heads,
+                const __grid_constant__ Encoding encoding, std::byte* rows) {
+  const EncodedHead head = heads.items[blockIdx.y];
+  const int64_t index = int64_t{blockIdx.x} * quantize_warps + threadIdx.x / warp_lanes;
+  if (index >= head.rows.count) return;
+  const int64_t row = head.rows.first + index;
   const int dim = static_cast<int>(vectors.width);
   const int lane = static_cast<int>(threadIdx.x) % warp_lanes;
   const int channel = lane * lane_channels;
@@ -102,7 +117,7 @@ __global__ void __launch_bounds__(block_threads)
   }
   overlap = lane_sum(overlap);
 
-  std::byte* const stored = rows + row * encoding.row_bytes;
+  std::byte* const stored = rows + (head.first_target_row + index) * encoding.row_bytes;
   const int code_bytes = encoding.row_bytes - 2;
   for (int i = 0; i < encoding.bits && lane * encoding.bits < code_bytes; ++i)
     stored[lane * encoding.bits + i] = static_cast<std::byte>(codes >> (8 * i));
@@ -113,21 +128,21 @@ __global__ void __launch_bounds__(block_threads)
 
 void channel_moments(const Matrix& vectors, std::span<const Rows> heads, float* moments, Stream stream) {
   for_tables(heads, [&](const Table<Rows>& table) {
-    launch("measure_channels", measure_channels, grid_of(ceil_div(vectors.width, warp_lanes), table.count),
+    launch("measure_channels", measure_channels, grid_of(ceil_div(vectors.width, measured_channels), table.count),
            block_threads, stream, vectors, table, moments);
   });
 }
 
-void encode_calibrated(const Matrix& vectors, std::span<const Rows> heads, const uint16_t* calibration, bool are_keys,
-                       RowFormat format, std::byte* rows, Stream stream) {
+void encode_calibrated(const Matrix& vectors, std::span<const EncodedHead> heads, const uint16_t* calibration,
+                       bool are_keys, RowFormat format, std::byte* rows, Stream stream) {
   const Encoding encoding{.calibration = calibration,
                           .are_keys = are_keys,
                           .bits = static_cast<int>(format.bits()),
                           .row_bytes = static_cast<int>(format.bytes()),
                           .levels = narrow_levels()};
-  for_tables(heads, [&](const Table<Rows>& table) {
+  for_tables(heads, [&](const Table<EncodedHead>& table) {
     int64_t longest = 0;
-    for (int h = 0; h < table.count; ++h) longest = std::max(longest, table.items[h].count);
+    for (int h = 0; h < table.count; ++h) longest = std::max(longest, table.items[h].rows.count);
     launch("encode_rows", encode_rows, grid_of(ceil_div(longest, quantize_warps), table.count), block_threads, stream,
            vectors, table, encoding, rows);
   });

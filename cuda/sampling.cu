@@ -29,24 +29,43 @@ __device__ T block_sum(T value) {
   return block_prefix<sampling_threads>(value).total;
 }
 
+/// A thread takes its tokens a few at a time. Bit b stands for its batches b, b + 32 and so on.
+using Batches = uint32_t;
+constexpr Batches all_batches = 0xFFFFFFFF;
+
 /// One sequence's logits.
 struct Logits {
   const float* values;
   int count;
   int token_bits;
 
-  /// Calls visit(token, logit) for this thread's tokens.
+  /// Calls visit(token, logit) for this thread's tokens in the `wanted` batches, and returns the batches in which it
+  /// was true of any. So a search that has narrowed skips nearly all.
+  template <class Visit>
+  __device__ Batches filter(Batches wanted, const Visit& visit) const {
+    constexpr int in_flight = 8;
+    Batches found = 0;
+    Batches batch = 1;
+    for (int first = static_cast<int>(threadIdx.x); first < count; first += in_flight * sampling_threads) {
+      if ((wanted & batch) != 0) {
+        float held[in_flight];
+        for (int i = 0; i < in_flight; ++i) held[i] = values[lesser(first + i * sampling_threads, count - 1)];
+#pragma unroll
+        for (int i = 0; i < in_flight; ++i) {
+          if (first + i * sampling_threads < count && visit(first + i * sampling_threads, held[i])) found |= batch;
+        }
+      }
+      batch = batch << 1 | batch >> 31;
+    }
+    return found;
+  }
+
   template <class Visit>
   __device__ void for_own(const Visit& visit) const {
-    constexpr int in_flight = 8;
-    for (int first = static_cast<int>(threadIdx.x); first < count; first += in_flight * sampling_threads) {
-      float held[in_flight];
-      for (int i = 0; i < in_flight; ++i) held[i] = values[lesser(first + i * sampling_threads, count - 1)];
-#pragma unroll
-      for (int i = 0; i < in_flight; ++i) {
-        if (first + i * sampling_threads < count) visit(first + i * sampling_threads, held[i]);
-      }
-    }
+    filter(all_batches, [&](int token, float logit) {
+      visit(token, logit);
+      return true;
+    });
   }
 
   /// Higher for the higher logit, and of equal ones for the lower token.
@@ -93,18 +112,20 @@ struct Search {
 };
 
 /// Goes through the tokens by falling keys, of which only the lowest `key_bits` count. `target` is from 1 to the sum of
-/// all amounts.
+/// all amounts, which are 0 outside the `batches`.
 template <class Amount>
-__device__ Reached find(Search& search, const Logits& logits, int key_bits, uint64_t target, const Amount& amount_of) {
+__device__ Reached find(Search& search, const Logits& logits, Batches batches, int key_bits, uint64_t target,
+                        const Amount& amount_of) {
   constexpr int each = search_bins / sampling_threads;
   const uint64_t mask = (uint64_t{1} << key_bits) - 1;
   Reached so_far{0, 0};  // The digits that are fixed, and the sum of all higher keys
   for (int above = key_bits; above > 0; above -= search_bits) {
     const int shift = greater(above - search_bits, 0);
-    logits.for_own([&](int token, float logit) {
-      const uint64_t key = logits.key(token, logit) & mask;
-      if ((key ^ so_far.key) >> above != 0) return;
-      if (const uint64_t amount = amount_of(token, logit)) search.bins[(key ^ so_far.key) >> shift].add(amount);
+    batches = logits.filter(batches, [&](int token, float logit) {
+      const uint64_t rest = (logits.key(token, logit) & mask) ^ so_far.key;
+      const uint64_t amount = rest >> above == 0 ? amount_of(token, logit) : 0;
+      if (amount != 0) search.bins[rest >> shift].add(amount);
+      return amount != 0;
     });
     __syncthreads();
     const int highest = search_bins - 1 - static_cast<int>(threadIdx.x) * each;
@@ -138,25 +159,31 @@ __device__ int draw_token(const Logits& logits, float best, const Draw& draw) {
   const auto weight = [&](int token, float logit) -> uint64_t {
     return counts(token, logit) != 0 ? static_cast<uint64_t>(exp2f((logit - best) * steepness) * full_weight) : 0;
   };
+  Batches candidates = all_batches;
   const auto sum_of = [&](const auto& amount_of) {
     uint64_t own = 0;
-    logits.for_own([&](int token, float logit) { own += amount_of(token, logit); });
+    candidates = logits.filter(candidates, [&](int token, float logit) {
+      const uint64_t amount = amount_of(token, logit);
+      own += amount;
+      return amount != 0;
+    });
     return block_sum(own);
   };
 
   const int sorted_bits = 32 + logits.token_bits;
   const bool cuts_at_k = draw.top_k > 0 && static_cast<uint64_t>(draw.top_k) < sum_of(counts);
-  if (cuts_at_k) lowest_key = find(search, logits, sorted_bits, draw.top_k, counts).key;
+  if (cuts_at_k) lowest_key = find(search, logits, candidates, sorted_bits, draw.top_k, counts).key;
   uint64_t total = sum_of(weight);
   if (draw.top_p < 1) {
     const auto wanted = static_cast<uint64_t>(ceil(draw.top_p * static_cast<double>(total)));
-    const Reached cut = find(search, logits, sorted_bits, lesser(greater<uint64_t>(wanted, 1), total), weight);
+    const Reached cut =
+        find(search, logits, candidates, sorted_bits, lesser(greater<uint64_t>(wanted, 1), total), weight);
     lowest_key = cut.key;
     total = cut.sum;
   }
   const uint64_t target = lesser(static_cast<uint64_t>(draw.point * static_cast<double>(total)) + 1, total);
   const int key_bits = cuts_at_k || draw.top_p < 1 ? sorted_bits : logits.token_bits;
-  return logits.token_of(find(search, logits, key_bits, target, weight).key);
+  return logits.token_of(find(search, logits, candidates, key_bits, target, weight).key);
 }
 
 __device__ Logits with_penalty(const Logits& logits, const Draw& draw, const int32_t* tokens, float* copy) {
@@ -171,7 +198,7 @@ __device__ Logits with_penalty(const Logits& logits, const Draw& draw, const int
 }
 
 __global__ void __launch_bounds__(sampling_threads) choose_tokens(SamplingJob job, int token_bits) {
-  const Draw draw = job.draws[blockIdx.x];
+  const Draw& draw = job.draws[blockIdx.x];
   const int64_t start = blockIdx.x * job.vocabulary;
   const Logits raw{job.logits + start, static_cast<int>(job.vocabulary), token_bits};
   int token = raw.highest();

@@ -60,9 +60,7 @@ struct DecodingPress : Press<DecodingPress>, detail::BatchedPress {
     state.erase("hidden_states");
   }
 
-  const detail::BatchedPress* batched() const override {
-    return press_name() == name || press_name() == "compression_ratio_decoding" ? this : nullptr;
-  }
+  const detail::BatchedPress* batched() const override { return is_exactly<DecodingPress>() ? this : nullptr; }
 
  protected:
   virtual void shrink(Layer& layer, Budget wanted) const { base_press->compress(layer, wanted); }
@@ -74,14 +72,15 @@ struct DecodingPress : Press<DecodingPress>, detail::BatchedPress {
     return layer.state().counter("steps") + 1 >= compression_interval || layer.tokens() >= size;
   }
 
-  const Scorer* stored_scorer() const override {
+  Scoring batch_scoring() const override {
     const auto* const scorer = dynamic_cast<const Scorer*>(base_press.get());
-    return scorer != nullptr && scorer->scores_any_sequence() && scorer->stores_scores() ? scorer : nullptr;
+    if (scorer == nullptr || !scorer->scores_any_sequence() || !scorer->stores_scores()) return {};
+    return {scorer, /*is_stored=*/true};
   }
 
   bool joins_batch(Layer& layer) const override { return !is_due(layer); }
 
-  void act_on_batch(std::span<Layer> layers) const override {
+  void act_on_batch(std::span<Layer> layers, const at::Tensor& /*entering*/) const override {
     const Needs wanted = needs();
     for (Layer& layer : layers) ++layer.state().counter("steps");
     detail::push_together(layers, "queries", &Activations::queries,
@@ -114,6 +113,10 @@ struct CompressionRatioDecodingPress : Press<CompressionRatioDecodingPress, Deco
 
   std::optional<Budget> target() const override { return Budget::ratio(target_compression_ratio); }
   void set_budget(Budget wanted) override { target_compression_ratio = ratio_of(wanted); }
+
+  const detail::BatchedPress* batched() const override {
+    return is_exactly<CompressionRatioDecodingPress>() ? this : nullptr;
+  }
 };
 
 }  // namespace kvpress

@@ -47,11 +47,11 @@ struct DMSPress : Press<DMSPress>, detail::BatchedPress {
   }
 
   const detail::BatchedPress* batched() const override {
-    return press_name() == name && press->scores_any_sequence() ? this : nullptr;
+    return is_exactly<DMSPress>() && press->scores_any_sequence() ? this : nullptr;
   }
 
  private:
-  const Scorer* stored_scorer() const override { return press->stores_scores() ? &*press : nullptr; }
+  Scoring batch_scoring() const override { return {&*press, press->stores_scores()}; }
 
   bool joins_batch(Layer& layer) const override {
     const std::string own = state_name(layer);
@@ -61,9 +61,8 @@ struct DMSPress : Press<DMSPress>, detail::BatchedPress {
            detail::can_evict_together(layer, waiting.size(0) == sliding_window_size ? sliding_window_size + 1 : 1);
   }
 
-  void act_on_batch(std::span<Layer> layers) const override {
+  void act_on_batch(std::span<Layer> layers, const at::Tensor& entering) const override {
     const std::string own = state_name(layers[0]);
-    const at::Tensor entering = detail::score_newest_together(layers, *press);
     std::vector<at::Tensor> pieces;
     std::vector<int64_t> counts;
     for (int64_t i = 0; i < std::ssize(layers); ++i) {

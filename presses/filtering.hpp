@@ -36,34 +36,28 @@ struct FilteringPress : Press<FilteringPress>, detail::BatchedPress {
     if (layer.phase() != Phase::generated || layer.next_position() <= layer.protected_entries()) return;
     if (layer.tokens() != 1) refuse("generated tokens must be fed one at a time");
     const at::Tensor standing = -deciding_ranks(scoring::rank_of_newest(layer, *base_press)).unsqueeze(1);
-    editing::evict_below(layer, standing, least_standing(layer), 1, base_press->press_name());
+    const double least = least_standing(layer) - static_cast<double>(layer.protected_entries());
+    editing::evict_below(layer, standing, least, 1, base_press->press_name());
   }
 
   const detail::BatchedPress* batched() const override {
-    const bool is_built_in = press_name() == name || press_name() == "uniform_filtering";
-    return is_built_in && base_press->scores_any_sequence() ? this : nullptr;
+    return is_exactly<FilteringPress>() && base_press->scores_any_sequence() ? this : nullptr;
   }
 
  protected:
-  /// `ranks` is [heads].
+  /// `ranks` is [heads], or for a press that is batched(), also [sequences, heads].
   virtual at::Tensor deciding_ranks(const at::Tensor& ranks) const { return ranks; }
 
  private:
-  /// A token's standing is minus its rank. It goes if as many entries as are allowed, or more, are above it.
+  /// A token's standing is minus its rank. It goes if as many unprotected entries as may stay, or more, are above it.
   double least_standing(const Layer& layer) const {
-    const int64_t allowed =
-        layer.protected_entries() + floor_share(scoring::basis(layer, 0), 1 - target_compression_ratio);
-    return 0.5 - static_cast<double>(allowed);
+    return 0.5 - static_cast<double>(floor_share(scoring::basis(layer, 0), 1 - target_compression_ratio));
   }
 
-  const Scorer* stored_scorer() const override { return &*base_press; }
+  Scoring batch_scoring() const override { return {&*base_press, /*is_stored=*/true}; }
+  bool joins_batch(Layer& layer) const override { return detail::can_evict_together(layer, 1); }
 
-  bool joins_batch(Layer& layer) const override {
-    return layer.protected_entries() == 0 && detail::can_evict_together(layer, 1);
-  }
-
-  /// Both built-in kinds decide on [sequences, heads] too.
-  void act_on_batch(std::span<Layer> layers) const override {
+  void act_on_batch(std::span<Layer> layers, const at::Tensor& /*entering*/) const override {
     std::vector<detail::Judgement> judgements;
     for (Layer& layer : layers) judgements.push_back({&layer, 1, least_standing(layer)});
     detail::evict_together(judgements, -deciding_ranks(detail::rank_newest_together(layers, *base_press)),
@@ -77,6 +71,10 @@ struct UniformFilteringPress : Press<UniformFilteringPress, FilteringPress> {
   static constexpr std::string_view summary = "drops a generated token from all heads if most would drop it";
 
   explicit UniformFilteringPress(AnyScorer scorer = {}) { base_press = std::move(scorer); }
+
+  const detail::BatchedPress* batched() const override {
+    return is_exactly<UniformFilteringPress>() && base_press->scores_any_sequence() ? this : nullptr;
+  }
 
  protected:
   at::Tensor deciding_ranks(const at::Tensor& ranks) const override {

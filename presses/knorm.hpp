@@ -10,7 +10,7 @@ struct KnormPress : ScorerPress<KnormPress> {
   static constexpr std::string_view summary = "keeps the keys with the lowest norm";
 
   Needs needs() const override { return {.entrywise = true}; }
-  bool scores_any_sequence() const override { return press_name() == name; }  // A subclass must say so itself.
+  bool scores_any_sequence() const override { return is_exactly<KnormPress>(); }
 
   at::Tensor score(const LayerView& view) const override { return -view.key_norms(); }
 };

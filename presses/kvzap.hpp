@@ -43,7 +43,7 @@ struct KVzapPress : ScorerPress<KVzapPress> {
   }
 
   Needs needs() const override { return {.hidden_states = Needs::all, .entrywise = true}; }
-  bool scores_any_sequence() const override { return press_name() == name; }  // A subclass must say so itself.
+  bool scores_any_sequence() const override { return is_exactly<KVzapPress>(); }
 
   at::Tensor score(const LayerView& view) const override {
     const std::vector<ops::Projection>& network = networks_[view.layer_index()];

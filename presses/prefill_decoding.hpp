@@ -55,7 +55,7 @@ struct PrefillDecodingPress : Press<PrefillDecodingPress> {
   }
 
   const detail::BatchedPress* batched() const override {
-    return press_name() == name && decoding_press ? decoding_press->batched() : nullptr;
+    return is_exactly<PrefillDecodingPress>() && decoding_press ? decoding_press->batched() : nullptr;
   }
 
   void after_context(Runner& runner) const override { prefilling_press->after_context(runner); }

@@ -26,7 +26,7 @@ struct QFilterPress : ScorerPress<QFilterPress> {
   }
 
   Needs needs() const override { return {.entrywise = true}; }
-  bool scores_any_sequence() const override { return press_name() == name; }  // A subclass must say so itself.
+  bool scores_any_sequence() const override { return is_exactly<QFilterPress>(); }
 
   at::Tensor score(const LayerView& view) const override {
     const at::Tensor filters = view.own_heads(filters_[view.layer_index()]).unsqueeze(2);

@@ -8,6 +8,7 @@
 #include "cache/rounding.hpp"
 #include "ops/backend.hpp"
 #include "ops/calibration.hpp"
+#include "ops/row_copies.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -31,6 +32,12 @@ Coverage followed_by(const Coverage& earlier, const Coverage& later) {
 }
 
 }  // namespace
+
+std::vector<ops::Segment> packed_segments(std::span<const int64_t> lengths) {
+  std::vector<ops::Segment> heads;
+  for (const int64_t length : lengths) heads.push_back({heads.empty() ? 0 : heads.back().end(), length});
+  return heads;
+}
 
 Coverage with_gaps(Coverage coverage, const at::Tensor& positions, std::span<const int64_t> lengths) {
   const auto* end = positions.const_data_ptr<int32_t>();
@@ -177,7 +184,10 @@ at::Tensor CachePart::encode(size_t index, const at::Tensor& vectors, std::span<
   const RowFormat format = index == keys ? format_ : value_format_;
   if (vectors.size(0) == 0) return ops::empty_rows(0, format, device());
   if (!calibration_) return ops::encode_rows(vectors, format);
-  return ops::encode_packed(vectors, lengths, *calibration_, index == keys, format);
+  const std::vector<ops::Segment> packed_heads = packed_segments(lengths);
+  at::Tensor rows = ops::empty_rows(vectors.size(0), format, device());
+  ops::encode_heads({vectors.contiguous(), packed_heads, *calibration_, index == keys, format}, rows, packed_heads);
+  return rows;
 }
 
 const at::Tensor& CachePart::host_positions() {
@@ -285,8 +295,11 @@ void CachePart::reallocate(int64_t extra_room) {
   std::vector<at::Tensor> planes = ops::empty_planes(planes_, kept + heads() * room);
   const std::vector<ops::Segment> old = segments_;
   lay_out(lengths(), room);
-  for (size_t p = 0; kept > 0 && p < planes.size(); ++p)
-    at::_foreach_copy_(rows_by_head(planes[p], segments_), rows_by_head(planes_[p], old));
+  std::vector<ops::RowCopy> copies;
+  for (size_t p = 0; kept > 0 && p < planes.size(); ++p) {
+    for (size_t h = 0; h < old.size(); ++h) copies.push_back({&planes_[p], old[h], &planes[p], segments_[h].offset});
+  }
+  ops::copy_rows(copies);
   adopt(std::move(planes));
 }
 
@@ -366,6 +379,27 @@ void CachePart::drop_newest(int64_t count) {
   coverage_.tokens -= count;
   coverage_.unbroken_tail = std::max<int64_t>(0, coverage_.unbroken_tail - count);
   release_excess();
+}
+
+void CachePart::cut_out(int64_t count, int64_t newest) {
+  std::vector<int64_t> left = lengths();
+  for (int64_t& length : left) length -= count;
+  const int64_t kept = entries() - heads() * count;
+  meter_->admit(kept * row_bytes());
+  std::vector<at::Tensor> planes = ops::empty_planes(planes_, kept);
+  const std::vector<ops::Segment> old = segments_;
+  lay_out(left, 0);
+  std::vector<ops::RowCopy> copies;
+  for (size_t p = 0; p < planes.size(); ++p) {
+    for (size_t h = 0; h < old.size(); ++h) {
+      copies.push_back({&planes_[p], {old[h].offset, left[h] - newest}, &planes[p], segments_[h].offset});
+      copies.push_back({&planes_[p], {old[h].end() - newest, newest}, &planes[p], segments_[h].end() - newest});
+    }
+  }
+  ops::copy_rows(copies);
+  adopt(std::move(planes));
+  coverage_.unbroken_tail = newest;
+  coverage_.consecutive = kept == heads() * newest;
 }
 
 void CachePart::shorten_fronts(const std::function<int64_t(const ops::Segment&)>& count) {

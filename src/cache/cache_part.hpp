@@ -28,6 +28,9 @@ struct Coverage {
   bool consecutive = true;    ///< Until an edit may have left gaps in the positions.
 };
 
+/// Heads of these lengths, one after another.
+std::vector<ops::Segment> packed_segments(std::span<const int64_t> lengths);
+
 /// `coverage` with what `positions` (packed, on the CPU) tell of gaps.
 Coverage with_gaps(Coverage coverage, const at::Tensor& positions, std::span<const int64_t> lengths);
 
@@ -128,6 +131,8 @@ class CachePart {
   void keep(const at::Tensor& mask);
   void evict_tail(int64_t tail, const ops::MaskedKeys& masked, std::string nan_message);
   void drop_newest(int64_t count);
+  /// Drops the `count` entries before the `newest`, all within the unbroken tail. It leaves no slack.
+  void cut_out(int64_t count, int64_t newest);
   // The bookkeeping of append() and evict_tail(), for rows that a kernel has written or moved for a whole batch.
   void note_appended(int64_t tokens, int64_t first_position);
   void note_evicted(int64_t unbroken_tail, const at::Tensor& counts, const at::Tensor& nan_found,

@@ -86,8 +86,8 @@ class LayerCache {
   /// Entries keep the columns that `replacement` does not give them.
   void replace_tail(const Replacement& replacement);
   void add_rounded(CachePart part);
-  /// Moves the run's entries into rounded parts, apart from fixed ones. It waits for the device, and does nothing if
-  /// they are too few or there is no room.
+  /// Moves the run's entries into rounded parts, apart from fixed ones. It may wait for the device, and does nothing
+  /// if they are too few or there is no room.
   void round(const RoundingRun& run);
   const RoundingProgress& progress() const { return progress_; }
   void set_progress(RoundingProgress progress) { progress_ = progress; }
@@ -118,6 +118,9 @@ class LayerCache {
  private:
   void join_small_neighbours();
   void begin_rounded(const at::Tensor& calibration, RowFormat key_format, RowFormat value_format, int64_t first);
+  /// Whether all of the run is to join the last rounded part, and lies where the host can tell without a read.
+  bool can_extend_from_tail(const RoundingRun& run) const;
+  void extend_from_tail(const RoundingRun& run);
   void drop_empty_rounded();
   bool tail_covers(const CachePart& rounded) const;
   /// Those that are open, but not in the tail.

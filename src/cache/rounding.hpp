@@ -28,7 +28,8 @@ struct RoundingRun {
   RowFormat key_format;
   RowFormat value_format;
   const Rope* rope = nullptr;
-  at::Tensor query_sizes;  ///< [heads, dim]: the root mean square of the queries' channels, at any scale
+  /// [heads, dim]: the sum of the squares of the queries' channels. Undefined if no queries were seen.
+  at::Tensor query_energy;
 };
 
 }  // namespace kvpress::detail

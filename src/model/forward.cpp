@@ -59,10 +59,10 @@ Step::Outcome Forward::run(const Model& model, std::span<const Model::Feed> batc
   Step step(sequences);
   if (rows.empty() || !PlannedStep::is_possible(step))
     return step.finish_each(to_read(parts.decoder.run(step, {.tokens = tokens}, rows)));
-  // If the step throws, the device may still be at work in the replayer's memory, so that is not used again.
-  std::unique_ptr<Replayer> replayer = parts.replayers.take();
-  Step::Outcome outcome = step.finish_each(to_read(replayer->run(parts.decoder, step, tokens)));
-  parts.replayers.give_back(std::move(replayer));
+  Step::Outcome outcome;
+  parts.replayers.lend(parts.info->layers[0].device, [&](Replayer& replayer) {
+    outcome = step.finish_each(to_read(replayer.run(parts.decoder, step, tokens)));
+  });
   return outcome;
 }
 

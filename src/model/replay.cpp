@@ -6,6 +6,7 @@
 #include <bit>
 #include <numeric>
 
+#include "core/device_stopwatch.hpp"
 #include "core/no_autograd.hpp"
 #include "ops/cuda/ops.hpp"
 
@@ -43,24 +44,41 @@ void catch_up(PlannedStep& planned, const Decoder& decoder, const Workspace& spa
 }  // namespace
 
 at::Tensor Replayer::run(const Decoder& decoder, Step& step, std::span<const TokenId> tokens) {
-  // What is made here outlives the caller's mode.
-  const c10::InferenceMode ordinary_tensors(false);
+  PlannedStep planned = plan_and_pass(decoder, step, tokens);
+  const NoAutograd no_autograd;
+  if (!warning_.empty()) planned.warn(warning_);
+  catch_up(planned, decoder, largest_, std::ssize(tokens));
+  return largest_.logits.narrow(0, 0, std::ssize(tokens));
+}
+
+Replayer::Bucket& Replayer::bucket_for(const ModelConfig& config, int64_t rows) {
+  if (rows > largest_.rows()) {
+    buckets_.clear();
+    largest_ = {};
+    largest_ = Workspace::for_rows(config, rows);
+  }
+  Bucket& bucket = buckets_[rows];
+  if (bucket.space.rows() == 0) bucket.space = largest_.first_rows(rows);
+  return bucket;
+}
+
+PlannedStep Replayer::plan_and_pass(const Decoder& decoder, Step& step, std::span<const TokenId> tokens) {
+  const c10::InferenceMode ordinary_tensors(false);  // What is made here outlives the caller's mode.
   const NoAutograd no_autograd;
   const int64_t rows = bucket_rows(std::ssize(tokens));
-  Bucket& bucket = buckets_[rows];
-  if (!bucket.space.logits.defined()) bucket.space = Workspace::for_rows(decoder.config, rows);
+  Bucket& bucket = bucket_for(decoder.config, rows);
   upload_tokens(tokens, bucket.space.tokens);
+  // Planning that throws may have moved buffers too.
+  std::function<void()> graph = std::exchange(bucket.graph, nullptr);
   PlannedStep planned(step, bucket.buffers, rows);
-  if (planned.has_new_buffers()) bucket.graph = nullptr;
+  if (!planned.has_new_buffers()) bucket.graph = std::move(graph);
 
   pass(bucket, [&] {
     std::vector<int64_t> all_rows(rows);
     std::iota(all_rows.begin(), all_rows.end(), 0);
     decoder.run(step, {}, all_rows, {}, bucket.space);
   });
-  if (!warning_.empty()) planned.warn(warning_);
-  catch_up(planned, decoder, bucket.space, std::ssize(tokens));
-  return bucket.space.logits.narrow(0, 0, std::ssize(tokens));
+  return planned;
 }
 
 void Replayer::pass(Bucket& bucket, const std::function<void()>& eager) {
@@ -102,6 +120,18 @@ void Replayer::give_up(const std::string& reason) {
   warning_ =
       fmt::format("a CUDA graph of the decoding step {}, so decoding goes on without graphs, more slowly", reason);
   for (auto& entry : buckets_) entry.second.graph = nullptr;
+}
+
+void ReplayerPool::lend(at::Device device, const std::function<void(Replayer&)>& work) {
+  std::unique_ptr<Replayer> replayer = take();
+  try {
+    work(*replayer);
+  } catch (...) {
+    wait_for(device);  // The next borrower may use another stream.
+    give_back(std::move(replayer));
+    throw;
+  }
+  give_back(std::move(replayer));
 }
 
 std::unique_ptr<Replayer> ReplayerPool::take() {

@@ -22,7 +22,7 @@ class Replayer {
   at::Tensor run(const Decoder& decoder, Step& step, std::span<const TokenId> tokens);
 
  private:
-  /// Batches are padded to a few sizes, as each has its own memory and graph.
+  /// Batches are padded to a few sizes, as each has its own graph.
   struct Bucket {
     Workspace space;
     StepBuffers buffers;
@@ -30,6 +30,8 @@ class Replayer {
     bool is_checked = false;
   };
 
+  Bucket& bucket_for(const ModelConfig& config, int64_t rows);
+  PlannedStep plan_and_pass(const Decoder& decoder, Step& step, std::span<const TokenId> tokens);
   void pass(Bucket& bucket, const std::function<void()>& eager);
   void record(Bucket& bucket, const std::function<void()>& eager);
   void check(Bucket& bucket, const std::function<void()>& eager);
@@ -38,6 +40,7 @@ class Replayer {
   bool uses_graphs_;
   std::string warning_;  ///< Why it has given graphs up
   std::unique_ptr<ops::GraphRecorder> recorder_;
+  Workspace largest_;  ///< The buckets have views of it.
   std::map<int64_t, Bucket> buckets_;
 };
 
@@ -46,11 +49,13 @@ class ReplayerPool {
  public:
   explicit ReplayerPool(bool uses_graphs) : uses_graphs_(uses_graphs) {}
 
-  std::unique_ptr<Replayer> take();
-  /// Only once the device has finished with it.
-  void give_back(std::unique_ptr<Replayer> replayer);
+  /// Lends one to `work`, which must have waited for `device` if it returns.
+  void lend(at::Device device, const std::function<void(Replayer&)>& work);
 
  private:
+  std::unique_ptr<Replayer> take();
+  void give_back(std::unique_ptr<Replayer> replayer);
+
   bool uses_graphs_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Replayer>> idle_;

@@ -22,4 +22,14 @@ Workspace Workspace::for_rows(const ModelConfig& config, int64_t rows) {
           .logits = at::empty({rows, config.vocab_size}, options.dtype(at::kFloat))};
 }
 
+Workspace Workspace::first_rows(int64_t count) const {
+  Workspace views = *this;
+  views.tokens = tokens.narrow(0, 0, count);
+  for (at::Tensor* const buffer :
+       {&views.hidden, &views.attention_inputs, &views.projections, &views.normed, &views.block_output,
+        &views.gate_and_up, &views.gated, &views.head_output, &views.logits})
+    *buffer = buffer->narrow(-2, 0, count);
+  return views;
+}
+
 }  // namespace kvpress::detail

@@ -8,6 +8,9 @@ namespace kvpress::detail {
 /// take new memory.
 struct Workspace {
   static Workspace for_rows(const ModelConfig& config, int64_t rows);
+  int64_t rows() const { return tokens.defined() ? tokens.size(0) : 0; }
+  /// Views, for a smaller pass.
+  Workspace first_rows(int64_t count) const;
 
   at::Tensor tokens;  ///< [rows], int64. If defined, it stands for the pass's own.
   at::Tensor hidden;  ///< [rows, hidden]

@@ -107,14 +107,25 @@ at::Tensor calibration_by_entry(const at::Tensor& calibration, std::span<const i
   return calibration.index_select(0, upload(at::repeat_interleave(as_tensor(lengths)), calibration.device()));
 }
 
-at::Tensor encode_packed(const at::Tensor& vectors, std::span<const int64_t> lengths, const at::Tensor& calibration,
-                         bool are_keys, RowFormat format) {
-  const bool fits = format.calibrated && cuda::serves(vectors) && format.dim <= cuda::backend()->max_head_dim;
-  if (const GpuOps* const gpu = gpu_ops_for(vectors.device(), fits))
-    return gpu->encode_calibrated(vectors.contiguous(), lengths, calibration.contiguous(), are_keys, format);
-  const auto to_stored = are_keys ? to_stored_keys : to_stored_values;
-  return ops::encode_rows(to_stored(vectors.unsqueeze(1), calibration_by_entry(calibration, lengths)).squeeze(1),
-                          format);
+void encode_heads(const HeadsToEncode& heads, const at::Tensor& rows, std::span<const Segment> places) {
+  const bool fits = heads.format.calibrated && heads.calibration.is_contiguous() && cuda::serves(rows) &&
+                    heads.format.dim <= cuda::backend()->max_head_dim;
+  if (const GpuOps* const gpu = gpu_ops_for(rows.device(), fits)) return gpu->encode_heads(heads, rows, places);
+  std::vector<at::Tensor> pieces;
+  std::vector<int64_t> lengths;
+  for (const Segment& head : heads.heads) {
+    pieces.push_back(heads.vectors.narrow(0, head.offset, head.length));
+    lengths.push_back(head.length);
+  }
+  const auto to_stored = heads.are_keys ? to_stored_keys : to_stored_values;
+  const at::Tensor stored = to_stored(at::cat(pieces).unsqueeze(1), calibration_by_entry(heads.calibration, lengths));
+  const at::Tensor packed = ops::encode_rows(stored.squeeze(1), heads.format);
+  std::vector<RowCopy> copies;
+  for (int64_t first = 0; const Segment& place : places) {
+    copies.push_back({&packed, {first, place.length}, &rows, place.offset});
+    first += place.length;
+  }
+  copy_rows(copies);
 }
 
 at::Tensor query_sizes(const at::Tensor& energy, int64_t pairs) {

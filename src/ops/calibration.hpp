@@ -20,9 +20,18 @@ at::Tensor calibrate(const at::Tensor& keys, const at::Tensor& values, const at:
 at::Tensor calibrate_packed(const at::Tensor& keys, const at::Tensor& values, std::span<const int64_t> lengths,
                             const at::Tensor& query_sizes);
 
-/// Likewise packed keys or values as the rows of a part with this `calibration` ([heads, 3, dim]).
-at::Tensor encode_packed(const at::Tensor& vectors, std::span<const int64_t> lengths, const at::Tensor& calibration,
-                         bool are_keys, RowFormat format);
+/// Exact keys or values, and how a part stores them.
+struct HeadsToEncode {
+  at::Tensor vectors;  ///< [rows, dim], contiguous
+  std::span<const Segment> heads;
+  at::Tensor calibration;  ///< [heads, 3, dim]
+  bool are_keys = true;
+  RowFormat format;
+};
+
+/// Writes each head to its place, which is as long, in a plane of calibrated `rows`. A GPU makes no copy on the way.
+void encode_heads(const HeadsToEncode& heads, const at::Tensor& rows, std::span<const Segment> places);
+
 /// [entries, 3, dim], so that ragged heads take one pass.
 at::Tensor calibration_by_entry(const at::Tensor& calibration, std::span<const int64_t> lengths);
 

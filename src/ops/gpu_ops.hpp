@@ -6,7 +6,9 @@
 #include <memory>
 
 #include "ops/batch_edits.hpp"
+#include "ops/calibration.hpp"
 #include "ops/decode_table.hpp"
+#include "ops/row_copies.hpp"
 #include "ops/sampling.hpp"
 
 namespace kvpress::ops {
@@ -24,8 +26,8 @@ struct GpuOps {
 
   /// Float32 [heads, 2, dim], of packed `vectors`: the means, and the root mean squares about the means as bfloat16.
   at::Tensor (*channel_moments)(const at::Tensor& vectors, std::span<const int64_t> lengths);
-  at::Tensor (*encode_calibrated)(const at::Tensor& vectors, std::span<const int64_t> lengths,
-                                  const at::Tensor& calibration, bool are_keys, RowFormat format);
+  void (*encode_heads)(const HeadsToEncode& heads, const at::Tensor& rows, std::span<const Segment> places);
+  void (*copy_rows)(std::span<const RowCopy> copies);
 
   void (*write_newest)(std::span<const ColumnRows> tails, const at::Tensor& values);
   at::Tensor (*rank_of_newest)(std::span<const ScoredSequence> sequences);

@@ -167,6 +167,7 @@ std::span<const TwinCheck> twin_checks() {
                                                            {"a batch's table", check_decode_table, gpu_only},
                                                            {"sampling", check_sampling, gpu_only},
                                                            {"quantizing", check_quantizing, gpu_only},
+                                                           {"moving rows", check_row_copies, gpu_only},
                                                            {"a batch's evictions", check_batch_edits, gpu_only}});
   return checks;
 }

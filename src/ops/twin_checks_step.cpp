@@ -196,6 +196,8 @@ void check_sampling(const DeviceOps& kernels, at::Device device, uint64_t seed) 
 void check_quantizing(const DeviceOps& kernels, at::Device device, uint64_t seed) {
   const KernelScope twins(Kernels::reference);
   const std::vector<int64_t> lengths{37, 0, 1, 12};
+  const std::array<Segment, 4> from{{{2, 35}, {37, 0}, {37, 1}, {38, 12}}};
+  const std::array<Segment, 4> places{{{0, 35}, {40, 0}, {41, 1}, {45, 12}}};
   Inputs inputs(seed, {});
   for (const RowType coded : {RowType::int8, RowType::int4, RowType::int3, RowType::int2}) {
     const RowFormat format{coded, std::array<int64_t, 4>{128, 24, 7, 256}[++seed % 4], /*calibrated=*/true};
@@ -212,9 +214,11 @@ void check_quantizing(const DeviceOps& kernels, at::Device device, uint64_t seed
 
     const at::Tensor calibration = calibrate_packed(vectors, vectors, lengths, inputs.normal({4, format.dim}).exp());
     for (const bool are_keys : {true, false}) {
-      const at::Tensor got =
-          kernels.gpu_only->encode_calibrated(there, lengths, copy_on(device, calibration), are_keys, format).cpu();
-      const at::Tensor expected = encode_packed(vectors, lengths, calibration, are_keys, format);
+      const at::Tensor expected = at::zeros({60, format.bytes()}, at::kByte);
+      const at::Tensor written = copy_on(device, expected);
+      kernels.gpu_only->encode_heads({there, from, copy_on(device, calibration), are_keys, format}, written, places);
+      encode_heads({vectors, from, calibration, are_keys, format}, expected, places);
+      const at::Tensor got = written.cpu();
       // The transform adds in another order, which may tip a number that lies between two levels.
       const auto share_of_other_bytes = (got != expected).to(at::kFloat).mean().item<double>();
       const at::Tensor wanted = reference::decode_rows(expected, format);
@@ -223,6 +227,31 @@ void check_quantizing(const DeviceOps& kernels, at::Device device, uint64_t seed
       kvpress::detail::fail<Error>("{}-bit rows of dim {} differ from the twin's", format.bits(), format.dim);
     }
   }
+}
+
+void check_row_copies(const DeviceOps& kernels, at::Device device, uint64_t seed) {
+  const KernelScope twins(Kernels::reference);
+  std::vector<int64_t> lengths(40, 2);
+  lengths[0] = 0;
+  lengths[1] = 1700;
+  Inputs inputs(seed, lengths);
+  const std::vector<at::Tensor> planes = inputs.planes();
+  const auto copied_by = [&](const auto& copy, at::Device where) {
+    std::deque<at::Tensor> sources;
+    std::vector<at::Tensor> targets;
+    targets.reserve(planes.size());
+    std::vector<RowCopy> copies;
+    for (const at::Tensor& plane : planes) {
+      sources.push_back(copy_on(where, plane));
+      targets.push_back(at::zeros_like(sources.back()));
+      for (const Segment& head : inputs.heads)
+        copies.push_back({&sources.back(), head, &targets.back(), inputs.rows - head.end()});
+    }
+    copy(copies);
+    return targets;
+  };
+  require_same_rows(copied_by(kernels.gpu_only->copy_rows, device), copied_by(copy_rows, at::kCPU),
+                    std::array{Segment{0, inputs.rows}});
 }
 
 void check_batch_edits(const DeviceOps& kernels, at::Device device, uint64_t seed) {

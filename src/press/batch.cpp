@@ -37,17 +37,19 @@ bool has_stored_scores(const Layer& layer, const Scorer& scorer) {
   return LayerAccess::parts(layer).cache->has_open_column(LayerAccess::spec(scorer));
 }
 
-void store_scores_together(std::span<const Layer> layers, const Scorer& scorer) {
+void store_scores_together(std::span<const Layer> layers, const Scorer& scorer, const at::Tensor& scores) {
   std::vector<ops::ColumnRows> tails;
   for (const Layer& layer : layers) tails.push_back(stored_in_tail(layer, scorer));
-  ops::write_newest(tails, score_newest_together(layers, scorer));
+  ops::write_newest(tails, scores);
 }
 
 at::Tensor rank_newest_together(std::span<const Layer> layers, const Scorer& scorer) {
   std::vector<ops::ScoredSequence> sequences;
   for (const Layer& layer : layers) {
     sequences.push_back(LayerAccess::parts(layer).cache->frozen_column(LayerAccess::spec(scorer)));
-    sequences.back().push_back(stored_in_tail(layer, scorer));
+    // Protected entries are never rounded, so they lead each of the tail's heads.
+    for (ops::Segment& head : sequences.back().emplace_back(stored_in_tail(layer, scorer)).heads)
+      head = {head.offset + layer.protected_entries(), head.length - layer.protected_entries()};
   }
   return ops::rank_of_newest(sequences);
 }

@@ -56,11 +56,4 @@ inline std::string nan_message(const Layer& layer, std::string_view source) {
   return fmt::format("{} gave a NaN score in layer {}", source, layer.index());
 }
 
-/// Segments of these lengths without gaps.
-inline std::vector<ops::Segment> packed_segments(std::span<const int64_t> lengths) {
-  std::vector<ops::Segment> segments;
-  for (const int64_t length : lengths) segments.push_back({segments.empty() ? 0 : segments.back().end(), length});
-  return segments;
-}
-
 }  // namespace kvpress::detail

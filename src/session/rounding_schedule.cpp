@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include "ops/calibration.hpp"
 #include "session/state.hpp"
 
 namespace kvpress {
@@ -40,9 +39,6 @@ std::optional<detail::RoundingRun> Session::State::due_run(int64_t layer, int64_
   const int64_t span_end = std::max(announced.end, next_position) - newest;
   const bool is_document =
       phase == Phase::context && (span_end - first >= detail::least_document_tokens || cache.rounded().empty());
-  const at::Tensor energy = layers[layer].press_state.tensor(std::string(detail::query_energy_name));
-  const at::Tensor sizes = energy.defined() ? ops::query_sizes(energy, rope(layer).frequencies().size(0))
-                                            : at::ones({model->kv_heads, model->head_dim}, cache.tail().device());
   return detail::RoundingRun{
       .first = std::max(first, std::min(end - 1, model->layers[layer].first_visible(next_position))),
       .end = end,
@@ -50,7 +46,7 @@ std::optional<detail::RoundingRun> Session::State::due_run(int64_t layer, int64_
       .key_format = key_format(),
       .value_format = value_format(),
       .rope = &rope(layer),
-      .query_sizes = sizes};
+      .query_energy = layers[layer].press_state.tensor(std::string(detail::query_energy_name))};
 }
 
 void Session::State::round_context(int64_t layer, int64_t next_position) {

@@ -26,9 +26,9 @@ std::vector<Step::Run::PressGroup> Step::Run::press_groups(int64_t layer, const 
     if (!state.presses(layer, member.phase)) continue;
     on_behalf_of(member, [&] {
       Layer opened = state.open_layer(layer, member.next_position(), member.phase, activations[i]);
-      const Scorer* const stored = press->stored_scorer();
-      if ((stored != nullptr && !detail::has_stored_scores(opened, *stored)) || !press->joins_batch(opened)) return;
-      if (stored == nullptr) state.as_press(layer, [&] { state.press->observe(opened); });
+      const auto [scorer, is_stored] = press->batch_scoring();
+      if ((is_stored && !detail::has_stored_scores(opened, *scorer)) || !press->joins_batch(opened)) return;
+      if (scorer == nullptr) state.as_press(layer, [&] { state.press->observe(opened); });
       auto group = std::ranges::find_if(groups, [&](const PressGroup& known) {
         return known.press == press || spec_of(known.press) == spec_of(press);
       });
@@ -40,15 +40,21 @@ std::vector<Step::Run::PressGroup> Step::Run::press_groups(int64_t layer, const 
   return groups;
 }
 
-/// What fails here is no one sequence's fault, so it costs them all.
 void Step::Run::press_together(int64_t layer, PressGroup& group) {
   const detail::Stopwatch watch;
+  const detail::BatchedPress::Scoring scoring = group.press->batch_scoring();
+  at::Tensor scores;
+  try {
+    if (scoring.scorer != nullptr) scores = detail::score_newest_together(group.layers, *scoring.scorer);
+  } catch (const std::exception&) {
+    return;  // Each member then goes alone, which shows whose fault it is.
+  }
+  // What fails from here on is no one sequence's fault, so it costs them all.
   Member& first = *group.members[0];
   on_behalf_of(first, [&] {
     first.state->as_press(layer, [&] {
-      if (const Scorer* const stored = group.press->stored_scorer())
-        detail::store_scores_together(group.layers, *stored);
-      group.press->act_on_batch(group.layers);
+      if (scoring.is_stored) detail::store_scores_together(group.layers, *scoring.scorer, scores);
+      group.press->act_on_batch(group.layers, scores);
     });
   });
   const double seconds_of_each = watch.seconds() / static_cast<double>(group.members.size());

@@ -2,7 +2,8 @@
 
 #include <thread>
 
-#include "pretend_gpu/decoding.hpp"
+#include "pretend_gpu/pretend_gpu.hpp"
+#include "support/models.hpp"
 
 using namespace kvpress;
 using namespace kvpress::test;
@@ -12,9 +13,7 @@ using pretend_gpu::take_counts;
 
 namespace {
 
-Model fresh_model(const std::string& family, at::Device where, bool cuda_graphs = true) {
-  return Model::load(tiny_model(family), {.dtype = at::kFloat, .devices = {where}, .cuda_graphs = cuda_graphs});
-}
+Model fresh_model() { return Model::load(tiny_model("qwen3"), {at::kFloat, {device()}}); }
 
 /// Keeps views of its activations, which it may, and checks in each step that the last one's are unchanged.
 struct HoardingPress : Press<HoardingPress> {
@@ -31,6 +30,17 @@ struct HoardingPress : Press<HoardingPress> {
       layer.state().set(what, view);
       layer.state().set(what + " copy", view.clone());
     }
+  }
+};
+
+/// Throws unless it runs in the mode that it was made in.
+struct ModePress : Press<ModePress> {
+  static constexpr std::string_view name = "mode";
+  bool in_inference = c10::InferenceMode::is_enabled();
+  Schedule schedule() const override { return {.context = false, .decoding = true}; }
+
+  void after_attention(Layer& /*layer*/) const override {
+    if (c10::InferenceMode::is_enabled() != in_inference) refuse("another mode");
   }
 };
 
@@ -65,41 +75,13 @@ TEST_CASE("a capture refuses waits, the host's memory and allocations") {
   CHECK(there.sum().item<float>() == 3);
 }
 
-TEST_CASE("graphs give the eager step's bits and the CPU's results, as the batch changes and caches move") {
-  const auto [family, type] = GENERATE(table<std::string, std::optional<RowType>>(
-      {{"qwen3", RowType::int8}, {"gemma3_text", std::nullopt}, {"phi3", RowType::float16}}));
-  CAPTURE(family);
-  // The last sequence has many parts, so its table outgrows the memory of the first. Tails fill up after 33 steps.
-  std::vector<int64_t> sizes{3, 3, 3, 4, 4, 4, 2, 2, 2};
-  sizes.resize(38, 1);
-  const auto run = [&, family = family, type = type](at::Device where, bool cuda_graphs) {
-    const Model model = fresh_model(family, where, cuda_graphs);
-    std::vector<Session> sessions;
-    for (const int64_t tokens : {70, 3, 1}) sessions.push_back(prefilled(model, {}, tokens, {type}));
-    Session& pieced = sessions.emplace_back(model.info());
-    for (int part = 0; part < 24; ++part) {
-      model.prefill(pieced, random_tokens(1, part), {.protect = part % 2 == 0});
-      pieced.seal();
-    }
-    at::Tensor logits = logits_of_steps(model, sessions, sizes);
-    CHECK(sessions[0].warnings().empty());
-    return logits;
-  };
-  take_counts();
-  const at::Tensor replayed = run(device(), true);
-  CHECK(take_counts().replays >= std::ssize(sizes) - 6);
-  CHECK(replayed.equal(run(device(), false)));
-  CHECK(take_counts().replays == 0);
-  CHECK(max_difference(replayed, run(at::kCPU, false)) < (type ? 0.05 : 2e-3));
-}
-
 TEST_CASE("a graph that cannot be recorded, or that differs, costs speed and gives a warning, but changes nothing") {
   const auto [fault, cause] = GENERATE(table<GraphFault, std::string>(
       {{GraphFault::refuses, "could not be recorded"}, {GraphFault::loses_first_launch, "gave other logits"}}));
   const Generation expected = continued(tiny().model(), prefilled(tiny().model(), {}, 10), 6);
   pretend_gpu::set_graph_fault(fault);
   const auto mend = c10::make_scope_exit([] { pretend_gpu::set_graph_fault(GraphFault::none); });
-  const Model model = fresh_model("qwen3", device());
+  const Model model = fresh_model();
   for (int answer = 0; answer < 2; ++answer) {
     take_counts();
     const Generation got = continued(model, prefilled(model, {}, 10), 6);
@@ -120,9 +102,9 @@ TEST_CASE("a later step overwrites neither the logits that a caller has nor the 
 }
 
 TEST_CASE("threads decode with one model at the same time, in or out of inference mode") {
-  const Model model = fresh_model("qwen3", device());
+  const Model model = fresh_model();
   std::array<std::vector<float>, 2> got;
-  const auto answer = [&](size_t seed) { return continued(model, prefilled(model, {}, 6), 8, seed).logprobs; };
+  const auto answer = [&](size_t seed) { return continued(model, prefilled(model, ModePress(), 6), 8, seed).logprobs; };
   {
     const std::jthread other([&] {
       const c10::InferenceMode inference;
@@ -132,4 +114,17 @@ TEST_CASE("threads decode with one model at the same time, in or out of inferenc
   }
   CHECK(got[0] == answer(0));
   CHECK(got[1] == answer(1));
+}
+
+TEST_CASE("a press that throws costs no graph") {
+  const Model model = fresh_model();
+  Session session(model.info());
+  logits_of_steps(model, {&session, 1}, {1, 1});
+  ModePress throwing;
+  throwing.in_inference = true;
+  Session doomed(model.info(), throwing);
+  CHECK_THROWS_WITH(logits_of_steps(model, {&doomed, 1}, {1}), ContainsSubstring("another mode"));
+  take_counts();
+  logits_of_steps(model, {&session, 1}, {1});
+  CHECK(take_counts().replays == 1);
 }

@@ -1,4 +1,5 @@
 #include <kvpress/ops/kernels.hpp>
+#include <kvpress/presses/filtering.hpp>
 #include <kvpress/session/contract.hpp>
 
 #include "pretend_gpu/pretend_gpu.hpp"
@@ -22,6 +23,18 @@ Counts counts_of_a_step(const Model& model, Session& session) {
   model.forward(session, random_tokens(1), Phase::generated);
   return take_counts();
 }
+
+/// A value above 99 scores NaN, and one above 999 is refused.
+struct Brittle : ScorerPress<Brittle> {
+  static constexpr std::string_view name = "brittle";
+  Needs needs() const override { return {.entrywise = true}; }
+  bool scores_any_sequence() const override { return true; }
+
+  at::Tensor score(const LayerView& view) const override {
+    if (view.values().max().item<float>() > 999) refuse("too large");
+    return (99 - view.values().select(2, 0)).sqrt();
+  }
+};
 
 }  // namespace
 
@@ -178,4 +191,28 @@ TEST_CASE("every press gives the same bits again, although the device sums in an
     // A changed last bit of a score seldom shows, so the op itself is forbidden.
     for (const auto& launched : take_counts().launches) CHECK(launched.first.find("index_add") == std::string::npos);
   }
+}
+
+TEST_CASE("a score that is NaN, or a scorer that throws, costs only its own sequence of a batch") {
+  const auto [value, cause] = GENERATE(table<float, std::string>({{100.0F, "NaN"}, {1000.0F, "too large"}}));
+  const std::shared_ptr<const ModelInfo>& info = tiny().model().info();
+  std::array sessions{Session(info, FilteringPress(Brittle())), Session(info, FilteringPress(Brittle()))};
+  const auto step_with = [&](float second_value) {
+    Step step(
+        std::array<Step::Sequence, 2>{{{&sessions[0], 1, Phase::generated}, {&sessions[1], 1, Phase::generated}}});
+    const at::Tensor keys = at::ones({2, info->kv_heads, info->head_dim}, device());
+    const at::Tensor values = keys.clone();
+    values[1].fill_(second_value);
+    for (int64_t layer = 0; layer < std::ssize(info->layers); ++layer)
+      step.attend(layer, {at::ones({2, info->query_heads, info->head_dim}, device()), keys, values});
+    return step.finish_each().failures;
+  };
+  step_with(1);
+  pretend_gpu::take_counts();
+  const std::vector<std::exception_ptr> failures = step_with(value);
+  CHECK(take_counts().launches.contains("evict_first_of_tail"));
+  CHECK_FALSE(failures[0]);
+  REQUIRE(failures[1]);
+  CHECK_THROWS_WITH(std::rethrow_exception(failures[1]),
+                    Catch::Matchers::ContainsSubstring("brittle") && Catch::Matchers::ContainsSubstring(cause));
 }

@@ -66,7 +66,7 @@ TEST_CASE("--device-map auto spreads a model over two GPUs, and --counts gets th
   CHECK(one.size() == 6);
   CHECK((one["syncs"] > 6 && one["allocations"] > 100 && one["to_host_bytes"] >= 1536 * 4 && one["replays"] > 0));
   CHECK(one["attention_shapes"] == 0);
-  CHECK(read_json(folder / "two.json")["launches"] > one["launches"]);  // The copies from one to the other
+  CHECK(read_json(folder / "two.json")["replays"] == 0);  // A graph stays on one device.
 }
 
 TEST_CASE("teacher, student, eval, profile and bench run with --device cuda in bfloat16", "[program]") {

@@ -1,12 +1,39 @@
 // What a decoding step costs a GPU besides its arithmetic.
 #include <deque>
 
-#include "pretend_gpu/decoding.hpp"
+#include "pretend_gpu/pretend_gpu.hpp"
+#include "support/models.hpp"
 
 using namespace kvpress;
 using namespace kvpress::test;
 using pretend_gpu::Counts;
 using pretend_gpu::total;
+
+namespace {
+
+/// A tiny family's shape with this many layers.
+Model with_layers(const std::string& family, int64_t layers, bool cuda_graphs = true) {
+  const TemporaryFolder folder;
+  copy_model(family, folder.path(), {{"num_hidden_layers", layers}, {"layer_types", nullptr}});
+  return Model::with_random_weights(folder.path(),
+                                    {.dtype = at::kBFloat16, .devices = {device()}, .cuda_graphs = cuda_graphs});
+}
+
+/// Of one step of an engine that has been decoding `batch` forks of `context` for a while.
+Counts counts_of_decoding(const Model& model, const Session& context, int64_t batch, GenerateOptions options = {}) {
+  options.ignore_stop_tokens = true;
+  Engine engine(model, {.batch_size = batch, .prefill_tokens_per_step = 0});
+  for (int64_t i = 0; i < batch; ++i) engine.submit({context.fork(), random_tokens(1, i), options});
+  for (int step = 0; step < 3; ++step) engine.step();  // The questions, a graph's recording, and its check
+  pretend_gpu::take_counts();
+  const std::vector<Event> events = engine.step();
+  Counts counts = pretend_gpu::take_counts();
+  REQUIRE(std::ssize(events) == batch);
+  for (const Event& event : events) REQUIRE(std::holds_alternative<Event::Token>(event.what));
+  return counts;
+}
+
+}  // namespace
 
 TEST_CASE("a decoding step makes at most 12 launches a layer, 8 allocations and one small read, at any batch size") {
   const auto [family, cuda_graphs] =
@@ -18,11 +45,12 @@ TEST_CASE("a decoding step makes at most 12 launches a layer, 8 allocations and 
     CHECK(counts.allocations <= 8);
     CHECK(counts.syncs == pretend_gpu::Tally{{"download", 1}});
     CHECK(counts.to_host_bytes <= 1024 * batch);
+    CHECK(counts.launches.at("choose_tokens") == 1);
     CHECK(counts.replays == (cuda_graphs ? 1 : 0));
     return total(counts.launches);
   };
   const Model one_layer = with_layers(family, 1, cuda_graphs);
-  const int64_t with_one = launches(one_layer, 1, {});
+  const int64_t with_one = launches(one_layer, 1, sampling);
   const int64_t each_layer = launches(with_layers(family, 2, cuda_graphs), 1, sampling) - with_one;
   CHECK(each_layer <= 12);
   CHECK(with_one - each_layer <= 6);  // The embedding, the head and sampling
@@ -47,6 +75,25 @@ TEST_CASE("a quantized cache, with biases too, adds no launch and no allocation 
   }
 }
 
+TEST_CASE("tails that grow and entries that are quantized cost a few launches in 64 steps, and no wait") {
+  constexpr int64_t steps = 64;
+  const Model model = with_layers("qwen3", 1);
+  const auto upkeep = [&](std::optional<RowType> type) {
+    Session session = prefilled(model, {}, 30, {type});
+    const int64_t plain_step = total(counts_of_decoding(model, session, 1).launches) - 1;  // Without sampling
+    logits_of_steps(model, {&session, 1}, std::vector<int64_t>(steps, 1));  // The first run makes a calibration.
+    pretend_gpu::take_counts();
+    logits_of_steps(model, {&session, 1}, std::vector<int64_t>(steps, 1));
+    Counts counts = pretend_gpu::take_counts();
+    CHECK(counts.launches["encode_rows"] == (type ? 2 : 0));
+    CHECK(counts.syncs == pretend_gpu::Tally{{"download", steps}});
+    return total(counts.launches) - steps * plain_step;
+  };
+  const int64_t of_exact = upkeep(std::nullopt);
+  CHECK(of_exact <= 2);
+  CHECK(upkeep(RowType::int4) - of_exact <= 4);  // At batch 32, that is 2 more for each layer and step.
+}
+
 TEST_CASE("decoding presses add launches for each layer, and not for each sequence") {
   const Model& model = tiny("qwen3", at::kBFloat16).model();
   const std::string kvzap = "kvzap(path=" + asset("kvzap-mlp") + ")";
@@ -56,7 +103,7 @@ TEST_CASE("decoding presses add launches for each layer, and not for each sequen
            "uniform_filtering(" + kvzap + ")", "decoding(adakv(snapkv(window_size=2)))", "decoding(" + kvzap + ")",
            "prefill_decoding(knorm(budget=16), decoding(knorm))"}) {
     CAPTURE(spec);
-    const Session context = prefilled(model, make_press(spec), 20);
+    const Session context = prefilled(model, make_press(spec), 20, {.protected_tokens = 2});
     const Counts of_two = counts_of_decoding(model, context, 2);
     const Counts of_four = counts_of_decoding(model, context, 4);
     CHECK(of_four.launches == of_two.launches);
@@ -66,8 +113,8 @@ TEST_CASE("decoding presses add launches for each layer, and not for each sequen
 }
 
 TEST_CASE("a model of the user's own gets three launches a layer from the hook, at any batch size") {
-  ModelInfo info = *tiny().model().info();
-  const auto model = std::make_shared<const ModelInfo>(info);
+  const std::shared_ptr<const ModelInfo>& model = tiny().model().info();
+  const ModelInfo& info = *model;
   for (const int64_t batch : {1, 5}) {
     std::deque<Session> sessions;
     std::vector<Step::Sequence> sequences;

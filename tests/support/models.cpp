@@ -116,6 +116,17 @@ Generation continued(const Model& model, Session session, int64_t new_tokens, ui
                           {.max_new_tokens = new_tokens, .ignore_stop_tokens = true}});
 }
 
+at::Tensor logits_of_steps(const Model& model, std::span<Session> sessions, const std::vector<int64_t>& sizes) {
+  std::vector<at::Tensor> logits;
+  for (const int64_t size : sizes) {
+    const std::vector<TokenId> tokens = random_tokens(size, 100 + logits.size());
+    std::vector<Model::Feed> batch;
+    for (int64_t i = 0; i < size; ++i) batch.push_back({&sessions[i], {&tokens[i], 1}, Phase::generated});
+    logits.push_back(model.forward(batch));
+  }
+  return at::cat(logits);
+}
+
 double max_difference(const at::Tensor& a, const at::Tensor& b) {
   REQUIRE(a.sizes() == b.sizes());
   return (a.cpu() - b.cpu()).abs().max().item<double>();

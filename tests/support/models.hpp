@@ -41,6 +41,9 @@ Session prefilled(const Model& model, const AnyPress& press, int64_t tokens, con
 /// Greedy, past any stop token.
 Generation continued(const Model& model, Session session, int64_t new_tokens, uint64_t question_seed = 1);
 
+/// Generates a fixed token for each of the first `sizes[i]` sessions in step i, and returns all logits.
+at::Tensor logits_of_steps(const Model& model, std::span<Session> sessions, const std::vector<int64_t>& sizes);
+
 double max_difference(const at::Tensor& a, const at::Tensor& b);
 double max_difference(const std::vector<float>& a, const std::vector<float>& b);
 std::vector<int32_t> span_of(int32_t begin, int32_t end);

@@ -7,6 +7,7 @@
 #include <kvpress/press/activations.hpp>
 #include <kvpress/press/option.hpp>
 #include <memory>
+#include <typeinfo>
 
 namespace kvpress {
 
@@ -72,6 +73,11 @@ class BasePress {
                       const std::vector<std::string_view>& allowed) const;
   /// For a set_budget() that has no use for a count.
   double ratio_of(Budget budget) const;
+  /// For a promise that a subclass, which may override anything, must not inherit.
+  template <class Class>
+  bool is_exactly() const {
+    return typeid(*this) == typeid(Class);
+  }
   const std::vector<const BasePress*>& inner_presses() const { return inner_; }
 
  private:

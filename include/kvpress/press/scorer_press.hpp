@@ -86,8 +86,9 @@ class Scorer : public Selector {
   /// [heads, entries]. Higher stays; of equal scores the later token stays; NaN is an error.
   virtual at::Tensor score(const LayerView& view) const = 0;
   virtual Pins pins(const Extent& /*extent*/) const { return {}; }
-  /// Promises that it is entrywise, pins nothing, and reads only its options, the layer's index, and the view's keys,
-  /// values and hidden states. Decoding presses on a GPU then score the new tokens of a whole batch in one call.
+  /// Promises that it is entrywise, pins nothing, leaves observe() as it is, and reads only its options, the layer's
+  /// index, and the view's keys, values and hidden states. Decoding presses on a GPU then score the new tokens of a
+  /// whole batch in one call.
   virtual bool scores_any_sequence() const { return false; }
 
   Selection select(const Layer& layer, Budget wanted) const override {

@@ -70,13 +70,24 @@ at::Tensor launch_moments(const at::Tensor& vectors, std::span<const int64_t> le
   return moments;
 }
 
-at::Tensor launch_encoding(const at::Tensor& vectors, std::span<const int64_t> lengths, const at::Tensor& calibration,
-                           bool are_keys, RowFormat format) {
-  const Scope scope(vectors);
-  at::Tensor rows = empty_rows(vectors.size(0), format, scope.device);
-  launcher::encode_calibrated(matrix(vectors), packed_rows(lengths), items_in<uint16_t>(calibration), are_keys, format,
-                              bytes(rows), scope.stream);
-  return rows;
+void launch_encoding(const HeadsToEncode& heads, const at::Tensor& rows, std::span<const Segment> places) {
+  const Scope scope(rows);
+  std::vector<launcher::EncodedHead> table;
+  for (size_t h = 0; h < places.size(); ++h)
+    table.push_back({{heads.heads[h].offset, heads.heads[h].length}, places[h].offset});
+  launcher::encode_calibrated(matrix(heads.vectors), table, items_in<uint16_t>(heads.calibration), heads.are_keys,
+                              heads.format, bytes(rows), scope.stream);
+}
+
+void launch_copies(std::span<const RowCopy> copies) {
+  const Scope scope(*copies[0].from);
+  std::vector<launcher::ByteCopy> table;
+  for (const auto& [from, rows, to, first_target_row] : copies) {
+    const int64_t each = row_bytes(*from);
+    if (rows.length > 0)
+      table.push_back({bytes(*from) + rows.offset * each, bytes(*to) + first_target_row * each, rows.length * each});
+  }
+  launcher::copy_bytes(table, scope.stream);
 }
 
 void launch_writes(std::span<const ColumnRows> tails, const at::Tensor& values) {
@@ -163,7 +174,8 @@ const GpuOps& gpu_only_ops() {
                                   .decode_table = make_decode_table,
                                   .sample = launch_sampling,
                                   .channel_moments = launch_moments,
-                                  .encode_calibrated = launch_encoding,
+                                  .encode_heads = launch_encoding,
+                                  .copy_rows = launch_copies,
                                   .write_newest = launch_writes,
                                   .rank_of_newest = launch_ranks,
                                   .evict_judged = launch_evictions};

@@ -11,20 +11,23 @@ namespace kvpress::detail {
 /// after_attention() would, which still serve each layer that does not join.
 class BatchedPress {
  public:
-  /// The scorer whose scores observe() stores, if it does nothing else. If null, observe() is called for each layer.
-  virtual const Scorer* stored_scorer() const = 0;
+  /// What takes the place of observe(). Without a scorer, that is called for each layer.
+  struct Scoring {
+    const Scorer* scorer = nullptr;  ///< One that scores_any_sequence(), for the newest tokens
+    bool is_stored = false;          ///< As by scoring::store_scores()
+  };
+
+  virtual Scoring batch_scoring() const = 0;
   /// Whether this step is a plain one for the layer. It changes nothing that a press can tell.
   virtual bool joins_batch(Layer& layer) const = 0;
-  /// In place of after_attention().
-  virtual void act_on_batch(std::span<Layer> layers) const = 0;
+  /// In place of after_attention(). `entering` has the scorer's scores, if there is one: [layers, heads].
+  virtual void act_on_batch(std::span<Layer> layers, const at::Tensor& entering) const = 0;
 
  protected:
   ~BatchedPress() = default;
 };
 
-/// Float32 [layers, heads]: the scores of the newest tokens, by a scorer that scores_any_sequence().
-at::Tensor score_newest_together(std::span<const Layer> layers, const Scorer& scorer);
-/// Float32 [layers, heads]: as scoring::rank_of_newest(), from stored scores, where no entry is protected.
+/// Float32 [layers, heads]: how many unprotected entries have a higher stored score than the newest.
 at::Tensor rank_newest_together(std::span<const Layer> layers, const Scorer& scorer);
 
 /// Whether the newest token is not protected, and every head ends with the last `tail` tokens, unrounded.

@@ -2,36 +2,63 @@
 #include <kvpress/presses/filtering.hpp>
 #include <kvpress/presses/knorm.hpp>
 
-#include "pretend_gpu/decoding.hpp"
+#include "support/models.hpp"
 
 using namespace kvpress;
 using namespace kvpress::test;
-using Catch::Matchers::ContainsSubstring;
 
 namespace {
 
-const Model& model_on_cpu() {
-  static const Model model = Model::load(tiny_model("qwen3"), {at::kFloat});
-  return model;
+Model loaded_on(at::Device where, const std::string& family = "qwen3", bool cuda_graphs = true) {
+  if (!device().is_cuda()) SKIP("it compares a GPU with the CPU");
+  return Model::load(tiny_model(family), {.dtype = at::kFloat, .devices = {where}, .cuda_graphs = cuda_graphs});
 }
 
-/// Has knorm's place among the classes, but not its promise: its scores are positions.
+/// Inherits knorm's name, but must not inherit its promise: its scores are positions.
 struct NewestFirst : Press<NewestFirst, KnormPress> {
-  static constexpr std::string_view name = "newest_first";
   at::Tensor score(const LayerView& view) const override { return view.positions().to(at::kFloat); }
 };
 
-/// A value above 99 scores NaN.
-struct Brittle : ScorerPress<Brittle> {
-  static constexpr std::string_view name = "brittle";
-  Needs needs() const override { return {.entrywise = true}; }
-  bool scores_any_sequence() const override { return true; }
-  at::Tensor score(const LayerView& view) const override { return (99 - view.values().select(2, 0)).sqrt(); }
+/// Likewise of a press that can act on a batch: it evicts nothing.
+template <class Base>
+struct Idle : Press<Idle<Base>, Base> {
+  explicit Idle(const Base& base) { static_cast<Base&>(*this) = base; }
+  void after_attention(Layer& /*layer*/) const override {}
 };
 
 }  // namespace
 
-TEST_CASE("presses that act on a batch together keep what each would keep alone") {
+TEST_CASE("graphs give the eager step's bits and the CPU's results, as batches change and caches move",
+          "[gpu-routes]") {
+  const auto [family, type] = GENERATE(table<std::string, std::optional<RowType>>(
+      {{"qwen3", RowType::int8}, {"gemma3_text", std::nullopt}, {"phi3", RowType::float16}}));
+  CAPTURE(family);
+  const auto run = [&, family = family, type = type](at::Device where, bool cuda_graphs) {
+    const Model model = loaded_on(where, family, cuda_graphs);
+    Session empty(model.info());
+    const at::Tensor with_smallest_table = logits_of_steps(model, {&empty, 1}, {1, 1, 1});
+
+    // The first has so many parts that its table outgrows the memory of the graph above.
+    std::vector<Session> sessions;
+    Session& pieced = sessions.emplace_back(model.info(), AnyPress(), SessionOptions{type});
+    model.prefill(pieced, random_tokens(5), {.protect = true});
+    for (const int64_t tokens : {150, 10}) {
+      model.prefill(pieced, random_tokens(tokens, tokens));
+      pieced.seal();
+    }
+    for (const int64_t tokens : {1, 3, 20}) sessions.push_back(prefilled(model, {}, tokens, {type}));
+    std::vector<int64_t> sizes{3, 3, 3, 4, 4, 2, 2, 2};
+    sizes.resize(36, 1);  // A tail's slack lasts for 33 steps.
+    at::Tensor logits = at::cat({with_smallest_table, logits_of_steps(model, sessions, sizes)});
+    CHECK(sessions[0].warnings().empty());
+    return logits;
+  };
+  const at::Tensor replayed = run(device(), true);
+  CHECK(replayed.equal(run(device(), false)));
+  CHECK(max_difference(replayed, run(at::kCPU, false)) < (type ? 0.05 : 2e-3));
+}
+
+TEST_CASE("presses that act on a batch together keep what each would keep alone", "[gpu-routes]") {
   const std::string kvzap = "kvzap(path=" + asset("kvzap-mlp") + ")";
   const AnyPress press =
       GENERATE_COPY(make_press("dms(" + kvzap + ", threshold=0, sliding_window_size=6, decoding=true)"),
@@ -39,7 +66,7 @@ TEST_CASE("presses that act on a batch together keep what each would keep alone"
                     make_press("filtering(knorm)"), make_press("uniform_filtering(" + kvzap + ")"),
                     make_press("decoding(snapkv(window_size=3), target_size=8, compression_interval=4)"),
                     make_press("decoding(" + kvzap + ", target_size=8, compression_interval=4)"),
-                    AnyPress(FilteringPress(NewestFirst())));
+                    AnyPress(FilteringPress(NewestFirst())), AnyPress(Idle(FilteringPress(KnormPress()))));
   CAPTURE(press.spec());
   const auto run = [&](const Model& model) {
     std::vector<Session> sessions;
@@ -52,35 +79,13 @@ TEST_CASE("presses that act on a batch together keep what each would keep alone"
     for (const Session& session : sessions) kept.push_back(session.kept());
     return std::pair{logits, kept};
   };
-  const auto [logits, kept] = run(tiny().model());
-  const auto [expected_logits, expected_kept] = run(model_on_cpu());
+  const auto [logits, kept] = run(loaded_on(device()));
+  const auto [expected_logits, expected_kept] = run(loaded_on(at::kCPU));
   CHECK(kept == expected_kept);
   CHECK(max_difference(logits, expected_logits) < 0.05);
 }
 
-TEST_CASE("a NaN score costs only its own sequence of a batch") {
-  const std::shared_ptr<const ModelInfo>& info = tiny().model().info();
-  std::array sessions{Session(info, FilteringPress(Brittle())), Session(info, FilteringPress(Brittle()))};
-  const auto step_with = [&](float second_value) {
-    Step step(
-        std::array<Step::Sequence, 2>{{{&sessions[0], 1, Phase::generated}, {&sessions[1], 1, Phase::generated}}});
-    const at::Tensor keys = at::ones({2, info->kv_heads, info->head_dim}, device());
-    const at::Tensor values = keys.clone();
-    values[1].fill_(second_value);
-    for (int64_t layer = 0; layer < std::ssize(info->layers); ++layer)
-      step.attend(layer, {at::ones({2, info->query_heads, info->head_dim}, device()), keys, values});
-    return step.finish_each().failures;
-  };
-  step_with(1);
-  pretend_gpu::take_counts();
-  const std::vector<std::exception_ptr> failures = step_with(100);
-  CHECK(pretend_gpu::take_counts().launches.contains("evict_first_of_tail"));
-  CHECK_FALSE(failures[0]);
-  REQUIRE(failures[1]);
-  CHECK_THROWS_WITH(std::rethrow_exception(failures[1]), ContainsSubstring("brittle") && ContainsSubstring("NaN"));
-}
-
-TEST_CASE("a seed gives the same answer on a GPU as on the CPU, whatever shares its batch") {
+TEST_CASE("a seed gives the same answer on a GPU as on the CPU, whatever shares its batch", "[gpu-routes]") {
   const std::vector<GenerateOptions> settings{{.repetition_penalty = 1.5},
                                               {.temperature = 1.2, .seed = 1},
                                               {.temperature = 0.8, .top_p = 0.9, .repetition_penalty = 0.7, .seed = 2},
@@ -101,10 +106,8 @@ TEST_CASE("a seed gives the same answer on a GPU as on the CPU, whatever shares 
     generate_batch(model, 4, next, [&](int64_t, Generation answer) { answers.push_back(std::move(answer)); });
     return std::pair{std::move(answers), at::stack(watched)};
   };
-  pretend_gpu::take_counts();
-  const auto [answers, watched] = run(tiny().model());
-  CHECK(pretend_gpu::take_counts().launches["choose_tokens"] == 7);
-  const auto [expected, expected_watched] = run(model_on_cpu());
+  const auto [answers, watched] = run(loaded_on(device()));
+  const auto [expected, expected_watched] = run(loaded_on(at::kCPU));
   CHECK(max_difference(watched, expected_watched) < 2e-3);
   for (size_t i = 0; i < settings.size(); ++i) {
     CHECK(answers[i].tokens == expected[i].tokens);
