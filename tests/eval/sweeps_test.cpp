@@ -74,7 +74,9 @@ TEST_CASE("outcomes depend on neither the batch, the sweep nor where a run stopp
   const Sweep whole;
   const Words data{"--data", whole.file("rows.jsonl", as_lines(interleaved_questions())), "--compression-ratio", "0.5"};
   const Words all = data + Words{"--press", "snapkv", "none", "--cache-dtype", "auto,int8", "bfloat16", "int8"};
-  whole.run(all);
+  // How a GPU's matrix products round depends on their number of rows, so there only the rest may vary.
+  const auto batch = [](const char* size) { return Words{"--batch-size", device().is_cpu() ? size : "1"}; };
+  whole.run(all + batch("8"));
   REQUIRE(whole.results().size() == 6);
 
   const Sweep grown;
@@ -86,7 +88,7 @@ TEST_CASE("outcomes depend on neither the batch, the sweep nor where a run stopp
   const std::vector<json> lines = whole.lines();
   for (const int kept : {2, 6, 39}) {
     grown.file("out/samples.jsonl", as_lines({lines.begin(), lines.begin() + kept}));
-    grown.run(all + Words{"--batch-size", "2"});
+    grown.run(all + batch("2"));
     CHECK(grown.outcomes() == whole.outcomes());
   }
 }
