@@ -1,19 +1,25 @@
-// Registers a new scorer, and checks it alone and under wrappers.
+// Registers three new scorers, and checks them alone and under wrappers.
 #include <iostream>
 #include <kvpress/presses/builtin.hpp>
 #include <kvpress/session/contract.hpp>
 
+#include "fading_attention.hpp"
 #include "fading_value.hpp"
+#include "peak_window.hpp"
 
 int main() {
   kvpress::Registry registry = kvpress::builtin_presses();
   registry.add<FadingValuePress>();
+  registry.add<PeakWindowPress>();
+  registry.add<FadingAttentionPress>();
 
   int faults = 0;
-  for (const char* spec : {"fading_value", "adakv(fading_value(half_life=64))", "decoding(fading_value)"}) {
-    for (const std::string& fault : kvpress::check_contract(registry, spec)) {
-      std::cout << spec << " breaks " << fault << '\n';
-      ++faults;
+  for (const std::string scorer : {"fading_value(half_life=64)", "peak_window", "fading_attention"}) {
+    for (const std::string& spec : {scorer, "adakv(" + scorer + ")", "decoding(" + scorer + ")"}) {
+      for (const std::string& fault : kvpress::check_contract(registry, spec)) {
+        std::cout << spec << " breaks " << fault << '\n';
+        ++faults;
+      }
     }
   }
   return faults;

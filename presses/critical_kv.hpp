@@ -60,7 +60,7 @@ struct CriticalKVPress : Press<CriticalKVPress, detail::ScorerWrapper<Scorer>> {
 
   at::Tensor score(const LayerView& view) const override {
     return detail::two_stage_scores(view, view.score(*press), view.pins(*press),
-                                    floor_share(view.kept(), first_stage_ratio), epsilon);
+                                    detail::share_or_one(view.kept(), first_stage_ratio), epsilon);
   }
 };
 

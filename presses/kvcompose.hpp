@@ -76,7 +76,7 @@ struct KVComposePress : Press<KVComposePress, WholeContextPress> {
       ranked[0].copy_(ranked.amax(0));  // So the first layer is the longest, as published.
     }
     const int64_t rows = ranked.size(0) * ranked.size(1);
-    const int64_t assured = std::min(keep_token_lower_bound, kept);
+    const int64_t assured = std::min(std::max<int64_t>(keep_token_lower_bound, structured ? 1 : 0), kept);
     const at::Tensor rest = ranked.slice(2, assured);
     const at::Tensor best =
         rest.flatten().argsort(/*stable=*/true, 0, /*descending=*/true).narrow(0, 0, rows * (kept - assured));

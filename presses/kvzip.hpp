@@ -13,12 +13,14 @@ struct KVzipPress : Press<KVzipPress, WholeContextPress> {
   bool layerwise = false;
   int64_t n_sink = 4;
   bool kvzip_plus_normalization = false;
+  std::optional<int64_t> chunk_size;
 
   static void options(auto& self, auto&& option) {
     option("layerwise", self.layerwise, "give each layer the same budget");
     option("n_sink", self.n_sink, "leading tokens that always stay", Range::at_least(0));
     option("kvzip_plus_normalization", self.kvzip_plus_normalization,
            "KVzip+: weigh by the effect on the hidden state");
+    option("chunk_size", self.chunk_size, "tokens that one pass repeats; by default 2048", Range::at_least(1));
   }
 
   Needs needs() const override {
@@ -35,8 +37,9 @@ struct KVzipPress : Press<KVzipPress, WholeContextPress> {
  protected:
   /// Packed, for each of the runner's layers.
   std::vector<at::Tensor> repetition_scores(Runner& runner) const {
-    constexpr int64_t chunk_tokens = 2048;
-    constexpr int64_t cue_tokens = 8;
+    constexpr int64_t most_cue_tokens = 8;
+    const int64_t chunk_tokens = chunk_size.value_or(2048);
+    const int64_t cue_tokens = std::min(most_cue_tokens, chunk_tokens);
     const std::span<const TokenId> context = runner.tokens();
     const PromptInfo& prompt = runner.prompt();
     std::vector<at::Tensor> scores;

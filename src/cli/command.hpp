@@ -22,6 +22,7 @@ void add_generate(CLI::App& program);
 void add_chat(CLI::App& program);
 void add_demo(CLI::App& program);
 void add_presses(CLI::App& program);
+void add_check(CLI::App& program);
 void add_bench(CLI::App& program);
 void add_eval(CLI::App& program);
 void add_inspect(CLI::App& program);

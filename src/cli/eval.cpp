@@ -10,8 +10,10 @@ class Eval {
   void add_flags(CLI::App& app) {
     model_.add_to(app);
     model_.add_prompt_flags_to(app);
-    app.add_option("--data", source_.data,
-                   "Rows with context, question and answer, or SQuAD's format; for perplexity, a text");
+    app.add_option(
+        "--data", source_.data,
+        "Rows with context, question and answer, SQuAD's format, or the teacher's problems; for perplexity, a text");
+    app.add_option("--mode", source_.mode, "Of problems: math, medcalc, medxpertqa or ruler; by default from the data");
     app.add_flag("--plain-rows", source_.plain_rows,
                  "Ask SQuAD's flat rows as they stand: each question as written, about its own paragraph");
     add_encoding_flag(app, source_.encoding);
@@ -36,6 +38,8 @@ class Eval {
     sweep_.add_to(app);
     cache_.add_to(app);
     app.add_flag("--query-aware", query_aware_, "Compress the question with the context");
+    add_keep_prompt_flag(app, keep_prompt_);
+    ranks_.add_to(app);
     app.add_option("--batch-size", batch_size_, "Questions about one context that are answered together")
         ->transform(at_least(1))
         ->capture_default_str();
@@ -43,23 +47,24 @@ class Eval {
         ->required();
   }
 
-  void run() const {
+  void run() {
+    const reasoning::Rank rank = ranks_.settle(model_);
     detail::Evaluation evaluation{.setup = model_.setup(sweep_.plugins),
                                   .source = source_,
                                   .sweep = sweep_.make(),
                                   .cache_types = cache_.types(),
                                   .cache = {.prefill_chunk = cache_.prefill_chunk},
                                   .query_aware = query_aware_,
+                                  .keep_prompt = keep_prompt_,
                                   .batch_size = batch_size_,
-                                  .folder = out_};
+                                  .folder = out_,
+                                  .rank = rank};
     evaluation.cache.session.seed = seed_;
-    const auto [report, page, warnings] =
-        detail::run_evaluation(evaluation, sweep_.plugins.registry(), model_.driver());
-    Table table(report.header(), report.alignments());
-    for (const std::vector<std::string>& cells : report.table()) table.add(cells);
-    table.show();
-    std::ranges::for_each(warnings, warn);
-    note("wrote " + page.string());
+    const auto result = detail::run_evaluation(evaluation, sweep_.plugins.registry(), model_.driver());
+    if (!result) return;
+    show(result->report.table());
+    std::ranges::for_each(result->warnings, warn);
+    note("wrote " + result->page.string());
   }
 
  private:
@@ -67,7 +72,9 @@ class Eval {
   SweepFlags sweep_;
   CacheSweepFlags cache_;
   detail::SampleSource source_{.read_text = read_input};
+  RankFlags ranks_;
   bool query_aware_ = false;
+  bool keep_prompt_ = false;
   int64_t batch_size_ = detail::Evaluation().batch_size;
   uint64_t seed_ = 0;
   std::filesystem::path out_;

@@ -80,6 +80,29 @@ std::string read_input(const std::string& file, const std::string& encoding) {
   return decode_text(bytes, "standard input", encoding);
 }
 
+void add_keep_prompt_flag(CLI::App& app, bool& keep_prompt) {
+  app.add_flag("--keep-prompt", keep_prompt, "Keep the prompt whole, on top of a decoding press's budget");
+}
+
+void RankFlags::add_to(CLI::App& app) {
+  app.add_option("--rank", rank, "By default from torchrun, MPI or Slurm")->transform(at_least(0));
+  app.add_option("--world-size", world_size, "Likewise")->transform(at_least(1));
+  app.add_option("--local-rank", local_rank, "Likewise; it picks the GPU")->transform(at_least(0));
+}
+
+reasoning::Rank RankFlags::settle(ModelFlags& model) const {
+  reasoning::Rank own = reasoning::Rank::from_environment();
+  if (world_size > 1 && !rank && own.world_size == 1) detail::fail("--world-size needs --rank");
+  if (rank && own.world_size == 1) own.local_rank = *rank;
+  own = {rank.value_or(own.rank), world_size.value_or(own.world_size), local_rank.value_or(own.local_rank),
+         own.local_size};
+  model.local_rank = own.local_rank;
+  model.local_ranks = own.local_size;
+  model.may_spread = own.world_size == 1 || (own.local_size == 1 && !rank);
+  parse_device(model.device_map.empty() ? model.device : model.device_map);
+  return own;
+}
+
 void ModelFlags::add_to(CLI::App& app) {
   app.add_option("--model,--model-name", name, "A checkpoint's folder or Hugging Face name")
       ->required(name.empty())

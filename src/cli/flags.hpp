@@ -55,6 +55,19 @@ struct ModelFlags {
   ModelOptions apply() const;
 };
 
+/// For the commands that several processes share.
+struct RankFlags {
+  std::optional<int64_t> rank;
+  std::optional<int64_t> world_size;
+  std::optional<int64_t> local_rank;
+
+  void add_to(CLI::App& app);
+  /// The rank is the launcher's unless the flags say otherwise, and it chooses the model's device.
+  reasoning::Rank settle(ModelFlags& model) const;
+};
+
+void add_keep_prompt_flag(CLI::App& app, bool& keep_prompt);
+
 struct CacheFlags {
   std::string type = "auto";
   int64_t prefill_chunk = 0;

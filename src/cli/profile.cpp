@@ -7,7 +7,7 @@
 namespace kvpress::cli {
 namespace {
 
-class Profile {
+class ProfileCommand {
  public:
   void add_flags(CLI::App& app) {
     model_.add_to(app);
@@ -38,8 +38,9 @@ class Profile {
     detail::Inputs().add(files_).add(pipeline).check_output(out_);
     ProgressBar bar("profile");
     options_.progress = bar.callback();
-    save_prototypes(out_, build_prototypes(pipeline, texts, options_));
-    note(fmt::format("wrote {0}; use it as --press 'proactive(prototype_path={0:?})'", out_));
+    save_profile(out_, build_profile(pipeline, texts, options_));
+    note(fmt::format("wrote {0}; use it as --press 'triattention(path={0:?})' or 'proactive(prototype_path={0:?})'",
+                     out_));
   }
 
  private:
@@ -53,7 +54,8 @@ class Profile {
 }  // namespace
 
 void add_profile(CLI::App& program) {
-  add_command<Profile>(program, "profile", "Build attention prototypes for the proactive press");
+  add_command<ProfileCommand>(program, "profile",
+                              "Measure a model on ordinary text, for the presses triattention and proactive");
 }
 
 }  // namespace kvpress::cli

@@ -7,7 +7,6 @@ namespace kvpress::cli {
 namespace {
 
 using reasoning::Method;
-using reasoning::Rank;
 
 /// The flags that the teacher and the student share.
 struct JobFlags {
@@ -17,9 +16,7 @@ struct JobFlags {
   std::string mode;
   std::string encoding;
   int64_t batch_size = 8;
-  std::optional<int64_t> rank;
-  std::optional<int64_t> world_size;
-  std::optional<int64_t> local_rank;
+  RankFlags ranks;
 
   void add_to(CLI::App& app) {
     model.add_to(app);
@@ -32,22 +29,11 @@ struct JobFlags {
     app.add_option("--batch-size", batch_size, "Rows that decode together")
         ->transform(at_least(1))
         ->capture_default_str();
-    app.add_option("--rank", rank, "By default from torchrun, MPI or Slurm")->transform(at_least(0));
-    app.add_option("--world-size", world_size, "Likewise")->transform(at_least(1));
-    app.add_option("--local-rank", local_rank, "Likewise; it picks the GPU")->transform(at_least(0));
+    ranks.add_to(app);
   }
 
-  /// The rank is the launcher's unless the flags say otherwise, and it chooses the model's device.
   detail::RankJob settle(const PluginFlags& plugins) {
-    Rank own = Rank::from_environment();
-    if (world_size > 1 && !rank && own.world_size == 1) detail::fail("--world-size needs --rank");
-    if (rank && own.world_size == 1) own.local_rank = *rank;
-    own = {rank.value_or(own.rank), world_size.value_or(own.world_size), local_rank.value_or(own.local_rank),
-           own.local_size};
-    model.local_rank = own.local_rank;
-    model.local_ranks = own.local_size;
-    model.may_spread = own.world_size == 1 || (own.local_size == 1 && !rank);
-    parse_device(model.device_map.empty() ? model.device : model.device_map);
+    const reasoning::Rank own = ranks.settle(model);
     return {.setup = model.setup(plugins), .mode = mode, .encoding = encoding, .out = out, .rank = own};
   }
 };
@@ -62,6 +48,7 @@ class Teacher {
         ->capture_default_str();
     add_sampling_flags(app, options_.generate);
     press_.add_to(app);
+    add_keep_prompt_flag(app, options_.keep_prompt);
   }
 
   void run() {
@@ -87,8 +74,9 @@ class Student {
   void add_flags(CLI::App& app) {
     app.add_option("--data", data_, "One or more of the teacher's files")->required();
     job_.add_to(app);
-    app.add_option("--method", method_, "A press spec, or the control full, no_trace or tail")->required();
-    app.add_option("--mem-len", mem_len_, "Entries of the trace to keep per head")->transform(at_least(0));
+    app.add_option("--method", names_, "One or more press specs, or the controls full, no_trace and tail")->required();
+    app.add_option("--mem-len", mem_lens_, "One or more counts of the trace's entries to keep per head")
+        ->transform(at_least(0));
     app.add_flag("--compress-prompt-kv", options_.compress_prompt_kv, "Let prompt and trace compete for mem_len");
     app.add_option("--student-decode-tokens,--decode-tokens", options_.generate.max_new_tokens, "For each row")
         ->transform(at_least(0))
@@ -98,24 +86,41 @@ class Student {
   }
 
   void run() {
-    Method& method = options_.method = Method::make(plugins_.registry(), method_, std::max<int64_t>(mem_len_, 1));
-    const bool uses_mem_len = method.trace == Method::Trace::tail || (method.press && !method.ignores_mem_len);
-    if (uses_mem_len && mem_len_ == 0) detail::fail("--method {} needs --mem-len of at least 1", method_);
-    if (method.ignores_mem_len) warn(method_ + " goes by its own parameters, not by mem_len");
-    method.mem_len = mem_len_;
+    std::vector<Method> methods = pairings();
     options_.cache = job_.cache.options();
     options_.batch_size = job_.batch_size;
     const std::vector<reasoning::Row> traces = detail::read_teacher_output(data_, job_.mode, job_.encoding, warn);
-    detail::run_student_job(job_.settle(plugins_), data_, traces, options_, job_.model.driver());
+    detail::run_student_job(job_.settle(plugins_), data_, traces, std::move(methods), options_, job_.model.driver());
   }
 
  private:
+  /// Among several, a method that has no use for mem_len comes once, with 0 for it.
+  std::vector<Method> pairings() const {
+    const Registry registry = plugins_.registry();
+    const bool is_sweep = names_.size() * mem_lens_.size() > 1;
+    std::vector<Method> methods;
+    for (const std::string& name : names_) {
+      for (const int64_t mem_len : mem_lens_) {
+        Method method = Method::make(registry, name, std::max<int64_t>(mem_len, 1));
+        const bool uses_mem_len = method.trace == Method::Trace::tail || (method.press && !method.ignores_mem_len);
+        if (uses_mem_len && mem_len == 0) detail::fail("--method {} needs --mem-len of at least 1", name);
+        if (method.ignores_mem_len) warn(name + " goes by its own parameters, not by mem_len");
+        method.mem_len = is_sweep && !uses_mem_len ? 0 : mem_len;
+        const auto is_same = [&](const Method& known) {
+          return known.name == method.name && known.mem_len == method.mem_len;
+        };
+        if (std::ranges::none_of(methods, is_same)) methods.push_back(std::move(method));
+      }
+    }
+    return methods;
+  }
+
   JobFlags job_;
   PluginFlags plugins_;
   reasoning::StudentOptions options_;
   std::vector<std::string> data_;
-  std::string method_;
-  int64_t mem_len_ = 0;  ///< 0 if not given, as the settings record it.
+  std::vector<std::string> names_;
+  std::vector<int64_t> mem_lens_{0};  ///< 0 if not given, as the settings record it.
 };
 
 }  // namespace

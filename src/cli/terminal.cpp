@@ -64,6 +64,12 @@ void Table::show() const {
   }
 }
 
+void show(const detail::ResultTable& results) {
+  Table table(results.header, results.alignments);
+  for (const std::vector<std::string>& cells : results.rows) table.add(cells);
+  table.show();
+}
+
 ProgressBar::~ProgressBar() {
   if (drawn_at_ > 0) std::fputs(std::string(erase_bar()).c_str(), stderr);
 }

@@ -4,6 +4,7 @@
 
 #include "core/json.hpp"
 #include "core/stopwatch.hpp"
+#include "pages/table.hpp"
 #include "text/text.hpp"
 
 namespace kvpress::cli {
@@ -35,6 +36,8 @@ class Table {
   std::vector<std::vector<std::string>> lines_;
   std::string alignments_;
 };
+
+void show(const detail::ResultTable& results);
 
 /// Appears on standard error once the work has taken a while: as a bar on a terminal, else as a line now and then.
 class ProgressBar {

@@ -40,10 +40,12 @@ OrderedJson shared_settings(const Evaluation& evaluation, const Pipeline& pipeli
   settings.update(cache_settings(evaluation.cache));
   settings["cache_dtype"] = cache_type_name(evaluation.cache_types.front());
   settings["query_aware"] = evaluation.query_aware;
+  settings["keep_prompt"] = evaluation.keep_prompt;
   settings.update(data.settings(samples));
   settings["seed"] = evaluation.cache.session.seed;
   settings.update(prompt_settings(evaluation.setup.prompts));
-  settings["digests"] = model_digests(pipeline, data.is_text() ? std::nullopt : std::optional(ChatOptions()));
+  settings["digests"] = model_digests(
+      pipeline, data.is_text() ? std::nullopt : std::optional(ChatOptions{.enable_thinking = data.has_problems()}));
   return settings;
 }
 
@@ -71,6 +73,13 @@ void check_samples(const Evaluator& evaluator, std::span<const Sample> samples, 
   }
   for (const Sample& sample : samples) {
     if (!sample.warning.empty()) warn(sample.warning);
+  }
+}
+
+void warn_of_idle_presses(const Evaluation& evaluation, const SampleData& data, const Notify& warn) {
+  for (const SweepPoint& point : evaluation.sweep) {
+    if (!point.press || point.press->schedule().decoding || !data.has_problems()) continue;
+    warn(fmt::format("{0} compresses only the problem; decoding({0}) acts on the reasoning", point.typed));
   }
 }
 
@@ -103,16 +112,19 @@ void measure_context(Evaluator& evaluator, std::span<const Sample> samples, std:
   }
 }
 
+bool is_finished(const SweepFolder& folder, std::span<const Trial> trials, int64_t sample) {
+  const auto has = [&](const Trial& trial) { return folder.has(trial.variant(), sample); };
+  return folder.has(Variant::uncompressed(), sample) && std::ranges::all_of(trials, has);
+}
+
 void measure_missing(Evaluator& evaluator, std::span<const Sample> samples, std::span<const Trial> trials,
-                     SweepFolder& folder, const Driver& driver) {
-  const auto is_finished = [&](int64_t sample) {
-    const auto has = [&](const Trial& trial) { return folder.has(trial.variant(), sample); };
-    return folder.has(Variant::uncompressed(), sample) && std::ranges::all_of(trials, has);
-  };
-  std::vector<std::vector<int64_t>> groups = evaluator.group_by_context(samples);
+                     const reasoning::Rank& rank, SweepFolder& folder, const Driver& driver) {
+  std::vector<std::vector<int64_t>> all = evaluator.group_by_context(samples);
+  std::vector<std::vector<int64_t>> groups;
+  for (int64_t i = rank.rank; i < std::ssize(all); i += rank.world_size) groups.push_back(std::move(all[i]));
   int64_t total = 0;
   for (std::vector<int64_t>& group : groups) {
-    std::erase_if(group, is_finished);
+    std::erase_if(group, [&](int64_t sample) { return is_finished(folder, trials, sample); });
     total += std::ssize(group) * std::ssize(trials);
   }
   const CountedProgress progress = driver.begin_work("eval");
@@ -130,7 +142,7 @@ EvaluationResult write_report(const SweepFolder& folder, const std::filesystem::
   settings.update(machine);
   Report report(folder.results(), folder.uncompressed_result(), settings);
   write_atomically(path / "results.jsonl", report.lines());
-  write_atomically(path / "report.html", report.html());
+  write_atomically(path / "report.html", report.html(folder.answers()));
   write_atomically(path / "quality.svg", report.quality_svg());
   write_atomically(path / "divergence.svg", report.divergence_svg());
   return {std::move(report), path / "report.html", folder.warnings()};
@@ -138,22 +150,29 @@ EvaluationResult write_report(const SweepFolder& folder, const std::filesystem::
 
 }  // namespace
 
-EvaluationResult run_evaluation(const Evaluation& evaluation, const Registry& registry, const Driver& driver) {
+std::optional<EvaluationResult> run_evaluation(const Evaluation& evaluation, const Registry& registry,
+                                               const Driver& driver) {
+  const reasoning::Rank& rank = evaluation.rank;
+  if (rank.rank >= rank.world_size) fail("rank {} is outside a world of size {}", rank.rank, rank.world_size);
   std::vector<OrderedJson> asked = describe_presses(evaluation);
-  SampleData data(with_stored_choices(evaluation.source, evaluation.folder, driver.note));
+  const SampleData data(with_stored_choices(evaluation.source, evaluation.folder, driver.note));
   const Pipeline pipeline = driver.load_pipeline();
-  const std::vector<Sample> samples = data.take_samples(pipeline, evaluation.cache.session.seed, driver.note);
+  const std::vector<Sample> samples = data.samples(pipeline, evaluation.cache.session.seed, driver.note);
   std::vector<AnyPress> presses;
   presses.reserve(evaluation.sweep.size());
   for (const SweepPoint& point : evaluation.sweep) presses.push_back(driver.bind(point.press, pipeline.model()));
+  warn_of_idle_presses(evaluation, data, driver.warn);
   std::vector<Trial> trials;
   for (const std::optional<CacheType> type : evaluation.cache_types) {
     for (const AnyPress& press : presses) trials.push_back({press, type});
   }
 
+  CompressOptions cache = evaluation.cache;
+  cache.enable_thinking = data.has_problems();
   Evaluator evaluator(pipeline, presses,
-                      {.cache = evaluation.cache,
+                      {.cache = cache,
                        .query_aware = evaluation.query_aware,
+                       .keep_prompt = evaluation.keep_prompt,
                        .uses_template = !data.is_text(),
                        .batch_size = evaluation.batch_size});
   check_samples(evaluator, samples, data, driver.warn);
@@ -161,9 +180,23 @@ EvaluationResult run_evaluation(const Evaluation& evaluation, const Registry& re
 
   const OrderedJson machine = machine_settings(pipeline.model());
   for (OrderedJson& press : asked) press["settings"].update(machine);
-  SweepFolder folder(evaluation.folder, shared_settings(evaluation, pipeline, data, samples.size()), std::move(asked),
-                     samples, data.text(), evaluator, registry);
-  measure_missing(evaluator, samples, trials, folder, driver);
+  SweepFolder folder(evaluation.folder,
+                     {.settings = shared_settings(evaluation, pipeline, data, samples.size()),
+                      .presses = std::move(asked),
+                      .samples = samples,
+                      .text = data.text(),
+                      .rank = rank},
+                     evaluator, registry);
+  measure_missing(evaluator, samples, trials, rank, folder, driver);
+  folder.join_other_ranks();
+  int64_t missing = 0;
+  for (int64_t sample = 0; sample < std::ssize(samples); ++sample)
+    missing += is_finished(folder, trials, sample) ? 0 : 1;
+  if (missing > 0) {
+    driver.note(fmt::format("rank {} is done; the last to finish the other {} of {} samples writes the results",
+                            rank.rank, missing, samples.size()));
+    return std::nullopt;
+  }
   return write_report(folder, evaluation.folder, machine);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "eval/pages/report.hpp"
+#include "eval/report.hpp"
 #include "eval/sample_source.hpp"
 #include "eval/sweep.hpp"
 #include "runs/driver.hpp"
@@ -14,8 +14,10 @@ struct Evaluation {
   std::vector<std::optional<CacheType>> cache_types{std::nullopt};  ///< Each point of the sweep is tried in each.
   CompressOptions cache;  ///< But for its type. Its seed also draws the synthetic samples.
   bool query_aware = false;
+  bool keep_prompt = false;
   int64_t batch_size = 8;  ///< Questions about one context that are answered together
   std::filesystem::path folder;
+  reasoning::Rank rank;  ///< Each takes every world_size-th context.
 };
 
 struct EvaluationResult {
@@ -24,7 +26,9 @@ struct EvaluationResult {
   std::vector<std::string> warnings;  ///< What a reader of the results must know
 };
 
-/// Measures what the folder still lacks of the sweep, and writes the results and their report there.
-EvaluationResult run_evaluation(const Evaluation& evaluation, const Registry& registry, const Driver& driver);
+/// Measures what the folder still lacks of the sweep, and writes the results and their report there. Of several
+/// ranks, only one that finds the sweep complete when it ends does the latter.
+std::optional<EvaluationResult> run_evaluation(const Evaluation& evaluation, const Registry& registry,
+                                               const Driver& driver);
 
 }  // namespace kvpress::detail

@@ -1,11 +1,11 @@
 #include "eval/evaluator.hpp"
 
-#include <kvpress/ops/rows.hpp>
 #include <numeric>
 
 #include "core/fail.hpp"
 #include "core/stopwatch.hpp"
 #include "pipeline/prompt_encoder.hpp"
+#include "reasoning/verdict.hpp"
 #include "runs/driver.hpp"
 #include "session/rounding_schedule.hpp"
 #include "session/state.hpp"
@@ -15,8 +15,6 @@
 namespace kvpress::detail {
 namespace {
 
-/// Beyond this, a press's own prefill is better than keeping all layers' activations.
-constexpr int64_t max_recorded_bytes = int64_t{2} << 30;
 /// For the uncompressed model's log-probabilities, over all questions about a context. The rest are computed again.
 constexpr int64_t max_reference_bytes = int64_t{1} << 30;
 
@@ -97,34 +95,6 @@ std::vector<std::vector<int64_t>> Evaluator::group_by_context(std::span<const Sa
   return groups;
 }
 
-bool Evaluator::records_fit() const {
-  const ModelInfo& model = *pipeline_.model().info();
-  const int64_t tokens = std::ssize(context_);
-  const int64_t floats = std::min(recorded_.step_queries(), tokens) * model.query_heads * model.head_dim +
-                         (recorded_.hidden_states > 0 ? tokens * model.hidden_size : 0);
-  return 4 * floats * std::ssize(model.layers) <= max_recorded_bytes;
-}
-
-bool Evaluator::can_share(const AnyPress& press, std::optional<CacheType> type) const {
-  const bool needs_records = press && press->needs().queries + press->needs().hidden_states > 0;
-  // A quantized cache is rounded after each layer's attention, and one of another floating type before it.
-  const bool changes_prefill =
-      type && !RowFormat{type->keys}.quantized() && type->keys != ops::row_type(pipeline_.model().info()->dtype);
-  return options_.cache.prefill_chunk == 0 && !changes_prefill && (!needs_records || records_fit());
-}
-
-Session Evaluator::compress(const AnyPress& press, std::optional<CacheType> type) const {
-  const Model& model = pipeline_.model();
-  if (can_share(press, type)) {
-    Session shared = fork_with(*recording_, press, type);
-    model.finish_context(shared, context_, prompt_);
-    return shared;
-  }
-  Session session(model.info(), press, with_cache_type(options_.cache.session, type));
-  model.prefill(session, context_, {options_.cache.prefill_chunk, prompt_});
-  return session;
-}
-
 GenerationRequest Evaluator::request(const Session& context, size_t question) const {
   const Sample& sample = *questions_[question].sample;
   Session session = context.fork();
@@ -147,7 +117,8 @@ Outcome Evaluator::outcome_of(const Session& context, const Sample& sample, cons
   const std::string text = sample.is_text() ? "" : reply_text(pipeline_.tokenizer(), reply.tokens, reply.stopped);
   const double logprob = std::reduce(reply.logprobs.begin(), reply.logprobs.end(), 0.0) / static_cast<double>(tokens);
   return {.text = text,
-          .grade = sample.is_text() ? Grade{logprob} : grade(sample, text),
+          .hit_token_limit = !sample.is_text() && !reply.stopped,
+          .grade = sample.is_text() ? Grade{logprob} : grade(sample, text, !reply.stopped),
           .expected_kl = mean_expected_kl(context.choices()),
           .cache = press && !press->schedule().context ? reply.session.stats() : context.stats(),
           .compress_seconds = context.compress_seconds() + reply.session.compress_seconds(),
@@ -190,7 +161,7 @@ void Evaluator::answer(const Session& context, std::span<const size_t> questions
   }
 }
 
-Grade Evaluator::grade(const Sample& sample, std::string_view reply) const {
+Grade Evaluator::grade(const Sample& sample, std::string_view reply, bool hit_token_limit) const {
   PromptThinking thinking = thinking_after(after_question_ + sample.answer_prefix);
   // A prefix begins the answer even where the template has opened the thinking, unless it opens that itself.
   if (thinking == PromptThinking::opened && !sample.answer_prefix.empty())
@@ -198,6 +169,15 @@ Grade Evaluator::grade(const Sample& sample, std::string_view reply) const {
   const SplitReply parts = split_reply(reply, thinking);
   if (parts.thinking == SplitReply::Thinking::cut_off)
     return {.cut_off_thinking = true, .answer = std::string(trim(reply))};
+  if (sample.problem) {
+    reasoning::Row row = *sample.problem;
+    row.meta = dump({{"finish_reason", hit_token_limit ? "length" : "stop"}});
+    const Verdict verdict = judge(row, parts.answer).value_or(Verdict());
+    return {.score = verdict.grade,
+            .overlap = {.exact_match = verdict.grade, .f1 = verdict.grade},
+            .answer = std::string(trim(parts.answer)),
+            .extracted = verdict.extracted};
+  }
   return {.score = sample.score(parts.answer),
           .overlap = sample.overlap(parts.answer),
           .answer = std::string(trim(parts.answer))};
@@ -206,15 +186,14 @@ Grade Evaluator::grade(const Sample& sample, std::string_view reply) const {
 void Evaluator::begin(std::vector<const Sample*> questions, const OnOutcome& done) {
   questions_.clear();
   uncompressed_.reset();
-  context_ = context_of(*questions.front());
   const Model& model = pipeline_.model();
-  recording_.emplace(
-      model.info(), AnyPress(),
-      SessionOptions{.seed = options_.cache.session.seed, .record = records_fit() ? recorded_ : Needs()});
-  model.prefill(*recording_, context_);
-  // As the model alone would have it: sealed, and without what sliding windows leave behind.
-  uncompressed_ = recording_->fork_with({});
-  model.finish_context(*uncompressed_, context_, prompt_);
+  std::vector<TokenId> context = context_of(*questions.front());
+  SessionOptions session = with_cache_type(options_.cache.session, std::nullopt);
+  if (options_.keep_prompt)
+    session.protected_tokens = std::ssize(context) + (questions.front()->problem ? std::ssize(prompt_.closing) : 0);
+  prefill_.emplace(model, std::move(context), recorded_, session,
+                   PrefillOptions{.chunk = options_.cache.prefill_chunk, .prompt = prompt_});
+  uncompressed_ = prefill_->uncompressed();
 
   std::vector<size_t> all(questions.size());
   std::iota(all.begin(), all.end(), 0);
@@ -265,12 +244,12 @@ void Evaluator::complete_divergences(const Session& context, std::span<const siz
 }
 
 void Evaluator::evaluate(const AnyPress& press, std::optional<CacheType> type, std::span<const size_t> questions,
-                         const OnOutcome& done) const {
-  if (!press && !type && can_share(press, type)) {
+                         const OnOutcome& done) {
+  if (!press && !type && prefill_->can_serve(press, type)) {
     for (const size_t question : questions) done(question, questions_[question].uncompressed);
     return;
   }
-  const Session context = compress(press, type);
+  const Session context = prefill_->compress(press, type);
   std::vector<Divergence> divergences;
   divergences.reserve(questions_.size());
   for (const Question& question : questions_) divergences.emplace_back(pipeline_.model(), question.reference);

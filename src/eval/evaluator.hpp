@@ -2,7 +2,7 @@
 
 #include "eval/divergence.hpp"
 #include "eval/samples.hpp"
-#include "ops/type_names.hpp"
+#include "runs/shared_prefill.hpp"
 
 namespace kvpress::detail {
 
@@ -10,12 +10,14 @@ struct Grade {
   double score = 0;               ///< For text to predict, its mean log-probability.
   bool cut_off_thinking = false;  ///< The reply ended before its thinking did, so it has no answer.
   Overlap overlap;
-  std::string answer;  ///< What follows the thinking, or all of a reply that was cut off in it; trimmed
+  std::string answer;     ///< What follows the thinking, or all of a reply that was cut off in it; trimmed
+  std::string extracted;  ///< For a problem, what its grader took for the answer
 };
 
 /// How one press did on one sample.
 struct Outcome {
   std::string text;  ///< The whole reply, with any thinking.
+  bool hit_token_limit = false;
   Grade grade;
   double kl = 0;                      ///< KL(uncompressed ‖ compressed), averaged over the uncompressed model's answer.
   std::optional<double> expected_kl;  ///< The mean of what `auto` expected for the parts of the context
@@ -29,6 +31,7 @@ struct Outcome {
 struct EvaluationOptions {
   CompressOptions cache;  ///< But for its type
   bool query_aware = false;
+  bool keep_prompt = false;   ///< Protects the context, and for a problem all that comes before its answer.
   bool uses_template = true;  ///< False for text to predict, which then needs no working chat template.
   int64_t batch_size = 8;
 };
@@ -51,9 +54,9 @@ class Evaluator {
   void begin(std::vector<const Sample*> questions, const OnOutcome& done);
   /// For some of the questions, by their places.
   void evaluate(const AnyPress& press, std::optional<CacheType> type, std::span<const size_t> questions,
-                const OnOutcome& done) const;
+                const OnOutcome& done);
   /// Grades what follows the reply's thinking.
-  Grade grade(const Sample& sample, std::string_view reply) const;
+  Grade grade(const Sample& sample, std::string_view reply, bool hit_token_limit) const;
   /// Of one token's keys and values, in the model's type.
   int64_t token_bytes() const;
 
@@ -68,10 +71,6 @@ class Evaluator {
   using OnBatch = std::function<void(std::span<const size_t> questions, std::span<Outcome>)>;
 
   std::vector<TokenId> context_of(const Sample& sample) const;
-  bool records_fit() const;
-  /// Whether the recorded prefill can stand for one with this press and type.
-  bool can_share(const AnyPress& press, std::optional<CacheType> type) const;
-  Session compress(const AnyPress& press, std::optional<CacheType> type) const;
 
   GenerationRequest request(const Session& context, size_t question) const;
   Outcome outcome_of(const Session& context, const Sample& sample, const Generation& reply) const;
@@ -87,8 +86,7 @@ class Evaluator {
   Needs recorded_;
 
   // Of the context that was begun last.
-  std::vector<TokenId> context_;
-  std::optional<Session> recording_;
+  std::optional<SharedPrefill> prefill_;
   std::optional<Session> uncompressed_;
   std::vector<Question> questions_;
 };

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "core/files.hpp"
-#include "eval/pages/html.hpp"
+#include "pages/html.hpp"
 #include "text/display.hpp"
 
 namespace kvpress::detail {

@@ -1,9 +1,30 @@
 #include "eval/sample_source.hpp"
 
+#include <set>
+
 #include "core/fail.hpp"
+#include "core/hash.hpp"
 #include "eval/tasks.hpp"
+#include "reasoning/prompts.hpp"
 
 namespace kvpress::detail {
+namespace {
+
+/// `earlier`, and then as many others of `more` as make its number. In all but SQuAD's articles, that is all of `more`.
+std::vector<Sample> grown(std::vector<Sample> earlier, std::vector<Sample> more) {
+  const auto identity = [](const Sample& sample) {
+    return digest(digest(0, *sample.context), dump({sample.place, sample.task, sample.question}));
+  };
+  std::multiset<uint64_t> taken;
+  std::ranges::transform(earlier, std::inserter(taken, taken.end()), identity);
+  for (Sample& sample : more) {
+    const bool is_new = taken.extract(identity(sample)).empty();
+    if (is_new && earlier.size() < more.size()) earlier.push_back(std::move(sample));
+  }
+  return earlier;
+}
+
+}  // namespace
 
 SampleData::SampleData(SampleSource source) : source_(std::move(source)) {
   std::vector<std::string>& tasks = source_.tasks;
@@ -15,6 +36,7 @@ SampleData::SampleData(SampleSource source) : source_(std::move(source)) {
   if (!is_text_ && data.empty() == tasks.empty()) fail("give either --data or --task");
   if (!is_generated() && (source_.distractors || !source_.haystack.empty()))
     fail("--distractors and --haystack shape the samples that --task generates, so they do not go with --data");
+  if (!source_.mode.empty() && (is_text_ || is_generated())) fail("--mode is for a file of problems as --data");
   if (distractors() > TaskOptions::most_distractors)
     fail("there may be {} distractors, but got {}", TaskOptions::most_distractors, distractors());
 
@@ -30,6 +52,11 @@ SampleData::SampleData(SampleSource source) : source_(std::move(source)) {
 
 void SampleData::read_file() {
   std::vector<Record> records = read_records(source_.data, source_.encoding);
+  const bool is_mode_given = !source_.mode.empty() && source_.mode != "auto";
+  if (is_mode_given || are_problems(records)) {
+    rows_ = problem_samples(problems_of(std::move(records), source_.data, source_.mode));
+    return;
+  }
   has_plain_squad_rows_ = source_.plain_rows && are_squad_rows(records);
   auto articles = has_plain_squad_rows_ ? std::nullopt : squad_articles(records, source_.data);
   if (articles) {
@@ -39,17 +66,33 @@ void SampleData::read_file() {
   }
 }
 
-std::vector<Sample> SampleData::take_samples(const Pipeline& pipeline, uint64_t seed, const Notify& note) {
-  const int64_t count = source_.count.value_or(20);
+std::vector<Sample> SampleData::samples(const Pipeline& pipeline, uint64_t seed, const Notify& note) const {
+  if (articles_ && source_.plain_rows)
+    note(source_.data + " is read as articles: --plain-rows is for a file of nothing but rows");
+  if (articles_ && articles_->unanswerable() > 0)
+    note(fmt::format("{}: questions without an answer are left out: {}", source_.data, articles_->unanswerable()));
+  if (has_problems() && source_.mode.empty())
+    note(fmt::format("{} has no contexts, so its rows are solved as {} problems", source_.data, rows_.front().task));
+
+  std::vector<Sample> wanted = draw(pipeline, seed, source_.count);
+  std::vector<Sample> earlier;
+  for (const int64_t count : smaller_counts(wanted.size()))
+    earlier = grown(std::move(earlier), draw(pipeline, seed, count));
+  return earlier.empty() ? std::move(wanted) : grown(std::move(earlier), std::move(wanted));
+}
+
+std::vector<int64_t> SampleData::smaller_counts(size_t samples) const {
+  std::vector<int64_t> counts = source_.earlier_counts;
+  const int64_t tasks = std::max<int64_t>(std::ssize(source_.tasks), 1);
+  std::erase_if(counts, [&](int64_t count) { return count * tasks >= static_cast<int64_t>(samples); });
+  return counts;
+}
+
+std::vector<Sample> SampleData::draw(const Pipeline& pipeline, uint64_t seed, std::optional<int64_t> wanted) const {
+  const int64_t count = wanted.value_or(20);
   if (is_text_) return text_samples(pipeline, text_, context_tokens(), source_.max_new_tokens.value_or(128), count);
-  std::vector<Sample> samples = std::move(rows_);
-  if (source_.count && count < std::ssize(samples)) samples.resize(count);
-  if (articles_) {
-    samples = articles_->choose(pipeline, source_.context_tokens, source_.count);
-    if (source_.plain_rows) note(source_.data + " is read as articles: --plain-rows is for a file of nothing but rows");
-    if (articles_->unanswerable() > 0)
-      note(fmt::format("{}: questions without an answer are left out: {}", source_.data, articles_->unanswerable()));
-  }
+  std::vector<Sample> samples(rows_.begin(), rows_.begin() + std::min(std::ssize(rows_), wanted.value_or(INT64_MAX)));
+  if (articles_) samples = articles_->choose(pipeline, source_.context_tokens, wanted);
   const TaskOptions options{.context_tokens = context_tokens(),
                             .count = count,
                             .seed = seed,
@@ -71,7 +114,9 @@ OrderedJson SampleData::settings(size_t samples) const {
           {"max_new_tokens", source_.max_new_tokens ? Json(*source_.max_new_tokens) : Json()},
           {"distractors", is_generated() ? Json(distractors()) : Json()},
           {"haystack", source_.haystack},
-          {"plain_rows", has_plain_squad_rows_}};
+          {"plain_rows", has_plain_squad_rows_},
+          {"mode", source_.mode},
+          {"grown_from", smaller_counts(samples)}};
 }
 
 }  // namespace kvpress::detail

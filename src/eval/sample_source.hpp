@@ -12,6 +12,7 @@ struct SampleSource {
 
   std::string data;
   std::string encoding;
+  std::string mode;  ///< If given, the data are problems of this kind.
   std::vector<std::string> tasks;
   /// Of each synthetic sample or window of text, or the most of an article
   std::optional<int64_t> context_tokens;
@@ -20,6 +21,8 @@ struct SampleSource {
   std::optional<int64_t> distractors;     ///< In each synthetic sample
   std::string haystack;                   ///< A text to take the place of their filler
   bool plain_rows = false;                ///< SQuAD's flat rows are asked as they stand, like any others.
+  /// The counts that a folder has had, rising. Their samples keep their places, and more come after them.
+  std::vector<int64_t> earlier_counts;
   /// For a text, which may come from elsewhere than a file.
   std::function<std::string(const std::string& data, const std::string& encoding)> read_text;
 };
@@ -32,15 +35,18 @@ class SampleData {
   bool is_text() const { return is_text_; }
   bool is_generated() const { return source_.data.empty(); }
   bool has_articles() const { return articles_.has_value(); }
+  bool has_problems() const { return !rows_.empty() && rows_.front().problem; }
   /// The one to predict.
   const std::string& text() const { return text_; }
 
-  /// Call it once.
-  std::vector<Sample> take_samples(const Pipeline& pipeline, uint64_t seed, const Notify& note);
+  std::vector<Sample> samples(const Pipeline& pipeline, uint64_t seed, const Notify& note) const;
   OrderedJson settings(size_t samples) const;
 
  private:
   void read_file();
+  std::vector<Sample> draw(const Pipeline& pipeline, uint64_t seed, std::optional<int64_t> wanted) const;
+  /// Of the earlier counts, those below that of `samples` in all.
+  std::vector<int64_t> smaller_counts(size_t samples) const;
   int64_t context_tokens() const { return source_.context_tokens.value_or(SampleSource::default_context_tokens); }
   int64_t distractors() const { return source_.distractors.value_or(SampleSource::default_distractors); }
 

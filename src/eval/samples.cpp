@@ -5,6 +5,9 @@
 #include "core/fail.hpp"
 #include "data/decimal_marks.hpp"
 #include "data/layouts.hpp"
+#include "pages/html.hpp"
+#include "reasoning/verdict.hpp"
+#include "text/unicode.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -54,6 +57,20 @@ Overlap Sample::overlap(std::string_view reply) const {
   if (matching.by == Matching::By::choice) return {.exact_match = score(reply), .f1 = score(reply)};
   const std::vector together{fmt::to_string(fmt::join(answers, " "))};
   return overlap_with(matching.any ? answers : together, matching.graded_part(reply));
+}
+
+AnsweredSample Sample::for_page(int64_t index) const {
+  constexpr size_t context_bytes = 600;
+  AnsweredSample shown{.title = fmt::format("Sample {}{}", index, task.empty() ? "" : ", " + task),
+                       .question = std::string(trim(question + answer_prefix)),
+                       .reference = fmt::to_string(fmt::join(answers, matching.any ? " or " : "; "))};
+  if (problem) {
+    shown.question = *context;
+    shown.reference = judge(*problem, "").value_or(Verdict()).reference;
+  } else if (trim(question).empty()) {  // It ends the context.
+    shown.question = abridged(*context, context_bytes) + answer_prefix;
+  }
+  return shown;
 }
 
 std::vector<Sample> samples_of(std::vector<Record> records, const std::filesystem::path& file) {

@@ -4,11 +4,12 @@
 
 #include "core/fail.hpp"
 #include "core/hash.hpp"
+#include "eval/report.hpp"
 #include "eval/tasks.hpp"
-#include "grading/intervals.hpp"
 #include "ops/type_names.hpp"
-#include "press/spec.hpp"
 #include "runs/run_settings.hpp"
+#include "runs/stored_specs.hpp"
+#include "text/unicode.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -45,7 +46,7 @@ std::string sweep_difference(Json stored, const Json& wanted) {
   if (!stored.contains("distractors") && !wanted.at("distractors").is_null()) stored["distractors"] = 0;
   const auto without_samples = [](Json settings) {
     for (const char* const key : sample_settings) settings.erase(key);
-    for (const char* const key : {"samples_digest", "presses", "cache_dtype"}) settings.erase(key);
+    for (const char* const key : {"samples_digest", "presses", "cache_dtype", "grown_from"}) settings.erase(key);
     return settings;
   };
   std::string difference = settings_difference(without_samples(stored), without_samples(wanted));
@@ -67,36 +68,12 @@ std::string variant_name(const Variant& variant) {
   return variant.cache_dtype == "auto" ? variant.spec : fmt::format("{} in {}", variant.spec, variant.cache_dtype);
 }
 
-/// A part of a spec as one would type it: without the options that have their defaults.
-std::string brief_spec(const SpecNode& node, const std::vector<PressDescription>& known) {
-  const auto press = std::ranges::find(known, node.text, &PressDescription::name);
-  const auto is_default = [&](const SpecNode& option) {
-    return press != known.end() && std::ranges::any_of(press->parameters, [&](const auto& parameter) {
-             return parameter.name == option.key && parameter.default_value == option.source;
-           });
-  };
-  std::vector<std::string> parts;
-  for (const SpecNode& item : node.items) {
-    if (item.key.empty()) {
-      parts.push_back(item.kind == SpecNode::call ? brief_spec(item, known) : std::string(item.source));
-    } else if (!is_default(item)) {
-      parts.push_back(fmt::format("{}={}", item.key, item.source));
-    }
-  }
-  return parts.empty() ? node.text : fmt::format("{}({})", node.text, fmt::join(parts, ", "));
-}
-
 /// For a press of which only the spec is left.
 Json press_from_spec(const std::string& spec, const Registry& registry) {
-  Json press{{"spec", spec}};
-  SpecNode root = parse_spec(spec);
-  for (const SpecNode& option : root.items) {
-    if (option.key == "compression_ratio") press["compression_ratio"] = option.value;
-    if (option.key == "budget") press["budget"] = std::llround(option.value);
-  }
-  std::erase_if(root.items,
-                [](const SpecNode& item) { return item.key == "compression_ratio" || item.key == "budget"; });
-  press["press"] = brief_spec(root, registry.describe());
+  const TypedSpec typed = as_typed(spec, registry);
+  Json press{{"spec", spec}, {"press", typed.press}};
+  if (typed.compression_ratio) press["compression_ratio"] = *typed.compression_ratio;
+  if (typed.budget) press["budget"] = *typed.budget;
   return press;
 }
 
@@ -116,11 +93,14 @@ void carry_over(const OrderedJson& earlier, OrderedJson& asked, bool is_finished
 }  // namespace
 
 SampleSource with_stored_choices(SampleSource source, const std::filesystem::path& folder, const Notify& note) {
-  const std::filesystem::path lines = folder / "samples.jsonl";
   const std::filesystem::path file = folder / "settings.json";
-  if (!is_regular_file(file) || !is_regular_file(lines) || file_size(lines) == 0) return source;
-  const Json settings = read_json(file);
+  if (!is_regular_file(file) || !SweepJournal::has_lines(folder)) return source;
+  const Json settings = in_flag_form(read_json(file), file);
   const Field stored(settings, file);
+  if (const Field counts = stored["grown_from"]) {
+    for (const Field& count : counts.items()) source.earlier_counts.push_back(count.integer(1));
+  }
+  source.earlier_counts.push_back(stored["samples"].integer(0));
   // A folder from before these flags has neither distractors nor articles.
   source.plain_rows = source.plain_rows || stored["plain_rows"].flag_or(true);
   if (source.data.empty() && !source.distractors) {
@@ -130,27 +110,48 @@ SampleSource with_stored_choices(SampleSource source, const std::filesystem::pat
   return source;
 }
 
-SweepFolder::SweepFolder(const std::filesystem::path& folder, OrderedJson settings, std::vector<OrderedJson> presses,
-                         std::span<const Sample> samples, std::string_view text, const Evaluator& evaluator,
+SweepFolder::SweepFolder(std::filesystem::path folder, Sweep sweep, const Evaluator& evaluator,
                          const Registry& registry)
-    : folder_(folder),
-      settings_(std::move(settings)),
-      presses_(std::move(presses)),
-      samples_(samples),
+    : folder_(std::move(folder)),
+      asked_(std::move(sweep)),
+      samples_(asked_.samples),
       evaluator_(evaluator),
-      journal_(folder / "samples.jsonl") {
-  settings_["samples_digest"] = samples_digest(samples, text);
-  const std::filesystem::path settings_file = folder / "settings.json";
-  if (!journal_.lines().empty()) {
-    Json stored = in_flag_form(read_json(settings_file), settings_file);
-    if (stored["samples_digest"] == samples_digest(samples, text, &Sample::written_answers))
-      stored["samples_digest"] = settings_["samples_digest"].get<std::string>();
-    resume(stored, registry);
+      registry_(registry) {
+  asked_.settings["samples_digest"] = samples_digest(samples_, asked_.text);
+  open();
+  if (asked_.rank.world_size > 1) journal_->go_on_as(asked_.rank.rank);
+}
+
+void SweepFolder::join_other_ranks() {
+  if (asked_.rank.world_size > 1) open();
+}
+
+void SweepFolder::open() {
+  journal_.emplace(folder_, asked_.rank.world_size > 1);
+  settings_ = asked_.settings;
+  presses_ = asked_.presses;
+  lines_.clear();
+  if (!journal_->lines().empty() || journal_->has_busy_ranks()) {
+    resume(stored_settings());
     grade_again();
   }
   OrderedJson all = settings_;
   all["presses"] = presses_;
-  write_atomically(settings_file, dump(all, 2) + "\n");
+  write_atomically(folder_ / "settings.json", dump(all, 2) + "\n");
+}
+
+/// With the digest of this run's samples, if the stored ones are those or the first of them.
+Json SweepFolder::stored_settings() const {
+  const std::filesystem::path file = folder_ / "settings.json";
+  Json stored = in_flag_form(read_json(file), file);
+  const Field fields(stored, file);
+  const int64_t count = fields["samples"].integer(0) * std::max<int64_t>(std::ssize(fields["tasks"].items()), 1);
+  const std::span<const Sample> first = samples_.first(std::min(count, std::ssize(samples_)));
+  for (const auto references : {&Sample::answers, &Sample::written_answers}) {
+    if (stored["samples_digest"] == samples_digest(first, asked_.text, references))
+      stored["samples_digest"] = settings_.at("samples_digest").get<std::string>();
+  }
+  return stored;
 }
 
 void SweepFolder::refuse(const std::string& difference) const {
@@ -184,15 +185,15 @@ OrderedJson SweepFolder::read_press(const Field& entry) const {
   return press;
 }
 
-void SweepFolder::resume(const Json& stored, const Registry& registry) {
+void SweepFolder::resume(const Json& stored) {
   const std::string difference = sweep_difference(stored, Json::parse(dump(settings_)));
   if (!difference.empty()) refuse(difference);
   settings_["cache_dtype"] = Field(stored, folder_ / "settings.json")["cache_dtype"].text_or("auto");
-  for (const Record& line : journal_.lines()) {
+  for (const Record& line : journal_->lines()) {
     const Field fields(line.fields, line.place);
     lines_[variant_of(fields)][fields["sample"].integer(0, std::ssize(samples_) - 1)] = line.fields;
   }
-  if (!stored.contains("presses")) return keep_earlier(presses_without_list(registry));
+  if (!stored.contains("presses")) return keep_earlier(presses_without_list());
   std::vector<OrderedJson> earlier;
   for (const Field& entry : Field(stored, folder_ / "settings.json")["presses"].items())
     earlier.push_back(read_press(entry));
@@ -200,7 +201,7 @@ void SweepFolder::resume(const Json& stored, const Registry& registry) {
 }
 
 /// results.jsonl names the presses of the last run that finished, and samples.jsonl has the specs of all.
-std::vector<OrderedJson> SweepFolder::presses_without_list(const Registry& registry) const {
+std::vector<OrderedJson> SweepFolder::presses_without_list() const {
   std::map<Variant, std::vector<OrderedJson>> named;
   if (const std::filesystem::path file = folder_ / "results.jsonl"; is_regular_file(file)) {
     for (const Record& line : Journal::read(file)) {
@@ -210,11 +211,11 @@ std::vector<OrderedJson> SweepFolder::presses_without_list(const Registry& regis
   }
   std::vector<OrderedJson> presses;
   std::set listed{Variant::uncompressed()};
-  for (const Record& line : journal_.lines()) {
+  for (const Record& line : journal_->lines()) {
     const Variant variant = variant_of(Field(line.fields, line.place));
     if (!listed.insert(variant).second) continue;
     if (!named.contains(variant)) {
-      const Json press = press_from_spec(variant.spec, registry);
+      const Json press = press_from_spec(variant.spec, registry_);
       named[variant].push_back(read_press(Field(press, line.place)));
     }
     std::ranges::move(named[variant], std::back_inserter(presses));
@@ -246,17 +247,20 @@ void SweepFolder::keep_earlier(const std::vector<OrderedJson>& earlier) {
   presses_.insert(presses_.begin(), kept.begin(), kept.end());
 }
 
-bool SweepFolder::is_same_answer(int64_t sample, std::string_view answer) const {
-  const Field reference(lines_.at(Variant::uncompressed()).at(sample), folder_ / "samples.jsonl");
-  return evaluator_.grade(samples_[sample], reference["text"].text()).answer == answer;
+Grade SweepFolder::grade_of(int64_t sample, const Json& line) const {
+  const Field fields(line, folder_ / "samples.jsonl");
+  return evaluator_.grade(samples_[sample], fields["text"].text(), fields["hit_token_limit"].flag_or(false));
 }
 
 OrderedJson SweepFolder::grade_fields(int64_t sample, const Grade& grade) const {
   OrderedJson fields{{"score", grade.score}, {"cut_off_thinking", grade.cut_off_thinking}};
   if (samples_[sample].is_text()) return fields;
   fields.update({{"exact_match", grade.overlap.exact_match}, {"f1", grade.overlap.f1}});
+  if (samples_[sample].problem) fields["extracted"] = grade.extracted;
   // Only the uncompressed model's own line comes before that is stored.
-  const bool is_same = !has(Variant::uncompressed(), sample) || is_same_answer(sample, grade.answer);
+  const Variant reference = Variant::uncompressed();
+  const bool is_same =
+      !has(reference, sample) || grade_of(sample, lines_.at(reference).at(sample)).answer == grade.answer;
   fields["same_answer"] = is_same ? 1.0 : 0.0;
   return fields;
 }
@@ -266,17 +270,17 @@ void SweepFolder::grade_again() {
   if (samples_.front().is_text()) return;
   std::vector<OrderedJson> graded;
   bool changed = false;
-  for (const Record& record : journal_.lines()) {
+  for (const Record& record : journal_->lines()) {
     const Field fields(record.fields, record.place);
     const int64_t sample = fields["sample"].integer(0);
-    const Json grades = grade_fields(sample, evaluator_.grade(samples_[sample], fields["text"].text()));
+    const Json grades = grade_fields(sample, grade_of(sample, record.fields));
     for (const auto& [key, value] : grades.items()) changed = changed || record.fields.value(key, value) != value;
     Json& line = lines_[variant_of(fields)][sample];
     line = record.fields;
     line.update(grades);
     graded.emplace_back(line);
   }
-  if (changed) journal_.replace(graded);
+  if (changed) journal_->replace(graded);
 }
 
 int64_t SweepFolder::stored_samples(const Variant& variant) const {
@@ -298,6 +302,7 @@ void SweepFolder::add(const Variant& variant, int64_t sample, const Outcome& out
                    {"sample", sample},
                    {"task", samples_[sample].task},
                    {"text", outcome.text}};
+  if (!samples_[sample].is_text()) line["hit_token_limit"] = outcome.hit_token_limit;
   line.update(grade_fields(sample, outcome.grade));
   line.update({{"kl", outcome.kl},
                {"context_tokens", outcome.cache.tokens},
@@ -307,66 +312,44 @@ void SweepFolder::add(const Variant& variant, int64_t sample, const Outcome& out
                {"decode_steps", outcome.decode_steps},
                {"decode_s", outcome.decode_seconds}});
   if (outcome.expected_kl) line["expected_kl"] = *outcome.expected_kl;
-  journal_.append(line);
+  journal_->append(line);
   lines_[variant][sample] = line;
 }
 
-/// From the texts, as the uncompressed model's may have been made again since a line was graded.
-double SweepFolder::share_of_same_answers(const Variant& variant) const {
-  const auto is_same = [&](const std::pair<const int64_t, Json>& entry) {
-    const auto& [sample, line] = entry;
-    return is_same_answer(sample, evaluator_.grade(samples_[sample], line.at("text").get<std::string>()).answer);
-  };
-  return static_cast<double>(std::ranges::count_if(lines_.at(variant), is_same)) / static_cast<double>(samples_.size());
+OrderedJson SweepFolder::summary(const Variant& variant) const {
+  std::map<int64_t, Json> lines = lines_.at(variant);
+  const bool is_text = samples_.front().is_text();
+  // The uncompressed model's answer may have been made again since a line was graded.
+  for (auto& [sample, line] : lines) {
+    if (!is_text) line["same_answer"] = grade_fields(sample, grade_of(sample, line)).at("same_answer").get<double>();
+  }
+  return summarize({lines, folder_ / "samples.jsonl"}, lines_of(Variant::uncompressed()), is_text,
+                   evaluator_.token_bytes());
 }
 
-OrderedJson SweepFolder::summary(const Variant& variant) const {
-  std::vector<Field> lines;
-  for (const auto& entry : lines_.at(variant)) lines.emplace_back(entry.second, folder_ / "samples.jsonl");
-  const auto column = [&](const char* key) {
-    std::vector<double> values;
-    values.reserve(lines.size());
-    for (const Field& line : lines) values.push_back(line[key].number());
-    return values;
-  };
-  const auto mean = [&](const char* key) { return mean_interval(column(key)).mean; };
-  const bool is_text = samples_.front().is_text();
-  const Interval score = is_text ? mean_interval(column("score")) : score_interval(column("score"));
-  // For text, the score is the geometric mean of its tokens' probabilities, so that higher is better everywhere.
-  const auto shown = [&](double value) { return is_text ? std::exp(value) : value; };
-  OrderedJson result{{"score", shown(score.mean)}, {"score_low", shown(score.low)}, {"score_high", shown(score.high)}};
-  if (is_text) {
-    result.update({{"perplexity", shown(-score.mean)},
-                   {"perplexity_low", shown(-score.high)},
-                   {"perplexity_high", shown(-score.low)}});
-  } else {
-    result.update(
-        {{"exact_match", mean("exact_match")}, {"f1", mean("f1")}, {"same_answer", share_of_same_answers(variant)}});
-  }
-  const double uncompressed_bytes = mean("context_tokens") * static_cast<double>(evaluator_.token_bytes());
-  const auto was_cut_off = [](const Field& line) { return line["cut_off_thinking"].flag_or(false); };
-  result.update({{"kl", mean("kl")},
-                 {"cache_bytes", std::llround(mean("cache_bytes"))},
-                 {"uncompressed_bytes", std::llround(uncompressed_bytes)},
-                 {"shrink", uncompressed_bytes / std::max(mean("cache_bytes"), 1.0)},
-                 {"measured_ratio", mean("measured_ratio")},
-                 {"decode_tok_s", mean("decode_steps") / mean("decode_s")},
-                 {"compress_s", mean("compress_s")},
-                 {"context_tokens", mean("context_tokens")},
-                 {"samples", lines.size()},
-                 {"cut_off_thinking", std::ranges::count_if(lines, was_cut_off)}});
-  if (std::ranges::all_of(lines, [](const Field& line) { return static_cast<bool>(line["expected_kl"]); }))
-    result["expected_kl"] = mean("expected_kl");
-  return result;
+std::vector<OrderedJson> SweepFolder::finished_presses() const {
+  std::vector<OrderedJson> finished = presses_;
+  std::erase_if(finished,
+                [&](const OrderedJson& press) { return stored_samples(listed_variant(press)) < std::ssize(samples_); });
+  return finished;
 }
 
 std::vector<OrderedJson> SweepFolder::results() const {
+  const std::vector<OrderedJson> presses = finished_presses();
+  std::vector<Contender> contenders;
+  for (const OrderedJson& press : presses) {
+    const Variant variant = listed_variant(press);
+    contenders.push_back({.lines = lines_of(variant),
+                          .identity = variant_name(variant) + (variant.earlier_quantizer ? " (old)" : ""),
+                          .is_control = is_random_control(variant.spec)});
+  }
+  const std::vector<bool> are_best = best_trade_offs(contenders, samples_);
   std::vector<OrderedJson> results;
-  for (const OrderedJson& press : presses_) {
-    if (stored_samples(listed_variant(press)) < std::ssize(samples_)) continue;
+  for (const OrderedJson& press : presses) {
     OrderedJson& result = results.emplace_back(press);
     result.erase("settings");
     result.update(summary(listed_variant(press)));
+    result["best_trade_off"] = static_cast<bool>(are_best[results.size() - 1]);
     result["settings"] = settings_;
     result["settings"]["cache_dtype"] = press.at("cache_dtype");
     result["settings"].update(press.at("settings"), /*merge_objects=*/true);
@@ -385,6 +368,25 @@ OrderedJson SweepFolder::uncompressed_result() const {
   return result;
 }
 
+std::vector<AnsweredSample> SweepFolder::answers() const {
+  if (samples_.front().is_text()) return {};
+  std::vector<std::pair<Variant, std::string>> methods{{Variant::uncompressed(), Variant::uncompressed().spec}};
+  for (const OrderedJson& press : finished_presses())
+    methods.emplace_back(listed_variant(press), Report::title_of(press));
+  std::vector<AnsweredSample> answered;
+  for (int64_t index = 0; index < std::ssize(samples_); ++index) {
+    AnsweredSample& own = answered.emplace_back(samples_[index].for_page(index));
+    for (const auto& [variant, title] : methods) {
+      const Field line(lines_.at(variant).at(index), folder_ / "samples.jsonl");
+      own.answers.push_back({.method = title,
+                             .text = std::string(trim(line["text"].text())),
+                             .extracted = line["extracted"].text_or(""),
+                             .grade = line["score"].number()});
+    }
+  }
+  return answered;
+}
+
 std::vector<std::string> SweepFolder::warnings() const {
   std::vector<std::string> warnings;
   if (std::ranges::any_of(presses_, is_unverified)) warnings.push_back(unverified_warning(folder_));
@@ -400,6 +402,7 @@ std::vector<std::string> SweepFolder::warnings() const {
   }
   int64_t replies = 0;
   int64_t cut_off = 0;
+  int64_t at_limit = 0;
   for (const auto& [variant, lines] : lines_) {
     if (lines.size() < samples_.size()) {
       const std::string_view advice =
@@ -409,12 +412,19 @@ std::vector<std::string> SweepFolder::warnings() const {
       continue;
     }
     replies += std::ssize(lines);
-    cut_off += summary(variant).at("cut_off_thinking").get<int64_t>();
+    for (const auto& entry : lines) {
+      cut_off += entry.second.value("cut_off_thinking", false) ? 1 : 0;
+      at_limit += entry.second.value("hit_token_limit", false) ? 1 : 0;
+    }
   }
   if (cut_off > 0) {
     warnings.push_back(fmt::format(
         "{} of {} replies ended while the model was still thinking, and score 0; it may need more --max-new-tokens",
         cut_off, replies));
+  } else if (at_limit > 0 && samples_.front().problem) {
+    warnings.push_back(fmt::format(
+        "{} of {} replies hit the token limit, and are wrong unless they had marked an answer; see --max-new-tokens",
+        at_limit, replies));
   }
   return warnings;
 }

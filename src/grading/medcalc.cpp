@@ -90,18 +90,24 @@ std::optional<double> measurement_in(std::string_view answer) {
   return has_match(alternative, after(first, result)) ? std::nullopt : math::real_value(first);
 }
 
+bool is_age(std::string_view truth) { return !age_in(truth).empty() && truth.find_first_of("(wW") != truth.npos; }
+
 }  // namespace
 
+std::string medcalc_answer(std::string_view truth, const Reply& reply) {
+  if (!date_in(truth).empty()) return find_answer(reply, PatternReader(date_pattern()));
+  if (is_age(truth)) return find_answer(reply, PatternReader(age_pattern()));
+  return measurement_in(truth) ? final_value(reply) : final_words(reply);
+}
+
 bool medcalc_is_right(const MedCalcTruth& expected, const Reply& reply) {
-  if (const std::vector<int> date = date_in(expected.truth); !date.empty())
-    return date_in(find_answer(reply, PatternReader(date_pattern()))) == date;
-  if (const std::vector<int> age = age_in(expected.truth);
-      !age.empty() && expected.truth.find_first_of("(wW") != expected.truth.npos)
-    return age_in(find_answer(reply, PatternReader(age_pattern()))) == age;
+  const std::string answer = medcalc_answer(expected.truth, reply);
+  if (const std::vector<int> date = date_in(expected.truth); !date.empty()) return date_in(answer) == date;
+  if (is_age(expected.truth)) return age_in(answer) == age_in(expected.truth);
 
   const std::optional<double> truth = measurement_in(expected.truth);
-  if (!truth) return math::is_same_answer(expected.truth, final_words(reply));
-  const std::optional<double> value = measurement_in(final_value(reply));
+  if (!truth) return math::is_same_answer(expected.truth, answer);
+  const std::optional<double> value = measurement_in(answer);
   if (!value) return false;
 
   // The limits go before the type, since rows that are typed integer may have a fractional truth and a range.

@@ -1,5 +1,6 @@
 #include <kvpress/core/safetensors.hpp>
 #include <kvpress/pipeline/prototypes.hpp>
+#include <kvpress/press/detail/pair_lengths.hpp>
 #include <random>
 
 #include "core/fail.hpp"
@@ -8,10 +9,14 @@
 namespace kvpress {
 namespace {
 
-/// Evicts nothing, and adds each head's attention by distance to `sums` ([layers, query heads, length]).
-struct DistanceProfile : Press<DistanceProfile> {
-  static constexpr std::string_view name = "distance_profile";
-  at::Tensor sums;
+const std::map<std::string, std::string> profile_format{{"format", "kvpress-prototypes"}, {"version", "1"}};
+
+/// Evicts nothing, and adds what each query head does to these sums.
+struct Profiler : Press<Profiler> {
+  static constexpr std::string_view name = "profiler";
+  at::Tensor by_distance;  ///< Attention: [layers, query heads, length]
+  at::Tensor queries;      ///< Float64 [layers, query heads, dim]
+  at::Tensor magnitudes;   ///< Likewise
 
   Needs needs() const override { return {.queries = Needs::all}; }
 
@@ -21,8 +26,12 @@ struct DistanceProfile : Press<DistanceProfile> {
       const at::Tensor distances =
           view.query_positions().narrow(0, first, weights.size(2)).unsqueeze(1) - view.positions()[0];
       // Later keys have no weight, so it does not matter where they are counted.
-      sums[layer.index()].index_add_(1, distances.clamp_min(0).flatten().cpu(), weights.flatten(0, 1).flatten(1).cpu());
+      by_distance[layer.index()].index_add_(1, distances.clamp_min(0).flatten().cpu(),
+                                            weights.flatten(0, 1).flatten(1).cpu());
     });
+    const at::Tensor own = view.queries_before_rope().flatten(0, 1);
+    queries[layer.index()] += own.sum(1).cpu();
+    magnitudes[layer.index()] += detail::pair_lengths(view.rope(), own).sum(1).cpu();
   }
 };
 
@@ -49,8 +58,7 @@ at::Tensor k_means(const at::Tensor& points, int64_t clusters) {
 
 }  // namespace
 
-at::Tensor build_prototypes(const Pipeline& pipeline, std::span<const std::string> texts,
-                            const ProfileOptions& options) {
+Profile build_profile(const Pipeline& pipeline, std::span<const std::string> texts, const ProfileOptions& options) {
   const auto& model = pipeline.model().info();
   if (options.length < 2 || options.length > model->max_positions || options.max_passages < 1 || options.clusters < 1 ||
       options.clusters > 1024) {
@@ -72,22 +80,41 @@ at::Tensor build_prototypes(const Pipeline& pipeline, std::span<const std::strin
   std::mt19937_64 random(options.seed);
   const int64_t count = std::min(options.max_passages, std::ssize(passages));
   const at::Tensor profiles = at::zeros({count, std::ssize(model->layers), model->query_heads, options.length});
+  Profiler profiler;
+  profiler.queries = at::zeros({std::ssize(model->layers), model->query_heads, model->head_dim}, at::kDouble);
+  profiler.magnitudes = at::zeros_like(profiler.queries);
+  int64_t tokens = 0;
   for (int64_t i = 0; i < count; ++i) {
     std::swap(passages[i], passages[i + random() % (passages.size() - i)]);
-    DistanceProfile profile;
-    profile.sums = profiles[i];
-    Session session(model, profile);
+    profiler.by_distance = profiles[i];
+    Session session(model, profiler);
     pipeline.model().prefill(session, passages[i]);
-    profile.sums /= std::ssize(passages[i]);
+    profiler.by_distance /= std::ssize(passages[i]);
+    tokens += std::ssize(passages[i]);
     if (options.progress) options.progress(static_cast<double>(i + 1) / static_cast<double>(count));
   }
   if (!profiles.isfinite().all().item<bool>())
     detail::fail("the model's attention is not finite; a weight may be damaged");
-  return k_means(profiles.flatten(1, 2).transpose(0, 1), options.clusters).unflatten(0, {-1, model->query_heads});
+  const at::Tensor centroids = k_means(profiles.flatten(1, 2).transpose(0, 1), options.clusters);
+  return {.centroids = centroids.unflatten(0, {-1, model->query_heads}),
+          .query_means = (profiler.queries / tokens).to(at::kFloat),
+          .query_magnitudes = (profiler.magnitudes / tokens).to(at::kFloat)};
+}
+
+void save_profile(const std::filesystem::path& file, const Profile& profile) {
+  write_safetensors(file, {{{"centroids", profile.centroids},
+                            {"query_means", profile.query_means},
+                            {"query_magnitudes", profile.query_magnitudes}},
+                           profile_format});
+}
+
+at::Tensor build_prototypes(const Pipeline& pipeline, std::span<const std::string> texts,
+                            const ProfileOptions& options) {
+  return build_profile(pipeline, texts, options).centroids;
 }
 
 void save_prototypes(const std::filesystem::path& file, const at::Tensor& centroids) {
-  write_safetensors(file, {{{"centroids", centroids}}, {{"format", "kvpress-prototypes"}, {"version", "1"}}});
+  write_safetensors(file, {{{"centroids", centroids}}, profile_format});
 }
 
 }  // namespace kvpress

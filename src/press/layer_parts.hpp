@@ -62,6 +62,10 @@ struct LayerAccess {
     return view;
   }
 
+  static const Layer& layer_of(const LayerView& view) { return *view.layer_; }
+  /// Scorer::update(), with the activations of the step's tokens.
+  static at::Tensor updated_tally(LayerView view, const Scorer& scorer);
+
   /// The step's own entries, read from its activations.
   static LayerView entering(const Layer& layer) {
     LayerView view(layer, 0, layer.heads(), layer.tokens(), parts(layer).needs);

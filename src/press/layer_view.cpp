@@ -98,6 +98,12 @@ at::Tensor LayerView::positions() const {
   return at::arange(end_token_ - entries_, end_token_, options().dtype(at::kLong)).expand({heads_, entries_});
 }
 
+at::Tensor LayerView::tally() const {
+  if (scorer_ == nullptr || !needs_.tally) fail("a scorer that reads its tally must ask for it in needs()");
+  const size_t column = LayerAccess::tail(*layer_).find_column(LayerAccess::spec(*scorer_));
+  return column != 0 ? stored(column) : at::zeros({heads_, entries_}, options());
+}
+
 at::Tensor LayerView::keys_before_rope() const {
   const size_t offsets = entering_ ? 0 : LayerAccess::tail(*layer_).find_column(detail::rope_offset_column);
   return undo_rope(rope(), keys(), offsets != 0 ? positions() + stored(offsets) : positions());
@@ -218,20 +224,34 @@ LayerView LayerView::with_last_queries(int64_t count) const {
   return fewer;
 }
 
+/// What the scorer gave for this view, as float32 on the layer's device.
+at::Tensor LayerView::checked(const at::Tensor& result, const char* what) const {
+  if (!result.defined() || result.sizes() != at::IntArrayRef{heads_, entries_}) {
+    fail("{} must give {} of [{}, {}] in layer {}, but gave [{}]", scorer_->press_name(), what, heads_, entries_,
+         layer_index(), fmt::join(result.defined() ? result.sizes() : at::IntArrayRef(), ", "));
+  }
+  return upload(result, layer_->device()).to(at::kFloat);
+}
+
+at::Tensor LayerAccess::updated_tally(LayerView view, const Scorer& scorer) {
+  if (view.entries_ == 0) return at::empty({view.heads_, 0}, view.options());
+  view.scorer_ = &scorer;
+  view.needs_ = scorer.needs();
+  view.needs_.queries = view.layer_->tokens();
+  if (view.needs_.hidden_states > 0) view.needs_.hidden_states = view.layer_->tokens();
+  return view.checked(scorer.update(view), "a tally");
+}
+
 at::Tensor LayerView::score(const Scorer& scorer) const {
   if (entries_ == 0) return at::empty({heads_, 0}, options());
   LayerView own = *this;
+  own.scorer_ = &scorer;
   own.needs_ = scorer.needs();
   const size_t column =
       own.needs_.entrywise && !entering_ ? LayerAccess::tail(*layer_).find_column(LayerAccess::spec(scorer)) : 0;
   if (column != 0) return stored(column);
 
-  const at::Tensor scores = scorer.score(own);
-  if (!scores.defined() || scores.sizes() != at::IntArrayRef{heads_, entries_}) {
-    fail("{} must give scores of [{}, {}] in layer {}, but gave [{}]", scorer.press_name(), heads_, entries_,
-         layer_index(), fmt::join(scores.defined() ? scores.sizes() : at::IntArrayRef(), ", "));
-  }
-  const at::Tensor wide = upload(scores, layer_->device()).to(at::kFloat);
+  const at::Tensor wide = own.checked(scorer.score(own), "scores");
   return own.needs_.same_for_all_heads && heads_ > 1 ? detail::mean_by_position(wide, positions(), next_position())
                                                      : wide;
 }

@@ -160,6 +160,20 @@ at::Tensor detail::attention_from_newest(const Layer& layer) {
       .mean(0);
 }
 
+void detail::update_tally(Layer& layer, const Scorer& scorer) {
+  if (scorer.needs().entrywise) fail("{} cannot be entrywise and keep a tally", scorer.press_name());
+  const std::string& column = LayerAccess::spec(scorer);
+  int64_t& updated_until = layer.state().counter("tally " + column);
+  if (updated_until == layer.next_position()) return;
+  const auto updated = [&](const LayerView& view) { return LayerAccess::updated_tally(view, scorer); };
+  layer.set_column(column, scoring::pack(layer, updated));
+  updated_until = layer.next_position();
+}
+
+int64_t detail::first_unprotected(const LayerView& view) {
+  return LayerAccess::parts(LayerAccess::layer_of(view)).protected_end;
+}
+
 void detail::check_pins(const Layer& layer, std::string_view source, Pins pins, int64_t kept) {
   const int64_t sinks = layer.first_visible() > 0 ? 0 : std::max<int64_t>(0, pins.sinks - layer.protected_entries());
   const int64_t pinned = sinks + pins.recent;

@@ -14,10 +14,12 @@
 #include <kvpress/presses/decoding.hpp>
 #include <kvpress/presses/dms.hpp>
 #include <kvpress/presses/duo_attention.hpp>
+#include <kvpress/presses/entropy_gated_chunkkv.hpp>
 #include <kvpress/presses/expected_attention.hpp>
 #include <kvpress/presses/fastkvzip.hpp>
 #include <kvpress/presses/filtering.hpp>
 #include <kvpress/presses/finch.hpp>
+#include <kvpress/presses/h2o.hpp>
 #include <kvpress/presses/key_rerotation.hpp>
 #include <kvpress/presses/keydiff.hpp>
 #include <kvpress/presses/knorm.hpp>
@@ -34,12 +36,15 @@
 #include <kvpress/presses/pyramidkv.hpp>
 #include <kvpress/presses/qfilter.hpp>
 #include <kvpress/presses/random.hpp>
+#include <kvpress/presses/random_control.hpp>
 #include <kvpress/presses/restorekv.hpp>
+#include <kvpress/presses/rkv.hpp>
 #include <kvpress/presses/simlayerkv.hpp>
 #include <kvpress/presses/snapkv.hpp>
 #include <kvpress/presses/streaming_llm.hpp>
 #include <kvpress/presses/think.hpp>
 #include <kvpress/presses/tova.hpp>
+#include <kvpress/presses/triattention.hpp>
 
 namespace kvpress {
 
@@ -65,12 +70,14 @@ const Registry& builtin_presses() {
     all.add<CompressionRatioDecodingPress>();
     all.add<DMSPress>();
     all.add<DuoAttentionPress>();
+    all.add<EntropyGatedChunkKVPress>();
     all.add<ExpectedAttentionPress>();
     all.add<ExpectedAttentionStatsPress>();
     all.add<FastKVzipPress>();
     all.add<FilteringPress>();
     all.add<UniformFilteringPress>();
     all.add<FinchPress>();
+    all.add<H2OPress>();
     all.add<KeyRerotationPress>();
     all.add<KeyDiffPress>();
     all.add<KnormPress>();
@@ -87,12 +94,15 @@ const Registry& builtin_presses() {
     all.add<PyramidKVPress>();
     all.add<QFilterPress>();
     all.add<RandomPress>();
+    all.add<RandomControlPress>();
     all.add<RestoreKVPress>();
+    all.add<RKVPress>();
     all.add<SimLayerKVPress>();
     all.add<SnapKVPress>();
     all.add<StreamingLLMPress>();
     all.add<ThinKPress>();
     all.add<TOVAPress>();
+    all.add<TriAttentionPress>();
     return all;
   }();
   return registry;

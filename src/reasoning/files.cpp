@@ -111,25 +111,7 @@ std::vector<Row> read_problems(const std::filesystem::path& file, const std::str
 
 std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode,
                                const std::string& encoding) {
-  std::vector<Record> records = detail::read_records(file, encoding);
-  std::vector<Row> rows;
-  std::vector<detail::AnsweredRecord> answered;
-  for (Record& record : records) {
-    const std::string own = choose_mode(mode, record, file);
-    if (own == "ruler") adopt_path_task(record, file);
-    const Json answer = reference_answer(own, record);
-    if (own == "ruler" || own == "medxpertqa") answered.push_back({&record, detail::as_texts(answer)});
-    rows.push_back({.index = std::ssize(rows), .place = record.place, .mode = own, .answer = answer_json(answer)});
-  }
-  settle_answer_form(answered);
-  for (Row& row : rows) {
-    const Record record = std::move(records[row.index]);  // So that its memory goes as the rows grow
-    row.prompt = make_prompt(row.mode, record);
-    row.input = record.fields.dump();
-    row.prompt.shrink_to_fit();
-    row.input.shrink_to_fit();
-  }
-  return rows;
+  return detail::problems_of(detail::read_records(file, encoding), file, mode);
 }
 
 std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const std::string& mode) {
@@ -160,3 +142,27 @@ std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const
 }
 
 }  // namespace kvpress::reasoning
+
+std::vector<kvpress::reasoning::Row> kvpress::detail::problems_of(std::vector<Record> records,
+                                                                  const std::filesystem::path& file,
+                                                                  const std::string& mode) {
+  std::vector<reasoning::Row> rows;
+  std::vector<AnsweredRecord> answered;
+  for (Record& record : records) {
+    const std::string own = choose_mode(mode, record, file);
+    if (own == "ruler") adopt_path_task(record, file);
+    const Json answer = reference_answer(own, record);
+    if (own == "ruler" || own == "medxpertqa") answered.push_back({&record, as_texts(answer)});
+    rows.push_back(
+        {.index = std::ssize(rows), .place = record.place, .mode = own, .answer = reasoning::answer_json(answer)});
+  }
+  settle_answer_form(answered);
+  for (reasoning::Row& row : rows) {
+    const Record record = std::move(records[row.index]);  // So that its memory goes as the rows grow
+    row.prompt = make_prompt(row.mode, record);
+    row.input = record.fields.dump();
+    row.prompt.shrink_to_fit();
+    row.input.shrink_to_fit();
+  }
+  return rows;
+}

@@ -1,7 +1,7 @@
 #include "reasoning/jobs.hpp"
 
+#include "reasoning/lesson_file.hpp"
 #include "reasoning/meta.hpp"
-#include "reasoning/roles.hpp"
 #include "runs/digests.hpp"
 #include "runs/inputs.hpp"
 #include "runs/journal.hpp"
@@ -11,10 +11,11 @@ namespace kvpress::detail {
 namespace {
 
 using reasoning::Row;
-using reasoning::RowFile;
-using reasoning::RowSink;
 
-using RoleWork = std::function<void(const Pipeline&, std::span<const Row>, const RowSink&, Portion)>;
+using RoleWork = std::function<void(const Pipeline&, std::span<const Lesson>, const LessonSink&, Portion)>;
+
+/// With invalid UTF-8, as in a file's name, replaced.
+Json as_stored(const OrderedJson& settings) { return Json::parse(dump(settings)); }
 
 bool lacks_digests(const std::filesystem::path& output) {
   return std::ranges::any_of(Journal::read(output), [](const Record& line) {
@@ -37,30 +38,33 @@ OrderedJson job_settings(const RankJob& job, const CompressOptions& cache, const
   return settings;
 }
 
-void run_job(const RankJob& job, const Inputs& inputs, std::span<const Row> rows, OrderedJson settings,
+/// `settings` are those of each method.
+void run_job(const RankJob& job, const Inputs& inputs, std::span<const Row> rows, std::vector<Json> settings,
              const Driver& driver, const RoleWork& work) {
   const std::filesystem::path output = rank_path(job.out, job.rank.rank);
   inputs.check_output(output);
   // An output that cannot be continued is refused before the model loads, unless the model's files are the reason.
-  if (lacks_digests(RowFile(job.out, job.rank, dump(settings), rows).path())) {
+  if (lacks_digests(LessonFile(job.out, job.rank, settings, rows).path())) {
     driver.warn(unverified_warning(output));
-    if (const std::string type = settings.at("cache_dtype"); type != "auto" && !float_type_named(type))
+    if (const std::string type = settings[0].at("cache_dtype"); type != "auto" && !float_type_named(type))
       driver.warn(output.string() + " has rows from an earlier quantizer, which lost more than today's does");
   }
 
   const Pipeline pipeline = driver.load_pipeline();
-  settings["digests"].update(model_digests(pipeline, ChatOptions{.enable_thinking = true}));
-  RowFile file(job.out, job.rank, dump(settings), rows);
+  const Json digests = model_digests(pipeline, ChatOptions{.enable_thinking = true});
+  for (Json& own : settings) own["digests"].update(digests);
+  LessonFile file(job.out, job.rank, settings, rows);
   if (file.pending().empty()) return driver.note(output.string() + " is complete");
 
   const CountedProgress progress = driver.begin_work(output.filename().string());
   int64_t done = 0;
-  const auto write = [&](const Row& row, std::span<const std::string> warnings) {
-    file.write(row);
+  const auto write = [&](size_t method, const Row& row, std::span<const std::string> warnings) {
+    file.write(method, row);
     std::ranges::for_each(warnings, driver.warn);
     progress(++done, std::ssize(file.pending()));
   };
-  work(pipeline, file.pending(), write, file.pending().size() == rows.size() ? Portion::whole_job : Portion::part);
+  const bool is_whole = file.pending().size() == rows.size() * settings.size();
+  work(pipeline, file.pending(), write, is_whole ? Portion::whole_job : Portion::part);
 }
 
 }  // namespace
@@ -70,9 +74,10 @@ void run_teacher_job(const RankJob& job, const std::string& data, std::span<cons
   options.generate.validate();
   OrderedJson settings = PressFiles(job.setup.plugins).settings_of(options.press);
   settings.update({{"role", "teacher"}, {"data", data}, {"press", options.press.spec()}});
+  if (options.keep_prompt) settings["keep_prompt"] = true;
   settings.update(job_settings(job, options.cache, options.generate));
-  run_job(job, Inputs().add(data), problems, std::move(settings), driver,
-          [&](const Pipeline& pipeline, std::span<const Row> pending, const RowSink& sink, Portion portion) {
+  run_job(job, Inputs().add(data), problems, std::vector(1, as_stored(settings)), driver,
+          [&](const Pipeline& pipeline, std::span<const Lesson> pending, const LessonSink& sink, Portion portion) {
             options.press = driver.bind(options.press, pipeline.model());
             teach(pipeline, pending, options, sink, portion);
           });
@@ -84,7 +89,7 @@ std::vector<Row> read_teacher_output(std::span<const std::string> data, const st
   std::vector<Row> traces = reasoning::read_traces(files, mode, encoding);
   if (const auto bare = std::ranges::find(traces, "", &Row::prompt); bare != traces.end())
     warn(bare->place + " has no problem or prompt; the student sees only the trace of such rows");
-  Coverage coverage(files);
+  RankCoverage coverage(files);
   for (const Row& trace : traces) {
     const Json meta = Json::parse(trace.meta);
     coverage.add(Field(meta, trace.place));
@@ -94,21 +99,26 @@ std::vector<Row> read_teacher_output(std::span<const std::string> data, const st
 }
 
 void run_student_job(const RankJob& job, const std::vector<std::string>& data, std::span<const Row> traces,
-                     reasoning::StudentOptions options, const Driver& driver) {
+                     std::vector<reasoning::Method> methods, const reasoning::StudentOptions& options,
+                     const Driver& driver) {
   options.generate.validate();
-  reasoning::Method& method = options.method;
-  OrderedJson settings = PressFiles(job.setup.plugins).settings_of(method.press);
-  settings.update({{"role", "student"},
-                   {"data", data},
-                   {"method", method.name},
-                   {"press", method.press.spec()},
-                   {"mem_len", method.mem_len},
-                   {"compress_prompt_kv", options.compress_prompt_kv}});
-  settings.update(job_settings(job, options.cache, options.generate));
+  PressFiles files(job.setup.plugins);
+  std::vector<Json> settings;
+  for (const reasoning::Method& method : methods) {
+    OrderedJson own = files.settings_of(method.press);
+    own.update({{"role", "student"},
+                {"data", data},
+                {"method", method.name},
+                {"press", method.press.spec()},
+                {"mem_len", method.mem_len},
+                {"compress_prompt_kv", options.compress_prompt_kv}});
+    own.update(job_settings(job, options.cache, options.generate));
+    settings.push_back(as_stored(own));
+  }
   run_job(job, Inputs().add(data), traces, std::move(settings), driver,
-          [&](const Pipeline& pipeline, std::span<const Row> pending, const RowSink& sink, Portion portion) {
-            method.press = driver.bind(method.press, pipeline.model());
-            study(pipeline, pending, options, sink, portion);
+          [&](const Pipeline& pipeline, std::span<const Lesson> pending, const LessonSink& sink, Portion portion) {
+            for (reasoning::Method& method : methods) method.press = driver.bind(method.press, pipeline.model());
+            study(pipeline, pending, methods, options, sink, portion);
           });
 }
 

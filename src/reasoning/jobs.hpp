@@ -25,6 +25,7 @@ std::vector<reasoning::Row> read_teacher_output(std::span<const std::string> dat
 
 /// `traces` are those of the files `data`.
 void run_student_job(const RankJob& job, const std::vector<std::string>& data, std::span<const reasoning::Row> traces,
-                     reasoning::StudentOptions options, const Driver& driver);
+                     std::vector<reasoning::Method> methods, const reasoning::StudentOptions& options,
+                     const Driver& driver);
 
 }  // namespace kvpress::detail

@@ -36,21 +36,21 @@ std::pair<std::string, std::optional<int64_t>> split_rank_path(const std::filesy
   return {path.substr(0, at), rank};
 }
 
-Coverage::Coverage(std::span<const std::filesystem::path> files) {
+RankCoverage::RankCoverage(std::span<const std::filesystem::path> files) {
   for (const std::filesystem::path& file : files) {
     const std::optional<int64_t> rank = split_rank_path(file).second;
     if (std::error_code error; rank && is_empty(file, error)) empty_ranks_.insert(*rank);
   }
 }
 
-void Coverage::add(const Field& meta) {
+void RankCoverage::add(const Field& meta) {
   ++rows_;
   if (!meta["format_version"] || !meta["world_size"]) return;
   ranks_by_world_size_[meta["world_size"].integer(1)].insert(meta["rank"].integer(0));
   if (meta["total_rows"]) total_rows_ = std::max(total_rows_, meta["total_rows"].integer(0));
 }
 
-std::string Coverage::gaps() const {
+std::string RankCoverage::gaps() const {
   constexpr size_t most_listed = 16;
   std::vector<std::string> gaps;
   for (const auto& [world_size, ranks] : ranks_by_world_size_) {

@@ -22,10 +22,10 @@ std::filesystem::path rank_path(const std::filesystem::path& out, int64_t rank);
 std::pair<std::string, std::optional<int64_t>> split_rank_path(const std::filesystem::path& file);
 
 /// Notices that some rows are less than their run wrote, or was to write.
-class Coverage {
+class RankCoverage {
  public:
   /// Takes note of the files that are empty, as is that of a rank which had no rows.
-  explicit Coverage(std::span<const std::filesystem::path> files);
+  explicit RankCoverage(std::span<const std::filesystem::path> files);
 
   void add(const Field& meta);
   /// Empty if nothing is known to be missing.

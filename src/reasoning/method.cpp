@@ -14,6 +14,10 @@ std::string fitted_spec(const std::string& name, int64_t mem_len) {
   if (method == "chunkkv")
     return fmt::format("chunkkv({}, chunk_length={})", snapkv, std::clamp<int64_t>(mem_len / 4, 1, 20));
   if (method == "lagkv") return fmt::format("lagkv(lag_size={})", std::clamp<int64_t>(mem_len / 8, 2, 128));
+  if (method == "entropygatedchunkkv") return fmt::format("entropy_gated_chunkkv({})", snapkv);
+  if (method == "rkv") return fmt::format("rkv(window_size={})", std::clamp<int64_t>(mem_len / 4, 1, 8));
+  if (method == "randomcontrol")
+    return fmt::format("random_control(window_size={})", std::clamp<int64_t>(mem_len / 4, 1, 64));
   if (method != "pyramidkv") return name;
   const int64_t window = std::clamp<int64_t>(mem_len / 32, 1, 64);
   return fmt::format("pyramidkv(window_size={}, beta={})", window, std::clamp<int64_t>(mem_len / (window + 1), 1, 20));

@@ -1,11 +1,17 @@
 #pragma once
 
+#include <kvpress/reasoning/files.hpp>
+
 #include "data/records.hpp"
 
 namespace kvpress::detail {
 
 /// `wanted` if it is given, else by the record's fields, else by the file's name, else math.
 std::string choose_mode(const std::string& wanted, const Record& record, const std::filesystem::path& file);
+
+/// read_problems(), for the records of `file`.
+std::vector<reasoning::Row> problems_of(std::vector<Record> records, const std::filesystem::path& file,
+                                        const std::string& mode);
 
 bool has_problem(const Record& record);
 std::string make_prompt(const std::string& mode, const Record& record);

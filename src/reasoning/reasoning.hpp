@@ -2,4 +2,4 @@
 
 // All that the program uses of this room.
 #include "reasoning/jobs.hpp"
-#include "reasoning/scores.hpp"
+#include "reasoning/score_report.hpp"

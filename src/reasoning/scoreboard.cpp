@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "data/records.hpp"
+#include "reasoning/score_report.hpp"
 #include "reasoning/stored_references.hpp"
 #include "runs/run_settings.hpp"
 #include "text/thinking.hpp"
@@ -95,6 +96,7 @@ class Grouping {
 
     group.coverage.add(meta);
     group.unanswered += was_skipped(meta) ? 1 : 0;
+    group.hit_token_limit += meta["finish_reason"].is_text() && meta["finish_reason"].text() == "length" ? 1 : 0;
     group.kept_per_head += meta["kept_per_head"] ? meta["kept_per_head"].number() : 0;
     group.cache_bytes += meta["cache_bytes"] ? meta["cache_bytes"].number() : 0;
     std::string response = response_of(row, meta, group.is_student);
@@ -158,7 +160,7 @@ class Grouping {
     return group;
   }
 
-  Coverage no_rows_;
+  RankCoverage no_rows_;
   std::map<std::string, Json> runs_;
   std::map<Key, Entry> groups_;
 };
@@ -196,7 +198,8 @@ Scoreboard read_scoreboard(std::span<const std::filesystem::path> files, const s
         sources.push_back({split_rank_path(file).first, std::move(row), std::move(meta)});
       }
     } catch (const InputError&) {
-      if (std::error_code error; !is_regular_file(file, error) || !is_own_output(file, encoding)) throw;
+      std::error_code error;
+      if (!is_regular_file(file, error) || !(is_score_report(file) || is_own_output(file, encoding))) throw;
       board.own_outputs.push_back(file);
     }
   }

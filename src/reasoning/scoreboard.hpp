@@ -4,9 +4,13 @@
 
 namespace kvpress::detail {
 
+/// What the rows of different groups have in common if they can be compared: the index, the prompt, and a student's
+/// trace.
+using RowKey = std::tuple<int64_t, std::string_view, std::string_view>;
+
 /// The rows that make one line of `kvpress score`: one method at one budget under one set of settings, from all ranks.
 struct ScoreGroup {
-  Coverage coverage;
+  RankCoverage coverage;
   bool is_student = false;
   std::string method;
   int64_t mem_len = 0;
@@ -17,13 +21,17 @@ struct ScoreGroup {
 
   /// Each row, with the part of its reply that is graded.
   std::vector<std::pair<reasoning::Row, std::string>> responses;
-  int64_t unanswered = 0;    ///< Rows that did not fit the model. Their responses are empty.
+  int64_t unanswered = 0;  ///< Rows that did not fit the model. Their responses are empty.
+  int64_t hit_token_limit = 0;
   double kept_per_head = 0;  ///< The means over the answered rows
   double cache_bytes = 0;
   std::vector<std::string> warnings;  ///< About references that are in doubt
 
   /// The distinction, as "cache_dtype=int4 seed=1".
   std::string label() const;
+  RowKey key_of(const reasoning::Row& row) const {
+    return {row.index, row.prompt, is_student ? std::string_view(row.think) : std::string_view()};
+  }
 };
 
 struct Scoreboard {

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <kvpress/reasoning/teacher_student.hpp>
-
+#include "core/fail.hpp"
 #include "core/files.hpp"
+#include "runs/stored_specs.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -25,49 +25,148 @@ void warn_of_doubts(const ScoreGroup& group, const Notify& warn) {
   for (const std::string& warning : group.warnings) warn(warning);
 }
 
-}  // namespace
-
-OrderedJson GroupScore::json(const ScoreGroup& group) const {
-  OrderedJson line{{"method", group.method},
-                   {"mem_len", group.mem_len},
-                   {"mode", group.mode},
-                   {"model", group.model},
-                   {"rows", group.responses.size()},
-                   {"graded", graded},
-                   {"unanswered", group.unanswered},
-                   {"accuracy", nullptr},
-                   {"kept_per_head", group.kept_per_head},
-                   {"cache_bytes", group.cache_bytes}};
-  if (graded > 0)
-    line.update({{"accuracy", accuracy.mean}, {"accuracy_low", accuracy.low}, {"accuracy_high", accuracy.high}});
-  if (grader_input) line["grader_input"] = grader_input->string();
-  line.update({{"differs_in", group.distinction}, {"settings", group.settings}});
-  return line;
-}
-
-GroupScore GroupGrader::score(const ScoreGroup& group, const Notify& warn) {
-  warn_of_doubts(group, warn);
-  std::vector<double> grades;
-  for (const auto& [row, response] : group.responses) {
-    if (const std::optional<double> grade = reasoning::grade(row, response)) grades.push_back(*grade);
-  }
-  GroupScore result{.graded = grades.size(), .accuracy = score_interval(grades)};
-  if (const std::optional<GraderInput> input = grader_input(group)) {
-    result.grader_input = write(*input, group);
-  } else if (grades.size() < group.responses.size()) {
-    warn("some rows have no reference answer, and are not graded");
-  }
-  return result;
-}
-
-std::filesystem::path GroupGrader::write(const GraderInput& input, const ScoreGroup& group) {
+/// Under a name that is not among `names_taken`, to which it is added.
+std::filesystem::path write_input(const GraderInput& input, const ScoreGroup& group,
+                                  const std::filesystem::path& folder, std::set<std::string>& names_taken) {
   std::string name = fmt::format("{}.{}.{}", group.mode, group.method.substr(0, 100), group.mem_len);
   if (!group.distinction.empty()) name += "." + group.label().substr(0, 60);
   std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '.'; }, '_');
-  while (!names_taken_.insert(name).second) name += '_';
-  std::filesystem::path file = folder_ / (name + input.suffix);
+  while (!names_taken.insert(name).second) name += '_';
+  std::filesystem::path file = folder / (name + input.suffix);
   write_atomically(file, input.text);
   return file;
+}
+
+void add_name_and_budget(GroupScore& score, const Registry& registry) {
+  const ScoreGroup& group = *score.group;
+  score.name = group.method;
+  score.budget = group.method == "full" || group.method == "no_trace" ? 0 : group.mem_len;
+  const Field press = Field(group.settings, "settings")["press"];
+  if (group.is_student || press.text_or("none") == "none") return;
+  try {
+    const TypedSpec typed = as_typed(press.text(), registry);
+    if (!typed.budget) return;
+    score.name = "teacher under " + typed.press;
+    score.budget = *typed.budget;
+  } catch (const InputError&) {
+    return;  // Another tool's name for a press stays as it is.
+  }
+}
+
+GroupScore graded(const ScoreGroup& group, const Registry& registry) {
+  GroupScore score{.group = &group};
+  add_name_and_budget(score, registry);
+  std::vector<double> grades;
+  for (const auto& [row, response] : group.responses) {
+    if (const std::optional<Verdict>& verdict = score.verdicts.emplace_back(judge(row, response)))
+      grades.push_back(verdict->grade);
+  }
+  score.graded = grades.size();
+  score.accuracy = score_interval(grades);
+  return score;
+}
+
+/// A teacher's press goes by any part of its name, which is long.
+bool is_named(const GroupScore& score, const std::string& baseline) {
+  if (baseline.empty()) return score.name == "full" || score.name == "teacher";
+  const bool is_pressed_teacher = !score.group->is_student && baseline != "teacher";
+  return score.name == baseline || (is_pressed_teacher && score.name.find(baseline) != std::string::npos);
+}
+
+/// Null if there is none, or if it is unclear which.
+const GroupScore* baseline_of(const GroupScore& own, std::span<const GroupScore> all, const std::string& name) {
+  std::vector<const GroupScore*> candidates;
+  for (const GroupScore& other : all) {
+    const bool is_peer = other.group->mode == own.group->mode && other.group->is_student == own.group->is_student;
+    const bool fits_budget = other.budget == 0 || other.budget == own.budget;
+    if (is_peer && fits_budget && is_named(other, name)) candidates.push_back(&other);
+  }
+  const auto prefer = [&](const auto& holds) {
+    if (std::ranges::any_of(candidates, holds)) std::erase_if(candidates, std::not_fn(holds));
+  };
+  prefer([&](const GroupScore* other) { return other->group->label() == own.group->label(); });
+  prefer([&](const GroupScore* other) { return other->group->model == own.group->model; });
+  const auto is_like_first = [&](const GroupScore* other) { return other->title() == candidates[0]->title(); };
+  const bool is_clear = !candidates.empty() && std::ranges::all_of(candidates, is_like_first);
+  return is_clear && std::ranges::count(candidates, &own) == 0 ? candidates[0] : nullptr;
+}
+
+std::map<RowKey, double> grades_by_row(const GroupScore& score) {
+  std::map<RowKey, double> grades;
+  for (size_t i = 0; i < score.verdicts.size(); ++i) {
+    if (const std::optional<Verdict>& verdict = score.verdicts[i])
+      grades[score.group->key_of(score.group->responses[i].first)] = verdict->grade;
+  }
+  return grades;
+}
+
+std::optional<GroupScore::Change> change_from(const GroupScore& baseline, const GroupScore& own) {
+  const std::map<RowKey, double> others = grades_by_row(baseline);
+  std::vector<double> grades;
+  std::vector<double> partners;
+  for (const auto& [key, grade] : grades_by_row(own)) {
+    if (!others.contains(key)) continue;
+    grades.push_back(grade);
+    partners.push_back(others.at(key));
+  }
+  if (grades.empty()) return std::nullopt;
+  return GroupScore::Change{baseline.title(), grades.size(), score_change_interval(grades, partners)};
+}
+
+}  // namespace
+
+std::string GroupScore::title() const {
+  const std::string own = budget > 0 ? fmt::format("{} at {}", name, budget) : name;
+  return group->distinction.empty() ? own : fmt::format("{} ({})", own, group->label());
+}
+
+OrderedJson GroupScore::json() const {
+  OrderedJson line{{"method", group->method},
+                   {"mem_len", group->mem_len},
+                   {"mode", group->mode},
+                   {"model", group->model},
+                   {"rows", group->responses.size()},
+                   {"graded", graded},
+                   {"unanswered", group->unanswered},
+                   {"hit_token_limit", group->hit_token_limit},
+                   {"accuracy", nullptr},
+                   {"kept_per_head", group->kept_per_head},
+                   {"cache_bytes", group->cache_bytes}};
+  if (graded > 0)
+    line.update({{"accuracy", accuracy.mean}, {"accuracy_low", accuracy.low}, {"accuracy_high", accuracy.high}});
+  if (change) {
+    line.update({{"baseline", change->baseline},
+                 {"paired_rows", change->pairs},
+                 {"accuracy_change", change->interval.mean},
+                 {"accuracy_change_low", change->interval.low},
+                 {"accuracy_change_high", change->interval.high}});
+  }
+  if (grader_input) line["grader_input"] = grader_input->string();
+  line.update({{"differs_in", group->distinction}, {"settings", group->settings}});
+  return line;
+}
+
+std::vector<GroupScore> score_groups(std::span<const ScoreGroup> groups, const ScoreOptions& options,
+                                     const Registry& registry, const Notify& warn) {
+  std::vector<GroupScore> scores;
+  for (const ScoreGroup& group : groups) scores.push_back(graded(group, registry));
+  const auto is_baseline = [&](const GroupScore& score) { return is_named(score, options.baseline); };
+  if (!options.baseline.empty() && std::ranges::none_of(scores, is_baseline))
+    fail("the files have no rows of the baseline {}", options.baseline);
+
+  std::set<std::string> names_taken;
+  for (GroupScore& score : scores) {
+    const ScoreGroup& group = *score.group;
+    warn_of_doubts(group, warn);
+    if (const std::optional<GraderInput> input = grader_input(group)) {
+      score.grader_input = write_input(*input, group, options.folder, names_taken);
+    } else if (score.graded < group.responses.size()) {
+      warn("some rows have no reference answer, and are not graded");
+    }
+    if (const GroupScore* const baseline = baseline_of(score, scores, options.baseline))
+      score.change = change_from(*baseline, score);
+  }
+  return scores;
 }
 
 }  // namespace kvpress::detail

@@ -8,13 +8,15 @@ SessionOptions with_cache_type(SessionOptions options, std::optional<CacheType> 
   return options;
 }
 
+std::optional<CacheType> cache_type_of(const SessionOptions& options) {
+  if (!options.cache_type) return std::nullopt;
+  return CacheType{*options.cache_type, options.value_type.value_or(*options.cache_type)};
+}
+
 std::string cache_type_name(std::optional<CacheType> type) { return type ? name_of(*type) : "auto"; }
 
 OrderedJson cache_settings(const CompressOptions& cache) {
-  std::optional<CacheType> type;
-  if (const std::optional<RowType> keys = cache.session.cache_type)
-    type = {*keys, cache.session.value_type.value_or(*keys)};
-  return {{"cache_dtype", cache_type_name(type)}, {"prefill_chunk", cache.prefill_chunk}};
+  return {{"cache_dtype", cache_type_name(cache_type_of(cache.session))}, {"prefill_chunk", cache.prefill_chunk}};
 }
 
 OrderedJson prompt_settings(const PromptOptions& prompts) {

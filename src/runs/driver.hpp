@@ -32,6 +32,7 @@ struct RunSetup {
 
 /// No type stands for the model's own, whose name is "auto".
 SessionOptions with_cache_type(SessionOptions options, std::optional<CacheType> type);
+std::optional<CacheType> cache_type_of(const SessionOptions& options);
 std::string cache_type_name(std::optional<CacheType> type);
 
 // Stored settings, each with a value that its flag takes. See run_settings.hpp for how they are compared.

@@ -22,6 +22,12 @@ std::vector<Record> parse_whole_lines(std::string_view bytes, const std::filesys
   return trim(whole).empty() ? std::vector<Record>() : parse_records(whole, path.string());
 }
 
+std::string text_of(std::span<const OrderedJson> lines) {
+  std::string text;
+  for (const OrderedJson& line : lines) text += dump(line) + '\n';
+  return text;
+}
+
 }  // namespace
 
 Journal::Journal(const std::filesystem::path& path) : path_(path) {
@@ -36,7 +42,7 @@ void Journal::open() {
   if (!is_regular_file(path_)) fail<Error>("cannot write {}: not a regular file", path_.string());
   // Some network file systems have no locks, which is no reason to stop.
   if (::flock(file_->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-    fail("another process is writing {}", path_.string());
+    fail<JournalInUse>("another process is writing {}", path_.string());
 }
 
 std::vector<Record> Journal::read(const std::filesystem::path& path) {
@@ -47,9 +53,9 @@ void Journal::repair() const {
   if (file_->size() != whole_bytes_) file_->truncate(whole_bytes_);
 }
 
-void Journal::append(const OrderedJson& line) {
+void Journal::append_all(std::span<const OrderedJson> lines) {
   repair();
-  const std::string text = dump(line) + '\n';
+  const std::string text = text_of(lines);
   try {
     file_->write(text);
     file_->sync();
@@ -61,8 +67,7 @@ void Journal::append(const OrderedJson& line) {
 }
 
 void Journal::replace(std::span<const OrderedJson> lines) {
-  std::string text;
-  for (const OrderedJson& line : lines) text += dump(line) + '\n';
+  const std::string text = text_of(lines);
   write_atomically(path_, text);
   open();  // The lock was on the file that is gone.
   whole_bytes_ = std::ssize(text);

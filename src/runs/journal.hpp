@@ -1,11 +1,17 @@
 #pragma once
 
+#include <kvpress/core/error.hpp>
 #include <memory>
 
 #include "core/files.hpp"
 #include "data/records.hpp"
 
 namespace kvpress::detail {
+
+class JournalInUse : public InputError {
+ public:
+  using InputError::InputError;
+};
 
 /// A JSON Lines file that grows by whole lines, whatever interrupts it. One process may have it open.
 class Journal {
@@ -14,7 +20,8 @@ class Journal {
 
   /// The whole lines that were there. A last line that was cut off is left out, and goes with the first append().
   const std::vector<Record>& lines() const { return lines_; }
-  void append(const OrderedJson& line);
+  void append(const OrderedJson& line) { append_all({&line, 1}); }
+  void append_all(std::span<const OrderedJson> lines);
   /// Puts `lines` in the place of all that the file holds, atomically. lines() stays as it is.
   void replace(std::span<const OrderedJson> lines);
   /// Removes a last line that was cut off.

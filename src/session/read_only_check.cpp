@@ -30,7 +30,9 @@ struct ReadOnlyCheck : Press<ReadOnlyCheck> {
   void observe(Layer& layer) const override {
     const std::map<std::string, at::Tensor> before = copies_of_inputs(layer);
     press->observe(layer);
-    press->select(layer, Budget::ratio(0.5));
+    const at::Tensor scores = press->select(layer, Budget::ratio(0.5)).scores.clone();
+    if (press->needs().has_tally() && !scores.equal(press->select(layer, Budget::ratio(0.5)).scores))
+      fail<Error>("{} changes its tally outside update()", press->press_name());
     for (const auto& [what, after] : copies_of_inputs(layer)) {
       if (!after.equal(before.at(what))) fail<Error>("{} writes into {}", press->press_name(), what);
     }

@@ -24,9 +24,10 @@ const std::map<std::string, std::vector<std::string>> rooms_below{{"core", {}},
                                                                   {"host", {"ops", "text"}},
                                                                   {"grading", {"text"}},
                                                                   {"data", {"grading"}},
+                                                                  {"pages", {"grading"}},
                                                                   {"runs", {"pipeline", "data"}},
-                                                                  {"eval", {"runs"}},
-                                                                  {"reasoning", {"runs"}},
+                                                                  {"eval", {"reasoning"}},
+                                                                  {"reasoning", {"runs", "pages"}},
                                                                   {"cli", {"eval", "reasoning", "host", "presses"}}};
 
 bool may_use(const std::string& room, const std::string& other) {
@@ -106,9 +107,9 @@ TEST_CASE("presses use only the public headers that a plugin would") {
 
 TEST_CASE("the program enters each room by one private header") {
   const std::set<std::string> utilities{"core/fail.hpp", "core/json.hpp", "core/stopwatch.hpp", "core/suggest.hpp"};
-  const std::set<std::string> doors{
-      "data/records.hpp",        "eval/eval.hpp", "host/host.hpp", "ops/type_names.hpp", "pipeline/prompt_encoder.hpp",
-      "reasoning/reasoning.hpp", "runs/runs.hpp", "text/text.hpp"};
+  const std::set<std::string> doors{"data/records.hpp",        "eval/eval.hpp",   "host/host.hpp",
+                                    "ops/type_names.hpp",      "pages/table.hpp", "pipeline/prompt_encoder.hpp",
+                                    "reasoning/reasoning.hpp", "runs/runs.hpp",   "text/text.hpp"};
   for (const Include& include : includes_under(source_dir() / "src/cli")) {
     if (!include.is_private || include.room == "cli") continue;
     CAPTURE(include.file, include.header);

@@ -12,8 +12,22 @@ struct ProfileOptions {
   Progress progress;
 };
 
-/// Prototypes for ProactiveCachePress: [layers, query heads, clusters, length]. The texts are cut into passages, each
-/// head's attention by distance is measured on each, and k-means groups the passages. The largest cluster comes first.
+/// What presses can learn of a model's query heads from ordinary text.
+struct Profile {
+  /// For ProactiveCachePress: [layers, query heads, clusters, length]. Each head's attention by distance is measured on
+  /// each passage, and k-means groups the passages. The largest cluster comes first.
+  at::Tensor centroids;
+  /// For TriAttentionPress: [layers, query heads, dim], the mean query before RoPE.
+  at::Tensor query_means;
+  /// The same shape: for each channel, the mean length of its RoPE pair, or its mean size if RoPE leaves it alone.
+  at::Tensor query_magnitudes;
+};
+
+/// The texts are cut into passages, which the model reads once.
+Profile build_profile(const Pipeline& pipeline, std::span<const std::string> texts, const ProfileOptions& options = {});
+void save_profile(const std::filesystem::path& file, const Profile& profile);
+
+/// Profile::centroids alone.
 at::Tensor build_prototypes(const Pipeline& pipeline, std::span<const std::string> texts,
                             const ProfileOptions& options = {});
 

@@ -34,6 +34,10 @@ struct Needs {
   bool same_for_all_heads = false;
   /// Set by include(): an inner scorer is entrywise, and reads the activations of each entry as it enters.
   bool scores_entering = false;
+  /// The scorer keeps a value for each entry, which Scorer::update() renews after every step.
+  bool tally = false;
+  /// Set by include(): an inner scorer keeps a tally.
+  bool inner_tally = false;
 
   /// What a wrapper needs on behalf of `inner`. An entrywise scorer needs activations only as entries come in.
   void include(const Needs& inner) {
@@ -43,6 +47,7 @@ struct Needs {
     output_projection = output_projection || inner.output_projection;
     every_token = every_token || inner.every_token;
     scores_entering = scores_entering || inner.reads_each_entry();
+    inner_tally = inner_tally || inner.has_tally();
   }
 
   /// What a wrapper needs that shows an inner scorer slices of the context, each with the activations of its own end.
@@ -54,8 +59,11 @@ struct Needs {
   }
 
   /// For how many of a step's last tokens the press gets these activations.
-  int64_t step_queries() const { return queries > 0 && reads_each_entry() ? all : queries; }
-  int64_t step_hidden_states() const { return hidden_states > 0 && reads_each_entry() ? all : hidden_states; }
+  int64_t step_queries() const { return has_tally() || (queries > 0 && reads_each_entry()) ? all : queries; }
+  int64_t step_hidden_states() const {
+    return hidden_states > 0 && (has_tally() || reads_each_entry()) ? all : hidden_states;
+  }
+  bool has_tally() const { return tally || inner_tally; }
   bool reads_each_entry() const { return scores_entering || (entrywise && queries + hidden_states > 0); }
 };
 

@@ -51,6 +51,8 @@ class LayerView {
   at::Tensor keys_before_rope() const;  ///< [heads, entries, dim]
   at::Tensor values() const;            ///< [heads, entries, dim]
   at::Tensor positions() const;         ///< [heads, entries], int64: each entry's token. Heads may hold different ones.
+  /// [heads, entries]: what the scorer's update() last gave each entry, and 0 for a new one. Needs Needs::tally.
+  at::Tensor tally() const;
 
   // keys() and values() copy a cache that is not float32. These three need no copy of the whole.
   at::Tensor key_norms() const;    ///< [heads, entries]
@@ -97,6 +99,7 @@ class LayerView {
   LayerView(const Layer& layer, int64_t first_head, int64_t heads, int64_t entries, const Needs& needs);
 
   at::Tensor stored(size_t plane) const;
+  at::Tensor checked(const at::Tensor& result, const char* what) const;
   at::Tensor vectors(size_t plane) const;
   at::Tensor norms(size_t plane) const;
   at::Tensor gathered_attention(bool peak) const;
@@ -105,6 +108,7 @@ class LayerView {
 
   const Layer* layer_;
   Needs needs_;
+  const Scorer* scorer_ = nullptr;  ///< The one that is being shown this view
   int64_t first_head_;
   int64_t heads_;
   int64_t first_entry_ = 0;

@@ -86,6 +86,10 @@ class Scorer : public Selector {
   /// [heads, entries]. Higher stays; of equal scores the later token stays; NaN is an error.
   virtual at::Tensor score(const LayerView& view) const = 0;
   virtual Pins pins(const Extent& /*extent*/) const { return {}; }
+  /// With Needs::tally, called once after every step's attention, before anything is evicted. Returns what
+  /// view.tally() is from now on: [heads, entries]. The view has the queries of exactly the step's tokens, and their
+  /// hidden states if needs() asks for any.
+  virtual at::Tensor update(const LayerView& /*view*/) const { refuse("it asks for a tally, but has no update()"); }
   /// Promises that it is entrywise, pins nothing, leaves observe() as it is, and reads only its options, the layer's
   /// index, and the view's keys, values and hidden states. Decoding presses on a GPU then score the new tokens of a
   /// whole batch in one call.
@@ -104,6 +108,7 @@ class Scorer : public Selector {
 
   void observe(Layer& layer) const override {
     BasePress::observe(layer);
+    if (needs().tally) detail::update_tally(layer, *this);
     if (stores_scores()) scoring::store_scores(layer, *this);
   }
 
@@ -144,6 +149,11 @@ using AnySelector = Handle<Selector>;
 using AnyScorer = Handle<Scorer>;
 
 namespace detail {
+
+/// floor_share(), but a share above 0 is never rounded away.
+inline int64_t share_or_one(int64_t whole, double fraction) {
+  return whole > 0 && fraction > 0 ? std::max<int64_t>(1, floor_share(whole, fraction)) : 0;
+}
 
 /// The base of a selector that works with the scores of `press`, and shares a budget among layers as that one does.
 template <std::derived_from<Selector> Base>

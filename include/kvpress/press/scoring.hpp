@@ -51,6 +51,12 @@ namespace kvpress::detail {
 /// all heads take one op, whatever their lengths.
 at::Tensor attention_from_newest(const Layer& layer);
 
+/// Calls Scorer::update() on each view and stores the results, unless an equal scorer has done so in this step.
+void update_tally(Layer& layer, const Scorer& scorer);
+
+/// The position after the leading protected tokens.
+int64_t first_unprotected(const LayerView& view);
+
 /// Warns if `pins` fill a budget of `kept` unprotected entries, so that the scores of `source` choose nothing.
 void check_pins(const Layer& layer, std::string_view source, Pins pins, int64_t kept);
 void check_pins(const Layer& layer, const Scorer& scorer, Pins pins, int64_t kept);

@@ -14,6 +14,8 @@ struct TeacherOptions {
   AnyPress press;
   CompressOptions cache;
   int64_t batch_size = 8;
+  /// The prompt stays whole, on top of the press's budget.
+  bool keep_prompt = false;
 };
 
 /// Samples a reasoning trace and an answer for each problem, with thinking on.
@@ -34,8 +36,8 @@ struct Method {
   int64_t mem_len = 0;
   bool ignores_mem_len = false;  ///< The press, such as dms, goes by its own parameters.
 
-  /// `name` is a control (full, no_trace, tail) or a spec. A bare snapkv, lagkv, chunkkv, adakv or pyramidkv gets
-  /// windows that fit `mem_len`, as their defaults would leave small budgets nothing to choose.
+  /// `name` is a control (full, no_trace, tail) or a spec. The bare name of a press with a window, such as snapkv,
+  /// gets one that fits `mem_len`, as its default would leave small budgets nothing to choose.
   static Method make(const Registry& registry, const std::string& name, int64_t mem_len);
 };
 
@@ -51,6 +53,10 @@ struct StudentOptions {
 /// Answers each problem from the compressed cache of its trace. It never sees the teacher's answer.
 void run_student(const Pipeline& pipeline, std::span<const Row> traces, const StudentOptions& options,
                  const RowSink& sink);
+
+/// The same for each of `methods`, in place of the options' own. One prefill of a trace serves all that feed it whole.
+void run_students(const Pipeline& pipeline, std::span<const Row> traces, std::span<const Method> methods,
+                  const StudentOptions& options, const RowSink& sink);
 
 /// From 0 to 1, for the row's reference answer. Empty if it has none, or if its mode needs an official grader.
 std::optional<double> grade(const Row& row, std::string_view response);

@@ -28,17 +28,22 @@ std::string without_option_label(std::string_view answer) {
 
 }  // namespace
 
-bool is_right(std::string_view reference, const Reply& reply) {
+Comparison compare(std::string_view reference, const Reply& reply) {
   static const Regex option(R"(^\$?(\\[a-z]{4,6}\{)?\ ?\(?\K[A-J](?=\)?\ ?\}?\$?$))");
   static const Regex words(R"(^(\\[a-z]{4,6}\{)?[\p{L}\ '.-]{2,100}\}?$|^[a-zA-Z]$)");
   const std::string answer = bare_answer(searchable(reference));
-  if (const std::string_view letter = first_match(option, answer); !letter.empty()) return choice_in(reply) == letter;
+  if (const std::string_view letter = first_match(option, answer); !letter.empty()) {
+    const std::string given = choice_in(reply);
+    return {std::string(letter), given, given == letter};
+  }
   const std::string wanted = without_option_label(answer);
   if (has_match(words, wanted)) {
     const std::string given = without_option_label(final_words(reply));
-    return is_same_answer(wanted, given) || (wanted.size() > 1 && is_same_answer(to_lower(wanted), to_lower(given)));
+    const bool differs_in_case = wanted.size() > 1 && is_same_answer(to_lower(wanted), to_lower(given));
+    return {wanted, given, is_same_answer(wanted, given) || differs_in_case};
   }
-  return is_same_answer(wanted, without_option_label(final_value(reply)));
+  const std::string given = without_option_label(final_value(reply));
+  return {wanted, given, is_same_answer(wanted, given)};
 }
 
 }  // namespace kvpress::detail::math

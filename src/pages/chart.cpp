@@ -1,4 +1,4 @@
-#include "eval/pages/chart.hpp"
+#include "pages/chart.hpp"
 
 #include <fmt/format.h>
 
@@ -6,8 +6,9 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <set>
 
-#include "eval/pages/html.hpp"
+#include "pages/html.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -73,33 +74,76 @@ std::string ring(double x, double y) {
   return fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="9" fill="none" stroke="#111"/>)", x, y);
 }
 
+std::string error_bar(size_t series, double x, double low, double high) {
+  return fmt::format(R"(<path class="bar" d="M{:.1f} {:.1f}h6m-3 0V{:.1f}m-3 0h6" fill="none" stroke="{}"/>)", x - 3,
+                     low, high, colours[series % colours.size()]);
+}
+
+Axis vertical_axis(const Chart& chart) {
+  double highest = 0;
+  double lowest_positive = std::numeric_limits<double>::max();
+  for (const Chart::Level& own : chart.levels) highest = std::max(highest, own.y);
+  for (const Chart::Series& line : chart.series) {
+    for (const Chart::Point& point : line.points) {
+      // A few samples can give an interval that would flatten all else.
+      const double end = point.bar ? std::min(point.bar->second, std::max(3 * point.y, 1.0)) : 0;
+      highest = std::max({highest, point.y, end});
+      if (point.y > 0) lowest_positive = std::min(lowest_positive, point.y);
+    }
+  }
+  return chart.logarithmic_y ? Axis::logarithmic(lowest_positive, highest) : Axis::linear(highest);
+}
+
+/// Where the points of each series lie from left to right.
+class Across {
+ public:
+  explicit Across(const Chart& chart) : series_(static_cast<double>(chart.series.size())) {
+    std::set<double> values;
+    for (const Chart::Series& line : chart.series) {
+      for (const Chart::Point& point : line.points) values.insert(point.x);
+    }
+    axis_ = Axis::linear(values.empty() ? 0 : *values.rbegin());
+    if (chart.grouped_x) groups_.assign(values.begin(), values.end());
+  }
+
+  double place(size_t series, double x) const {
+    if (groups_.empty()) return left + axis_.share(x) * (right - left);
+    const double spacing = std::min(24.0, 0.8 * group_width() / series_);
+    return middle_of_group(x) + (static_cast<double>(series) - (series_ - 1) / 2) * spacing;
+  }
+
+  std::string tick_labels() const {
+    std::string text;
+    for (const double x : groups_) text += label(middle_of_group(x), bottom + 22, "middle", fmt::format("{:g}", x));
+    for (int i = 0; groups_.empty() && i <= axis_.ticks; ++i)
+      text += label(place(0, axis_.tick(i)), bottom + 22, "middle", fmt::format("{:g}", axis_.tick(i)));
+    return text;
+  }
+
+ private:
+  double group_width() const { return (right - left) / static_cast<double>(groups_.size()); }
+  double middle_of_group(double x) const {
+    return left + (static_cast<double>(std::ranges::find(groups_, x) - groups_.begin()) + 0.5) * group_width();
+  }
+
+  double series_;
+  Axis axis_;
+  std::vector<double> groups_;
+};
+
 }  // namespace
 
 std::string Chart::svg(bool standalone) const {
-  double highest_x = 0;
-  double highest_y = uncompressed.value_or(0);
-  double lowest_positive_y = std::numeric_limits<double>::max();
-  bool any_marked = false;
-  for (const Series& line : series) {
-    for (const Point& point : line.points) {
-      highest_x = std::max(highest_x, point.x);
-      highest_y = std::max(highest_y, point.y);
-      if (point.y > 0) lowest_positive_y = std::min(lowest_positive_y, point.y);
-      any_marked = any_marked || point.marked;
-    }
-  }
-  const Axis across = Axis::linear(highest_x);
-  const Axis up = logarithmic_y ? Axis::logarithmic(lowest_positive_y, highest_y) : Axis::linear(highest_y);
-  const auto x_of = [&](double x) { return left + across.share(x) * (right - left); };
-  const auto y_of = [&](double y) { return bottom - up.share(y) * (bottom - top); };
+  const Across across(*this);
+  const Axis up = vertical_axis(*this);
+  const auto y_of = [&](double y) { return bottom - std::clamp(up.share(y), 0.0, 1.0) * (bottom - top); };
 
   std::string body;
   for (int i = 0; i <= up.ticks; ++i) {
     body += level(y_of(up.tick(i)), R"(stroke="#e3e6eb")") +
             label(left - 10, y_of(up.tick(i)) + 4, "end", fmt::format("{:g}", up.tick(i)));
   }
-  for (int i = 0; i <= across.ticks; ++i)
-    body += label(x_of(across.tick(i)), bottom + 22, "middle", fmt::format("{:g}", across.tick(i)));
+  body += across.tick_labels();
   body += label((left + right) / 2, bottom + 44, "middle", x_label);
   body += "<g transform=\"rotate(-90)\">" + label(-(top + bottom) / 2, 14, "middle", y_label) + "</g>\n";
 
@@ -107,25 +151,29 @@ std::string Chart::svg(bool standalone) const {
   const auto legend_entry = [&](const std::string& name) {
     return label(right + 42, (legend += legend_step) + 4, "start", name);
   };
+  bool any_marked = false;
   for (size_t s = 0; s < series.size(); ++s) {
     std::vector<Point> points = series[s].points;
     std::ranges::sort(points, {}, &Point::x);
     std::string path;
     std::string markers;
     for (const Point& point : points) {
-      path += fmt::format("{:.1f},{:.1f} ", x_of(point.x), y_of(point.y));
-      markers += (point.marked ? ring(x_of(point.x), y_of(point.y)) : "") +
-                 marker(s, x_of(point.x), y_of(point.y), point.tooltip);
+      const double x = across.place(s, point.x);
+      path += fmt::format("{:.1f},{:.1f} ", x, y_of(point.y));
+      if (point.bar) markers += error_bar(s, x, y_of(point.bar->first), y_of(point.bar->second));
+      markers += (point.marked ? ring(x, y_of(point.y)) : "") + marker(s, x, y_of(point.y), point.tooltip);
+      any_marked = any_marked || point.marked;
     }
-    body += fmt::format(R"(<polyline points="{}" fill="none" stroke="{}" stroke-width="1.5"/>{})", path,
-                        colours[s % colours.size()], markers);
+    body += fmt::format(R"(<polyline points="{}" fill="none" stroke="{}" stroke-width="1.5" opacity="{}"/>{})", path,
+                        colours[s % colours.size()], grouped_x ? 0.2 : 1, markers);
     body += legend_entry(shortened(series[s].name));
     body += marker(s, right + 28, legend, series[s].name) + "\n";
   }
-  if (uncompressed) {
-    constexpr std::string_view dashed = R"(stroke="#777" stroke-dasharray="5 4")";
-    body += level(y_of(*uncompressed), dashed) + legend_entry("uncompressed");
-    body += fmt::format(R"(<path d="M{} {}h16" {}/>)", right + 20, legend, dashed);
+  constexpr std::array dashes{"5 4", "1 3", "12 4", "8 3 1 3"};
+  for (size_t i = 0; i < levels.size(); ++i) {
+    const std::string look = fmt::format(R"(stroke="#555" stroke-dasharray="{}")", dashes[i % dashes.size()]);
+    body += level(y_of(levels[i].y), look) + legend_entry(shortened(levels[i].name));
+    body += fmt::format(R"(<path d="M{} {}h22" {}/>)", right + 14, legend, look);
   }
   if (any_marked) {
     body += legend_entry("best trade-off");

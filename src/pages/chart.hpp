@@ -13,17 +13,26 @@ struct Chart {
     double y;
     bool marked = false;
     std::string tooltip;
+    std::optional<std::pair<double, double>> bar;  ///< The ends of y's interval
   };
   struct Series {
     std::string name;
     std::vector<Point> points;
   };
 
+  /// What has no place on the x axis, drawn as a dashed line.
+  struct Level {
+    std::string name;
+    double y;
+  };
+
   std::string x_label;
   std::string y_label;
   std::vector<Series> series;
-  std::optional<double> uncompressed;  ///< Drawn as a dashed level.
-  bool logarithmic_y = false;          ///< Over five decades at most. What lies below them is drawn at the bottom.
+  std::vector<Level> levels;
+  bool logarithmic_y = false;  ///< Over five decades at most. What lies below them is drawn at the bottom.
+  /// Where x takes only a few values: each gets a column of its own, in which the series stand side by side.
+  bool grouped_x = false;
 
   /// A `standalone` one can be a file of its own.
   std::string svg(bool standalone = false) const;

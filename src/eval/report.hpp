@@ -3,7 +3,9 @@
 #include <functional>
 
 #include "core/json.hpp"
-#include "eval/pages/chart.hpp"
+#include "pages/answers.hpp"
+#include "pages/chart.hpp"
+#include "pages/table.hpp"
 
 namespace kvpress::detail {
 
@@ -11,18 +13,17 @@ namespace kvpress::detail {
 /// settings that all share.
 class Report {
  public:
-  /// Adds `best_trade_off` to each result: whether no other is at least as small and as good, and better in one.
   Report(std::vector<OrderedJson> results, OrderedJson uncompressed, OrderedJson settings);
 
+  /// A result's press, budget and type, in a few words.
+  static std::string title_of(const OrderedJson& result);
+
   std::string lines() const;
-  std::string html() const;
+  std::string html(std::vector<AnsweredSample> samples) const;
   std::string quality_svg() const;
   std::string divergence_svg() const;
-  std::vector<std::string> header() const;
-  /// An 'l' or an 'r' for each column.
-  std::string alignments() const;
-  /// The cells under header(): the uncompressed model's first, then each result's.
-  std::vector<std::vector<std::string>> table() const;
+  /// The uncompressed model's row first, then each result's.
+  ResultTable table() const { return table_of(columns(/*for_page=*/false)); }
 
  private:
   struct Column {
@@ -37,8 +38,8 @@ class Report {
     double unit = 1;
   };
 
-  std::vector<Column> columns() const;
-  std::vector<std::string> cells(const OrderedJson& result) const;
+  std::vector<Column> columns(bool for_page) const;
+  ResultTable table_of(const std::vector<Column>& columns) const;
   Chart chart(const Measure& x, const Measure& y) const;
   Chart quality_chart() const;
   Chart divergence_chart() const;

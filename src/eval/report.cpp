@@ -1,8 +1,8 @@
-#include "eval/pages/report.hpp"
+#include "eval/report.hpp"
 
 #include <fmt/format.h>
 
-#include "eval/pages/html.hpp"
+#include "pages/html.hpp"
 #include "text/display.hpp"
 
 namespace kvpress::detail {
@@ -10,9 +10,8 @@ namespace {
 
 double figure_in(const OrderedJson& result, const std::string& key) { return result.at(key).get<double>(); }
 
-/// A higher score is better, and of equal scores the lower divergence.
-std::pair<double, double> merit(const OrderedJson& result) {
-  return {figure_in(result, "score"), -figure_in(result, "kl")};
+Interval interval_in(const OrderedJson& result, const std::string& key) {
+  return {figure_in(result, key), figure_in(result, key + "_low"), figure_in(result, key + "_high")};
 }
 
 std::string budget_of(const OrderedJson& result) {
@@ -42,23 +41,19 @@ std::string series_of(const OrderedJson& result) {
 
 constexpr const char* shrink_label = "times smaller than the full cache";
 
-std::string table_line(const std::vector<std::string>& cells, std::string_view tag, bool is_best = false) {
-  std::string line = is_best ? R"(<tr class="best">)" : "<tr>";
-  for (const std::string& cell : cells) line += fmt::format("<{0}>{1}</{0}>", tag, escape_html(cell));
-  return line + "</tr>\n";
+bool is_best(const OrderedJson& result) { return result.value("best_trade_off", false); }
+
+bool hit_limit(const OrderedJson& result) {
+  return result.at("hit_token_limit").is_number() && figure_in(result, "hit_token_limit") > 0;
 }
 
 }  // namespace
 
 Report::Report(std::vector<OrderedJson> results, OrderedJson uncompressed, OrderedJson settings)
-    : results_(std::move(results)), uncompressed_(std::move(uncompressed)), settings_(std::move(settings)) {
-  for (OrderedJson& result : results_) {
-    const bool is_best = std::ranges::none_of(results_, [&](const OrderedJson& other) {
-      const double extra_bytes = figure_in(other, "cache_bytes") - figure_in(result, "cache_bytes");
-      return (extra_bytes <= 0 && merit(other) > merit(result)) || (extra_bytes < 0 && merit(other) >= merit(result));
-    });
-    result["best_trade_off"] = is_best;
-  }
+    : results_(std::move(results)), uncompressed_(std::move(uncompressed)), settings_(std::move(settings)) {}
+
+std::string Report::title_of(const OrderedJson& result) {
+  return with_type(result.at("press"), result) + (has_budget(result) ? " at " + budget_of(result) : "");
 }
 
 std::string Report::lines() const {
@@ -73,71 +68,72 @@ std::string Report::lines() const {
   return text;
 }
 
-std::vector<Report::Column> Report::columns() const {
+std::vector<Report::Column> Report::columns(bool for_page) const {
   const auto figure = [](const char* key, int decimals, const char* unit = "") {
     return [=](const OrderedJson& result) { return fmt::format("{:.{}f}{}", figure_in(result, key), decimals, unit); };
   };
+  const auto interval = [](const char* key, int decimals) {
+    return [=](const OrderedJson& result) {
+      const Interval own = interval_in(result, key);
+      return fmt::format("{1:.{0}f}-{2:.{0}f}", decimals, own.low, own.high);
+    };
+  };
   const auto name = [](const OrderedJson& result) { return result.at("press").get<std::string>(); };
-  const auto interval = [key = std::string(quality())](const OrderedJson& result) {
-    return fmt::format("{:.2f}-{:.2f}", figure_in(result, key + "_low"), figure_in(result, key + "_high"));
+  const auto change = [this](const OrderedJson& result) {
+    return &result == &uncompressed_ ? "-" : format_change(interval_in(result, "score_change"), 2);
+  };
+  const auto at_limit = [](const OrderedJson& result) {
+    return result.at("hit_token_limit").is_null() ? "?" : result.at("hit_token_limit").dump();
   };
   const auto bytes = [](const OrderedJson& result) { return format_bytes(result.at("cache_bytes").get<int64_t>()); };
-  const auto star = [](const OrderedJson& result) { return result.value("best_trade_off", false) ? "*" : ""; };
+  const auto star = [](const OrderedJson& result) { return is_best(result) ? "*" : ""; };
 
   std::vector<Column> columns{{"press", 'l', name}};
   const auto add = [&](std::initializer_list<Column> more) { columns.insert(columns.end(), more); };
   if (std::ranges::any_of(results_, has_budget)) add({{"ratio", 'r', budget_of}});
   if (std::ranges::any_of(results_, has_own_type)) add({{"type", 'l', type_of}});
-  add({{quality(), 'r', figure(quality(), 2)}, {"95% CI", 'r', interval}});
-  if (has_answers())
-    add({{"EM", 'r', figure("exact_match", 2)}, {"F1", 'r', figure("f1", 2)}, {"same", 'r', figure("same_answer", 2)}});
-  add({{"KL", 'r', figure("kl", 4)},
-       {"cache", 'r', bytes},
+  add({{quality(), 'r', figure(quality(), 2)}, {"95% CI", 'r', interval(quality(), 2)}});
+  if (has_answers()) {
+    add({{"change", 'r', change},
+         {"EM", 'r', figure("exact_match", 2)},
+         {"F1", 'r', figure("f1", 2)},
+         {"same", 'r', figure("same_answer", 2)}});
+  }
+  if (hit_limit(uncompressed_) || std::ranges::any_of(results_, hit_limit)) add({{"cut", 'r', at_limit}});
+  add({{"KL", 'r', figure("kl", 4)}});
+  if (for_page) add({{"95% CI", 'r', interval("kl", 4)}});
+  add({{"cache", 'r', bytes},
        {"shrink", 'r', figure("shrink", 1, "x")},
        {"tok/s", 'r', figure("decode_tok_s", 1)},
        {"best", 'l', star}});
   return columns;
 }
 
-std::vector<std::string> Report::header() const {
-  std::vector<std::string> titles;
-  std::ranges::transform(columns(), std::back_inserter(titles), &Column::title);
-  return titles;
-}
-
-std::string Report::alignments() const {
-  std::string letters;
-  std::ranges::transform(columns(), std::back_inserter(letters), &Column::alignment);
-  return letters;
-}
-
-std::vector<std::string> Report::cells(const OrderedJson& result) const {
-  std::vector<std::string> cells;
-  std::ranges::transform(columns(), std::back_inserter(cells),
-                         [&](const Column& column) { return column.cell(result); });
-  return cells;
-}
-
-std::vector<std::vector<std::string>> Report::table() const {
-  std::vector<std::vector<std::string>> table{cells(uncompressed_)};
-  for (const OrderedJson& result : results_) table.push_back(cells(result));
+ResultTable Report::table_of(const std::vector<Column>& columns) const {
+  ResultTable table{.rows = std::vector<std::vector<std::string>>(1 + results_.size())};
+  for (const Column& column : columns) {
+    table.header.push_back(column.title);
+    table.alignments += column.alignment;
+    table.rows[0].push_back(column.cell(uncompressed_));
+    for (size_t i = 0; i < results_.size(); ++i) table.rows[1 + i].push_back(column.cell(results_[i]));
+  }
   return table;
 }
 
 Chart Report::chart(const Measure& x, const Measure& y) const {
-  Chart chart{x.label, y.label, {}, figure_in(uncompressed_, y.key)};
+  Chart chart{.x_label = x.label, .y_label = y.label, .levels = {{"uncompressed", figure_in(uncompressed_, y.key)}}};
   for (const OrderedJson& result : results_) {
     const std::string name = series_of(result);
     auto series = std::ranges::find(chart.series, name, &Chart::Series::name);
     if (series == chart.series.end()) series = chart.series.insert(series, {name, {}});
-    const std::string budget = budget_of(result);
-    series->points.push_back(
-        {.x = figure_in(result, x.key) / x.unit,
-         .y = figure_in(result, y.key),
-         .marked = std::string_view(y.key) == quality() && result.at("best_trade_off").get<bool>(),
-         .tooltip =
-             fmt::format("{}{}: {:.4g}, {:.1f} times smaller", with_type(result.at("press"), result),
-                         budget == "-" ? "" : " at " + budget, figure_in(result, y.key), figure_in(result, "shrink"))});
+    Chart::Point point{.x = figure_in(result, x.key) / x.unit,
+                       .y = figure_in(result, y.key),
+                       .marked = std::string_view(y.key) == quality() && is_best(result),
+                       .tooltip = fmt::format("{}: {:.4g}, {:.1f} times smaller", title_of(result),
+                                              figure_in(result, y.key), figure_in(result, "shrink"))};
+    if (result.contains(y.key + std::string("_low")))
+      point.bar = {interval_in(result, y.key).low, interval_in(result, y.key).high};
+    series->points.push_back(std::move(point));
   }
   return chart;
 }
@@ -147,17 +143,17 @@ Chart Report::quality_chart() const { return chart({"cache_bytes", "cache (MiB)"
 Chart Report::divergence_chart() const {
   Chart divergence = chart({"shrink", shrink_label}, {"kl", "KL divergence (nats a token)"});
   divergence.logarithmic_y = true;
-  divergence.uncompressed.reset();  // Its 0 has no place on that axis.
+  divergence.levels.clear();  // Its 0 has no place on that axis.
   return divergence;
 }
 
 std::string Report::quality_svg() const { return quality_chart().svg(/*standalone=*/true); }
 std::string Report::divergence_svg() const { return divergence_chart().svg(/*standalone=*/true); }
 
-std::string Report::html() const {
+std::string Report::html(std::vector<AnsweredSample> samples) const {
   std::string body =
-      "<h2>Quality against memory</h2>\n<p>A ringed point is a best trade-off: no other is as small and better. "
-      "Equal scores go by KL divergence.</p>\n";
+      "<h2>Quality against memory</h2>\n<p>Bars are 95% intervals. A ringed point is a best trade-off: it is above "
+      "chance, and clearly better than all that are as small, by its score or else by KL divergence.</p>\n";
   body += quality_chart().svg();
   body +=
       "<h2>Divergence against memory</h2>\n<p>From the uncompressed model, over the tokens of its answer. Lower and "
@@ -169,14 +165,27 @@ std::string Report::html() const {
   }
   body += "<h2>Speed against memory</h2>\n<p>Of one answer at a time.</p>\n";
   body += chart({"shrink", shrink_label}, {"decode_tok_s", "decoded tokens a second"}).svg();
-  body += "<h2>Results</h2>\n<div class=\"scroll\"><table>\n" + table_line(header(), "th") +
-          table_line(cells(uncompressed_), "td");
-  for (const OrderedJson& result : results_)
-    body += table_line(cells(result), "td", result.at("best_trade_off").get<bool>());
-  body += "</table></div>\n<h2>Settings</h2>\n<table class=\"settings\">\n";
+
+  body += "<h2>Results</h2>\n";
+  if (has_answers()) {
+    body +=
+        "<p>The change is from the uncompressed model, sample by sample. If its interval holds 0, it may be noise. A "
+        "column <i>cut</i> counts the answers that hit the token limit.</p>\n";
+  }
+  std::vector<size_t> best_rows;
+  for (size_t i = 0; i < results_.size(); ++i) {
+    if (is_best(results_[i])) best_rows.push_back(1 + i);
+  }
+  body += table_of(columns(/*for_page=*/true)).html(best_rows);
+
+  ResultTable settings{.alignments = "ll"};
   for (const auto& [key, value] : settings_.items())
-    body += table_line({key, value.is_string() ? value.get<std::string>() : dump(value)}, "td");
-  return html_page("What compression costs " + settings_.at("model").get<std::string>(), body + "</table>\n");
+    settings.rows.push_back({key, value.is_string() ? value.get<std::string>() : dump(value)});
+  body += "<h2>Settings</h2>\n" + settings.html();
+  if (has_answers()) {
+    body += "<h2>Answers</h2>\n<p>Those that compression changed come first.</p>\n" + answers_html(std::move(samples));
+  }
+  return html_page("What compression costs " + settings_.at("model").get<std::string>(), body);
 }
 
 }  // namespace kvpress::detail

@@ -1,0 +1,43 @@
+#include "core/fail.hpp"
+#include "eval/samples.hpp"
+#include "reasoning/prompts.hpp"
+#include "reasoning/verdict.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+constexpr int64_t reasoning_tokens = 2048;
+
+}  // namespace
+
+bool are_problems(std::span<const Record> records) {
+  const auto has_context = [](const Record& record) {
+    return std::ranges::any_of(record.fields.get_ref<const Json::object_t&>(), [](const auto& field) {
+      return column_key(field.first) == "context" || column_key(field.first) == "input";
+    });
+  };
+  return has_problem(records.front()) && std::ranges::none_of(records, has_context);
+}
+
+std::vector<Sample> problem_samples(std::vector<reasoning::Row> problems) {
+  std::vector<Sample> samples;
+  for (reasoning::Row& row : problems) {
+    if (row.mode == "ifeval" || row.mode == "livecodebench") {
+      fail("{}: only the official grader can judge {}; `kvpress teacher` and `kvpress score` write its input",
+           row.place, row.mode);
+    }
+    if (!judge(row, "")) fail("{}: the answer is missing or empty, so the row cannot be scored", row.place);
+    const Record record{Json::parse(row.input), row.place};
+    Sample& sample =
+        samples.emplace_back(Sample{.place = row.place,
+                                    .task = row.mode,
+                                    .context = std::make_shared<std::string>(row.prompt),
+                                    .answers = as_texts(Json::parse(row.answer)),
+                                    .max_new_tokens = max_new_tokens_of(record).value_or(reasoning_tokens)});
+    if (row.mode == "medxpertqa") sample.matching.choices = choices_of(record);
+    sample.problem = std::make_shared<const reasoning::Row>(std::move(row));
+  }
+  return samples;
+}
+
+}  // namespace kvpress::detail

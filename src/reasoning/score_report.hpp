@@ -1,0 +1,16 @@
+#pragma once
+
+#include "pages/table.hpp"
+#include "reasoning/scores.hpp"
+
+namespace kvpress::detail {
+
+ResultTable score_table(std::span<const GroupScore> scores);
+
+/// Writes the page, its first chart, and each row's grade. Returns the page.
+std::filesystem::path write_score_report(std::span<const GroupScore> scores, const std::filesystem::path& folder);
+
+/// Whether write_score_report() would give a file this name.
+bool is_score_report(const std::filesystem::path& file);
+
+}  // namespace kvpress::detail
