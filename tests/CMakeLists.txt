@@ -29,7 +29,7 @@ target_precompile_headers(kvpress_test_support PRIVATE
 
 # One program for each folder of tests.
 kvpress_folders(areas)
-list(REMOVE_ITEM areas support fuzz sanitize cuda_on_host pretend_gpu)
+list(REMOVE_ITEM areas support plugin fuzz sanitize cuda_on_host pretend_gpu)
 # On tiny models, waking threads costs more than they save. These areas keep them, to test how the work is shared out.
 set(threaded_areas ops cache session model engine)
 foreach(area IN LISTS areas)
@@ -52,6 +52,11 @@ foreach(area cli pipeline eval reasoning)
     add_dependencies(${area}_tests kvpress_cli)
   endif()
 endforeach()
+
+add_library(two_presses MODULE plugin/two_presses.cpp)
+kvpress_configure_test(two_presses)
+set_target_properties(two_presses PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+add_dependencies(cli_tests two_presses)
 
 foreach(way installed fetched)
   add_test(NAME package_${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${way} ${PROJECT_BINARY_DIR}

@@ -45,13 +45,13 @@ void check_case(const Pipeline& pipeline, const json& recorded) {
 
 }  // namespace
 
-TEST_CASE("the cases recorded from transformers and the Python package, with kernels and with twins") {
+TEST_CASE("the cases recorded from transformers, the Python package and the papers' code, with kernels and with twins") {
   const bool with_kernels = GENERATE(true, false);
   if (with_kernels && ops::active_kernels() == ops::Kernels::reference) return;
   // A GPU leaves some ops to their twins.
   const ops::Kernels kernels = device().is_cpu() ? ops::Kernels::tuned : ops::Kernels::automatic;
   const ops::KernelScope scope(with_kernels ? kernels : ops::Kernels::reference);
-  for (const char* const file : {"cases.jsonl", "cases_with_assets.jsonl"}) {
+  for (const char* const file : {"cases.jsonl", "cases_with_assets.jsonl", "cases_from_papers.jsonl"}) {
     for (const json& recorded : read_json_lines(source_dir() / "tests/conformance" / file))
       check_case(tiny(recorded["model"]), recorded);
   }

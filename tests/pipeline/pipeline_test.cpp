@@ -1,3 +1,4 @@
+#include <kvpress/core/safetensors.hpp>
 #include <kvpress/pipeline/prototypes.hpp>
 
 #include "support/models.hpp"
@@ -70,4 +71,25 @@ TEST_CASE("prototypes are distributions over distance that the press can use") {
   };
   CHECK(kept(folder / "peaked", false) == joined({0, 1, 2, 3, 9}, span_of(22, 30)));
   CHECK(kept(source_dir() / "tests/formats/prototypes-v1.safetensors", true) == joined(span_of(0, 5), span_of(22, 30)));
+}
+
+TEST_CASE("a profile has the query statistics that TriAttention's own calibration finds") {
+  const Pipeline& pipeline = tiny("llama");
+  std::vector<TokenId> first = pipeline.tokenizer().encode("<s>" + read_text_file(source_dir() / "examples/data/handbook.txt"));
+  first.resize(256);
+  const Profile profile = build_profile(pipeline, std::array{pipeline.tokenizer().decode(first)}, {.length = 256});
+  const Safetensors theirs = read_safetensors(source_dir() / "tests/conformance/assets/triattention-llama.safetensors");
+  CHECK(max_difference(profile.query_means, theirs.tensors.at("query_means")) < 1e-4);
+  CHECK(max_difference(profile.query_magnitudes, theirs.tensors.at("query_magnitudes")) < 1e-4);
+
+  const TemporaryFolder folder;
+  save_profile(folder / "profile", profile);
+  const auto entries = [&](const char* spec, const std::filesystem::path& file) {
+    const AnyPress press = make_press(fmt::format(fmt::runtime(spec), file.string()), Budget::count(20));
+    return prefilled(pipeline.model(), press, 40).stats().entries_per_head();
+  };
+  CHECK(entries("triattention(path={:?})", folder / "profile") == 20);
+  CHECK(entries("proactive(prototype_path={:?})", folder / "profile") == 20);
+  CHECK_REFUSED(entries("triattention(path={:?})", source_dir() / "tests/formats/prototypes-v1.safetensors"),
+                "has no query statistics");
 }

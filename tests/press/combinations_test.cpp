@@ -17,12 +17,12 @@ Names operator+(Names names, const Names& more) {
 // The built-in presses, by what decides where they may stand.
 const Names free_scorers{"cap",   "cur",   "expected_attention", "expected_attention_stats", "keydiff",
                          "knorm", "kvzap", "leverage_score",     "observed_attention",       "qfilter",
-                         "random"};
-const Names windowed_scorers{"critical_kv", "lagkv", "proactive", "pyramidkv", "snapkv", "tova"};
+                         "random", "triattention"};
+const Names windowed_scorers{"critical_kv", "h2o", "lagkv", "proactive", "pyramidkv", "random_control", "rkv", "snapkv", "tova"};
 const Names one_pass_scorers{"compactor", "non_causal_attn"};
 const Names stepwise_scorers = free_scorers + windowed_scorers + Names{"fastkvzip", "streaming_llm"};
 const Names scorers = stepwise_scorers + one_pass_scorers;
-const Names other_selectors{"adakv", "block", "chunk", "chunkkv", "critical_adakv", "lukv"};
+const Names other_selectors{"adakv", "block", "chunk", "chunkkv", "critical_adakv", "entropy_gated_chunkkv", "lukv"};
 const Names selectors = scorers + other_selectors;
 const Names editors{"key_rerotation", "merging"};
 const Names without_budget{"composed", "duo_attention", "per_layer_compression", "simlayerkv", "think"};
@@ -51,6 +51,7 @@ const std::vector<std::pair<std::string, Names>> pairings{
     {"composed(adakv(knorm, budget=9), dms({}, threshold=1e9, sliding_window_size=8))",
      free_scorers + windowed_scorers + Names{"fastkvzip"}},
     {"dms({}, threshold=1e9, sliding_window_size=2, decoding=true)", free_scorers},
+    {"entropy_gated_chunkkv({})", scorers},
     {"filtering({}, target_compression_ratio=0.9)", free_scorers},
     {"key_rerotation({})", selectors},
     {"lukv({}, path={})", scorers},

@@ -156,3 +156,12 @@ TEST_CASE("one press in two threads gives each what it gets alone, in any order"
     }
   }
 }
+
+TEST_CASE("a safeguard above 0 keeps an entry in every head, however small the budget") {
+  for (const char* const spec : {"adakv(knorm, alpha_safeguard=0.01)", "critical_adakv(knorm, alpha_safeguard=0.01)"}) {
+    for (const auto& layer : prefilled(tiny().model(), make_press(spec, Budget::count(1)), 60).kept()) {
+      CAPTURE(spec, layer);
+      CHECK(std::ranges::none_of(layer, [](const auto& head) { return head.empty(); }));
+    }
+  }
+}

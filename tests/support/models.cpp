@@ -74,9 +74,11 @@ const std::map<std::string, std::string>& sample_specs() {
         {"proactive", "prototype_path=" + asset("prototypes.safetensors")},
         {"pyramidkv", "window_size=2, beta=4"},
         {"qfilter", "path=" + asset("qfilter.safetensors")},
+        {"random_control", "window_size=4"},
         {"restorekv", "path=" + asset("restorekv")},
         {"simlayerkv", "lazy_threshold=0.01, n_recent=16"},
         {"think", "key_channel_compression_ratio=0.25"},
+        {"triattention", "path=" + asset("triattention-qwen3.safetensors")},
         {"uniform_filtering", "keydiff"}};
     std::map<std::string, std::string> all;
     for (const PressDescription& press : builtin_presses().describe()) {

@@ -1,0 +1,94 @@
+#include "eval/sweep_runs.hpp"
+
+using namespace kvpress;
+using namespace kvpress::test;
+using Catch::Matchers::ContainsSubstring;
+using Catch::Matchers::WithinAbs;
+
+namespace {
+
+/// A finished sweep whose stored replies the test chooses, as eval grades those anew.
+struct StagedSweep : Sweep {
+  /// Of one press: it is right on the samples [first, end).
+  struct Staged {
+    int first = 0;
+    int end = 0;
+    double kl = 0;
+    int cache_bytes = 1000;
+  };
+
+  Words flags;
+  std::vector<json> measured;
+
+  StagedSweep(int samples, const Words& presses) {
+    std::vector<json> rows;
+    rows.reserve(samples);
+    for (int i = 0; i < samples; ++i) {
+      rows.push_back({{"context", "The <i>cat</i> is called Rex."},
+                      {"question", fmt::format("Question {}?", i)},
+                      {"answer", "Rex"},
+                      {"max_new_tokens", 1}});
+    }
+    flags = Words{"--data", file("rows.jsonl", as_lines(rows)), "--budget", "9", "--press"} + presses;
+    run(flags);
+    measured = lines();
+  }
+
+  /// The KL of odd samples is three times that of even ones.
+  std::vector<json> results_for(const std::map<std::string, Staged>& by_press) const {
+    std::vector<json> staged = measured;
+    for (json& line : staged) {
+      const auto spec = line["spec"].get<std::string>();
+      const Staged& own = by_press.at(spec.substr(0, spec.find('(')));
+      const int sample = line["sample"];
+      line.update({{"text", sample >= own.first && sample < own.end ? "Rex" : "<script>Tom"},
+                   {"kl", own.kl * (sample % 2 == 0 ? 0.5 : 1.5)},
+                   {"cache_bytes", own.cache_bytes},
+                   {"hit_token_limit", sample < own.first}});
+    }
+    file("out/samples.jsonl", as_lines(staged));
+    run(flags);
+    return results();
+  }
+};
+
+}  // namespace
+
+TEST_CASE("a result has its paired change and its KL with intervals, and counts the answers that were cut") {
+  const StagedSweep sweep(40, {"knorm"});
+  const json result = sweep.results_for({{"uncompressed", {0, 30}}, {"knorm", {12, 32, 0.2}}}).at(0);
+  // 2 gains and 12 losses. Bonett and Price add one to each: (3 − 13) / 42 ± z √((16 / 42 − (10 / 42)²) / 42).
+  CHECK_THAT(result["score_change"].get<double>(), WithinAbs(-0.25, 1e-12));
+  CHECK_THAT(result["score_change_low"].get<double>(), WithinAbs(-0.41031, 1e-4));
+  CHECK_THAT(result["score_change_high"].get<double>(), WithinAbs(-0.06588, 1e-4));
+  // Student's t for 39 degrees of freedom is 2.0227, and the standard error is 0.1 / √39.
+  CHECK_THAT(result["kl_low"].get<double>(), WithinAbs(0.2 - 0.032389, 1e-5));
+  CHECK_THAT(result["kl_high"].get<double>(), WithinAbs(0.2 + 0.032389, 1e-5));
+  CHECK(result["hit_token_limit"] == 12);
+
+  const std::string page = read_bytes(sweep.folder / "out/report.html");
+  CHECK_THAT(page, ContainsSubstring("&lt;script&gt;Tom") && !ContainsSubstring("<script") && !ContainsSubstring("<i>cat"));
+  for (const char* const changed : {"Question 11?", "Question 31?"}) CHECK(page.find(changed) < page.find("Question 12?"));
+  for (const char* const chart : {"out/quality.svg", "out/divergence.svg"})
+    CHECK_THAT(read_bytes(sweep.folder / chart), ContainsSubstring(R"(class="bar")"));
+}
+
+TEST_CASE("a press is best only if it is above chance, and clearly better than all that are as small") {
+  const StagedSweep sweep(40, {"knorm", "keydiff", "random"});
+  using Staged = StagedSweep::Staged;
+  const auto best = [&](Staged knorm, Staged keydiff, Staged random) {
+    Words names;
+    for (const json& result :
+         sweep.results_for({{"uncompressed", {0, 36}}, {"knorm", knorm}, {"keydiff", keydiff}, {"random", random}})) {
+      if (result["best_trade_off"]) names.push_back(result["press"]);
+    }
+    return names;
+  };
+  CHECK(best({0, 30, 0.1}, {0, 15, 0.1}, {0, 5, 0.1}) == Words{"knorm"});
+  CHECK(best({0, 30, 0.1}, {0, 15, 0.1, 500}, {0, 5, 0.1}) == Words{"knorm", "keydiff"});
+  CHECK(best({0, 30, 0.1}, {0, 29, 0.1, 1010}, {0, 5, 0.1}).empty());
+  CHECK(best({0, 30, 0.2}, {0, 29, 0.1}, {0, 5, 0.1}) == Words{"keydiff"});
+  CHECK(best({0, 22, 0.1}, {0, 5, 0.1}, {0, 20, 0.1}).empty());
+  CHECK(best({0, 5, 0.1}, {0, 5, 0.1}, {0, 30, 0.1}).empty());
+  CHECK(best({0, 2, 0.1, 500}, {0, 0, 0.5}, {0, 0, 0.5}).empty());
+}
