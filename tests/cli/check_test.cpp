@@ -17,6 +17,7 @@ TEST_CASE("check runs the contract checker, with a model's shape for a press tha
 TEST_CASE("check tries each press of a plugin, and fails if one breaks the contract") {
   const Outcome outcome = run_program({"check", "--plugin", binary_dir() / "tests/libtwo_presses.so"});
   CHECK(outcome.status == 1);
-  CHECK_THAT(outcome.out, ContainsSubstring("fading_attention: ok\n") && ContainsSubstring("unseeded: FAILED\n    forks"));
+  CHECK_THAT(outcome.out,
+             ContainsSubstring("fading_attention: ok\n") && ContainsSubstring("unseeded: FAILED\n    forks"));
   CHECK_THAT(outcome.err, ContainsSubstring("1 of 2"));
 }

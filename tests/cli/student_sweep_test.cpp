@@ -21,8 +21,18 @@ struct Students {
   }
 
   Words command(const std::string& out, const Words& flags) const {
-    return Words{"student", "--model", tiny_model("qwen3"), "--dtype", "float32", "--data", folder / "traces.jsonl",
-                 "--decode-tokens", "6", "--out-jsonl", folder / out} + flags;
+    return Words{"student",
+                 "--model",
+                 tiny_model("qwen3"),
+                 "--dtype",
+                 "float32",
+                 "--data",
+                 folder / "traces.jsonl",
+                 "--decode-tokens",
+                 "6",
+                 "--out-jsonl",
+                 folder / out} +
+           flags;
   }
 
   /// By method, budget and row, each of which must come once.
@@ -41,9 +51,8 @@ struct Students {
 std::string graded_rows(const std::string& method, int mem_len, int first, int end, int rows = 40) {
   std::string lines;
   for (int row = rows - 1; row >= 0; --row) {
-    const json meta{{"role", "student"},  {"row", row},
-                    {"method", method},   {"mem_len", mem_len},
-                    {"kept_per_head", 9}, {"finish_reason", row < first ? "length" : "stop"}};
+    const json meta{{"role", "student"},  {"row", row},         {"method", method},
+                    {"mem_len", mem_len}, {"kept_per_head", 9}, {"finish_reason", row < first ? "length" : "stop"}};
     lines += json{{"problem", fmt::format("<b>Problem {}.", row)},
                   {"think", "<img src=x>"},
                   {"answer", 7},
@@ -61,7 +70,8 @@ TEST_CASE("a sweep of students gives what each method and budget gives alone") {
   const Words shared = GENERATE(Words{}, Words{"--cache-dtype", "int8", "--compress-prompt-kv"});
   const Students students;
   const Words methods{"tail", "adakv", "h2o", "kvzip", "random"};
-  output_of(students.command("sweep", shared + Words{"--mem-len", "8", "20", "--method", "full", "no_trace"} + methods));
+  output_of(
+      students.command("sweep", shared + Words{"--mem-len", "8", "20", "--method", "full", "no_trace"} + methods));
   std::map<json, json> alone;
   const auto run_alone = [&](const std::string& out, const Words& flags) {
     output_of(students.command(out, shared + flags));
@@ -69,7 +79,8 @@ TEST_CASE("a sweep of students gives what each method and budget gives alone") {
   };
   for (const char* const control : {"full", "no_trace"}) run_alone(control, {"--method", control});
   for (const std::string& method : methods) {
-    for (const char* const mem_len : {"8", "20"}) run_alone(method + mem_len, {"--method", method, "--mem-len", mem_len});
+    for (const char* const mem_len : {"8", "20"})
+      run_alone(method + mem_len, {"--method", method, "--mem-len", mem_len});
   }
   CHECK(alone.size() == 36);
   CHECK(students.answers("sweep") == alone);
@@ -124,7 +135,8 @@ TEST_CASE("score writes a page, a chart and each row's grade, in which users' te
   write_bytes(folder / "rows.jsonl", graded_rows("<u>mine", 8, 0, 3, 5) + graded_rows("full", 0, 0, 4, 5));
   const std::string table = output_of({"score", folder / "rows.jsonl"});
   const std::string page = read_bytes(folder / "scores.html");
-  for (const char* const markup : {"<script", "<img", "<u>", "<b>Problem"}) CHECK_THAT(page, !ContainsSubstring(markup));
+  for (const char* const markup : {"<script", "<img", "<u>", "<b>Problem"})
+    CHECK_THAT(page, !ContainsSubstring(markup));
   CHECK_THAT(page, ContainsSubstring("&lt;script&gt;") && ContainsSubstring("wrong: 8"));
   CHECK(page.find("Problem 3.") < page.find("Problem 0."));
   CHECK_THAT(read_bytes(folder / "accuracy.svg"),

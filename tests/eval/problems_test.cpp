@@ -6,7 +6,8 @@ using Catch::Matchers::ContainsSubstring;
 
 TEST_CASE("eval solves the teacher's problems as a greedy teacher does, under a decoding press") {
   const Sweep sweep;
-  const std::string data = sweep.file("gsm8k.jsonl", R"({"question": "What is 6 times 12?", "answer": "So.\n#### 72"})");
+  const std::string data =
+      sweep.file("gsm8k.jsonl", R"({"question": "What is 6 times 12?", "answer": "So.\n#### 72"})");
   const std::string spec = "decoding(h2o, target_size=6, compression_interval=4)";
   const Outcome outcome = sweep.run({"--data", data, "--press", spec, "--keep-prompt", "--max-new-tokens", "20"});
   CHECK_THAT(outcome.err, ContainsSubstring("solved as math problems") && ContainsSubstring("hit the token limit"));

@@ -7,8 +7,8 @@ using Catch::Matchers::ContainsSubstring;
 namespace {
 
 Words needles(const char* samples, const char* tasks = "needle,multi_key") {
-  return {"--task", tasks,     "--context-tokens", "150",    "--samples", samples, "--max-new-tokens",
-          "2",      "--press", "knorm",            "random", "--budget",  "20"};
+  return {"--task",  tasks,   "--context-tokens", "150",      "--samples", samples, "--max-new-tokens", "2",
+          "--press", "knorm", "random",           "--budget", "20"};
 }
 
 Words as_rank(int rank, int world_size) {
@@ -18,7 +18,8 @@ Words as_rank(int rank, int world_size) {
 /// Each press's replies and losses, whatever the order of the samples.
 std::multiset<json> replies(const Sweep& sweep) {
   std::multiset<json> all;
-  for (const json& line : sweep.lines()) all.insert(json::array({line["spec"], line["task"], line["text"], line["kl"]}));
+  for (const json& line : sweep.lines())
+    all.insert(json::array({line["spec"], line["task"], line["text"], line["kl"]}));
   return all;
 }
 
@@ -49,8 +50,8 @@ TEST_CASE("ranks of eval that run at once share the folder") {
   const Sweep alone;
   output_of(alone.command(needles("3")));
   const Sweep shared;
-  const Outcome outcome =
-      run_program(shared.command(needles("3")), "", R"(for r in 0 1 2; do RANK=$r WORLD_SIZE=3 "$@" & done; wait; exit)");
+  const Outcome outcome = run_program(shared.command(needles("3")), "",
+                                      R"(for r in 0 1 2; do RANK=$r WORLD_SIZE=3 "$@" & done; wait; exit)");
   CHECK_THAT(outcome.err, !ContainsSubstring("error"));
   CHECK(shared.outcomes() == alone.outcomes());
   CHECK(shared.results().size() == 2);

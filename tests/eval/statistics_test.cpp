@@ -67,8 +67,10 @@ TEST_CASE("a result has its paired change and its KL with intervals, and counts 
   CHECK(result["hit_token_limit"] == 12);
 
   const std::string page = read_bytes(sweep.folder / "out/report.html");
-  CHECK_THAT(page, ContainsSubstring("&lt;script&gt;Tom") && !ContainsSubstring("<script") && !ContainsSubstring("<i>cat"));
-  for (const char* const changed : {"Question 11?", "Question 31?"}) CHECK(page.find(changed) < page.find("Question 12?"));
+  CHECK_THAT(page,
+             ContainsSubstring("&lt;script&gt;Tom") && !ContainsSubstring("<script") && !ContainsSubstring("<i>cat"));
+  for (const char* const changed : {"Question 11?", "Question 31?"})
+    CHECK(page.find(changed) < page.find("Question 12?"));
   for (const char* const chart : {"out/quality.svg", "out/divergence.svg"})
     CHECK_THAT(read_bytes(sweep.folder / chart), ContainsSubstring(R"(class="bar")"));
 }

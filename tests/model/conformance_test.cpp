@@ -45,7 +45,8 @@ void check_case(const Pipeline& pipeline, const json& recorded) {
 
 }  // namespace
 
-TEST_CASE("the cases recorded from transformers, the Python package and the papers' code, with kernels and with twins") {
+TEST_CASE(
+    "the cases recorded from transformers, the Python package and the papers' code, with kernels and with twins") {
   const bool with_kernels = GENERATE(true, false);
   if (with_kernels && ops::active_kernels() == ops::Kernels::reference) return;
   // A GPU leaves some ops to their twins.

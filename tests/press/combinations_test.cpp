@@ -15,10 +15,11 @@ Names operator+(Names names, const Names& more) {
 }
 
 // The built-in presses, by what decides where they may stand.
-const Names free_scorers{"cap",   "cur",   "expected_attention", "expected_attention_stats", "keydiff",
-                         "knorm", "kvzap", "leverage_score",     "observed_attention",       "qfilter",
+const Names free_scorers{"cap",    "cur",         "expected_attention", "expected_attention_stats", "keydiff",
+                         "knorm",  "kvzap",       "leverage_score",     "observed_attention",       "qfilter",
                          "random", "triattention"};
-const Names windowed_scorers{"critical_kv", "h2o", "lagkv", "proactive", "pyramidkv", "random_control", "rkv", "snapkv", "tova"};
+const Names windowed_scorers{"critical_kv",    "h2o", "lagkv",  "proactive", "pyramidkv",
+                             "random_control", "rkv", "snapkv", "tova"};
 const Names one_pass_scorers{"compactor", "non_causal_attn"};
 const Names stepwise_scorers = free_scorers + windowed_scorers + Names{"fastkvzip", "streaming_llm"};
 const Names scorers = stepwise_scorers + one_pass_scorers;
