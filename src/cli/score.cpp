@@ -35,14 +35,19 @@ class Score {
       if (json_) print_json(score.json());
     }
     if (!json_) show(detail::score_table(scores));
-    if (std::ranges::any_of(scores, &detail::GroupScore::graded)) write_report(scores, folder);
+    if (std::ranges::any_of(scores, &detail::GroupScore::graded)) write_report(board, scores, folder);
   }
 
  private:
   /// Results may lie in a folder that is not ours to write to.
-  void write_report(std::span<const detail::GroupScore> scores, const std::filesystem::path& folder) const {
+  void write_report(const detail::Scoreboard& board, std::span<const detail::GroupScore> scores,
+                    const std::filesystem::path& folder) const {
+    detail::Inputs inputs;
+    for (const std::string& file : files_) {
+      if (std::ranges::count(board.own_outputs, std::filesystem::path(file)) == 0) inputs.add(file);
+    }
     try {
-      note("wrote " + detail::write_score_report(scores, folder).string());
+      note("wrote " + detail::write_score_report(scores, folder, inputs).string());
     } catch (const Error& error) {
       if (!out_.empty()) throw;
       warn(fmt::format("{}; --out names another folder for the page", error.what()));

@@ -116,11 +116,13 @@ Outcome Evaluator::outcome_of(const Session& context, const Sample& sample, cons
   const AnyPress& press = context.press();
   const std::string text = sample.is_text() ? "" : reply_text(pipeline_.tokenizer(), reply.tokens, reply.stopped);
   const double logprob = std::reduce(reply.logprobs.begin(), reply.logprobs.end(), 0.0) / static_cast<double>(tokens);
+  // A problem's cache is mostly its answer's, so all lines are sized at the same moment.
+  const bool is_sized_at_end = sample.problem || (press && !press->schedule().context);
   return {.text = text,
           .hit_token_limit = !sample.is_text() && !reply.stopped,
           .grade = sample.is_text() ? Grade{logprob} : grade(sample, text, !reply.stopped),
           .expected_kl = mean_expected_kl(context.choices()),
-          .cache = press && !press->schedule().context ? reply.session.stats() : context.stats(),
+          .cache = is_sized_at_end ? reply.session.stats() : context.stats(),
           .compress_seconds = context.compress_seconds() + reply.session.compress_seconds(),
           .warnings = reply.session.warnings()};
 }

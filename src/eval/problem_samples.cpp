@@ -8,15 +8,22 @@ namespace {
 
 constexpr int64_t reasoning_tokens = 2048;
 
+bool has_column(const Record& record, std::string_view name) {
+  return std::ranges::any_of(record.fields.get_ref<const Json::object_t&>(),
+                             [&](const auto& field) { return column_key(field.first) == name; });
+}
+
 }  // namespace
 
 bool are_problems(std::span<const Record> records) {
-  const auto has_context = [](const Record& record) {
-    return std::ranges::any_of(record.fields.get_ref<const Json::object_t&>(), [](const auto& field) {
-      return column_key(field.first) == "context" || column_key(field.first) == "input";
-    });
-  };
-  return has_problem(records.front()) && std::ranges::none_of(records, has_context);
+  const auto has_context = [](const Record& row) { return has_column(row, "context") || has_column(row, "input"); };
+  if (!has_problem(records.front()) || std::ranges::any_of(records, has_context)) return false;
+  for (const char* const name : {"passage", "paragraph", "document", "article", "story", "text"}) {
+    if (!has_column(records.front(), name)) continue;
+    fail(R"({}: it has "{}" but no "context". Rename that field, or give --mode to solve the problems without it)",
+         records.front().place, name);
+  }
+  return true;
 }
 
 std::vector<Sample> problem_samples(std::vector<reasoning::Row> problems) {

@@ -59,6 +59,12 @@ bool is_clearly_better(const SampleLines& one, const SampleLines& other, bool is
   return mean_change_interval(one.column("kl"), other.column("kl")).high < 0;
 }
 
+bool is_rival(const Contender& other, const Contender& own) {
+  if (other.identity == own.identity) return false;
+  const bool is_own_control = other.is_control && !own.size_asked.is_null() && other.size_asked == own.size_asked;
+  return is_own_control || other.lines.mean("cache_bytes") <= same_size * own.lines.mean("cache_bytes");
+}
+
 }  // namespace
 
 SampleLines::SampleLines(const std::map<int64_t, Json>& lines, const std::string& source) {
@@ -103,12 +109,10 @@ std::vector<bool> best_trade_offs(std::span<const Contender> contenders, std::sp
   };
   std::vector<bool> are_best;
   for (const Contender& own : contenders) {
-    const auto is_beaten = [&](const Contender& other) {
-      const bool is_rival = other.identity != own.identity &&
-                            other.lines.mean("cache_bytes") <= same_size * own.lines.mean("cache_bytes");
-      return !is_rival || is_clearly_better(own.lines, other.lines, is_text);
-    };
-    are_best.push_back(!own.is_control && is_above_chance(own.lines) && std::ranges::all_of(contenders, is_beaten));
+    const auto is_beaten = [&](const Contender& other) { return is_clearly_better(own.lines, other.lines, is_text); };
+    const auto stands_in_way = [&](const Contender& other) { return is_rival(other, own) && !is_beaten(other); };
+    are_best.push_back(!own.is_control && is_above_chance(own.lines) && std::ranges::any_of(contenders, is_beaten) &&
+                       std::ranges::none_of(contenders, stands_in_way));
   }
   return are_best;
 }

@@ -28,6 +28,7 @@ OrderedJson summarize(const SampleLines& own, const SampleLines& uncompressed, b
 struct Contender {
   SampleLines lines;
   std::string identity;     ///< Equal for a press that was asked for twice
+  Json size_asked;          ///< The ratio, budget and type of cache. Null without a ratio or a budget.
   bool is_control = false;  ///< It chooses at random.
 };
 

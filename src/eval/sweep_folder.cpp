@@ -77,6 +77,11 @@ Json press_from_spec(const std::string& spec, const Registry& registry) {
   return press;
 }
 
+Json size_asked(const OrderedJson& press) {
+  if (press.at("compression_ratio").is_null() && press.at("budget").is_null()) return nullptr;
+  return OrderedJson::array({press.at("compression_ratio"), press.at("budget"), press.at("cache_dtype")});
+}
+
 bool is_unverified(const OrderedJson& press) { return press.at("settings").contains("unverified"); }
 
 /// For a press that is asked for again. One that is finished was made by the program and on the machine of its own run.
@@ -341,6 +346,7 @@ std::vector<OrderedJson> SweepFolder::results() const {
     const Variant variant = listed_variant(press);
     contenders.push_back({.lines = lines_of(variant),
                           .identity = variant_name(variant) + (variant.earlier_quantizer ? " (old)" : ""),
+                          .size_asked = size_asked(press),
                           .is_control = is_random_control(variant.spec)});
   }
   const std::vector<bool> are_best = best_trade_offs(contenders, samples_);

@@ -66,6 +66,15 @@ std::string row_difference(const Field& line, const Row& row) {
 
 }  // namespace
 
+/// A method that has no use for mem_len has 0 among several, but recorded the flag if it first ran alone.
+void LessonFile::keep_unused_mem_len(const Field& meta) {
+  if (settings_.size() == 1 || !meta["method"] || !meta["mem_len"]) return;
+  for (Json& own : settings_) {
+    if (own.at("mem_len") == 0 && own.at("method") == meta["method"].json())
+      own["mem_len"] = meta["mem_len"].integer(0);
+  }
+}
+
 /// The first, if the line has none of them, so that its difference names the method.
 size_t LessonFile::method_of(const Field& meta) const {
   for (size_t method = 0; settings_.size() > 1 && method < settings_.size(); ++method) {
@@ -87,8 +96,9 @@ std::string LessonFile::difference(const Field& line, const RowsByIndex& rows) c
   return change.empty() ? "" : fmt::format("row {} of the data is not the same: {}", index, change);
 }
 
-std::pair<int64_t, size_t> LessonFile::check(const Record& record, const RowsByIndex& rows) const {
+std::pair<int64_t, size_t> LessonFile::check(const Record& record, const RowsByIndex& rows) {
   const Field line(record.fields, record.place);
+  keep_unused_mem_len(line["meta"]);
   if (const std::string reason = difference(line, rows); !reason.empty())
     fail("{} was made under other settings: {}. Choose another output, or remove it", record.place, reason);
   return {line["meta"]["row"].integer(0), method_of(line["meta"])};
@@ -126,6 +136,7 @@ void LessonFile::write(size_t method, const Row& row) {
                        {"world_size", rank_.world_size},
                        {"total_rows", digests_.size()},
                        {"source_digest", digests_.at(row.index)}});
+  if (settings_.size() > 1) line["meta"]["mem_len"] = settings_[method].at("mem_len").get<int64_t>();
   journal_->append(line);
 }
 

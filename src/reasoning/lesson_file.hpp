@@ -20,11 +20,12 @@ class LessonFile {
  private:
   using RowsByIndex = std::map<int64_t, const reasoning::Row*>;
 
+  void keep_unused_mem_len(const Field& meta);
   size_t method_of(const Field& meta) const;
   /// Why the line cannot be kept. Empty if it can.
   std::string difference(const Field& line, const RowsByIndex& rows) const;
   /// Returns the line's row and method.
-  std::pair<int64_t, size_t> check(const Record& record, const RowsByIndex& rows) const;
+  std::pair<int64_t, size_t> check(const Record& record, const RowsByIndex& rows);
 
   std::filesystem::path path_;
   reasoning::Rank rank_;

@@ -158,7 +158,9 @@ ResultTable score_table(std::span<const GroupScore> scores) {
   return table;
 }
 
-std::filesystem::path write_score_report(std::span<const GroupScore> scores, const std::filesystem::path& folder) {
+std::filesystem::path write_score_report(std::span<const GroupScore> scores, const std::filesystem::path& folder,
+                                         const Inputs& inputs) {
+  for (const char* const name : {page_name, chart_name, grades_name}) inputs.check_output(folder / name);
   const std::map<std::string, Scores> by_mode = graded_by_mode(scores);
   write_atomically(folder / page_name, page_of(scores));
   write_atomically(folder / chart_name,

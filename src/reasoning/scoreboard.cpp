@@ -154,7 +154,7 @@ class Grouping {
     group.method = group.is_student ? meta["method"].text_or("student") : "teacher";
     if (!group.is_student && settings["press"].text_or("none") != "none")
       group.method += " under " + settings["press"].text();
-    if (settings["compress_prompt_kv"].flag_or(false)) group.method += " with the prompt";
+    if (settings["compress_prompt_kv"].flag_or(false)) group.method += ScoreGroup::with_prompt;
     group.mem_len = meta["mem_len"] ? meta["mem_len"].integer(0) : 0;
     group.model = settings["model"].text_or("");
     return group;

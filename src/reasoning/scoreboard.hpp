@@ -10,9 +10,11 @@ using RowKey = std::tuple<int64_t, std::string_view, std::string_view>;
 
 /// The rows that make one line of `kvpress score`: one method at one budget under one set of settings, from all ranks.
 struct ScoreGroup {
+  static constexpr std::string_view with_prompt = " with the prompt";
+
   RankCoverage coverage;
   bool is_student = false;
-  std::string method;
+  std::string method;  ///< It ends with `with_prompt` if the prompt was compressed too.
   int64_t mem_len = 0;
   std::string mode;
   std::string model;

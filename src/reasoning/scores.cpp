@@ -37,10 +37,16 @@ std::filesystem::path write_input(const GraderInput& input, const ScoreGroup& gr
   return file;
 }
 
+std::string_view without_prompt(std::string_view name) {
+  if (name.ends_with(ScoreGroup::with_prompt)) name.remove_suffix(ScoreGroup::with_prompt.size());
+  return name;
+}
+
 void add_name_and_budget(GroupScore& score, const Registry& registry) {
   const ScoreGroup& group = *score.group;
   score.name = group.method;
-  score.budget = group.method == "full" || group.method == "no_trace" ? 0 : group.mem_len;
+  const std::string_view method = without_prompt(group.method);
+  score.budget = method == "full" || method == "no_trace" ? 0 : group.mem_len;
   const Field press = Field(group.settings, "settings")["press"];
   if (group.is_student || press.text_or("none") == "none") return;
   try {
@@ -68,9 +74,17 @@ GroupScore graded(const ScoreGroup& group, const Registry& registry) {
 
 /// A teacher's press goes by any part of its name, which is long.
 bool is_named(const GroupScore& score, const std::string& baseline) {
-  if (baseline.empty()) return score.name == "full" || score.name == "teacher";
-  const bool is_pressed_teacher = !score.group->is_student && baseline != "teacher";
-  return score.name == baseline || (is_pressed_teacher && score.name.find(baseline) != std::string::npos);
+  const std::string_view name = without_prompt(score.name);
+  if (baseline.empty()) return name == "full" || name == "teacher";
+  if (name == baseline || score.name == baseline) return true;
+  return !score.group->is_student && baseline != "teacher" && name.find(baseline) != std::string::npos;
+}
+
+/// By their weights where both runs recorded those.
+bool have_same_model(const ScoreGroup& one, const ScoreGroup& other) {
+  const Json::json_pointer weights("/digests/weights");
+  if (!one.settings.contains(weights) || !other.settings.contains(weights)) return one.model == other.model;
+  return one.settings.at(weights) == other.settings.at(weights);
 }
 
 /// Null if there is none, or if it is unclear which.
@@ -79,13 +93,17 @@ const GroupScore* baseline_of(const GroupScore& own, std::span<const GroupScore>
   for (const GroupScore& other : all) {
     const bool is_peer = other.group->mode == own.group->mode && other.group->is_student == own.group->is_student;
     const bool fits_budget = other.budget == 0 || other.budget == own.budget;
-    if (is_peer && fits_budget && is_named(other, name)) candidates.push_back(&other);
+    const bool fits_model = !name.empty() || have_same_model(*other.group, *own.group);
+    if (is_peer && fits_budget && fits_model && is_named(other, name)) candidates.push_back(&other);
   }
   const auto prefer = [&](const auto& holds) {
     if (std::ranges::any_of(candidates, holds)) std::erase_if(candidates, std::not_fn(holds));
   };
   prefer([&](const GroupScore* other) { return other->group->label() == own.group->label(); });
-  prefer([&](const GroupScore* other) { return other->group->model == own.group->model; });
+  prefer([&](const GroupScore* other) { return have_same_model(*other->group, *own.group); });
+  prefer([&](const GroupScore* other) {
+    return other->name.ends_with(ScoreGroup::with_prompt) == own.name.ends_with(ScoreGroup::with_prompt);
+  });
   const auto is_like_first = [&](const GroupScore* other) { return other->title() == candidates[0]->title(); };
   const bool is_clear = !candidates.empty() && std::ranges::all_of(candidates, is_like_first);
   return is_clear && std::ranges::count(candidates, &own) == 0 ? candidates[0] : nullptr;

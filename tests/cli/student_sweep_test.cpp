@@ -48,11 +48,13 @@ struct Students {
 };
 
 /// A student's rows, which are right in [first, end).
-std::string graded_rows(const std::string& method, int mem_len, int first, int end, int rows = 40) {
+std::string graded_rows(const std::string& method, int mem_len, int first, int end, int rows = 40,
+                        const json& settings = json::object()) {
   std::string lines;
   for (int row = rows - 1; row >= 0; --row) {
-    const json meta{{"role", "student"},  {"row", row},         {"method", method},
-                    {"mem_len", mem_len}, {"kept_per_head", 9}, {"finish_reason", row < first ? "length" : "stop"}};
+    const json meta{{"role", "student"},   {"row", row},         {"method", method},
+                    {"mem_len", mem_len},  {"kept_per_head", 9}, {"finish_reason", row < first ? "length" : "stop"},
+                    {"settings", settings}};
     lines += json{{"problem", fmt::format("<b>Problem {}.", row)},
                   {"think", "<img src=x>"},
                   {"answer", 7},
@@ -101,6 +103,47 @@ TEST_CASE("a sweep of students resumes, takes more methods, and loses none") {
   check_refused(students.command("whole", {"--method", "full", "snapkv", "--mem-len", "8", "20"}), "tova");
   check_refused(students.command("other", {"--method", "full", "snapkv"}), "snapkv needs --mem-len");
   CHECK(read_bytes(students.folder / "whole.rank0.jsonl") == whole);
+}
+
+TEST_CASE("a sweep of students goes on from a control that ran alone with a budget") {
+  const char* const control = GENERATE("full", "no_trace");
+  const Students students;
+  output_of(students.command("grown", {"--method", control, "--mem-len", "8"}));
+  const std::string rows = read_bytes(students.folder / "grown.rank0.jsonl");
+  write_bytes(students.folder / "grown.rank0.jsonl", rows.substr(0, rows.find('\n') + 1));
+  output_of(students.command("grown", {"--method", control, "tail", "--mem-len", "8"}));
+  const std::map<json, json> answers = students.answers("grown");
+  CHECK(answers.size() == 6);
+  for (const auto& entry : answers) CHECK(entry.first.at(1) == 8);
+}
+
+TEST_CASE("score finds the baseline with a compressed prompt too, but not in another model's rows") {
+  const auto change_of = [](const json& own_settings, const json& full_settings) {
+    const TemporaryFolder folder;
+    write_bytes(folder / "knorm.jsonl", graded_rows("knorm", 8, 0, 1, 2, own_settings));
+    write_bytes(folder / "full.jsonl", graded_rows("full", 0, 0, 2, 2, full_settings));
+    const std::string lines = output_of({"score", folder / "knorm.jsonl", folder / "full.jsonl", "--json"});
+    return json::parse(lines.substr(lines.find('\n'))).value("accuracy_change", json());
+  };
+  const json with_prompt{{"compress_prompt_kv", true}};
+  CHECK(change_of(with_prompt, with_prompt) == -0.5);
+  CHECK(change_of(with_prompt, json::object()) == -0.5);
+  CHECK(change_of({{"model", "small"}}, {{"model", "large"}}).is_null());
+  const auto model = [](const char* path, const char* weights) {
+    return json{{"model", path}, {"digests", {{"weights", weights}}}};
+  };
+  CHECK(change_of(model("here", "a"), model("moved", "a")) == -0.5);
+  CHECK(change_of(model("here", "a"), model("here", "b")).is_null());
+}
+
+TEST_CASE("score overwrites no input that is named like one of its own files") {
+  const char* const name = GENERATE("grades.json", "scores.html", "accuracy.svg");
+  const TemporaryFolder folder;
+  const std::string rows = graded_rows("full", 0, 0, 1, 2);
+  write_bytes(folder / "rows.jsonl", rows);
+  create_hard_link(folder / "rows.jsonl", folder / name);
+  CHECK_THAT(run_program({"score", folder / "rows.jsonl"}).err, ContainsSubstring("would overwrite the input"));
+  CHECK(read_bytes(folder / name) == rows);
 }
 
 TEST_CASE("score pairs each method with the baseline, on the rows that both have") {

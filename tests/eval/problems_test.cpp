@@ -21,6 +21,7 @@ TEST_CASE("eval solves the teacher's problems as a greedy teacher does, under a 
   const json line = sweep.lines().at(1);
   CHECK(Catch::trim(line["text"].get<std::string>()) == taught.think);
   CHECK((line["kl"] > 0 && sweep.results().at(0)["hit_token_limit"] == 1));
+  CHECK(line["context_tokens"] == sweep.lines().at(0)["context_tokens"]);
   CHECK_THAT(sweep.run({"--data", data, "--press", "knorm(budget=9)", "--keep-prompt", "--max-new-tokens", "20"}).err,
              ContainsSubstring("compresses only the problem"));
 }
@@ -68,5 +69,7 @@ TEST_CASE("eval refuses problems that it cannot grade") {
   };
   refuses(R"({"problem": "Why?"})", "line 1: the answer is missing");
   refuses(R"({"key": 1, "prompt": "Say hi", "instruction_id_list": ["a"]})", "only the official grader");
+  for (const std::string name : {"passage", "Document", "article", "text"})
+    refuses(json{{name, "Rex is a cat."}, {"question", "Who?"}, {"answer", "Rex"}}.dump(), R"(but no "context")");
   check_refused(sweep.command({"--task", "needle", "--mode", "math"}), "--mode is for a file of problems");
 }

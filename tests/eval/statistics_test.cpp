@@ -93,4 +93,10 @@ TEST_CASE("a press is best only if it is above chance, and clearly better than a
   CHECK(best({0, 22, 0.1}, {0, 5, 0.1}, {0, 20, 0.1}).empty());
   CHECK(best({0, 5, 0.1}, {0, 5, 0.1}, {0, 30, 0.1}).empty());
   CHECK(best({0, 2, 0.1, 500}, {0, 0, 0.5}, {0, 0, 0.5}).empty());
+  CHECK(best({0, 22, 0.1}, {0, 5, 0.1}, {0, 20, 0.1, 2000}).empty());
+}
+
+TEST_CASE("a press that has beaten no other is not best") {
+  const StagedSweep sweep(10, {"knorm"});
+  CHECK(sweep.results_for({{"uncompressed", {0, 10}}, {"knorm", {0, 10}}}).at(0)["best_trade_off"] == false);
 }
