@@ -63,6 +63,8 @@ class Eval {
     const auto result = detail::run_evaluation(evaluation, sweep_.plugins.registry(), model_.driver());
     if (!result) return;
     show(result->report.table());
+    print("\n");
+    show(result->report.change_table());
     std::ranges::for_each(result->warnings, warn);
     note("wrote " + result->page.string());
   }

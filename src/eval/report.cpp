@@ -43,8 +43,15 @@ constexpr const char* shrink_label = "times smaller than the full cache";
 
 bool is_best(const OrderedJson& result) { return result.value("best_trade_off", false); }
 
-bool hit_limit(const OrderedJson& result) {
-  return result.at("hit_token_limit").is_number() && figure_in(result, "hit_token_limit") > 0;
+auto figure_cell(const char* key, int decimals, const char* unit = "") {
+  return [=](const OrderedJson& result) { return fmt::format("{:.{}f}{}", figure_in(result, key), decimals, unit); };
+}
+
+auto interval_cell(const char* key, int decimals) {
+  return [=](const OrderedJson& result) {
+    const Interval own = interval_in(result, key);
+    return fmt::format("{1:.{0}f}-{2:.{0}f}", decimals, own.low, own.high);
+  };
 }
 
 }  // namespace
@@ -68,48 +75,44 @@ std::string Report::lines() const {
   return text;
 }
 
-std::vector<Report::Column> Report::columns(bool for_page) const {
-  const auto figure = [](const char* key, int decimals, const char* unit = "") {
-    return [=](const OrderedJson& result) { return fmt::format("{:.{}f}{}", figure_in(result, key), decimals, unit); };
-  };
-  const auto interval = [](const char* key, int decimals) {
-    return [=](const OrderedJson& result) {
-      const Interval own = interval_in(result, key);
-      return fmt::format("{1:.{0}f}-{2:.{0}f}", decimals, own.low, own.high);
-    };
-  };
-  const auto name = [](const OrderedJson& result) { return result.at("press").get<std::string>(); };
-  const auto change = [this](const OrderedJson& result) {
-    return &result == &uncompressed_ ? "-" : format_change(interval_in(result, "score_change"), 2);
-  };
-  const auto at_limit = [](const OrderedJson& result) {
-    return result.at("hit_token_limit").is_null() ? "?" : result.at("hit_token_limit").dump();
-  };
+std::vector<Report::Column> Report::figure_columns() const {
   const auto bytes = [](const OrderedJson& result) { return format_bytes(result.at("cache_bytes").get<int64_t>()); };
   const auto star = [](const OrderedJson& result) { return is_best(result) ? "*" : ""; };
-
-  std::vector<Column> columns{{"press", 'l', name}};
+  std::vector<Column> columns{{quality(), 'r', figure_cell(quality(), 2)},
+                              {"95% CI", 'r', interval_cell(quality(), 2)}};
   const auto add = [&](std::initializer_list<Column> more) { columns.insert(columns.end(), more); };
-  if (std::ranges::any_of(results_, has_budget)) add({{"ratio", 'r', budget_of}});
-  if (std::ranges::any_of(results_, has_own_type)) add({{"type", 'l', type_of}});
-  add({{quality(), 'r', figure(quality(), 2)}, {"95% CI", 'r', interval(quality(), 2)}});
   if (has_answers()) {
-    add({{"change", 'r', change},
-         {"EM", 'r', figure("exact_match", 2)},
-         {"F1", 'r', figure("f1", 2)},
-         {"same", 'r', figure("same_answer", 2)}});
+    add({{"EM", 'r', figure_cell("exact_match", 2)},
+         {"F1", 'r', figure_cell("f1", 2)},
+         {"same", 'r', figure_cell("same_answer", 2)}});
   }
-  if (hit_limit(uncompressed_) || std::ranges::any_of(results_, hit_limit)) add({{"cut", 'r', at_limit}});
-  add({{"KL", 'r', figure("kl", 4)}});
-  if (for_page) add({{"95% CI", 'r', interval("kl", 4)}});
-  add({{"cache", 'r', bytes},
-       {"shrink", 'r', figure("shrink", 1, "x")},
-       {"tok/s", 'r', figure("decode_tok_s", 1)},
+  add({{"KL", 'r', figure_cell("kl", 4)},
+       {"cache", 'r', bytes},
+       {"shrink", 'r', figure_cell("shrink", 1, "x")},
+       {"tok/s", 'r', figure_cell("decode_tok_s", 1)},
        {"best", 'l', star}});
   return columns;
 }
 
-ResultTable Report::table_of(const std::vector<Column>& columns) const {
+std::vector<Report::Column> Report::change_columns() const {
+  const auto change = [this](const OrderedJson& result) {
+    return &result == &uncompressed_ ? "-" : format_change(interval_in(result, "score_change"), has_answers() ? 2 : 4);
+  };
+  const auto at_limit = [](const OrderedJson& result) {
+    return result.at("hit_token_limit").is_null() ? "?" : result.at("hit_token_limit").dump();
+  };
+  std::vector<Column> columns{{"change in score", 'r', change}, {"KL, 95% CI", 'r', interval_cell("kl", 4)}};
+  if (has_answers()) columns.push_back({"cut", 'r', at_limit});
+  return columns;
+}
+
+ResultTable Report::table_of(const std::vector<Column>& figures) const {
+  const auto name = [](const OrderedJson& result) { return result.at("press").get<std::string>(); };
+  std::vector<Column> columns{{"press", 'l', name}};
+  if (std::ranges::any_of(results_, has_budget)) columns.push_back({"ratio", 'r', budget_of});
+  if (std::ranges::any_of(results_, has_own_type)) columns.push_back({"type", 'l', type_of});
+  columns.insert(columns.end(), figures.begin(), figures.end());
+
   ResultTable table{.rows = std::vector<std::vector<std::string>>(1 + results_.size())};
   for (const Column& column : columns) {
     table.header.push_back(column.title);
@@ -167,16 +170,14 @@ std::string Report::html(std::vector<AnsweredSample> samples) const {
   body += chart({"shrink", shrink_label}, {"decode_tok_s", "decoded tokens a second"}).svg();
 
   body += "<h2>Results</h2>\n";
-  if (has_answers()) {
-    body +=
-        "<p>The change is from the uncompressed model, sample by sample. If its interval holds 0, it may be noise. A "
-        "column <i>cut</i> counts the answers that hit the token limit.</p>\n";
-  }
   std::vector<size_t> best_rows;
   for (size_t i = 0; i < results_.size(); ++i) {
     if (is_best(results_[i])) best_rows.push_back(1 + i);
   }
-  body += table_of(columns(/*for_page=*/true)).html(best_rows);
+  body += table().html(best_rows);
+  body += "<p>A change is from the uncompressed model, sample by sample. If its interval holds 0, it may be noise.";
+  if (has_answers()) body += " The column <i>cut</i> counts the answers that hit the token limit.";
+  body += "</p>\n" + change_table().html(best_rows);
 
   ResultTable settings{.alignments = "ll"};
   for (const auto& [key, value] : settings_.items())

@@ -23,7 +23,9 @@ class Report {
   std::string quality_svg() const;
   std::string divergence_svg() const;
   /// The uncompressed model's row first, then each result's.
-  ResultTable table() const { return table_of(columns(/*for_page=*/false)); }
+  ResultTable table() const { return table_of(figure_columns()); }
+  /// The same rows, with what tells a change from noise.
+  ResultTable change_table() const { return table_of(change_columns()); }
 
  private:
   struct Column {
@@ -38,8 +40,10 @@ class Report {
     double unit = 1;
   };
 
-  std::vector<Column> columns(bool for_page) const;
-  ResultTable table_of(const std::vector<Column>& columns) const;
+  std::vector<Column> figure_columns() const;
+  std::vector<Column> change_columns() const;
+  /// With the columns that name a result in front.
+  ResultTable table_of(const std::vector<Column>& figures) const;
   Chart chart(const Measure& x, const Measure& y) const;
   Chart quality_chart() const;
   Chart divergence_chart() const;

@@ -1,6 +1,7 @@
 #include "eval/sample_source.hpp"
 
 #include <set>
+#include <utility>
 
 #include "core/fail.hpp"
 #include "core/hash.hpp"
@@ -9,6 +10,8 @@
 
 namespace kvpress::detail {
 namespace {
+
+constexpr int64_t default_count = 20;
 
 /// `earlier`, and then as many others of `more` as make its number. In all but SQuAD's articles, that is all of `more`.
 std::vector<Sample> grown(std::vector<Sample> earlier, std::vector<Sample> more) {
@@ -74,10 +77,10 @@ std::vector<Sample> SampleData::samples(const Pipeline& pipeline, uint64_t seed,
   if (has_problems() && source_.mode.empty())
     note(fmt::format("{} has no contexts, so its rows are solved as {} problems", source_.data, rows_.front().task));
 
-  std::vector<Sample> wanted = draw(pipeline, seed, source_.count);
+  if (is_generated()) return generate(pipeline, seed);
+  std::vector<Sample> wanted = draw(pipeline, source_.count);
   std::vector<Sample> earlier;
-  for (const int64_t count : smaller_counts(wanted.size()))
-    earlier = grown(std::move(earlier), draw(pipeline, seed, count));
+  for (const int64_t count : smaller_counts(wanted.size())) earlier = grown(std::move(earlier), draw(pipeline, count));
   return earlier.empty() ? std::move(wanted) : grown(std::move(earlier), std::move(wanted));
 }
 
@@ -88,20 +91,33 @@ std::vector<int64_t> SampleData::smaller_counts(size_t samples) const {
   return counts;
 }
 
-std::vector<Sample> SampleData::draw(const Pipeline& pipeline, uint64_t seed, std::optional<int64_t> wanted) const {
-  const int64_t count = wanted.value_or(20);
-  if (is_text_) return text_samples(pipeline, text_, context_tokens(), source_.max_new_tokens.value_or(128), count);
-  std::vector<Sample> samples(rows_.begin(), rows_.begin() + std::min(std::ssize(rows_), wanted.value_or(INT64_MAX)));
-  if (articles_) samples = articles_->choose(pipeline, source_.context_tokens, wanted);
-  const TaskOptions options{.context_tokens = context_tokens(),
-                            .count = count,
-                            .seed = seed,
-                            .distractors = distractors(),
-                            .haystack = haystack_};
-  for (const std::string& task : source_.tasks)
-    std::ranges::move(generate_samples(pipeline, task, options), std::back_inserter(samples));
+std::vector<Sample> SampleData::with_token_limit(std::vector<Sample> samples) const {
   for (Sample& sample : samples) sample.max_new_tokens = source_.max_new_tokens.value_or(sample.max_new_tokens);
   return samples;
+}
+
+std::vector<Sample> SampleData::draw(const Pipeline& pipeline, std::optional<int64_t> wanted) const {
+  if (is_text_) {
+    return text_samples(pipeline, text_, context_tokens(), source_.max_new_tokens.value_or(128),
+                        wanted.value_or(default_count));
+  }
+  if (articles_) return with_token_limit(articles_->choose(pipeline, source_.context_tokens, wanted));
+  return with_token_limit({rows_.begin(), rows_.begin() + std::min(std::ssize(rows_), wanted.value_or(INT64_MAX))});
+}
+
+std::vector<Sample> SampleData::generate(const Pipeline& pipeline, uint64_t seed) const {
+  const int64_t wanted = source_.count.value_or(default_count);
+  std::vector<int64_t> counts = smaller_counts(wanted * source_.tasks.size());
+  counts.push_back(wanted);
+  TaskOptions options{
+      .context_tokens = context_tokens(), .seed = seed, .distractors = distractors(), .haystack = haystack_};
+  std::vector<Sample> samples;
+  for (const int64_t count : counts) {
+    options.first = std::exchange(options.count, count);
+    for (const std::string& task : source_.tasks)
+      std::ranges::move(generate_samples(pipeline, task, options), std::back_inserter(samples));
+  }
+  return with_token_limit(std::move(samples));
 }
 
 OrderedJson SampleData::settings(size_t samples) const {

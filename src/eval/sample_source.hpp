@@ -44,7 +44,11 @@ class SampleData {
 
  private:
   void read_file();
-  std::vector<Sample> draw(const Pipeline& pipeline, uint64_t seed, std::optional<int64_t> wanted) const;
+  /// From the file.
+  std::vector<Sample> draw(const Pipeline& pipeline, std::optional<int64_t> wanted) const;
+  /// Those of the tasks, in the stages in which the folder grew.
+  std::vector<Sample> generate(const Pipeline& pipeline, uint64_t seed) const;
+  std::vector<Sample> with_token_limit(std::vector<Sample> samples) const;
   /// Of the earlier counts, those below that of `samples` in all.
   std::vector<int64_t> smaller_counts(size_t samples) const;
   int64_t context_tokens() const { return source_.context_tokens.value_or(SampleSource::default_context_tokens); }

@@ -202,8 +202,9 @@ Sample generate_sample(const Pipeline& pipeline, const std::string& task, const 
     return depths;
   };
   hide_among(lines, distractors, random_depths(distractors.size()));
-  // A lone fact moves evenly from the start to the end over the samples.
-  const size_t even_depth = (lines.size() + 1) * (2 * index + 1) / (2 * options.count);
+  // A lone fact moves evenly from the start to the end over the new samples.
+  const size_t even_depth =
+      (lines.size() + 1) * (2 * (index - options.first) + 1) / (2 * (options.count - options.first));
   hide_among(lines, draft.facts, draft.facts.size() == 1 ? std::vector{even_depth} : random_depths(draft.facts.size()));
 
   draft.sample.place = fmt::format("{} sample {}", task, index + 1);
@@ -230,7 +231,7 @@ std::vector<Sample> generate_samples(const Pipeline& pipeline, const std::string
   }
   std::vector<Sample> samples;
   samples.reserve(options.count);
-  for (int64_t index = 0; index < options.count; ++index)
+  for (int64_t index = options.first; index < options.count; ++index)
     samples.push_back(generate_sample(pipeline, task, options, index));
   return samples;
 }

@@ -9,7 +9,8 @@ struct TaskOptions {
   static constexpr int64_t most_distractors = 500;
 
   int64_t context_tokens = 0;  ///< Of each sample, roughly
-  int64_t count = 0;
+  int64_t first = 0;           ///< The samples below it exist already, and are left out.
+  int64_t count = 0;           ///< With those
   uint64_t seed = 0;
   /// Facts of the same kind as those that are asked for, so that these do not stand out. They get at most half of the
   /// filler's room.

@@ -12,11 +12,11 @@ struct Students {
   TemporaryFolder folder;
 
   Students() {
-    const std::string text = read_text_file(source_dir() / "examples/data/handbook.txt");
+    const std::string handbook = read_text_file(source_dir() / "examples/data/handbook.txt");
     std::vector<json> traces;
     traces.reserve(3);
     for (size_t i = 0; i < 3; ++i)
-      traces.push_back({{"problem", "Why?"}, {"answer", i}, {"think", text.substr(200 * i, 150 + 20 * i)}});
+      traces.push_back({{"problem", "Why?"}, {"answer", i}, {"think", handbook.substr(200 * i, 150 + 20 * i)}});
     write_bytes(folder / "traces.jsonl", as_lines(traces));
   }
 

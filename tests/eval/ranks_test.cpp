@@ -15,14 +15,6 @@ Words as_rank(int rank, int world_size) {
   return {"--rank", std::to_string(rank), "--world-size", std::to_string(world_size)};
 }
 
-/// Each press's replies and losses, whatever the order of the samples.
-std::multiset<json> replies(const Sweep& sweep) {
-  std::multiset<json> all;
-  for (const json& line : sweep.lines())
-    all.insert(json::array({line["spec"], line["task"], line["text"], line["kl"]}));
-  return all;
-}
-
 }  // namespace
 
 TEST_CASE("ranks of eval give what one process does, and the last of them writes the results") {
@@ -72,15 +64,27 @@ TEST_CASE("what a killed rank has measured is taken in once") {
 
 TEST_CASE("a finished sweep takes more samples, and keeps those that it has") {
   const char* const tasks = GENERATE("needle", "needle,multi_key");
-  const Sweep at_once;
-  at_once.run(needles("4", tasks));
-
   const Sweep grown;
   grown.run(needles("1", tasks));
   const std::string first = read_bytes(grown.folder / "out/samples.jsonl");
+  const size_t lines_a_sample = grown.lines().size();
   for (const char* const samples : {"2", "4", "4"}) grown.run(needles(samples, tasks));
   CHECK(read_bytes(grown.folder / "out/samples.jsonl").starts_with(first));
-  CHECK(replies(grown) == replies(at_once));
-  CHECK(grown.results().at(0)["samples"] == at_once.results().at(0)["samples"]);
+  CHECK(grown.lines().size() == 4 * lines_a_sample);
   check_refused(grown.command(needles("3", tasks)), "samples was 4, and is now 3");
+}
+
+TEST_CASE("a sweep over a file that grew gives what a new one of its size does") {
+  std::vector<json> rows;
+  for (const char* const name : {"Rex", "Tom", "Ada"})
+    rows.push_back({{"context", fmt::format("The cat is called {}.", name)}, {"question", "Who?"}, {"answer", name}});
+  const auto run = [&](const Sweep& sweep, const char* samples) {
+    sweep.run({"--data", sweep.file("rows.jsonl", as_lines(rows)), "--samples", samples, "--max-new-tokens", "2",
+               "--press", "random(budget=9)"});
+  };
+  const Sweep grown;
+  for (const char* const samples : {"1", "3"}) run(grown, samples);
+  const Sweep at_once;
+  run(at_once, "3");
+  CHECK(grown.outcomes() == at_once.outcomes());
 }

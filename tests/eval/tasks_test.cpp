@@ -36,6 +36,22 @@ TEST_CASE("generated tasks hide their facts among others of the same kind") {
   CHECK(distinct_matches(chains, R"(= (\d{6}))").size() == 3);
 }
 
+TEST_CASE("the needles that a sweep gains reach both ends of the context") {
+  const std::string distance = GENERATE("parts[0] | length", "parts[1] | length");
+  const Sweep sweep;
+  const std::string chat =
+      sweep.file("chat.jinja",
+                 "{% set text = messages[0].content %}{% set parts = text.split('The secret number') %}"
+                 "{% if text | length > 900 and 5 * (" +
+                     distance +
+                     ") < 2 * (text | length) %}"
+                     "{{ raise_exception('near an end') }}{% endif %}{{ text }}");
+  const Words flags{"--task",           "needle", "--context-tokens", "600", "--distractors", "0",
+                    "--max-new-tokens", "1",      "--chat-template",  chat,  "--samples"};
+  sweep.run(flags + Words{"1"});
+  check_refused(sweep.command(flags + Words{"3"}), "near an end");
+}
+
 TEST_CASE("a haystack takes the place of the filler, whatever its line ends") {
   std::string text;
   for (int i = 0; i < 150; ++i) text += fmt::format("Note {} is short.{}", i, i % 5 == 4 ? "\n\n" : " ");

@@ -75,8 +75,7 @@ TEST_CASE("prototypes are distributions over distance that the press can use") {
 
 TEST_CASE("a profile has the query statistics that TriAttention's own calibration finds") {
   const Pipeline& pipeline = tiny("llama");
-  std::vector<TokenId> first =
-      pipeline.tokenizer().encode("<s>" + read_text_file(source_dir() / "examples/data/handbook.txt"));
+  std::vector<TokenId> first = pipeline.tokenizer().encode(read_text_file(source_dir() / "examples/data/handbook.txt"));
   first.resize(256);
   const Profile profile = build_profile(pipeline, std::array{pipeline.tokenizer().decode(first)}, {.length = 256});
   const Safetensors theirs = read_safetensors(source_dir() / "tests/conformance/assets/triattention-llama.safetensors");
