@@ -75,19 +75,24 @@ void LessonFile::keep_unused_mem_len(const Field& meta) {
   }
 }
 
-/// The first, if the line has none of them, so that its difference names the method.
-size_t LessonFile::method_of(const Field& meta) const {
-  for (size_t method = 0; settings_.size() > 1 && method < settings_.size(); ++method) {
+std::optional<size_t> LessonFile::method_of(const Field& meta) const {
+  if (settings_.size() == 1) return 0;  // Comparing the settings then names any difference.
+  for (size_t method = 0; method < settings_.size(); ++method) {
     const auto is_same = [&](const char* key) { return meta[key] && meta[key].json() == settings_[method].at(key); };
     if (is_same("method") && is_same("mem_len")) return method;
   }
-  return 0;
+  return std::nullopt;
 }
 
 std::string LessonFile::difference(const Field& line, const RowsByIndex& rows) const {
   const Field meta = line["meta"];
-  std::string setting =
-      settings_difference(meta["settings"] ? meta["settings"].json() : Json(), settings_[method_of(meta)]);
+  const std::optional<size_t> method = method_of(meta);
+  if (!method && !meta["method"]) return "it is not a student's";
+  if (!method) {
+    return fmt::format("it has {} at mem_len {}, which this run does not name", meta["method"].text(),
+                       meta["mem_len"] ? meta["mem_len"].integer(0) : 0);
+  }
+  std::string setting = settings_difference(meta["settings"] ? meta["settings"].json() : Json(), settings_[*method]);
   if (!setting.empty()) return setting;
   if (meta["world_size"].integer(1) != rank_.world_size)
     return fmt::format("the world size was {}, and is now {}", meta["world_size"].integer(1), rank_.world_size);
@@ -101,7 +106,7 @@ std::pair<int64_t, size_t> LessonFile::check(const Record& record, const RowsByI
   keep_unused_mem_len(line["meta"]);
   if (const std::string reason = difference(line, rows); !reason.empty())
     fail("{} was made under other settings: {}. Choose another output, or remove it", record.place, reason);
-  return {line["meta"]["row"].integer(0), method_of(line["meta"])};
+  return {line["meta"]["row"].integer(0), method_of(line["meta"]).value_or(0)};
 }
 
 LessonFile::LessonFile(const std::filesystem::path& out, const reasoning::Rank& rank, std::vector<Json> settings,

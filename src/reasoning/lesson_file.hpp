@@ -21,7 +21,7 @@ class LessonFile {
   using RowsByIndex = std::map<int64_t, const reasoning::Row*>;
 
   void keep_unused_mem_len(const Field& meta);
-  size_t method_of(const Field& meta) const;
+  std::optional<size_t> method_of(const Field& meta) const;
   /// Why the line cannot be kept. Empty if it can.
   std::string difference(const Field& line, const RowsByIndex& rows) const;
   /// Returns the line's row and method.

@@ -195,6 +195,8 @@ Scoreboard read_scoreboard(std::span<const std::filesystem::path> files, const s
     try {
       for (reasoning::Row& row : reasoning::read_traces({&file, 1}, mode, encoding)) {
         Json meta = Json::parse(row.meta);
+        // The reader numbers rows anew if one comes twice, as it does in a sweep.
+        if (meta.value("row", Json()).is_number_unsigned()) row.index = meta.at("row").get<int64_t>();
         sources.push_back({split_rank_path(file).first, std::move(row), std::move(meta)});
       }
     } catch (const InputError&) {

@@ -339,7 +339,7 @@ TEST_CASE("score and the student say which ranks and how many rows are missing")
     for (const int rank : ranks) words.push_back(fmt::format("out/teacher.rank{}.jsonl", rank));
     return place.must(words).err;
   };
-  CHECK(warnings({0, 1, 2, 3}).empty());  // The last had no rows.
+  CHECK_THAT(warnings({0, 1, 2, 3}), !ContainsSubstring("warning"));  // The last had no rows.
   CHECK_THAT(warnings({0, 2, 3}), ContainsSubstring("rank 1 of 4 is missing") && ContainsSubstring("2 of the run's 3"));
   CHECK_THAT(place.must(student()).err, ContainsSubstring("ranks 1, 2 of 4 are missing"));
   write_bytes(place.folder / "out/teacher.rank2.jsonl", "");

@@ -37,16 +37,12 @@ TEST_CASE("generated tasks hide their facts among others of the same kind") {
 }
 
 TEST_CASE("the needles that a sweep gains reach both ends of the context") {
-  const std::string distance = GENERATE("parts[0] | length", "parts[1] | length");
+  const std::string side = GENERATE("0", "1");
   const Sweep sweep;
-  const std::string chat =
-      sweep.file("chat.jinja",
-                 "{% set text = messages[0].content %}{% set parts = text.split('The secret number') %}"
-                 "{% if text | length > 900 and 5 * (" +
-                     distance +
-                     ") < 2 * (text | length) %}"
-                     "{{ raise_exception('near an end') }}{% endif %}{{ text }}");
-  const Words flags{"--task",           "needle", "--context-tokens", "600", "--distractors", "0",
+  const std::string chat = sweep.file("chat.jinja", "{% set side = " + side + R"( %}{% set text = messages[0].content %}
+{% if text | length > 400 and 5 * (text.split('The secret number')[side] | length) < 2 * (text | length) %}
+{{ raise_exception('near an end') }}{% endif %}{{ text }})");
+  const Words flags{"--task",           "needle", "--context-tokens", "800", "--distractors", "0",
                     "--max-new-tokens", "1",      "--chat-template",  chat,  "--samples"};
   sweep.run(flags + Words{"1"});
   check_refused(sweep.command(flags + Words{"3"}), "near an end");
