@@ -111,7 +111,9 @@ def calibrate(checkout: Path, model: str, stats: Path) -> None:
     """Runs their calibration in float32, and stores its result as `kvpress profile` does."""
     theirs = load(checkout, "scripts.calibrate")
     theirs.torch = types.SimpleNamespace(**vars(torch) | {"bfloat16": torch.float32})
-    theirs.calibrate(str(HERE / "models" / model), str(CALIBRATION_TEXT), str(stats), CALIBRATION_TOKENS, "cpu", "eager")
+    theirs.calibrate(
+        str(HERE / "models" / model), str(CALIBRATION_TEXT), str(stats), CALIBRATION_TOKENS, "cpu", "eager"
+    )
     heads = list(torch.load(stats)["stats"].values())
 
     def joined(first: str, second: str) -> torch.Tensor:
