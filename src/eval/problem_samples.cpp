@@ -17,7 +17,7 @@ bool has_column(const Record& record, std::string_view name) {
 
 bool are_problems(std::span<const Record> records) {
   const auto has_context = [](const Record& row) { return has_column(row, "context") || has_column(row, "input"); };
-  if (!has_problem(records.front()) || std::ranges::any_of(records, has_context)) return false;
+  if (std::ranges::none_of(records, has_problem) || std::ranges::any_of(records, has_context)) return false;
   for (const char* const name : {"passage", "paragraph", "document", "article", "story", "text"}) {
     if (!has_column(records.front(), name)) continue;
     fail(R"({}: it has "{}" but no "context". Rename that field, or give --mode to solve the problems without it)",

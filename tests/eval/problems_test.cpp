@@ -69,6 +69,8 @@ TEST_CASE("eval refuses problems that it cannot grade") {
     check_refused(sweep.command({"--data", sweep.file("rows.jsonl", row)}), cause);
   };
   refuses(R"({"problem": "Why?"})", "line 1: the answer is missing");
+  refuses(as_lines({{{"problem", ""}, {"answer", 1}}, {{"problem", "Why?"}, {"answer", 2}}}),
+          "line 1: the field problem");
   refuses(R"({"key": 1, "prompt": "Say hi", "instruction_id_list": ["a"]})", "only the official grader");
   for (const std::string name : {"passage", "Document", "article", "text"})
     refuses(json{{name, "Rex is a cat."}, {"question", "Who?"}, {"answer", "Rex"}}.dump(), R"(but no "context")");
