@@ -4,6 +4,7 @@
 
 #include "ops/cuda/ops.hpp"
 #include "ops/twin_checks_attention.hpp"
+#include "ops/twin_checks_packed.hpp"
 #include "ops/twin_checks_step.hpp"
 #include "ops/twin_inputs.hpp"
 
@@ -154,21 +155,23 @@ DeviceOps tuned_ops() {
 
 std::span<const TwinCheck> twin_checks() {
   using enum TwinCheck::Devices;
-  static constexpr auto checks = std::to_array<TwinCheck>({{"select and compact", check_select},
-                                                           {"threshold and tail eviction", check_threshold},
-                                                           {"append", check_append},
-                                                           {"decode attention", check_decode_attention},
-                                                           {"ragged prefill attention", check_ragged_prefill},
-                                                           {"attention over sealed parts", check_sealed_parts},
-                                                           {"received attention", check_received_attention},
-                                                           {"prefill attention", check_prefill, cpu_only},
-                                                           {"matrix products", check_linear, cpu_only},
-                                                           {"norms, gates and RoPE", check_layer_kernels, gpu_only},
-                                                           {"a batch's table", check_decode_table, gpu_only},
-                                                           {"sampling", check_sampling, gpu_only},
-                                                           {"quantizing", check_quantizing, gpu_only},
-                                                           {"moving rows", check_row_copies, gpu_only},
-                                                           {"a batch's evictions", check_batch_edits, gpu_only}});
+  static constexpr auto checks =
+      std::to_array<TwinCheck>({{"select and compact", check_select},
+                                {"threshold and tail eviction", check_threshold},
+                                {"append", check_append},
+                                {"decode attention", check_decode_attention},
+                                {"ragged prefill attention", check_ragged_prefill},
+                                {"attention over sealed parts", check_sealed_parts},
+                                {"received attention", check_received_attention},
+                                {"prefill attention", check_prefill, cpu_only},
+                                {"matrix products", check_linear, cpu_only},
+                                {"packed and quantized weights", check_packed_products, cpu_only},
+                                {"norms, gates and RoPE", check_layer_kernels, gpu_only},
+                                {"a batch's table", check_decode_table, gpu_only},
+                                {"sampling", check_sampling, gpu_only},
+                                {"quantizing", check_quantizing, gpu_only},
+                                {"moving rows", check_row_copies, gpu_only},
+                                {"a batch's evictions", check_batch_edits, gpu_only}});
   return checks;
 }
 

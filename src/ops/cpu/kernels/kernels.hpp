@@ -31,15 +31,18 @@ struct Product {
 
 enum class Gate { none, silu, gelu_tanh };
 
-struct LinearJob {
+template <class Factor>
+struct LinearJobOf {
   const float* input;  ///< [tokens, in]
   int64_t tokens;
-  std::span<const Product> products;  ///< Side by side in the output; with a gate, the gate's and then the other.
+  std::span<const Factor> products;  ///< Side by side in the output; with a gate, the gate's and then the other.
   float* output;
   bool accumulate = false;
   Gate gate = Gate::none;
   int threads = 1;
 };
+
+using LinearJob = LinearJobOf<Product>;
 
 void linear(const LinearJob& job);
 

@@ -2,6 +2,7 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/kernels/linear.cpp"
 #include <hwy/foreach_target.h>
 
+#include "ops/cpu/kernels/finish-inl.hpp"
 #include "ops/cpu/kernels/stream-inl.hpp"
 #include "ops/cpu/kernels/tile-inl.hpp"
 
@@ -51,31 +52,13 @@ class Layout {
   /// output.
   void finish(const Block& block, int64_t first_token, int64_t tokens, const float* sums, int64_t stride) const {
     for (int64_t token = 0; token < tokens; ++token, sums += stride) {
-      float* const output = job_.output + (first_token + token) * columns_ + block.first_column;
-      for_vectors(block.columns, [&](int64_t i, int64_t count) KVPRESS_INLINE {
-        const auto biased = [&](int64_t product) KVPRESS_INLINE {
-          const float* const bias = block.products[product].bias;
-          const Vector sum = hn::LoadU(df, sums + product * width_ + i);
-          return bias != nullptr ? hn::Add(sum, load(df, bias + block.first_row + i, count)) : sum;
-        };
-        Vector result = job_.gate == Gate::none ? biased(0) : hn::Mul(activate(biased(0)), biased(1));
-        if (job_.accumulate) result = hn::Add(result, load(df, output + i, count));
-        store(result, df, output + i, count);
-      });
+      finish_rows(job_, block.products, {sums, width_, block.first_row, block.columns},
+                  job_.output + (first_token + token) * columns_ + block.first_column);
     }
   }
 
  private:
   std::span<const Product> outputs() const { return job_.gate == Gate::none ? job_.products : job_.products.first(1); }
-
-  /// Both activations are x × sigmoid(something).
-  HWY_INLINE Vector activate(Vector x) const {
-    Vector slope = hn::Set(df, 1);
-    if (job_.gate == Gate::gelu_tanh)
-      slope = hn::MulAdd(hn::Mul(x, x), hn::Set(df, 0.0713548163F), hn::Set(df, 1.59576912F));
-    const Vector exponent = hn::Min(hn::Mul(hn::Mul(x, slope), hn::Set(df, -log2_e)), hn::Set(df, 126));
-    return hn::Div(x, hn::Add(hn::Set(df, 1), power_of_two(exponent)));
-  }
 
   const LinearJob& job_;
   int64_t width_;

@@ -28,8 +28,17 @@ using Vector = hn::Vec<FloatTag>;
 constexpr FloatTag df;
 constexpr hn::RebindToSigned<FloatTag> di;
 constexpr hn::RebindToUnsigned<FloatTag> du;
+constexpr hn::Repartition<uint8_t, FloatTag> du8;
+constexpr hn::Repartition<int8_t, FloatTag> di8;
+constexpr hn::Repartition<int16_t, FloatTag> di16;
+constexpr hn::Repartition<hwy::bfloat16_t, FloatTag> dbf;
+using Words = hn::Vec<decltype(du)>;
+using Integers = hn::Vec<decltype(di)>;
 constexpr int64_t lanes = hn::MaxLanes(df);
 constexpr bool has_32_registers = HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3);
+constexpr bool has_pair_dot_product = HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86;
+/// Older x86 processors multiply bytes quickly too, but only into sums of 16 bits.
+constexpr bool has_byte_dot_product = !HWY_ARCH_X86 || HWY_TARGET <= HWY_AVX3_DL;
 constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
 constexpr float log2_e = 1.44269504089F;
 
@@ -49,6 +58,33 @@ HWY_INLINE void for_vectors(int64_t size, const auto& step) {
   int64_t i = 0;
   for (; i + lanes <= size; i += lanes) step(i, lanes);
   if (i < size) step(i, size - i);
+}
+
+/// Calls step(index) for [0, Count), with each index as a compile-time constant.
+template <int Count>
+HWY_INLINE void unrolled(const auto& step) {
+  if constexpr (Count > 0) {
+    unrolled<Count - 1>(step);
+    step(std::integral_constant<int, Count - 1>());
+  }
+}
+
+/// Keeps GCC from reordering a chain of integer sums into a tree, for which the registers do not suffice.
+template <class Sum>
+HWY_INLINE Sum in_order(Sum sum) {
+#if HWY_ARCH_X86
+  asm("" : "+v"(sum.raw));
+#endif
+  return sum;
+}
+
+/// Two bfloat16 numbers in each word.
+HWY_INLINE Vector to_pairs(Vector low, Vector high) { return hn::BitCast(df, hn::OrderedDemote2To(dbf, low, high)); }
+
+/// Only if has_pair_dot_product.
+HWY_INLINE Vector add_pair_products(Vector left, Vector right, Vector sum) {
+  Vector unused = hn::Zero(df);  // The native instruction leaves the second sum alone.
+  return hn::ReorderWidenMulAccumulate(df, hn::BitCast(dbf, left), hn::BitCast(dbf, right), sum, unused);
 }
 
 /// 2^x to a relative 2e-7, for x up to 127. Gives 0 far below zero, and NaN for NaN.

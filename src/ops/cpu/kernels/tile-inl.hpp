@@ -17,13 +17,10 @@ namespace kvpress::ops::cpu::HWY_NAMESPACE {
 constexpr int64_t tile_rows = 6;
 constexpr int64_t tile_vectors = has_32_registers ? 4 : 2;
 constexpr int64_t panel_width = tile_vectors * lanes;
-constexpr hn::Repartition<hwy::bfloat16_t, FloatTag> dbf;
 
 HWY_INLINE bool can_pair(RowFormat format) {
-  return HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86 && format.type == RowType::bfloat16 && format.dim % 2 == 0;
+  return has_pair_dot_product && format.type == RowType::bfloat16 && format.dim % 2 == 0;
 }
-
-HWY_INLINE Vector to_pairs(Vector low, Vector high) { return hn::BitCast(df, hn::OrderedDemote2To(dbf, low, high)); }
 
 /// Writes `count` floats, times `factor`, as words. `words` may be `values`.
 HWY_INLINE void to_words(const float* values, int64_t count, float factor, bool paired, float* words) {
@@ -98,9 +95,7 @@ HWY_NOINLINE void multiply_words(const Tile& tile) {
       const Vector factor = hn::Set(df, left[r][word]);
       for (int64_t v = 0; v < tile_vectors; ++v) {
         if constexpr (Paired) {
-          Vector unused = hn::Zero(df);  // The native instruction leaves the second sum alone.
-          sums[r][v] = hn::ReorderWidenMulAccumulate(df, hn::BitCast(dbf, factor), hn::BitCast(dbf, right[v]),
-                                                     sums[r][v], unused);
+          sums[r][v] = add_pair_products(factor, right[v], sums[r][v]);
         } else {
           sums[r][v] = hn::MulAdd(factor, right[v], sums[r][v]);
         }

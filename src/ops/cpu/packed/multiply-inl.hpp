@@ -1,0 +1,209 @@
+// Compiled once for each Highway target, hence the toggling guard.
+#if defined(KVPRESS_MULTIPLY_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef KVPRESS_MULTIPLY_INL
+#undef KVPRESS_MULTIPLY_INL
+#else
+#define KVPRESS_MULTIPLY_INL
+#endif
+
+#include "ops/cpu/packed/inputs-inl.hpp"
+
+// The products of a few panels and a tile of tokens. Each result is summed in the same order whatever the tile's size,
+// so a batch changes no bit.
+HWY_BEFORE_NAMESPACE();
+namespace kvpress::ops::cpu::HWY_NAMESPACE {
+
+/// One core gets more from memory by reading several places at once than by reading one.
+constexpr int64_t task_panels = 4;
+constexpr int64_t task_width = task_panels * panel_rows;
+
+/// Which bytes a kernel asks for before it needs them, counted from each of its panels' start.
+struct Lookahead {
+  int64_t start = 0;
+  int64_t per_block = 0;
+};
+
+struct Pass {
+  const std::byte* const* panels;  ///< task_panels of them
+  int64_t count;                   ///< Of those whose results are wanted
+  int64_t spans;
+  Lookahead lookahead;
+  float* output;  ///< [tile's tokens, task_width]
+};
+
+/// A vector for each token and each `lanes` rows. Unless every index is a constant, GCC keeps them in memory.
+template <class Sum, int Tokens, int Vectors>
+struct Sums {
+  Sum of[Tokens][Vectors];
+
+  HWY_INLINE explicit Sums(Sum zero) {
+    each([&](int t, int v) KVPRESS_INLINE { of[t][v] = zero; });
+  }
+
+  static HWY_INLINE void each(const auto& work) {
+    HWY_UNROLL(12)
+    for (int t = 0; t < Tokens; ++t) {
+      HWY_UNROLL(16)
+      for (int v = 0; v < Vectors; ++v) work(t, v);
+    }
+  }
+
+  /// of[t][v] = add(of[t][v], weights(v), input(t))
+  HWY_INLINE void add_products(const auto& weights, const auto& input, const auto& add) {
+    decltype(weights(0)) loaded[Vectors];
+    HWY_UNROLL(16)
+    for (int v = 0; v < Vectors; ++v) loaded[v] = weights(v);
+    each([&](int t, int v) KVPRESS_INLINE { of[t][v] = add(of[t][v], loaded[v], input(t)); });
+  }
+
+  HWY_INLINE void write_to(float* output) const {
+    each([&](int t, int v) KVPRESS_INLINE { hn::Store(of[t][v], df, output + t * task_width + v * lanes); });
+  }
+};
+
+/// Where the vectors of a pass lie.
+template <int Count>
+struct PassPanels {
+  static constexpr int vectors = Count * panel_vectors;
+  const std::byte* starts[Count];
+
+  HWY_INLINE explicit PassPanels(const Pass& pass) { std::copy_n(pass.panels, Count, starts); }
+  HWY_INLINE const std::byte* at(int vector, int64_t offset) const { return starts[vector / panel_vectors] + offset; }
+  static constexpr int64_t row(int vector) { return vector % panel_vectors * lanes; }
+  HWY_INLINE void prefetch(int64_t offset) const {
+    HWY_UNROLL(4)
+    for (int panel = 0; panel < Count; ++panel) hwy::Prefetch(starts[panel] + offset);
+  }
+};
+
+template <WeightType Type, int Tokens, int Count, class Block>
+HWY_NOINLINE void multiply_floats(const Pass& pass, const Block* input) {
+  constexpr WeightLayout layout = layout_of(Type);
+  constexpr int64_t line_channels = 32 / layout.bits;
+  const PassPanels<Count> panels(pass);
+  Sums<Vector, Tokens, PassPanels<Count>::vectors> sums(hn::Zero(df));
+  int64_t ahead = pass.lookahead.start;
+  for (int64_t block = 0; block < pass.spans; ++block, input += Tokens, ahead += pass.lookahead.per_block) {
+    HWY_UNROLL(2)
+    for (int64_t line = 0; line < layout.bits; ++line) {
+      const int64_t offset = block * layout.span_bytes() + line * line_bytes;
+      panels.prefetch(ahead + line * line_bytes);
+      if constexpr (std::is_same_v<Block, PairBlock>) {
+        sums.add_products([&](int v) KVPRESS_INLINE { return words_of(panels.at(v, offset), 0, panels.row(v)); },
+                          [&](int t) KVPRESS_INLINE { return hn::Set(df, input[t].pairs[line]); },
+                          [](Vector sum, Words weights, Vector pair)
+                              KVPRESS_INLINE { return add_pair_products(hn::BitCast(df, weights), pair, sum); });
+      } else {
+        HWY_UNROLL(2)
+        for (int64_t c = 0; c < line_channels; ++c) {
+          sums.add_products(
+              [&](int v) KVPRESS_INLINE { return float_weights<Type>(panels.at(v, offset), c, panels.row(v)); },
+              [&](int t) KVPRESS_INLINE { return hn::Set(df, input[t].values[line * line_channels + c]); },
+              [](Vector sum, Vector weights, Vector value) KVPRESS_INLINE { return hn::MulAdd(weights, value, sum); });
+        }
+      }
+    }
+  }
+  sums.write_to(pass.output);
+}
+
+/// Adds the products of `Quads` quads from `First` on to `dots`, for the block at `offset`.
+template <int64_t Bits, int First, int Quads, int Tokens, int Count>
+HWY_INLINE void add_quads(const PassPanels<Count>& panels, int64_t offset, const ByteBlock* input,
+                          Sums<Integers, Tokens, PassPanels<Count>::vectors>& dots) {
+  const auto add_each_quad = [&](auto& sums, const auto& add) KVPRESS_INLINE {
+    unrolled<Quads>([&](auto index) KVPRESS_INLINE {
+      constexpr int quad = First + decltype(index)::value;
+      sums.add_products(
+          [&](int v)
+              KVPRESS_INLINE { return hn::BitCast(du8, quad_of<Bits, quad>(panels.at(v, offset), panels.row(v))); },
+          [&](int t) KVPRESS_INLINE { return hn::BitCast(di8, hn::Set(di, input[t].quads[quad])); }, add);
+    });
+  };
+  // How many pairs of products fit in 16 bits
+  constexpr int narrow_quads = 1 << 7 >> Bits;
+  if constexpr (has_byte_dot_product || narrow_quads == 0) {
+    add_each_quad(dots, [](Integers sum, auto codes, auto inputs)
+                            KVPRESS_INLINE { return hn::SumOfMulQuadAccumulate(di, codes, inputs, sum); });
+  } else if constexpr (Quads > narrow_quads) {
+    add_quads<Bits, First, Quads / 2>(panels, offset, input, dots);
+    add_quads<Bits, First + Quads / 2, Quads / 2>(panels, offset, input, dots);
+  } else {
+    Sums<hn::Vec<decltype(di16)>, Tokens, PassPanels<Count>::vectors> narrow(hn::Zero(di16));
+    add_each_quad(narrow, [](auto sum, auto codes, auto inputs) KVPRESS_INLINE {
+      return in_order(hn::Add(sum, hn::SatWidenMulPairwiseAdd(di16, codes, inputs)));
+    });
+    dots.each([&](int t, int v) KVPRESS_INLINE {
+      dots.of[t][v] = hn::Add(dots.of[t][v], hn::WidenMulPairwiseAdd(di, narrow.of[t][v], hn::Set(di16, 1)));
+    });
+  }
+}
+
+template <WeightType Type, int Tokens, int Count>
+HWY_NOINLINE void multiply_codes(const Pass& pass, const ByteBlock* input) {
+  static constexpr WeightLayout layout = layout_of(Type);
+  constexpr int groups = block_channels / layout.group;
+  constexpr int vectors = PassPanels<Count>::vectors;
+  const PassPanels<Count> panels(pass);
+  float* const HWY_RESTRICT output = pass.output;
+  Sums<Vector, Tokens, vectors>(hn::Zero(df)).write_to(output);
+  const Lookahead lookahead = pass.lookahead;
+  const int64_t blocks = pass.spans * layout.blocks();
+  for (int64_t index = 0; index < blocks; ++index, input += Tokens) {
+    const int64_t span = index / layout.blocks() * layout.span_bytes();
+    const int64_t block = index % layout.blocks();
+    HWY_UNROLL(9)
+    for (int64_t line = 0; line <= layout.bits; ++line)
+      panels.prefetch(lookahead.start + index * lookahead.per_block + line * line_bytes);
+    unrolled<groups>([&](auto group_constant) KVPRESS_INLINE {
+      constexpr int group = decltype(group_constant)::value;
+      Sums<Integers, Tokens, vectors> dots(hn::Zero(di));
+      add_quads<layout.bits, group * block_quads / groups, block_quads / groups>(
+          panels, span + layout.block_offset(block), input, dots);
+      HWY_UNROLL(16)
+      for (int v = 0; v < vectors; ++v) {
+        const GroupTerms terms = terms_of<Type>(panels.at(v, span), block * groups + group, panels.row(v));
+        HWY_UNROLL(12)
+        for (int t = 0; t < Tokens; ++t) {
+          float* const sum = output + t * task_width + v * lanes;
+          const Vector input_sum = hn::Set(df, groups == 1 ? input[t].sum : input[t].half_sums[group]);
+          const Vector products = hn::Mul(hn::ConvertTo(df, dots.of[t][v]), hn::Set(df, input[t].scale));
+          hn::Store(hn::MulAdd(products, terms.scale, hn::NegMulAdd(input_sum, terms.offset, hn::Load(df, sum))), df,
+                    sum);
+        }
+      }
+    });
+  }
+}
+
+/// Multiplies task_panels panels and a tile of `Tokens` tokens, as many panels at once as the registers allow.
+template <WeightType Type, int Tokens, class Block>
+HWY_INLINE void multiply_tile(const Pass& task, const Block* input) {
+  constexpr int count = std::bit_floor<uint64_t>(std::min(task_panels, most_sums / Tokens / panel_vectors));
+  for (int64_t first = 0; first < task.count; first += count) {
+    Pass pass = task;
+    pass.panels += first;
+    pass.output += first * panel_rows;
+    if constexpr (std::is_same_v<Block, ByteBlock>) {
+      multiply_codes<Type, Tokens, count>(pass, input);
+    } else {
+      multiply_floats<Type, Tokens, count>(pass, input);
+    }
+  }
+}
+
+/// The same for the tile that holds the first of `tokens` tokens.
+template <WeightType Type, class Block>
+HWY_INLINE void multiply_tokens(const Pass& task, const Block* input, int64_t tokens) {
+  const int64_t size = tile_size_for(tokens);
+  if (size == most_tile_tokens) return multiply_tile<Type, most_tile_tokens>(task, input);
+  unrolled<std::bit_width<uint64_t>(most_tile_tokens - 1)>([&](auto power) KVPRESS_INLINE {
+    constexpr int tile_tokens = 1 << decltype(power)::value;
+    if (size == tile_tokens) multiply_tile<Type, tile_tokens>(task, input);
+  });
+}
+
+}  // namespace kvpress::ops::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
