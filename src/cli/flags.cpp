@@ -104,12 +104,13 @@ reasoning::Rank RankFlags::settle(ModelFlags& model) const {
 }
 
 void ModelFlags::add_to(CLI::App& app) {
-  app.add_option("--model,--model-name", name, "A checkpoint's folder or Hugging Face name")
+  app.add_option("--model,--model-name", name, "A checkpoint's folder, a GGUF file or a Hugging Face name")
       ->required(name.empty())
       ->capture_default_str();
   app.add_option("--dtype", dtype, "Of the weights and the cache; auto is the checkpoint's")
       ->check(CLI::IsMember(type_names(/*may_be_quantized=*/false)))
       ->capture_default_str();
+  app.add_option("--weights", weights, "Quantize the weights as they load")->check(CLI::IsMember({"int8", "int4"}));
   CLI::Option* const single = app.add_option("--device", device, "auto, cpu, cuda or cuda:N")->capture_default_str();
   app.add_option("--device-map", device_map, "auto spreads the layers over all GPUs; else as --device")
       ->excludes(single);
@@ -127,6 +128,7 @@ ModelOptions ModelFlags::apply() const {
   ModelOptions options{.devices = {parse_device(device_map.empty() ? device : device_map, local_rank)}};
   if (device_map == "auto" && may_spread && cuda_devices().size() > 1) options.devices = cuda_devices();
   options.dtype = detail::float_type_named(dtype);
+  if (!weights.empty()) options.weights = weights == "int8" ? WeightFormat::int8 : WeightFormat::int4;
   return options;
 }
 
@@ -143,7 +145,7 @@ Pipeline ModelFlags::load_pipeline() const {
 }
 
 detail::RunSetup ModelFlags::setup(const PluginFlags& plugins) const {
-  return {.model = name, .dtype = dtype, .prompts = prompts, .plugins = plugins.files};
+  return {.model = name, .dtype = dtype, .weights = weights, .prompts = prompts, .plugins = plugins.files};
 }
 
 detail::Driver ModelFlags::driver() const {

@@ -31,6 +31,7 @@ struct PluginFlags {
 struct ModelFlags {
   std::string name;
   std::string dtype = "auto";
+  std::string weights;  ///< Empty for as they are stored
   std::string device = "auto";
   std::string device_map;
   PromptOptions prompts;

@@ -1,6 +1,7 @@
 #include "core/files.hpp"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -51,6 +52,12 @@ std::string File::read_all(int64_t max_bytes) const {
   return bytes;
 }
 
+std::shared_ptr<char> File::map(size_t size) const {
+  void* const start = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_, 0);
+  if (start == MAP_FAILED) fail<Error>("cannot map {}: {}", path_.string(), std::generic_category().message(errno));
+  return {static_cast<char*>(start), [size](char* mapping) { ::munmap(mapping, size); }};
+}
+
 void File::write(std::string_view bytes) const {
   while (!bytes.empty()) {
     const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
@@ -70,6 +77,10 @@ void File::sync() const {
 
 std::string read_bytes(const std::filesystem::path& file, int64_t max_bytes) {
   return File(file, O_RDONLY).read_all(max_bytes);
+}
+
+void refuse_git_lfs_pointer(std::string_view bytes, const std::string& name) {
+  if (bytes.starts_with("version https://git-lfs")) fail("{} is a Git LFS pointer; `git lfs pull` gets the file", name);
 }
 
 void write_atomically(const std::filesystem::path& file, std::span<const std::string_view> pieces) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -25,6 +26,8 @@ class File {
   int descriptor() const { return descriptor_; }
   int64_t size() const;
   std::string read_all(int64_t max_bytes) const;
+  /// Its first `size` bytes, which are not 0. Writing to them changes only this process's copy.
+  std::shared_ptr<char> map(size_t size) const;
   void write(std::string_view bytes) const;
   void truncate(int64_t size) const;
   void sync() const;
@@ -35,6 +38,9 @@ class File {
 };
 
 std::string read_bytes(const std::filesystem::path& file, int64_t max_bytes);
+
+/// Throws if `bytes` are what a clone without Git LFS holds in place of a large file.
+void refuse_git_lfs_pointer(std::string_view bytes, const std::string& name);
 
 /// Afterwards `file` is either whole and new, or as it was.
 void write_atomically(const std::filesystem::path& file, std::span<const std::string_view> pieces);

@@ -1,6 +1,7 @@
 #include <kvpress/core/hub.hpp>
 
 #include "core/fail.hpp"
+#include "core/model_path.hpp"
 #include "core/snapshot.hpp"
 
 namespace kvpress {
@@ -27,6 +28,13 @@ fs::path find_checkpoint(const std::string& folder_or_name) {
   if (!snapshot) throw NotDownloaded(folder_or_name);
   if (const auto file = snapshot->missing_file()) throw NotDownloaded(folder_or_name, *file);
   return snapshot->folder();
+}
+
+fs::path detail::find_model(const std::string& name) {
+  std::error_code error;
+  if (fs::is_regular_file(name, error)) return name;
+  if (name.ends_with(".gguf") && !fs::exists(name, error)) fail("there is no file {}", name);
+  return find_checkpoint(name);
 }
 
 }  // namespace kvpress

@@ -83,7 +83,7 @@ int64_t Field::integer(int64_t lowest, int64_t highest) const {
 }
 
 double Field::number() const {
-  if (!json().is_number()) refuse("must be a number");
+  if (!json().is_number() || !std::isfinite(value_->get<double>())) refuse("must be a number");
   return value_->get<double>();
 }
 

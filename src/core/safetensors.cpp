@@ -1,7 +1,6 @@
 #include <ATen/ATen.h>
 #include <c10/util/safe_numerics.h>
 #include <fcntl.h>
-#include <sys/mman.h>
 
 #include <array>
 #include <bit>
@@ -35,16 +34,8 @@ constexpr std::array<std::pair<std::string_view, at::ScalarType>, 10> types{{{"F
                                                                              {"U8", at::kByte},
                                                                              {"BOOL", at::kBool}}};
 
-std::shared_ptr<char> map_file(const detail::File& file, size_t size, const std::string& name) {
-  void* const start = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.descriptor(), 0);
-  if (start == MAP_FAILED) fail<Error>("cannot map {}: {}", name, std::generic_category().message(errno));
-  // Only a hint. Decoding sweeps all the weights for each token, which small pages slow down with TLB misses.
-  ::madvise(start, size, MADV_HUGEPAGE);
-  return {static_cast<char*>(start), [size](char* mapping) { ::munmap(mapping, size); }};
-}
-
 void refuse_other_formats(std::string_view bytes, const std::string& name) {
-  if (bytes.starts_with("version https://git-lfs")) fail("{} is a Git LFS pointer; `git lfs pull` gets the file", name);
+  detail::refuse_git_lfs_pointer(bytes, name);
   if (bytes.starts_with("PK\x03\x04") || bytes.starts_with("\x80")) {
     fail("{} is a pickle, which can run code when it is loaded; only safetensors files are read", name);
   }
@@ -95,7 +86,7 @@ Safetensors read_safetensors(const std::filesystem::path& file) {
   const auto size = static_cast<uint64_t>(input.size());
   uint64_t header_bytes = 0;
   if (size < sizeof header_bytes) fail("{} is cut short: it has only {} bytes", name, size);
-  const std::shared_ptr<char> mapping = map_file(input, size, name);
+  const std::shared_ptr<char> mapping = input.map(size);
   std::memcpy(&header_bytes, mapping.get(), sizeof header_bytes);
   if (header_bytes > std::min(max_header_bytes, size - sizeof header_bytes)) {
     if (header_bytes <= max_header_bytes) fail("{} is cut short inside its header", name);

@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "core/gguf.hpp"
 #include "core/json.hpp"
 
 namespace kvpress::detail {
@@ -83,6 +84,21 @@ SpecialTokens read_special_tokens(const std::filesystem::path& folder) {
   add_tokens(config_rules ? map : config, tokens);
   add_tokens(config_rules ? config : map, tokens);
   if (config.contains("extra_special_tokens")) add_tokens(config["extra_special_tokens"], tokens);
+  return tokens;
+}
+
+SpecialTokens read_special_tokens(const Gguf& file) {
+  const Field list = file["tokenizer.ggml.tokens"];
+  SpecialTokens tokens;
+  for (const auto& [name, key] : {std::pair("bos", "bos"), {"eos", "eos"}, {"unk", "unknown"}, {"pad", "padding"}}) {
+    const Field id = file[std::string("tokenizer.ggml.") + key + "_token_id"];
+    if (!id || !list.is_list()) continue;
+    const Json& token = list.json()[id.integer(0, std::ssize(list.json()) - 1)];
+    if (token.is_string()) tokens[std::string(name) + "_token"] = token.get<std::string>();
+  }
+  // Qwen's files name a first token that their texts do not start with.
+  const bool template_uses_bos = file["tokenizer.chat_template"].text_or("").find("bos_token") != std::string::npos;
+  if (!file["tokenizer.ggml.add_bos_token"].flag_or(true) && !template_uses_bos) tokens.erase("bos_token");
   return tokens;
 }
 

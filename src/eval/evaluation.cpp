@@ -37,6 +37,7 @@ std::vector<OrderedJson> describe_presses(const Evaluation& evaluation) {
 OrderedJson shared_settings(const Evaluation& evaluation, const Pipeline& pipeline, const SampleData& data,
                             size_t samples) {
   OrderedJson settings{{"model", evaluation.setup.model}, {"dtype", name_of(pipeline.model().info()->dtype)}};
+  if (!evaluation.setup.weights.empty()) settings["weights"] = evaluation.setup.weights;
   settings.update(cache_settings(evaluation.cache));
   settings["cache_dtype"] = cache_type_name(evaluation.cache_types.front());
   settings["query_aware"] = evaluation.query_aware;

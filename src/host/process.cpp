@@ -1,11 +1,13 @@
 #include "host/process.hpp"
 
 #include <ATen/Parallel.h>
+#include <hwy/targets.h>
 #include <malloc.h>
 #include <sched.h>
 
 #include <algorithm>
 #include <cstdlib>
+#include <string_view>
 
 namespace kvpress::detail {
 namespace {
@@ -22,6 +24,12 @@ void tune_allocator() {
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 128 << 20);
 #endif
+}
+
+void limit_instruction_sets() {
+  const char* const limit = std::getenv("ATEN_CPU_CAPABILITY");
+  // Lower bits are better targets.
+  if (limit != nullptr && std::string_view(limit) == "avx2") hwy::DisableTargets(HWY_AVX2 - 1);
 }
 
 void set_threads(int threads, int64_t processes) {

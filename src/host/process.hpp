@@ -9,6 +9,9 @@ namespace kvpress::detail {
 /// prefill in page faults.
 void tune_allocator();
 
+/// ATEN_CPU_CAPABILITY=avx2 keeps LibTorch from using AVX-512. This makes it hold for our kernels too.
+void limit_instruction_sets();
+
 /// Uses `threads` CPU threads, or for 0 an equal share of the usable cores among `processes`.
 void set_threads(int threads, int64_t processes);
 

@@ -9,6 +9,23 @@
 
 namespace kvpress::detail {
 
+/// A mixture of experts, which some layers have in place of one MLP.
+struct Experts {
+  int64_t count = 0;
+  int64_t used = 0;  ///< By each token
+  int64_t intermediate_size = 0;
+  bool normalized = false;  ///< The shares of those that are used add up to 1.
+  std::vector<bool> by_layer;
+
+  bool serve(int64_t layer) const { return count > 0 && by_layer[layer]; }
+};
+
+/// A query is multiplied by 1 + beta × ln(1 + floor(position / length)).
+struct QueryGrowth {
+  double beta = 0;
+  int64_t length = 1;
+};
+
 /// What config.json and generation_config.json say, in the decoder's terms and checked for consistency.
 struct ModelConfig : Architecture {
   ModelInfo info;  ///< Layers with the same RoPE share its frequencies() tensor.
@@ -16,6 +33,11 @@ struct ModelConfig : Architecture {
   int64_t intermediate_size = 0;
   double norm_epsilon = 0;
   ops::Activation activation = ops::Activation::silu;
+  Experts experts;
+  std::optional<QueryGrowth> query_growth;
+  double embedding_multiplier = 1;
+  double residual_multiplier = 1;
+  double logit_divisor = 1;
   std::vector<TokenId> stop_tokens;
   bool tied_embeddings = false;
   bool attention_bias = false;
@@ -24,5 +46,8 @@ struct ModelConfig : Architecture {
 };
 
 ModelConfig read_config(const std::filesystem::path& folder);
+
+/// From the contents of a config.json alone. Errors name `source`.
+ModelConfig parse_config(const Json& document, const std::string& source);
 
 }  // namespace kvpress::detail

@@ -7,27 +7,83 @@ namespace {
 
 const std::vector<Family>& supported_families() {
   static const std::vector<Family> families{
-      {.name = "llama", .defaults = {{"max_position_embeddings", 2048}}},
+      {.name = "llama", .gguf = {"llama", /*interleaves_rope=*/true}, .defaults = {{"max_position_embeddings", 2048}}},
       {.name = "qwen2",
+       .gguf = {"qwen2"},
        .sliding_layers = SlidingLayers::upper_if_enabled,
        .defaults = {{"sliding_window", 4096}, {"max_window_layers", 28}, {"attention_bias", true}}},
       {.name = "qwen3",
-       .architecture = {.head_norms = true},
+       .gguf = {"qwen3"},
+       .architecture = {.head_norms = HeadNorms::each_head},
        .sliding_layers = SlidingLayers::upper_if_enabled,
        .defaults = {{"sliding_window", 4096}, {"max_window_layers", 28}, {"head_dim", 128}}},
+      {.name = "qwen3_moe",
+       .gguf = {"qwen3moe"},
+       .architecture = {.head_norms = HeadNorms::each_head},
+       .sliding_layers = SlidingLayers::all_if_enabled,
+       .has_experts = true,
+       .defaults = {{"sliding_window", 4096},
+                    {"num_key_value_heads", 4},
+                    {"num_experts", 128},
+                    {"num_experts_per_tok", 8},
+                    {"moe_intermediate_size", 768},
+                    {"decoder_sparse_step", 1}}},
       {.name = "mistral",
+       .alias = "ministral",
        .sliding_layers = SlidingLayers::all,
        .defaults = {{"sliding_window", 4096}, {"max_position_embeddings", 131072}, {"num_key_value_heads", 8}}},
+      {.name = "ministral3",
+       .gguf = {"mistral3", /*interleaves_rope=*/true},
+       .sliding_layers = SlidingLayers::all,
+       .grows_queries = true,
+       .defaults = {{"head_dim", 128},
+                    {"num_key_value_heads", 8},
+                    {"max_position_embeddings", 262144},
+                    {"rms_norm_eps", 1e-5},
+                    {"rope_parameters",
+                     {{"rope_type", "yarn"},
+                      {"rope_theta", 1e6},
+                      {"factor", 16},
+                      {"original_max_position_embeddings", 16384},
+                      {"mscale", 1},
+                      {"mscale_all_dim", 1},
+                      {"llama_4_scaling_beta", 0.1}}}}},
+      {.name = "smollm3",
+       .gguf = {"smollm3", /*interleaves_rope=*/true},
+       .sliding_layers = SlidingLayers::ropeless_if_enabled,
+       .has_ropeless_layers = true,
+       .defaults = {{"num_key_value_heads", 4},
+                    {"rope_theta", 2e6},
+                    {"no_rope_layer_interval", 4},
+                    {"tie_word_embeddings", true}}},
+      {.name = "granite",
+       .gguf = {"granite", /*interleaves_rope=*/true},
+       .has_multipliers = true,
+       .defaults = {{"max_position_embeddings", 2048}}},
+      {.name = "olmo3",
+       .gguf = {"olmo2"},
+       .architecture = {.head_norms = HeadNorms::all_together, .input_norms = false, .output_norms = true},
+       .sliding_layers = SlidingLayers::by_pattern,
+       .local_rope = LocalRope::unscaled,
+       .defaults = {{"sliding_window", 4096},
+                    {"sliding_window_pattern", 4},
+                    {"rope_theta", 5e5},
+                    {"rms_norm_eps", 1e-5},
+                    {"max_position_embeddings", 2048}}},
       {.name = "phi3",
+       .gguf = {"phi3"},
        .architecture = {.fused_projections = true},
        .sliding_layers = SlidingLayers::all,
        .defaults = {{"rms_norm_eps", 1e-5}, {"max_position_embeddings", 4096}}},
       {.name = "gemma3",
        .alias = "gemma3_text",
-       .architecture =
-           {.head_norms = true, .output_norms = true, .norm_weights_less_one = true, .scaled_embeddings = true},
+       .gguf = {"gemma3"},
+       .architecture = {.head_norms = HeadNorms::each_head,
+                        .output_norms = true,
+                        .norm_weights_less_one = true,
+                        .scaled_embeddings = true},
        .sliding_layers = SlidingLayers::by_pattern,
-       .local_rope = true,
+       .local_rope = LocalRope::own_base,
        .stated_attention_scale = true,
        .defaults = {{"vocab_size", 262208},
                     {"num_attention_heads", 8},
@@ -44,6 +100,11 @@ const std::vector<Family>& supported_families() {
   return families;
 }
 
+[[noreturn]] void refuse_architecture(const Field& name, const std::vector<std::string_view>& supported) {
+  name.refuse(fmt::format("is {:?}, an unsupported architecture; supported are {} and {}", name.text(),
+                          fmt::join(supported.begin(), supported.end() - 1, ", "), supported.back()));
+}
+
 }  // namespace
 
 const Family& family_of(const Field& model_type) {
@@ -53,8 +114,17 @@ const Family& family_of(const Field& model_type) {
     if (family.name == wanted || family.alias == wanted) return family;
     names.push_back(family.name);
   }
-  model_type.refuse(fmt::format("is {:?}, an unsupported architecture; supported are {} and {}", wanted,
-                                fmt::join(names.begin(), names.end() - 1, ", "), names.back()));
+  refuse_architecture(model_type, names);
+}
+
+const Family& family_of_gguf(const Field& architecture) {
+  std::vector<std::string_view> names;
+  for (const Family& family : supported_families()) {
+    if (family.gguf.architecture.empty()) continue;
+    if (family.gguf.architecture == architecture.text()) return family;
+    names.push_back(family.gguf.architecture);
+  }
+  refuse_architecture(architecture, names);
 }
 
 Json config_defaults(const Family& family) {

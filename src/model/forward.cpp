@@ -57,7 +57,7 @@ Step::Outcome Forward::run(const Model& model, std::span<const Model::Feed> batc
   }
   const Model::Parts& parts = *model.parts_;
   Step step(sequences);
-  if (rows.empty() || !PlannedStep::is_possible(step))
+  if (rows.empty() || !parts.decoder.can_replay() || !PlannedStep::is_possible(step))
     return step.finish_each(to_read(parts.decoder.run(step, {.tokens = tokens}, rows)));
   Step::Outcome outcome;
   parts.replayers.lend(parts.info->layers[0].device, [&](Replayer& replayer) {

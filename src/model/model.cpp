@@ -1,6 +1,5 @@
 #include <ATen/ATen.h>
 
-#include <kvpress/core/hub.hpp>
 #include <kvpress/model/devices.hpp>
 #include <kvpress/ops/rows.hpp>
 #include <kvpress/session/step.hpp>
@@ -8,7 +7,8 @@
 #include <random>
 
 #include "core/fail.hpp"
-#include "core/tensor_digest.hpp"
+#include "core/hash.hpp"
+#include "core/model_path.hpp"
 #include "model/forward.hpp"
 #include "model/model_parts.hpp"
 #include "model/prefill.hpp"
@@ -20,17 +20,41 @@ namespace {
 using detail::fail;
 
 /// Reads all the weights, so it runs only when a cache is saved or loaded, and once.
-std::function<std::string()> lazy_fingerprint(const std::filesystem::path& folder, uint64_t settings) {
+std::function<std::string()> lazy_fingerprint(const std::filesystem::path& path, uint64_t settings,
+                                              WeightFormat format) {
   struct Memo {
     std::once_flag once;
     std::string value;
   };
-  return [folder = absolute(folder), settings, memo = std::make_shared<Memo>()] {
+  if (format != WeightFormat::stored) settings = detail::mix(settings, static_cast<uint64_t>(format));
+  return [path = absolute(path), settings, memo = std::make_shared<Memo>()] {
     std::call_once(memo->once, [&] {
-      memo->value = fmt::format("{:016x}", detail::digest(settings, detail::map_checkpoint(folder)));
+      memo->value = fmt::format("{:016x}", detail::digest_tensors(settings, detail::open_checkpoint(path)));
     });
     return memo->value;
   };
+}
+
+/// Unpacks `matrix` when it is asked for, unless an earlier result is still in use.
+std::function<std::shared_ptr<const at::Tensor>()> shared_unpacking(const ops::Matrix& matrix, at::ScalarType type) {
+  struct Memo {
+    std::mutex mutex;
+    std::weak_ptr<const at::Tensor> latest;
+  };
+  return [matrix, type, memo = std::make_shared<Memo>()] {
+    const std::scoped_lock lock(memo->mutex);
+    std::shared_ptr<const at::Tensor> dense = memo->latest.lock();
+    if (!dense) memo->latest = dense = std::make_shared<const at::Tensor>(matrix.dense(type));
+    return dense;
+  };
+}
+
+/// The rows, each as wide as the hidden states, of all of a layer's matrices.
+int64_t rows_of_layer(const detail::ModelConfig& config, int64_t layer) {
+  const ModelInfo& info = config.info;
+  const detail::Experts& experts = config.experts;
+  const int64_t inner = experts.serve(layer) ? experts.count * experts.intermediate_size : config.intermediate_size;
+  return 2 * (info.query_heads + info.kv_heads) * info.head_dim + 3 * inner;
 }
 
 void assign_devices(detail::ModelConfig& config, std::span<const at::Device> wanted) {
@@ -48,38 +72,47 @@ void assign_devices(detail::ModelConfig& config, std::span<const at::Device> wan
                                                            : int64_t{1} << 50);
     }
     const int64_t row_bytes = info.hidden_size * static_cast<int64_t>(c10::elementSize(info.dtype));
-    const int64_t layer_rows = 2 * (info.query_heads + info.kv_heads) * info.head_dim + 3 * config.intermediate_size;
-    places = place_layers(std::vector(places.size(), layer_rows * row_bytes), config.vocab_size * row_bytes,
-                          config.vocab_size * row_bytes, free_bytes);
+    std::vector<int64_t> layer_bytes;
+    for (int64_t layer = 0; layer < std::ssize(places); ++layer)
+      layer_bytes.push_back(rows_of_layer(config, layer) * row_bytes);
+    places = place_layers(layer_bytes, config.vocab_size * row_bytes, config.vocab_size * row_bytes, free_bytes);
   }
   for (size_t layer = 0; layer < places.size(); ++layer) info.layers[layer].device = devices[places[layer]];
+}
+
+detail::Decoder make_decoder(detail::Checkpoint& checkpoint, const ModelOptions& options) {
+  ModelInfo& info = checkpoint.config.info;
+  info.dtype = options.dtype.value_or(checkpoint.dtype);
+  ops::row_type(info.dtype);  // Throws for a type without kernels.
+  assign_devices(checkpoint.config, options.devices);
+  detail::Weights weights = detail::load_weights(checkpoint, options.weights);
+  for (size_t layer = 0; layer < info.layers.size(); ++layer) {
+    const ops::Matrix& output = weights.layers[layer].output.weight;
+    if (output.is_packed()) info.layers[layer].output_projection = shared_unpacking(output, info.dtype);
+  }
+  return {std::move(checkpoint.config), std::move(weights)};
 }
 
 }  // namespace
 
 Model Model::load(const std::string& folder_or_name, const ModelOptions& options) {
-  const std::filesystem::path folder = find_checkpoint(folder_or_name);
-  detail::ModelConfig config = detail::read_config(folder);
-  const detail::TensorMap tensors = detail::map_checkpoint(folder);
-  config.info.name = folder_or_name;
-  config.info.dtype = options.dtype.value_or(config.dtype.value_or(detail::stored_type(tensors, folder)));
-  ops::row_type(config.info.dtype);  // Throws for a type without kernels.
-  config.info.fingerprint = lazy_fingerprint(folder, config.digest);
-  assign_devices(config, options.devices);
-  detail::Weights weights = detail::arrange_weights(tensors, folder, config);
-  return Model(std::make_shared<const Parts>(folder, detail::Decoder{std::move(config), std::move(weights)}, options));
+  const std::filesystem::path path = detail::find_model(folder_or_name);
+  detail::Checkpoint checkpoint = detail::open_checkpoint(path);
+  if (checkpoint.tensors.empty()) fail("{}: the checkpoint has no tensors", checkpoint.source);
+  if (checkpoint.is_quantized() && options.weights != WeightFormat::stored)
+    fail("{} is quantized already, and rounding it again would only lose more; leave out --weights", checkpoint.source);
+  checkpoint.config.info.name = folder_or_name;
+  checkpoint.config.info.fingerprint = lazy_fingerprint(path, checkpoint.config.digest, options.weights);
+  return Model(std::make_shared<const Parts>(path, make_decoder(checkpoint, options), options));
 }
 
 Model Model::with_random_weights(const std::filesystem::path& folder, const ModelOptions& options) {
-  detail::ModelConfig config = detail::read_config(folder);
-  config.info.name = folder;
-  config.info.dtype = options.dtype.value_or(config.dtype.value_or(at::kBFloat16));
-  ops::row_type(config.info.dtype);  // Throws for a type without kernels.
+  detail::Checkpoint checkpoint{.config = detail::read_config(folder), .source = folder};
+  checkpoint.dtype = checkpoint.config.dtype.value_or(at::kBFloat16);
+  checkpoint.config.info.name = folder;
   // No other model may take this one's saved caches.
-  config.info.fingerprint = [draw = std::random_device()()] { return fmt::format("random-{:08x}", draw); };
-  assign_devices(config, options.devices);
-  detail::Weights weights = detail::random_weights(config);
-  return Model(std::make_shared<const Parts>(folder, detail::Decoder{std::move(config), std::move(weights)}, options));
+  checkpoint.config.info.fingerprint = [draw = std::random_device()()] { return fmt::format("random-{:08x}", draw); };
+  return Model(std::make_shared<const Parts>(folder, make_decoder(checkpoint, options), options));
 }
 
 const std::shared_ptr<const ModelInfo>& Model::info() const { return parts_->info; }

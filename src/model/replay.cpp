@@ -72,6 +72,8 @@ PlannedStep Replayer::plan_and_pass(const Decoder& decoder, Step& step, std::spa
   std::function<void()> graph = std::exchange(bucket.graph, nullptr);
   PlannedStep planned(step, bucket.buffers, rows);
   if (!planned.has_new_buffers()) bucket.graph = std::move(graph);
+  if (const at::Tensor scales = decoder.query_scales(step.positions()); scales.defined())
+    bucket.space.query_scales.copy_(scales, /*non_blocking=*/true);
 
   pass(bucket, [&] {
     std::vector<int64_t> all_rows(rows);

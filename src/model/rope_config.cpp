@@ -61,7 +61,9 @@ RopeConfig read_rope(const Field& config, const Field& parameters, double fallba
   if (share.positive_or(1) > 1) share.refuse("must be at most 1");
   const auto dim = static_cast<int64_t>(static_cast<double>(head_dim) * share.positive_or(1));
   if (dim < 2 || dim % 2 != 0) config.refuse(fmt::format("gives RoPE {} channels, but it needs an even number", dim));
-  const at::Tensor frequencies = Rope::standard(dim, theta).frequencies();
+  at::Tensor frequencies = Rope::standard(dim, theta).frequencies();
+  // How a GGUF file states llama3's scaling.
+  if (parameters["frequency_divisors"]) frequencies = slowed(frequencies, parameters["frequency_divisors"]);
 
   const Field type_field = parameters["rope_type"].otherwise(parameters["type"]);
   const std::string type = type_field.text_or("default");

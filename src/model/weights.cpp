@@ -1,236 +1,203 @@
 #include "model/weights.hpp"
 
 #include <ATen/ATen.h>
-#include <fmt/ranges.h>
-
-#include <cstring>
-#include <kvpress/core/safetensors.hpp>
-#include <set>
 
 #include "core/fail.hpp"
-#include "core/json.hpp"
+#include "model/tensor_loader.hpp"
 
 namespace kvpress::detail {
 namespace {
 
-constexpr const char* embedding_name = "model.embed_tokens.weight";
-constexpr const char* head_name = "lm_head.weight";
-
-std::set<std::string> shard_names(const std::filesystem::path& folder) {
-  const std::filesystem::path index = folder / "model.safetensors.index.json";
-  if (exists(folder / "model.safetensors")) return {"model.safetensors"};
-  if (!exists(index)) fail("{} has neither model.safetensors nor model.safetensors.index.json", folder.string());
-  const Json document = read_json(index);
-  const Field map = Field(document, index)["weight_map"];
-  std::set<std::string> names;
-  for (const auto& entry : map.json().items()) {
-    const std::string& name = map[entry.key()].text();
-    if (name.find('/') != std::string::npos) map[entry.key()].refuse("must name a file in the same folder");
-    names.insert(name);
-  }
-  return names;
-}
-
-std::string standard_name(const std::string& name) {
-  if (name.starts_with("language_model.")) return name.substr(std::strlen("language_model."));
-  if (name.starts_with("model.language_model.")) return "model." + name.substr(std::strlen("model.language_model."));
-  const bool bare = name.starts_with("layers.") || name.starts_with("embed_tokens.") || name.starts_with("norm.");
-  return bare ? "model." + name : name;
-}
-
-/// Where only some have a bias, the others get zeros.
-ops::Projection stacked(std::span<const ops::Projection> parts) {
-  const bool is_biased = std::ranges::any_of(parts, [](const ops::Projection& part) { return part.bias.defined(); });
+/// Makes plain matrices the rows of one, so that a GPU needs one product for all. Where only some have a bias, the
+/// others get zeros.
+void stack(std::span<ops::Affine> parts) {
+  const bool is_biased = std::ranges::any_of(parts, [](const ops::Affine& part) { return part.bias.defined(); });
   std::vector<at::Tensor> weights;
   std::vector<at::Tensor> biases;
   for (const auto& [weight, bias] : parts) {
-    weights.push_back(weight);
-    if (is_biased) biases.push_back(bias.defined() ? bias : at::zeros({weight.size(0)}, weight.options()));
+    weights.push_back(weight.plain());
+    if (is_biased) biases.push_back(bias.defined() ? bias : at::zeros({weight.rows()}, weight.plain().options()));
   }
-  return {at::cat(weights), is_biased ? at::cat(biases) : at::Tensor()};
+  const at::Tensor weight = at::cat(weights);
+  const at::Tensor bias = is_biased ? at::cat(biases) : at::Tensor();
+  for (int64_t row = 0; ops::Affine& part : parts) {
+    const int64_t rows = part.weight.rows();
+    part = {ops::Matrix(weight.narrow(0, row, rows)), is_biased ? bias.narrow(0, row, rows) : bias};
+    row += rows;
+  }
 }
 
 class Reader {
  public:
-  Reader(const TensorMap& tensors, const std::filesystem::path& folder, const ModelConfig& config)
-      : tensors_(&tensors), folder_(folder.string()), config_(config), info_(config.info) {}
-  /// Without a checkpoint, it draws each tensor.
-  explicit Reader(const ModelConfig& config) : config_(config), info_(config.info) {}
+  Reader(const Checkpoint& checkpoint, WeightFormat format)
+      : loader_(checkpoint, format), source_(checkpoint.source), config_(checkpoint.config), info_(config_.info) {}
 
-  Weights all() const {
-    const at::Device first = info_.layers.front().device;
-    const at::Device last = info_.layers.back().device;
-    // Of two tied matrices, a checkpoint may hold either.
-    const bool only_head = config_.tied_embeddings && is_stored(head_name) && !is_stored(embedding_name);
-    Weights weights{.embedding = get(only_head ? head_name : embedding_name, {config_.vocab_size, info_.hidden_size},
-                                     first, info_.dtype)};
+  Weights all() {
+    if (loader_.has(fmt::format("model.layers.{}.self_attn.o_proj.weight", info_.layers.size())))
+      fail("{}: the checkpoint has more layers than the {} of config.json", source_, info_.layers.size());
+    Weights weights;
     for (int64_t index = 0; index < std::ssize(info_.layers); ++index) weights.layers.push_back(layer(index));
-    if (is_stored(fmt::format("model.layers.{}.input_layernorm.weight", info_.layers.size()))) {
-      fail("{}: the checkpoint has more layers than the {} of config.json", folder_, info_.layers.size());
-    }
-    weights.final_norm = norm("model.norm", info_.hidden_size, last);
-    weights.head = only_head || serves_as_head(weights.embedding)
-                       ? ops::Projection{weights.embedding.to(last)}
-                       : projection("lm_head", config_.vocab_size, info_.hidden_size, last);
+    weights.final_norm = norm("model.norm", info_.hidden_size, info_.layers.back().device);
+    add_vocabulary(weights);
     return weights;
   }
 
  private:
-  bool is_stored(const std::string& name) const { return tensors_ != nullptr && tensors_->contains(name); }
-
-  /// As in transformers, a stored head counts even where the config says that it is tied.
-  bool serves_as_head(const at::Tensor& embedding) const {
-    if (!config_.tied_embeddings) return false;
-    if (!is_stored(head_name)) return true;
-    const at::Tensor& original = tensors_->at(embedding_name);
-    // Of an embedding that stays in the mapped file only the rows in use are read, so sharing it would save nothing.
-    if (embedding.is_same(original)) return false;
-    const at::Tensor& head = stored(head_name, original.sizes());
-    return head.scalar_type() == original.scalar_type() &&
-           std::memcmp(head.const_data_ptr(), original.const_data_ptr(), head.nbytes()) == 0;
-  }
-
-  at::Tensor get(const std::string& name, at::IntArrayRef shape, at::Device device, at::ScalarType type) const {
-    if (tensors_ != nullptr) return stored(name, shape).to(device, type);
-    // As transformers starts a model, which keeps its activations finite.
-    return at::empty(shape, at::TensorOptions(device).dtype(type)).normal_(name.ends_with("norm.weight") ? 1 : 0, 0.02);
-  }
-
-  const at::Tensor& stored(const std::string& name, at::IntArrayRef shape) const {
-    const auto found = tensors_->find(name);
-    if (found == tensors_->end()) fail("{}: the checkpoint lacks the tensor {}", folder_, name);
-    if (found->second.sizes() != shape) {
-      fail("{}: {} has the shape [{}], but config.json implies [{}]", folder_, name,
-           fmt::join(found->second.sizes(), ", "), fmt::join(shape, ", "));
+  void add_vocabulary(Weights& weights) {
+    const at::Device first = info_.layers.front().device;
+    const at::Device last = info_.layers.back().device;
+    const auto find = [&](const char* name) {
+      return loader_.find(name, {config_.vocab_size, info_.hidden_size}, first);
+    };
+    // As in transformers, a stored head counts even where the config says that it is tied.
+    const bool has_both = loader_.has(embedding_name) && loader_.has(head_name);
+    if (!config_.tied_embeddings || (has_both && !loader_.are_same(embedding_name, head_name))) {
+      weights.embedding = loader_.table(find(embedding_name), first);
+      weights.head = affine("lm_head", config_.vocab_size, info_.hidden_size, last, MatrixRole::vocabulary);
+      return;
     }
-    if (!found->second.is_floating_point()) fail("{}: {} is not of a floating type", folder_, name);
-    return found->second;
+    // Of two tied matrices, a checkpoint may hold either.
+    weights.embedding =
+        loader_.matrix(find(loader_.has(head_name) ? head_name : embedding_name), MatrixRole::vocabulary, first);
+    weights.head = {first == last ? weights.embedding : ops::Matrix(weights.embedding.plain().to(last)),
+                    bias("lm_head", config_.vocab_size, last)};
   }
 
   at::Tensor norm(const std::string& name, int64_t size, at::Device device) const {
-    const at::Tensor weight = get(name + ".weight", {size}, device, at::kFloat);
+    const at::Tensor weight = loader_.vector(name + ".weight", size, device, at::kFloat);
     return config_.norm_weights_less_one ? weight + 1 : weight;
   }
 
-  ops::Projection projection(const std::string& name, int64_t out, int64_t in, at::Device device,
-                             bool biased = false) const {
-    ops::Projection result{get(name + ".weight", {out, in}, device, info_.dtype)};
-    if (biased || is_stored(name + ".bias")) {
-      result.bias = get(name + ".bias", {out}, device, activation_type(info_.dtype, device));
-    }
-    return result;
+  at::Tensor bias(const std::string& name, int64_t size, at::Device device, bool is_required = false) const {
+    if (!is_required && !loader_.has(name + ".bias")) return {};
+    return loader_.vector(name + ".bias", size, device, activation_type(info_.dtype, device));
   }
 
-  /// Projections from the hidden states, which the checkpoint may hold as one matrix. A GPU gets them as one in any
-  /// case, so that they take one product. A CPU reads them where they lie in the file.
+  ops::Affine affine(const std::string& name, int64_t out, int64_t in, at::Device device,
+                     MatrixRole role = MatrixRole::inner) {
+    return {loader_.matrix(loader_.find(name + ".weight", {out, in}, device), role, device), bias(name, out, device)};
+  }
+
+  /// Projections from the hidden states, which the checkpoint may hold as one matrix.
   template <size_t Count>
-  std::array<ops::Projection, Count> group(const std::string& block, const char* fused_name,
-                                           std::array<std::pair<const char*, int64_t>, Count> parts, at::Device device,
-                                           bool biased) const {
+  std::array<ops::Affine, Count> group(const std::string& block, const char* fused_name,
+                                       std::array<std::pair<const char*, int64_t>, Count> parts, at::Device device,
+                                       bool biased) {
     int64_t total = 0;
     for (const auto& part : parts) total += part.second;
-    std::array<ops::Projection, Count> result;
-    ops::Projection whole;
-    if (config_.fused_projections) {
-      whole = projection(block + fused_name, total, info_.hidden_size, device);
-    } else {
-      for (size_t i = 0; i < Count; ++i)
-        result[i] = projection(block + parts[i].first, parts[i].second, info_.hidden_size, device, biased);
-      if (device.is_cpu()) return result;
-      whole = stacked(result);
-    }
+    const bool is_fused = config_.fused_projections;
+    std::array<ops::Affine, Count> result;
     int64_t row = 0;
-    for (size_t i = 0; i < Count; row += parts[i++].second) {
-      const auto rows = [&](const at::Tensor& all) {
-        return all.defined() ? all.narrow(0, row, parts[i].second) : all;
-      };
-      result[i] = {rows(whole.weight), rows(whole.bias)};
+    for (size_t i = 0; i < Count; ++i) {
+      const int64_t rows = parts[i].second;
+      const std::string name = block + (is_fused ? fused_name : parts[i].first);
+      const int64_t stored_rows = is_fused ? total : rows;
+      const TensorLoader::Source source = loader_.find(name + ".weight", {stored_rows, info_.hidden_size}, device);
+      const at::Tensor biases = bias(name, stored_rows, device, biased && !is_fused);
+      result[i] = {loader_.matrix(source.part(row, rows), MatrixRole::inner, device),
+                   biases.defined() ? biases.narrow(0, row, rows) : biases};
+      if (is_fused) row += rows;
     }
+    if (!device.is_cpu()) stack(result);
     return result;
   }
 
-  LayerWeights layer(int64_t index) const {
-    const at::Device device = info_.layers[index].device;
-    const std::string prefix = fmt::format("model.layers.{}.", index);
-    const int64_t hidden = info_.hidden_size;
-    const int64_t queries = info_.query_heads * info_.head_dim;
-    const int64_t keys = info_.kv_heads * info_.head_dim;
-    const int64_t inner = config_.intermediate_size;
+  Mlp mlp(const std::string& prefix, int64_t inner, at::Device device) {
     const auto [gate, up] =
-        group<2>(prefix + "mlp.", "gate_up_proj", {{{"gate_proj", inner}, {"up_proj", inner}}}, device, false);
-    LayerWeights weights{.attention_norm = norm(prefix + "input_layernorm", hidden, device),
-                         .query_key_value = group<3>(prefix + "self_attn.", "qkv_proj",
-                                                     {{{"q_proj", queries}, {"k_proj", keys}, {"v_proj", keys}}},
-                                                     device, config_.attention_bias),
-                         .output = projection(prefix + "self_attn.o_proj", hidden, queries, device),
-                         .mlp_norm = norm(prefix + "post_attention_layernorm", hidden, device),
-                         .gate = gate,
-                         .up = up,
-                         .down = projection(prefix + "mlp.down_proj", hidden, inner, device)};
-    if (config_.head_norms) {
-      weights.query_norm = norm(prefix + "self_attn.q_norm", info_.head_dim, device);
-      weights.key_norm = norm(prefix + "self_attn.k_norm", info_.head_dim, device);
+        group<2>(prefix, "gate_up_proj", {{{"gate_proj", inner}, {"up_proj", inner}}}, device, false);
+    return {gate, up, affine(prefix + "down_proj", info_.hidden_size, inner, device)};
+  }
+
+  /// From a checkpoint with two tensors for all of a layer's experts, as transformers 5 holds them.
+  Mlp stacked_expert(const std::string& prefix, int64_t index, at::Device device) {
+    const int64_t count = config_.experts.count;
+    const int64_t inner = config_.experts.intermediate_size;
+    const int64_t hidden = info_.hidden_size;
+    const auto own = [&](const TensorLoader::Source& all, int64_t part, int64_t rows) {
+      return ops::Affine{loader_.matrix(all.part(part * rows, rows), MatrixRole::inner, device)};
+    };
+    const TensorLoader::Source both = loader_.find(prefix + "gate_up_proj", {count, 2 * inner, hidden}, device);
+    std::array pair{own(both, 2 * index, inner), own(both, 2 * index + 1, inner)};
+    if (!device.is_cpu()) stack(pair);
+    return {pair[0], pair[1], own(loader_.find(prefix + "down_proj", {count, hidden, inner}, device), index, hidden)};
+  }
+
+  void add_experts(LayerWeights& weights, const std::string& prefix, at::Device device) {
+    weights.router = affine(prefix + "gate", config_.experts.count, info_.hidden_size, device, MatrixRole::router);
+    const bool are_stacked = loader_.has(prefix + "experts.gate_up_proj");
+    for (int64_t index = 0; index < config_.experts.count; ++index) {
+      weights.experts.push_back(
+          are_stacked ? stacked_expert(prefix + "experts.", index, device)
+                      : mlp(fmt::format("{}experts.{}.", prefix, index), config_.experts.intermediate_size, device));
+    }
+  }
+
+  void add_norms(LayerWeights& weights, const std::string& prefix, at::Device device) const {
+    const auto of_hidden = [&](const char* name) { return norm(prefix + name, info_.hidden_size, device); };
+    if (config_.input_norms) {
+      weights.attention_norm = of_hidden("input_layernorm");
+      // Llama calls the norm of the MLP's input after what comes before it.
+      weights.mlp_norm = of_hidden(config_.output_norms ? "pre_feedforward_layernorm" : "post_attention_layernorm");
     }
     if (config_.output_norms) {
-      // Here post_attention_layernorm is what its name says, and the MLP's input has another.
-      weights.attention_output_norm = weights.mlp_norm;
-      weights.mlp_norm = norm(prefix + "pre_feedforward_layernorm", hidden, device);
-      weights.mlp_output_norm = norm(prefix + "post_feedforward_layernorm", hidden, device);
+      weights.attention_output_norm = of_hidden("post_attention_layernorm");
+      weights.mlp_output_norm = of_hidden("post_feedforward_layernorm");
+    }
+    if (config_.head_norms == HeadNorms::none) return;
+    const bool is_whole = config_.head_norms == HeadNorms::all_together;
+    weights.query_norm = norm(prefix + "self_attn.q_norm", (is_whole ? info_.query_heads : 1) * info_.head_dim, device);
+    weights.key_norm = norm(prefix + "self_attn.k_norm", (is_whole ? info_.kv_heads : 1) * info_.head_dim, device);
+  }
+
+  LayerWeights layer(int64_t index) {
+    const at::Device device = info_.layers[index].device;
+    const std::string prefix = fmt::format("model.layers.{}.", index);
+    const int64_t queries = info_.query_heads * info_.head_dim;
+    const int64_t keys = info_.kv_heads * info_.head_dim;
+    LayerWeights weights{.query_key_value = group<3>(prefix + "self_attn.", "qkv_proj",
+                                                     {{{"q_proj", queries}, {"k_proj", keys}, {"v_proj", keys}}},
+                                                     device, config_.attention_bias),
+                         .output = affine(prefix + "self_attn.o_proj", info_.hidden_size, queries, device)};
+    add_norms(weights, prefix, device);
+    if (config_.experts.serve(index)) {
+      add_experts(weights, prefix + "mlp.", device);
+    } else {
+      weights.mlp = mlp(prefix + "mlp.", config_.intermediate_size, device);
     }
     return weights;
   }
 
-  const TensorMap* tensors_ = nullptr;
-  std::string folder_;
+  TensorLoader loader_;
+  const std::string& source_;
   const ModelConfig& config_;
   const ModelInfo& info_;
 };
 
 }  // namespace
 
-TensorMap map_checkpoint(const std::filesystem::path& folder) {
-  TensorMap tensors;
-  for (const std::string& shard : shard_names(folder)) {
-    for (const auto& [name, tensor] : read_safetensors(folder / shard).tensors) {
-      if (!tensors.emplace(standard_name(name), tensor).second) fail("{}: two shards hold {}", folder.string(), name);
-    }
-  }
-  return tensors;
-}
+Weights load_weights(const Checkpoint& checkpoint, WeightFormat format) { return Reader(checkpoint, format).all(); }
 
-at::ScalarType stored_type(const TensorMap& tensors, const std::filesystem::path& folder) {
-  for (const char* const name : {embedding_name, head_name}) {
-    if (tensors.contains(name)) return tensors.at(name).scalar_type();
-  }
-  fail("{}: the checkpoint lacks the tensor {}", folder.string(), embedding_name);
-}
-
-Weights arrange_weights(const TensorMap& tensors, const std::filesystem::path& folder, const ModelConfig& config) {
-  return Reader(tensors, folder, config).all();
-}
-
-Weights random_weights(const ModelConfig& config) { return Reader(config).all(); }
-
-LayerWeights adapted(const LayerWeights& weights, const Adapter& adapter, int64_t layer) {
+LayerWeights adapted(const LayerWeights& weights, const Adapter& adapter, int64_t layer, at::ScalarType model_type) {
   LayerWeights result = weights;
   auto& [query, key, value] = result.query_key_value;
-  const std::map<std::string, ops::Projection*> projections{
-      {"q_proj", &query},          {"k_proj", &key},        {"v_proj", &value},         {"o_proj", &result.output},
-      {"gate_proj", &result.gate}, {"up_proj", &result.up}, {"down_proj", &result.down}};
+  std::map<std::string, ops::Affine*> maps{
+      {"q_proj", &query}, {"k_proj", &key}, {"v_proj", &value}, {"o_proj", &result.output}};
+  if (result.experts.empty())
+    maps.insert({{"gate_proj", &result.mlp.gate}, {"up_proj", &result.mlp.up}, {"down_proj", &result.mlp.down}});
   // In the activations' type, where the CPU keeps a small change that 16 bits would round away.
-  for (const auto& entry : projections) {
-    at::Tensor& weight = entry.second->weight;
-    weight = weight.to(activation_type(weight.scalar_type(), weight.device()));
+  for (const auto& entry : maps) {
+    ops::Matrix& weight = entry.second->weight;
+    weight = ops::Matrix(weight.dense(activation_type(model_type, weight.device())));
   }
   for (const auto& [place, factors] : adapter.factors) {
     if (place.first != layer) continue;
-    const auto found = projections.find(place.second);
-    if (found == projections.end()) fail("an adapter changes {}, which this model does not have", place.second);
-    at::Tensor& weight = found->second->weight;
+    const auto found = maps.find(place.second);
+    if (found == maps.end()) fail("an adapter changes {}, which this model does not have", place.second);
+    const at::Tensor weight = found->second->weight.plain();
     const at::Tensor change = at::mm(upload(factors.up, weight.device()), upload(factors.down, weight.device()));
     if (change.sizes() != weight.sizes())
       fail("an adapter's {} in layer {} does not fit this model", place.second, layer);
-    weight = (weight + change).to(weight.scalar_type());
+    found->second->weight = ops::Matrix((weight + change).to(weight.scalar_type()));
   }
   return result;
 }

@@ -11,6 +11,7 @@ Workspace Workspace::for_rows(const ModelConfig& config, int64_t rows) {
   const auto buffer = [&](int64_t width) { return at::empty({rows, width}, options); };
   const int64_t all_heads = (info.query_heads + 2 * info.kv_heads) * info.head_dim;
   return {.tokens = at::empty({rows}, options.dtype(at::kLong)),
+          .query_scales = config.query_growth ? at::empty({rows, 1, 1}, options.dtype(at::kFloat)) : at::Tensor(),
           .hidden = buffer(info.hidden_size),
           .attention_inputs = at::empty({layers, rows, info.hidden_size}, options),
           .projections = at::empty({layers, rows, all_heads}, options),
@@ -25,6 +26,7 @@ Workspace Workspace::for_rows(const ModelConfig& config, int64_t rows) {
 Workspace Workspace::first_rows(int64_t count) const {
   Workspace views = *this;
   views.tokens = tokens.narrow(0, 0, count);
+  if (query_scales.defined()) views.query_scales = query_scales.narrow(0, 0, count);
   for (at::Tensor* const buffer :
        {&views.hidden, &views.attention_inputs, &views.projections, &views.normed, &views.block_output,
         &views.gate_and_up, &views.gated, &views.head_output, &views.logits})

@@ -12,8 +12,9 @@ struct Workspace {
   /// Views, for a smaller pass.
   Workspace first_rows(int64_t count) const;
 
-  at::Tensor tokens;  ///< [rows], int64. If defined, it stands for the pass's own.
-  at::Tensor hidden;  ///< [rows, hidden]
+  at::Tensor tokens;        ///< [rows], int64. If defined, it stands for the pass's own.
+  at::Tensor query_scales;  ///< [rows, 1, 1], float32, if the model has them
+  at::Tensor hidden;        ///< [rows, hidden]
   /// These two hold all layers, because presses read them after the pass.
   at::Tensor attention_inputs;  ///< [layers, rows, hidden]
   at::Tensor projections;       ///< [layers, rows, (query heads + 2 × kv heads) × dim]

@@ -3,12 +3,14 @@
 #include <kvpress/presses/builtin.hpp>
 
 #include "core/fail.hpp"
+#include "core/model_path.hpp"
 #include "core/stopwatch.hpp"
 #include "engine/context_spans.hpp"
 #include "engine/run_to_end.hpp"
 #include "pipeline/chat_prompt.hpp"
 #include "pipeline/saved_notes.hpp"
 #include "session/state.hpp"
+#include "text/tokenizer_document.hpp"
 
 namespace kvpress {
 namespace {
@@ -47,11 +49,11 @@ Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& o
 
 Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& options, const PromptOptions& prompts) {
   // The small files first, so that a fault in one shows before the weights are read.
-  const std::filesystem::path folder = find_checkpoint(folder_or_name);
+  const std::filesystem::path folder = detail::find_model(folder_or_name);
   ChatTemplate chat =
       prompts.chat_template.empty() ? ChatTemplate::load(folder) : ChatTemplate::load(folder, prompts.chat_template);
   const Model model = Model::load(folder_or_name, options);
-  return {model, Tokenizer::load(folder / "tokenizer.json"), std::move(chat), prompts};
+  return {model, Tokenizer::load(detail::tokenizer_file(folder)), std::move(chat), prompts};
 }
 
 std::vector<TokenId> Pipeline::context_tokens(std::string_view document, bool enable_thinking) const {

@@ -27,6 +27,7 @@ bool lacks_digests(const std::filesystem::path& output) {
 OrderedJson job_settings(const RankJob& job, const CompressOptions& cache, const GenerateOptions& generate) {
   OrderedJson settings{
       {"model", job.setup.model}, {"mode", job.mode}, {"encoding", job.encoding}, {"dtype", job.setup.dtype}};
+  if (!job.setup.weights.empty()) settings["weights"] = job.setup.weights;
   settings.update(cache_settings(cache));
   settings.update({{"decode_tokens", generate.max_new_tokens},
                    {"temperature", generate.temperature},

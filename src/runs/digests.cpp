@@ -6,6 +6,7 @@
 #include "core/hash.hpp"
 #include "press/spec.hpp"
 #include "text/regex.hpp"
+#include "text/tokenizer_document.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -62,12 +63,13 @@ std::vector<std::filesystem::path> asset_files(const AnyPress& press) {
 OrderedJson model_digests(const Pipeline& pipeline, const std::optional<ChatOptions>& chat) {
   const Model& model = pipeline.model();
   const std::span<const TokenId> stop_tokens = model.stop_tokens();
+  const Json tokenizer = read_tokenizer_document(tokenizer_file(model.folder()));
   return {{"weights", model.info()->fingerprint()},
           {"dtype", c10::toString(model.info()->dtype)},
           {"max_positions", model.info()->max_positions},
           {"stop_tokens", std::set(stop_tokens.begin(), stop_tokens.end())},
           // Parsed, so that the file's layout does not count.
-          {"tokenizer", hex_digest(read_json(model.folder() / "tokenizer.json").dump())},
+          {"tokenizer", hex_digest(tokenizer.dump(-1, ' ', false, Json::error_handler_t::replace))},
           {"chat_template", hex_digest(chat ? rendered_probe(pipeline.chat(), *chat) : pipeline.chat().bos_token())}};
 }
 

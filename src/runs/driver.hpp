@@ -26,6 +26,7 @@ struct Driver {
 struct RunSetup {
   std::string model;
   std::string dtype = "auto";
+  std::string weights;  ///< Empty unless they are quantized as they load
   PromptOptions prompts;
   std::vector<std::string> plugins;
 };

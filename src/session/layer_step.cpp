@@ -66,7 +66,8 @@ void Session::State::make_room(int64_t layer, int64_t tokens, Phase phase) {
   cache.tail().reserve(tokens);
 }
 
-Layer Session::State::open_layer(int64_t layer, int64_t next_position, Phase phase, const Activations& activations) {
+Layer Session::State::open_layer(int64_t layer, int64_t next_position, Phase phase,
+                                 const std::optional<Activations>& activations) {
   LayerState& own = layers[layer];
   const detail::Coverage& tail = own.cache.tail().coverage();
   const int64_t protected_end = std::min(options.protected_tokens, next_position);
@@ -84,7 +85,14 @@ Layer Session::State::open_layer(int64_t layer, int64_t next_position, Phase pha
       .seed = options.seed,
       .needs = traits.needs,
       .is_chat = is_chat});
-  return {std::move(parts), phase, as_declared(activations, traits.needs)};
+  if (!activations) return {std::move(parts), phase, Activations()};
+  Activations declared = as_declared(*activations, traits.needs);
+  if (const auto& unpack = model->layers[layer].output_projection; unpack && traits.needs.output_projection) {
+    const std::shared_ptr<const at::Tensor> unpacked = unpack();
+    if (traits.schedule.decoding) own.output_projection = unpacked;
+    declared.output_projection = *unpacked;
+  }
+  return {std::move(parts), phase, std::move(declared)};
 }
 
 void Session::State::as_press(int64_t layer, c10::function_ref<void()> work) {

@@ -28,8 +28,8 @@ void SessionRunner::probe_each(std::span<const std::vector<TokenId>> probes, con
   }
   Branches(state_, std::ssize(probes), forward_).observe(feeds, [&](int64_t index, const Activations& all) {
     if (!state_.is_pressed(index)) return;
-    const Layer layer =
-        state_.open_layer(index, state_.tokens_seen, Phase::context, {.output_projection = all.output_projection});
+    const Layer layer = state_.open_layer(index, state_.tokens_seen, Phase::context,
+                                          Activations{.output_projection = all.output_projection});
     visit(layer, probe_queries(layer, all, lengths));
   });
 }
@@ -110,7 +110,7 @@ void SessionRunner::open_layers() {
   layers_.clear();
   for (int64_t layer = 0; layer < std::ssize(state_.layers); ++layer) {
     if (!state_.is_pressed(layer)) continue;
-    layers_.push_back(state_.open_layer(layer, state_.tokens_seen, Phase::context, {}));
+    layers_.push_back(state_.open_layer(layer, state_.tokens_seen, Phase::context, std::nullopt));
     if (!rehearsed_.empty()) LayerAccess::rehearse(layers_.back(), rehearsed_[layers_.size() - 1]);
   }
 }

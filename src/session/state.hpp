@@ -47,6 +47,7 @@ struct Session::State {
     detail::LayerCache cache;
     PressState press_state;
     Activations recorded;
+    std::shared_ptr<const at::Tensor> output_projection;  ///< Unpacked, for a press that reads it at every step
     int64_t trimmed_to = 0;  ///< The sliding window has dropped the protected tokens before this position.
   };
 
@@ -108,7 +109,8 @@ struct Session::State {
   bool presses(int64_t layer, Phase phase) const;
   /// Puts the entries that the press may edit into the tail, and makes room there for the step's.
   void make_room(int64_t layer, int64_t tokens, Phase phase);
-  Layer open_layer(int64_t layer, int64_t next_position, Phase phase, const Activations& activations);
+  /// Between steps there are no `activations`.
+  Layer open_layer(int64_t layer, int64_t next_position, Phase phase, const std::optional<Activations>& activations);
   /// Runs the press on a layer that has just taken the step's entries.
   void press_layer(int64_t layer, int64_t next_position, Phase phase, const Activations& activations);
   /// Does `work`, and counts its errors and warnings as the press's.

@@ -107,7 +107,7 @@ void Step::Run::check(int64_t layer, const Activations& activations) const {
   for (const Member& member : members_) {
     const Needs& needs = member.state->traits.needs;
     if (needs.hidden_states > 0) expect(activations.hidden_states, {tokens(), info.hidden_size}, "hidden states");
-    if (needs.output_projection) {
+    if (needs.output_projection && !info.layers[layer].output_projection) {
       expect(activations.output_projection, {info.hidden_size, info.query_heads * info.head_dim},
              "an output projection");
     }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
 #include <queue>
 
 #include "text/unicode.hpp"
@@ -35,7 +36,26 @@ Bpe::Bpe(const Field& model)
     vocabulary_.emplace(token, plain ? id.get<int64_t>() : vocab[token].integer(0, max_token_id));
   }
   if (model["unk_token"]) unknown_ = find(model["unk_token"].text());
-  read_merges(model["merges"]);
+  model["scores"] && !model["merges"] ? merge_by_scores(model["scores"]) : read_merges(model["merges"]);
+}
+
+/// Any two tokens merge that spell a third, and the higher its score, the sooner.
+void Bpe::merge_by_scores(const Field& scores) {
+  const Json& list = scores.json();
+  const auto is_score = [](const Json& score) { return score.is_number() && !std::isnan(score.get<double>()); };
+  if (!list.is_array() || !std::ranges::all_of(list, is_score)) scores.refuse("must be a list of numbers");
+  auto falling = list.get<std::vector<double>>();
+  std::ranges::sort(falling, std::greater());
+  for (const auto& [token, id] : vocabulary_) {
+    if (id >= std::ssize(falling)) scores.refuse("must have a number for each token");
+    if (token.size() > 1024) scores.refuse(fmt::format("is for a token of more than 1,024 bytes at index {}", id));
+    const auto rank = std::ranges::lower_bound(falling, list[id].get<double>(), std::greater()) - falling.begin();
+    for (size_t split = 1; split < token.size(); ++split) {
+      const auto left = find(std::string_view(token).substr(0, split));
+      const auto right = left ? find(std::string_view(token).substr(split)) : std::nullopt;
+      if (left && right) merges_[pair_key(*left, *right)] = {static_cast<int32_t>(rank), id};
+    }
+  }
 }
 
 void Bpe::read_merges(const Field& merges) {

@@ -13,7 +13,7 @@ namespace kvpress::detail {
 
 constexpr TokenId max_token_id = (1 << 22) - 1;
 
-/// The "model" of a tokenizer.json: a vocabulary and ranked merges.
+/// The "model" of a tokenizer.json: a vocabulary and ranked merges. SentencePiece has "scores" in place of merges.
 class Bpe {
  public:
   struct TextHash : std::hash<std::string_view> {
@@ -36,6 +36,7 @@ class Bpe {
   };
 
   void read_merges(const Field& merges);
+  void merge_by_scores(const Field& scores);
   std::vector<TokenId> characters(std::string_view word) const;
   const Merge* find_merge(TokenId left, TokenId right) const;
 

@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "core/files.hpp"
+#include "core/gguf.hpp"
 #include "core/json.hpp"
 #include "core/special_tokens.hpp"
 #include "text/jinja/template.hpp"
@@ -62,6 +63,12 @@ std::optional<Source> find_source(const fs::path& folder) {
   return std::nullopt;
 }
 
+std::optional<Source> source_in_gguf(const detail::Gguf& file) {
+  const Field field = file["tokenizer.chat_template"];
+  if (!field) return std::nullopt;
+  return Source{"the chat template in " + file.source(), field.text()};
+}
+
 }  // namespace
 
 struct ChatTemplate::Parts {
@@ -95,14 +102,20 @@ struct ChatTemplate::Parts {
 };
 
 ChatTemplate ChatTemplate::load(const fs::path& folder) {
-  return ChatTemplate(std::make_shared<const Parts>(find_source(folder), detail::read_special_tokens(folder),
-                                                    "; --chat-template FILE gives the model another template"));
+  const char* const advice = "; --chat-template FILE gives the model another template";
+  if (!is_regular_file(folder))
+    return ChatTemplate(
+        std::make_shared<const Parts>(find_source(folder), detail::read_special_tokens(folder), advice));
+  const detail::Gguf file(folder);
+  return ChatTemplate(std::make_shared<const Parts>(source_in_gguf(file), detail::read_special_tokens(file), advice));
 }
 
 ChatTemplate ChatTemplate::load(const fs::path& folder, const fs::path& template_file) {
   std::optional<Source> source = read_source(template_file);
   if (!source) detail::fail("{} has no \"chat_template\"", template_file.string());
-  auto parts = std::make_shared<const Parts>(std::move(source), detail::read_special_tokens(folder));
+  detail::SpecialTokens tokens =
+      is_regular_file(folder) ? detail::read_special_tokens(detail::Gguf(folder)) : detail::read_special_tokens(folder);
+  auto parts = std::make_shared<const Parts>(std::move(source), std::move(tokens));
   parts->program();
   return ChatTemplate(std::move(parts));
 }

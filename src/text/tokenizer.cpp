@@ -4,6 +4,7 @@
 #include "text/added_tokens.hpp"
 #include "text/bpe.hpp"
 #include "text/token_decoder.hpp"
+#include "text/tokenizer_document.hpp"
 #include "text/word_splitter.hpp"
 
 namespace kvpress {
@@ -69,7 +70,7 @@ struct Tokenizer::Parts {
 };
 
 Tokenizer Tokenizer::load(const std::filesystem::path& file) {
-  const detail::Json document = detail::read_json(file);
+  const detail::Json document = detail::read_tokenizer_document(file);
   return Tokenizer(std::make_shared<const Parts>(Field(document, file.string())));
 }
 

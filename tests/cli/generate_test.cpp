@@ -1,3 +1,4 @@
+#include "support/gguf.hpp"
 #include "support/models.hpp"
 #include "support/program.hpp"
 
@@ -33,6 +34,26 @@ TEST_CASE("generate prints the library's results as documented JSON") {
   for (const char* const key : {"load_s", "prefill_s", "compress_s", "decode_s"}) CHECK(result["timing"][key] > 0);
   CHECK(output_of(generate_command + Words{"--context", "-"}, text) ==
         tiny().answer(tiny().compress(text), "", {{5}}).text + "\n");
+}
+
+TEST_CASE("--weights and GGUF files give the library's answers") {
+  const auto tokens_of = [](const Pipeline& pipeline) {
+    return json(pipeline.answer(pipeline.compress(text), "", {{5}}).tokens);
+  };
+  const Pipeline int4 = Pipeline::load(tiny_model("qwen3"), {.dtype = at::kFloat, .weights = WeightFormat::int4});
+  CHECK(generated({"--context", "-", "--weights", "int4"})["answers"][0]["token_ids"] == tokens_of(int4));
+  CHECK(tokens_of(int4) != tokens_of(tiny()));
+
+  const Words on_file{"generate", "--model", gguf_file("mixed.gguf"), "--context", "-", "--max-new-tokens", "5"};
+  CHECK(json::parse(output_of(on_file + Words{"--json"}, text))["answers"][0]["token_ids"] ==
+        tokens_of(Pipeline::load(gguf_file("mixed.gguf"))));
+  check_refused(on_file + Words{"--weights", "int8"}, "quantized already", text);
+  check_refused(on_file + Words{"--weights", "int3"}, "--weights", text);
+
+  const TemporaryFolder folder;
+  copy_file(gguf_file("mixed.gguf"), folder / "model.gguf");
+  check_refused({"generate", "--model", folder / "model.gguf", "--context", "-", "--save-cache", folder / "model.gguf"},
+                "would overwrite", text);
 }
 
 TEST_CASE("generate and chat say what auto chose") {

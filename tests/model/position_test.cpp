@@ -12,13 +12,11 @@ at::Tensor logits_after(const Model& model, Session session) {
 }
 
 /// Those of sample_specs() that fit any model, and some that edit or combine.
-std::vector<std::string> specs_without_assets() {
+std::vector<std::string> specs_for_any_model() {
   std::vector<std::string> specs{"dms(knorm, threshold=-5.6, sliding_window_size=8, decoding=true)",
                                  "dms(keydiff, threshold=0, decoding=true)", "decoding(keydiff)",
                                  "composed(dms(random, threshold=0.3), tova)"};
-  for (const auto& entry : sample_specs()) {
-    if (entry.second.find("conformance/assets") == std::string::npos) specs.push_back(entry.second);
-  }
+  std::ranges::move(specs_without_assets(), std::back_inserter(specs));
   return specs;
 }
 
@@ -39,7 +37,7 @@ TEST_CASE("sliding windows go by position", "[gpu-routes]") {
 
 TEST_CASE("a budget is spent only on entries within the sliding window") {
   const Model& model = tiny("mistral").model();
-  for (const std::string& spec : specs_without_assets()) {
+  for (const std::string& spec : specs_for_any_model()) {
     CAPTURE(spec);
     const AnyPress press = active_press(spec);
     if (!press->target() || !press->schedule().context || spec.starts_with("composed")) continue;
@@ -73,7 +71,7 @@ TEST_CASE("no press makes a sliding layer's cache larger than it is without one"
   const Model& model = tiny("mistral").model();
   const int64_t protected_tokens = GENERATE(0, 150);
   const CacheStats plain = continued(model, prefilled(model, {}, 220), 40).session.stats();
-  for (const std::string& spec : specs_without_assets()) {
+  for (const std::string& spec : specs_for_any_model()) {
     CAPTURE(spec, protected_tokens);
     const Session context = prefilled(model, active_press(spec, 0.7), 220, {.protected_tokens = protected_tokens});
     const Session answered = continued(model, context.fork(), 40).session;

@@ -90,6 +90,14 @@ const std::map<std::string, std::string>& sample_specs() {
   return specs;
 }
 
+std::vector<std::string> specs_without_assets() {
+  std::vector<std::string> specs;
+  for (const auto& entry : sample_specs()) {
+    if (entry.second.find("conformance/assets") == std::string::npos) specs.push_back(entry.second);
+  }
+  return specs;
+}
+
 AnyPress active_press(const std::string& spec, double ratio) {
   try {
     return make_press(spec, Budget::ratio(ratio));
@@ -127,6 +135,20 @@ at::Tensor logits_of_steps(const Model& model, std::span<Session> sessions, cons
     logits.push_back(model.forward(batch));
   }
   return at::cat(logits);
+}
+
+at::Tensor all_logits(const Model& model, std::span<const TokenId> tokens) {
+  Session session(model.info());
+  return model.forward(session, tokens, Phase::context, Logits::all);
+}
+
+std::vector<TokenId> token_list(const at::Tensor& tokens) {
+  return {tokens.const_data_ptr<TokenId>(), tokens.const_data_ptr<TokenId>() + tokens.numel()};
+}
+
+double relative_error(const at::Tensor& got, const at::Tensor& exact) {
+  REQUIRE(got.sizes() == exact.sizes());
+  return ((got - exact).norm() / exact.norm()).item<double>();
 }
 
 double max_difference(const at::Tensor& a, const at::Tensor& b) {

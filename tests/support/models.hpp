@@ -32,6 +32,8 @@ std::vector<json> read_json_lines(const std::filesystem::path& file);
 std::string asset(const std::string& name);
 /// A working spec, without a budget, for each built-in press on the tiny qwen3.
 const std::map<std::string, std::string>& sample_specs();
+/// Those of sample_specs() that read no file.
+std::vector<std::string> specs_without_assets();
 /// With a ratio of `ratio` or a budget, whichever the press takes, or else as it is.
 AnyPress active_press(const std::string& spec, double ratio = 0.5);
 
@@ -44,6 +46,12 @@ Generation continued(const Model& model, Session session, int64_t new_tokens, ui
 /// Generates a fixed token for each of the first `sizes[i]` sessions in step i, and returns all logits.
 at::Tensor logits_of_steps(const Model& model, std::span<Session> sessions, const std::vector<int64_t>& sizes);
 
+/// For each of `tokens`, from an empty session.
+at::Tensor all_logits(const Model& model, std::span<const TokenId> tokens);
+/// Of an int32 tensor.
+std::vector<TokenId> token_list(const at::Tensor& tokens);
+
+double relative_error(const at::Tensor& got, const at::Tensor& exact);
 double max_difference(const at::Tensor& a, const at::Tensor& b);
 double max_difference(const std::vector<float>& a, const std::vector<float>& b);
 std::vector<int32_t> span_of(int32_t begin, int32_t end);

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <kvpress/core/rope.hpp>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,6 +15,8 @@ struct LayerInfo {
   Rope rope;
   int64_t sliding_window = 0;  ///< 0 for full attention
   at::Device device = at::kCPU;
+  /// For a model whose weights are packed: makes Activations::output_projection when a press needs it.
+  std::function<std::shared_ptr<const at::Tensor>()> output_projection = nullptr;
 
   /// The oldest position that the token at `position` attends to.
   int64_t first_visible(int64_t position) const {

@@ -9,13 +9,23 @@ class Forward;
 class Prefill;
 }  // namespace detail
 
+/// How a model holds its matrices. The quantized formats have a scale for each 32 weights, and are made as the model
+/// loads. They save memory and time on the CPU; a GPU holds the rounded numbers in the model's type.
+enum class WeightFormat {
+  stored,  ///< As the checkpoint has them, or for floats, in the model's type
+  int8,
+  int4,  ///< With the embedding and the head in 8 bits
+};
+
 struct ModelOptions {
-  /// Of the weights and, by default, the cache. Without it, the checkpoint's.
+  /// Of weights that are not quantized and, by default, the cache. Without it, the checkpoint's, which for a quantized
+  /// file is bfloat16.
   std::optional<at::ScalarType> dtype;
   /// With several, the layers are spread over them by their free memory.
   std::vector<at::Device> devices = {at::kCPU};
   /// On one GPU, decoding steps are replayed as CUDA graphs. They give the same bits without.
   bool cuda_graphs = true;
+  WeightFormat weights = WeightFormat::stored;
 };
 
 /// For which of a sequence's tokens forward() gives logits.
@@ -33,7 +43,8 @@ struct PrefillOptions {
   bool protect = false;
 };
 
-/// A decoder with the weights of a Hugging Face checkpoint. Immutable, cheap to copy and safe to share between threads.
+/// A decoder with the weights of a Hugging Face checkpoint or a GGUF file. Immutable, cheap to copy and safe to share
+/// between threads.
 class Model {
  public:
   struct Feed {
@@ -42,13 +53,14 @@ class Model {
     Phase phase;
   };
 
-  /// Takes a folder, or a hub name that is in the local cache.
+  /// Takes a folder, a GGUF file, or a hub name that is in the local cache.
   static Model load(const std::string& folder_or_name, const ModelOptions& options = {});
   /// A model of the shape that config.json in `folder` gives, with random weights made on its devices. It is as fast as
   /// the real one, so a shape can be timed without its checkpoint.
   static Model with_random_weights(const std::filesystem::path& folder, const ModelOptions& options = {});
 
   const std::shared_ptr<const ModelInfo>& info() const;
+  /// Or the GGUF file.
   const std::filesystem::path& folder() const;
   int64_t vocab_size() const;
   std::span<const TokenId> stop_tokens() const;

@@ -29,7 +29,8 @@ struct PromptFrame {
 class ChatTemplate {
  public:
   /// The first template among chat_template.jinja, tokenizer_config.json and chat_template.json in a checkpoint's
-  /// folder. A model may have none. One that cannot be read or parsed throws only when it is used.
+  /// folder, or that of the GGUF file `folder`. A model may have none. One that cannot be read or parsed throws only
+  /// when it is used.
   static ChatTemplate load(const std::filesystem::path& folder);
   /// The template in `template_file`, which is Jinja or JSON with a "chat_template", and the special tokens of the
   /// checkpoint in `folder`. Throws at once if it cannot be read or parsed.

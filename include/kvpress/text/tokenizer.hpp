@@ -11,9 +11,10 @@
 
 namespace kvpress {
 
-/// A BPE tokenizer read from a Hugging Face tokenizer.json. Immutable, cheap to copy and safe to share between threads.
+/// A BPE tokenizer. Immutable, cheap to copy and safe to share between threads.
 class Tokenizer {
  public:
+  /// From a Hugging Face tokenizer.json, or a GGUF file.
   static Tokenizer load(const std::filesystem::path& file);
 
   /// Adds no special token of its own, but recognises those written in `text`, which must be valid UTF-8.

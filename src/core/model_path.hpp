@@ -1,0 +1,11 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace kvpress::detail {
+
+/// find_checkpoint(), or the file itself if `name` is one, which must then be a GGUF file.
+std::filesystem::path find_model(const std::string& name);
+
+}  // namespace kvpress::detail
