@@ -76,18 +76,15 @@ struct KVzipPress : Press<KVzipPress, WholeContextPress> {
     const at::Tensor chosen =
         at::cat({entries.slice(0, 0, sinks), entries.slice(0, begin, end), entries.slice(0, -layer.tokens())});
     const LayerView seen = all.subset(chosen.expand({all.heads(), -1}), 0);
-    // A GPU's kernel keeps no weights in memory, but cannot scale them by query.
-    if (layer.device().is_cuda() && !kvzip_plus_normalization)
-      return seen.peak_attention().narrow(2, sinks, end - begin).amax(1);
-    const at::Tensor scales =
-        kvzip_plus_normalization ? all.hidden_states().norm(2, 1, true).reciprocal() : at::Tensor();
+    // The kernel keeps no weights in memory, but cannot scale them by query.
+    if (!kvzip_plus_normalization) return seen.peak_attention().narrow(2, sinks, end - begin).amax(1);
+    const at::Tensor scales = all.hidden_states().norm(2, 1, true).reciprocal();
     at::Tensor peaks = at::zeros({all.heads(), all.model().group_size(), end - begin}, all.options());
     seen.for_attention_tiles([&](int64_t first, const at::Tensor& weights) {
       const at::Tensor own = weights.narrow(3, sinks, end - begin);
-      peaks = peaks.maximum((scales.defined() ? own * scales.narrow(0, first, own.size(2)) : own).amax(2));
+      peaks = peaks.maximum((own * scales.narrow(0, first, own.size(2))).amax(2));
     });
-    if (kvzip_plus_normalization) peaks *= detail::projected_norms(all.slice(begin, end, 0), 2);
-    return peaks.amax(1);
+    return (peaks * detail::projected_norms(all.slice(begin, end, 0), 2)).amax(1);
   }
 };
 

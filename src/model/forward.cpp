@@ -1,6 +1,7 @@
 #include "model/forward.hpp"
 
 #include <ATen/ATen.h>
+#include <ATen/Parallel.h>
 
 #include "core/fail.hpp"
 #include "model/model_parts.hpp"
@@ -84,10 +85,12 @@ std::vector<NextToken> Forward::next_tokens(const Model& model, std::span<const 
   const ops::GpuOps* const gpu = sampling_kernel(model);
   if (gpu == nullptr) {
     const Step::Outcome outcome = logits(model, batch, Logits::last);
-    for (int64_t row = 0; row < std::ssize(batch); ++row) {
-      next[row].failure = outcome.failures[row];
-      if (!next[row].failure) next[row] = next_token(outcome.result[row], requests[row].draw);
-    }
+    at::parallel_for(0, std::ssize(batch), 1, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        next[row].failure = outcome.failures[row];
+        if (!next[row].failure) next[row] = next_token(outcome.result[row], requests[row].draw);
+      }
+    });
     return next;
   }
 

@@ -4,18 +4,12 @@
 #include <cmath>
 #include <vector>
 
+#include "ops/cpu/kernels/kernels.hpp"
+
 namespace kvpress::ops::reference {
 namespace {
 
-TokenId highest(std::span<const float> logits) {
-  // Finding the maximum and then its place vectorises; std::max_element does not.
-  const float* const values = logits.data();
-  const size_t count = logits.size();
-  float best = values[0];
-#pragma omp simd reduction(max : best)
-  for (size_t i = 0; i < count; ++i) best = values[i] > best ? values[i] : best;
-  return static_cast<TokenId>(std::ranges::find(logits, best) - logits.begin());
-}
+TokenId highest(std::span<const float> logits) { return static_cast<TokenId>(cpu::index_of_highest(logits)); }
 
 TokenId drawn(std::span<const float> logits, const Draw& draw) {
   const double best = logits[highest(logits)];

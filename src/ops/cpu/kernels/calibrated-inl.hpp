@@ -34,6 +34,14 @@ HWY_INLINE hn::Vec<decltype(du)> narrow_codes(const std::byte* row, uint64_t cha
   return hn::And(hn::Shr(words, hn::Load(du, shifts.data())), hn::Set(du, (1 << Bits) - 1));
 }
 
+/// A table of each code's level less `base`.
+template <int Bits, class Number>
+constexpr std::array<Number, 16> levels_above(int base) {
+  std::array<Number, 16> table{};
+  for (size_t code = 0; code < 1 << Bits; ++code) table[code] = static_cast<Number>(narrow_levels<Bits>()[code] - base);
+  return table;
+}
+
 /// A reader of calibrated rows. It gives whole steps, and leaves level_step() and the row's scale to the caller, who
 /// can apply them once for the row.
 template <int Bits>
@@ -45,25 +53,16 @@ struct LevelReader {
       const auto codes = hn::LoadU(hn::Rebind<uint8_t, FloatTag>(), reinterpret_cast<const uint8_t*>(row) + channel);
       return hn::Sub(hn::ConvertTo(df, hn::PromoteTo(di, codes)), hn::Set(df, middle_of_eight_bits));
     } else if constexpr ((1 << Bits) <= lanes) {
-      alignas(64) static constexpr auto table = levels_above<float>(0);
+      alignas(64) static constexpr auto table = levels_above<Bits, float>(0);
       return hn::TableLookupLanes(hn::Load(df, table.data()), hn::IndicesFromVec(df, narrow_codes<Bits>(row, channel)));
     } else {
       // A lane's upper bytes look up code 0, so that one must give 0.
       constexpr int lowest = narrow_levels<Bits>()[0];
-      alignas(16) static constexpr auto table = levels_above<uint8_t>(lowest);
+      alignas(16) static constexpr auto table = levels_above<Bits, uint8_t>(lowest);
       const auto heights = hn::TableLookupBytes(hn::LoadDup128(hn::Repartition<uint8_t, FloatTag>(), table.data()),
                                                 narrow_codes<Bits>(row, channel));
       return hn::Add(hn::ConvertTo(df, hn::BitCast(di, heights)), hn::Set(df, lowest));
     }
-  }
-
- private:
-  template <class Number>
-  static constexpr std::array<Number, 16> levels_above(int base) {
-    std::array<Number, 16> table{};
-    for (size_t code = 0; code < 1 << Bits; ++code)
-      table[code] = static_cast<Number>(narrow_levels<Bits>()[code] - base);
-    return table;
   }
 };
 

@@ -7,8 +7,7 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/kernels/decode_attention.cpp"
 #include <hwy/foreach_target.h>
 
-#include "ops/cpu/kernels/calibrated-inl.hpp"
-#include "ops/cpu/kernels/stream-inl.hpp"
+#include "ops/cpu/kernels/strided-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvpress::ops::cpu::HWY_NAMESPACE {
@@ -16,15 +15,23 @@ namespace {
 
 /// Parts are cut into chunks of a fixed size, so threads share the work evenly and their number changes no bit.
 constexpr int64_t chunk_keys = 256;
-constexpr int64_t vectors_per_pass = has_32_registers ? 4 : 2;
+
+/// Memory that a loop asks for piece by piece, so that it has arrived when the next loop reads it.
+struct Fetch {
+  const std::byte* next;
+  int64_t step;
+};
 
 /// output[i] = weights[i] · values, for `Vectors` vectors of channels. Only the last may be incomplete.
 template <int Inputs, int Vectors, class Reader>
 HWY_NOINLINE void weigh_pass(Reader read, const Rows& values, int64_t channel, const float* weights, float* output,
-                             int64_t output_stride) {
+                             int64_t output_stride, Fetch& fetch) {
+  constexpr int stride = stride_of<Reader>();
   const int64_t row_bytes = values.format.bytes();
   const int64_t count = Vectors > 1 ? lanes : values.format.dim - channel;
-  const int64_t ahead = streams * lanes * row_bytes + channel / lanes * Reader::vector_bytes;
+  const std::byte* ahead = fetch.next;
+  const int64_t step = fetch.step;
+  fetch.next += step * values.count;
   Vector sums[Inputs][Vectors];
   // Unless every loop over them is unrolled early, GCC writes the sums to memory for each key.
   HWY_UNROLL(4)
@@ -33,34 +40,41 @@ HWY_NOINLINE void weigh_pass(Reader read, const Rows& values, int64_t channel, c
     for (int v = 0; v < Vectors; ++v) sums[i][v] = hn::Zero(df);
   }
   const std::byte* row = values.data;
-  for (int64_t key = 0; key < values.count; ++key, row += row_bytes) {
-    for (int64_t line = 0; line < Vectors * Reader::vector_bytes; line += 64) hwy::Prefetch(row + ahead + line);
+  for (int64_t key = 0; key < values.count; ++key, row += row_bytes, ahead += step) {
+    // Keys may be twice as wide as values.
+    for (int64_t line = 0; line <= std::min<int64_t>(2 * Vectors * Reader::vector_bytes, 192); line += 64)
+      hwy::Prefetch(ahead + line);
     HWY_UNROLL(4)
-    for (int v = 0; v < Vectors; ++v) {
-      const Vector value = read(row, channel + v * lanes, count);
-      HWY_UNROLL(4)
-      for (int i = 0; i < Inputs; ++i)
-        sums[i][v] = hn::MulAdd(hn::Set(df, weights[i * chunk_keys + key]), value, sums[i][v]);
+    for (int v = 0; v < Vectors; v += stride) {
+      read_each(read, row, channel + v * lanes, count, [&](int j, Vector value) KVPRESS_INLINE {
+        HWY_UNROLL(4)
+        for (int i = 0; i < Inputs; ++i)
+          sums[i][v + j] = hn::MulAdd(hn::Set(df, weights[i * chunk_keys + key]), value, sums[i][v + j]);
+      });
     }
   }
   HWY_UNROLL(4)
   for (int i = 0; i < Inputs; ++i) {
     HWY_UNROLL(4)
-    for (int v = 0; v < Vectors; ++v) hn::StoreU(sums[i][v], df, output + i * output_stride + channel + v * lanes);
+    for (int v = 0; v < Vectors; v += stride)
+      store_in_order<Reader>(sums[i] + v, output + i * output_stride + channel + v * lanes);
   }
 }
 
-HWY_INLINE void weigh_values(auto read, const Rows& values, const float* weights, int64_t group, float* output,
-                             int64_t stride) {
-  in_passes(group, [&](int64_t first, auto size) HWY_ATTR {
+template <class Reader>
+HWY_INLINE void weigh_values(Reader read, const Rows& values, const float* weights, int64_t group, float* output,
+                             int64_t stride, const Rows& next_keys) {
+  constexpr int fewest = stride_of<Reader>();
+  in_passes<Reader>(group, [&](int64_t first, auto size) HWY_ATTR {
+    constexpr int most = has_32_registers || size() <= 2 ? 4 : 2;
     const float* const own = weights + first * chunk_keys;
+    const int64_t passes = std::max<int64_t>(values.format.dim / (most * lanes), 1);
+    Fetch fetch{next_keys.data, ceil_div(next_keys.count * next_keys.format.bytes(), passes * values.count)};
     int64_t channel = 0;
-    for (; channel + vectors_per_pass * lanes <= values.format.dim; channel += vectors_per_pass * lanes) {
-      weigh_pass<size(), vectors_per_pass>(read, values, channel, own, output + first * stride, stride);
-    }
-    for (; channel < values.format.dim; channel += lanes) {
-      weigh_pass<size(), 1>(read, values, channel, own, output + first * stride, stride);
-    }
+    for (; channel + most * lanes <= values.format.dim; channel += most * lanes)
+      weigh_pass<size(), most>(read, values, channel, own, output + first * stride, stride, fetch);
+    for (; channel < values.format.dim; channel += fewest * lanes)
+      weigh_pass<size(), fewest>(read, values, channel, own, output + first * stride, stride, fetch);
   });
 }
 
@@ -69,6 +83,10 @@ struct Chunk {
   const HeadPart* part;
   int64_t first;
   int64_t count;
+  Rows next_keys = keys();  ///< What its thread will most likely read next
+
+  Rows keys() const { return part->keys.part(first, count); }
+  Rows values() const { return part->values.part(first, count); }
 };
 
 /// For each chunk and query: the weighted values, then the highest score and the sum of weights relative to it.
@@ -96,11 +114,13 @@ void apply_scales(const Rows& rows, float* numbers, int64_t group) {
   }
 }
 
-/// `scores` ([group, chunk_keys]) get the products of `queries` ([group, dim]) and `keys`.
-void score_keys(const Rows& keys, const float* queries, int64_t group, float* scores) {
-  with_unscaled_reader(keys.format, [&](auto read) HWY_ATTR {
+/// `scores` ([group, chunk_keys]) get the products of `queries` ([group, dim]) and `keys`. It reorders the queries.
+void score_keys(const Chunk& chunk, float* queries, int64_t group, float* scores) {
+  const Rows keys = chunk.keys();
+  with_quickest_reader(keys.format, [&](auto read) HWY_ATTR {
+    to_reader_order<decltype(read)>(queries, group * keys.format.dim);
     for (int64_t key = 0; key < keys.count; key += streams * lanes) {
-      Streams rows{.prefetch_bytes = streams * lanes * keys.format.bytes()};
+      Streams rows{.prefetch_bytes = chunk.values().part(key, 0).data - keys.part(key, 0).data};
       for (int s = 0; s < streams; ++s) {
         const int64_t first = std::min(key + s * lanes, keys.count - 1);
         rows.blocks[s] = keys.part(first, std::min(lanes, keys.count - first));
@@ -112,10 +132,10 @@ void score_keys(const Rows& keys, const float* queries, int64_t group, float* sc
 }
 
 /// Fills `partials` from the chunk's rows as they are stored. `scores` is scratch of [group, chunk_keys].
-void attend_stored(const Chunk& chunk, const float* queries, int64_t group, const Partials& layout, float* scores,
+void attend_stored(const Chunk& chunk, float* queries, int64_t group, const Partials& layout, float* scores,
                    float* partials) {
   const HeadPart& part = *chunk.part;
-  score_keys(part.keys.part(chunk.first, chunk.count), queries, group, scores);
+  score_keys(chunk, queries, group, scores);
   const int64_t padded = round_up(chunk.count, lanes);
   for (int64_t q = 0; q < group; ++q) {
     float* const own = scores + q * chunk_keys;
@@ -125,10 +145,11 @@ void attend_stored(const Chunk& chunk, const float* queries, int64_t group, cons
     layout.peak(partial) = highest(own, padded);
     layout.total(partial) = exponentiate(own, padded, layout.peak(partial));
   }
-  const Rows values = part.values.part(chunk.first, chunk.count);
+  const Rows values = chunk.values();
   if (values.format.calibrated) apply_scales(values, scores, group);
-  with_unscaled_reader(values.format,
-                       [&](auto read) HWY_ATTR { weigh_values(read, values, scores, group, partials, layout.stride); });
+  with_quickest_reader(values.format, [&](auto read) HWY_ATTR {
+    weigh_values(read, values, scores, group, partials, layout.stride, chunk.next_keys);
+  });
 }
 
 void attend_chunk(const AttentionJob& job, const Chunk& chunk, const Partials& layout, float* scratch,
@@ -182,6 +203,7 @@ std::vector<Chunk> visible_chunks(const AttentionJob& job) {
       }
     }
   }
+  for (size_t c = 1; c < chunks.size(); ++c) chunks[c - 1].next_keys = chunks[c].keys();
   return chunks;
 }
 

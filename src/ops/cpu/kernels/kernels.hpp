@@ -108,6 +108,9 @@ struct Cut {
 /// Radix select, for k from 1 to the number of keys.
 Cut find_cut(std::span<const uint32_t> keys, int64_t k);
 
+/// The first, if several are equal. All must be finite.
+int64_t index_of_highest(std::span<const float> values);
+
 int64_t count_above(std::span<const float> scores, float bar);
 
 }  // namespace kvpress::ops::cpu

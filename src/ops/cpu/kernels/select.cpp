@@ -48,6 +48,15 @@ Cut run_find_cut(std::span<const uint32_t> keys, int64_t k) {
   return {keys[0], k};
 }
 
+int64_t run_index_of_highest(std::span<const float> values) {
+  const int64_t whole = std::ssize(values) / lanes * lanes;
+  float best = highest(values.data(), whole);
+  for (const float value : values.subspan(whole)) best = std::max(best, value);
+  int64_t first = 0;
+  while (first < whole && hn::AllFalse(df, hn::Eq(hn::LoadU(df, &values[first]), hn::Set(df, best)))) first += lanes;
+  return std::find(values.begin() + first, values.end(), best) - values.begin();
+}
+
 int64_t run_count_above(std::span<const float> scores, float bar) {
   size_t above = 0;
   for_vectors(std::ssize(scores), [&](int64_t i, int64_t count) KVPRESS_INLINE {
@@ -66,6 +75,7 @@ namespace kvpress::ops::cpu {
 
 HWY_EXPORT(run_order_keys);
 HWY_EXPORT(run_find_cut);
+HWY_EXPORT(run_index_of_highest);
 HWY_EXPORT(run_count_above);
 
 bool order_keys(std::span<const float> scores, uint32_t* keys) {
@@ -73,6 +83,8 @@ bool order_keys(std::span<const float> scores, uint32_t* keys) {
 }
 
 Cut find_cut(std::span<const uint32_t> keys, int64_t k) { return HWY_DYNAMIC_DISPATCH(run_find_cut)(keys, k); }
+
+int64_t index_of_highest(std::span<const float> values) { return HWY_DYNAMIC_DISPATCH(run_index_of_highest)(values); }
 
 int64_t count_above(std::span<const float> scores, float bar) {
   return HWY_DYNAMIC_DISPATCH(run_count_above)(scores, bar);

@@ -53,11 +53,13 @@ HWY_INLINE void store(hn::Vec<Tag> vector, Tag tag, hn::TFromD<Tag>* to, int64_t
   count >= lanes ? hn::StoreU(vector, tag, to) : hn::StoreN(vector, tag, to, count);
 }
 
-/// Calls step(index, count) over [0, size). `count` is a constant in all calls but the last.
+/// Calls step(index, count) over [0, size). `count` is a constant in all calls but the last. A step of several vectors
+/// must divide `size`.
+template <int Vectors = 1>
 HWY_INLINE void for_vectors(int64_t size, const auto& step) {
   int64_t i = 0;
-  for (; i + lanes <= size; i += lanes) step(i, lanes);
-  if (i < size) step(i, size - i);
+  for (; i + Vectors * lanes <= size; i += Vectors * lanes) step(i, Vectors * lanes);
+  if (Vectors == 1 && i < size) step(i, size - i);
 }
 
 /// Calls step(index) for [0, Count), with each index as a compile-time constant.

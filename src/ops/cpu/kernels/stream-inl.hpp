@@ -12,20 +12,39 @@
 HWY_BEFORE_NAMESPACE();
 namespace kvpress::ops::cpu::HWY_NAMESPACE {
 
-constexpr int64_t inputs_per_pass = has_32_registers ? 4 : 3;
 /// One core gets more from memory by reading several places at once than by reading one.
 constexpr int streams = 4;
 
-/// Calls pass(first, size) over [0, count), with sizes as compile-time constants.
+/// How many vectors a reader gives at once: one, unless it is of those in strided-inl.hpp.
+template <class Reader>
+constexpr int stride_of() {
+  if constexpr (requires { Reader::stride; }) {
+    return Reader::stride;
+  } else {
+    return 1;
+  }
+}
+
+/// Calls use(index, vector) for each of those.
+template <class Reader>
+HWY_INLINE void read_each(Reader read, const std::byte* row, int64_t channel, int64_t count, const auto& use) {
+  if constexpr (stride_of<Reader>() == 1) {
+    use(0, read(row, channel, count));
+  } else {
+    read.each(row, channel, use);
+  }
+}
+
+/// Calls pass(first, size) over [0, count), with sizes as compile-time constants that leave room for the reader.
+template <class Reader>
 HWY_INLINE void in_passes(int64_t count, const auto& pass) {
-  for (int64_t first = 0; first < count; first += inputs_per_pass) {
-    const int64_t size = std::min(inputs_per_pass, count - first);
-    if (size == 1) pass(first, std::integral_constant<int, 1>());
-    if (size == 2) pass(first, std::integral_constant<int, 2>());
-    if (size == 3) pass(first, std::integral_constant<int, 3>());
-    if constexpr (inputs_per_pass == 4) {
-      if (size == 4) pass(first, std::integral_constant<int, 4>());
-    }
+  constexpr int most_with_16_registers = stride_of<Reader>() == 4 ? 2 : 3;
+  constexpr int most = has_32_registers ? 4 : most_with_16_registers;
+  for (int64_t first = 0; first < count; first += most) {
+    unrolled<most>([&](auto index) KVPRESS_INLINE {
+      constexpr int size = decltype(index)::value + 1;
+      if (size == std::min<int64_t>(most, count - first)) pass(first, std::integral_constant<int, size>());
+    });
   }
 }
 
@@ -62,13 +81,15 @@ HWY_NOINLINE void dot_pass(Reader read, const Streams& rows, const float* inputs
       row[s] = rows.blocks[s].data + std::min(r, rows.blocks[s].count - 1) * row_bytes;
       for (Vector& sum : sums[s]) sum = hn::Zero(df);
     }
-    for_vectors(dim, [&](int64_t channel, int64_t count) KVPRESS_INLINE {
-      Vector input[Inputs];
-      for (int i = 0; i < Inputs; ++i) input[i] = load(df, inputs + i * dim + channel, count);
+    for_vectors<stride_of<Reader>()>(dim, [&](int64_t channel, int64_t count) KVPRESS_INLINE {
+      HWY_UNROLL(4)
       for (int s = 0; s < streams; ++s) {
         hwy::Prefetch(row[s] + ahead + static_cast<uint64_t>(channel) * Reader::vector_bytes / lanes);
-        const Vector stored = read(row[s], channel, count);
-        for (int i = 0; i < Inputs; ++i) sums[s][i] = hn::MulAdd(stored, input[i], sums[s][i]);
+        read_each(read, row[s], channel, count, [&](int j, Vector stored) KVPRESS_INLINE {
+          HWY_UNROLL(4)
+          for (int i = 0; i < Inputs; ++i)
+            sums[s][i] = hn::MulAdd(stored, load(df, inputs + i * dim + channel + j * lanes, count), sums[s][i]);
+        });
       }
     });
     for (int s = 0; s < streams; ++s) {
@@ -85,7 +106,7 @@ HWY_NOINLINE void dot_pass(Reader read, const Streams& rows, const float* inputs
 /// the same order however many inputs there are, so a batch changes no bit.
 HWY_INLINE void dot_rows(auto read, const Streams& rows, const float* inputs, int64_t input_count, float* output,
                          int64_t output_stride) {
-  in_passes(input_count, [&](int64_t first, auto size) HWY_ATTR {
+  in_passes<decltype(read)>(input_count, [&](int64_t first, auto size) HWY_ATTR {
     dot_pass<size()>(read, rows, inputs + first * rows.blocks[0].format.dim, output + first * output_stride,
                      output_stride);
   });

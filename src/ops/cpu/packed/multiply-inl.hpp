@@ -107,34 +107,41 @@ HWY_NOINLINE void multiply_floats(const Pass& pass, const Block* input) {
   sums.write_to(pass.output);
 }
 
-/// Adds the products of `Quads` quads from `First` on to `dots`, for the block at `offset`.
-template <int64_t Bits, int First, int Quads, int Tokens, int Count>
-HWY_INLINE void add_quads(const PassPanels<Count>& panels, int64_t offset, const ByteBlock* input,
-                          Sums<Integers, Tokens, PassPanels<Count>::vectors>& dots) {
+/// Adds the products of `Quads` quads from `First` on to `dots`. codes(quad, v) gives codes of `Bits` bits, which count
+/// `worth` times.
+template <int64_t Bits, int First, int Quads, int Tokens, int Vectors>
+HWY_INLINE void add_quads(const auto& codes, int16_t worth, const ByteBlock* input,
+                          Sums<Integers, Tokens, Vectors>& dots) {
   const auto add_each_quad = [&](auto& sums, const auto& add) KVPRESS_INLINE {
     unrolled<Quads>([&](auto index) KVPRESS_INLINE {
       constexpr int quad = First + decltype(index)::value;
-      sums.add_products(
-          [&](int v)
-              KVPRESS_INLINE { return hn::BitCast(du8, quad_of<Bits, quad>(panels.at(v, offset), panels.row(v))); },
-          [&](int t) KVPRESS_INLINE { return hn::BitCast(di8, hn::Set(di, input[t].quads[quad])); }, add);
+      sums.add_products([&](int v)
+                            KVPRESS_INLINE { return hn::BitCast(du8, codes(std::integral_constant<int, quad>(), v)); },
+                        [&](int t) KVPRESS_INLINE { return hn::BitCast(di8, hn::Set(di, input[t].quads[quad])); }, add);
     });
   };
-  // How many pairs of products fit in 16 bits
-  constexpr int narrow_quads = 1 << 7 >> Bits;
-  if constexpr (has_byte_dot_product || narrow_quads == 0) {
-    add_each_quad(dots, [](Integers sum, auto codes, auto inputs)
-                            KVPRESS_INLINE { return hn::SumOfMulQuadAccumulate(di, codes, inputs, sum); });
-  } else if constexpr (Quads > narrow_quads) {
-    add_quads<Bits, First, Quads / 2>(panels, offset, input, dots);
-    add_quads<Bits, First + Quads / 2, Quads / 2>(panels, offset, input, dots);
+  constexpr int quads_in_16_bits = 1 << 7 >> Bits;
+  if constexpr (has_byte_dot_product) {
+    add_each_quad(dots, [](Integers sum, auto weights, auto inputs)
+                            KVPRESS_INLINE { return hn::SumOfMulQuadAccumulate(di, weights, inputs, sum); });
+  } else if constexpr (quads_in_16_bits == 0) {
+    const Words nibbles = hn::Set(du, 0x0F0F0F0F);
+    const auto low = [&](auto quad, int v) KVPRESS_INLINE { return hn::And(codes(quad, v), nibbles); };
+    const auto high = [&](auto quad, int v)
+                          KVPRESS_INLINE { return hn::And(hn::ShiftRight<4>(codes(quad, v)), nibbles); };
+    add_quads<4, First, Quads>(low, 1, input, dots);
+    HWY_FENCE;
+    add_quads<4, First, Quads>(high, 16, input, dots);
+  } else if constexpr (Quads > quads_in_16_bits) {
+    add_quads<Bits, First, Quads / 2>(codes, worth, input, dots);
+    add_quads<Bits, First + Quads / 2, Quads / 2>(codes, worth, input, dots);
   } else {
-    Sums<hn::Vec<decltype(di16)>, Tokens, PassPanels<Count>::vectors> narrow(hn::Zero(di16));
-    add_each_quad(narrow, [](auto sum, auto codes, auto inputs) KVPRESS_INLINE {
-      return in_order(hn::Add(sum, hn::SatWidenMulPairwiseAdd(di16, codes, inputs)));
+    Sums<hn::Vec<decltype(di16)>, Tokens, Vectors> narrow(hn::Zero(di16));
+    add_each_quad(narrow, [](auto sum, auto weights, auto inputs) KVPRESS_INLINE {
+      return in_order(hn::Add(sum, hn::SatWidenMulPairwiseAdd(di16, weights, inputs)));
     });
     dots.each([&](int t, int v) KVPRESS_INLINE {
-      dots.of[t][v] = hn::Add(dots.of[t][v], hn::WidenMulPairwiseAdd(di, narrow.of[t][v], hn::Set(di16, 1)));
+      dots.of[t][v] = hn::Add(dots.of[t][v], hn::WidenMulPairwiseAdd(di, narrow.of[t][v], hn::Set(di16, worth)));
     });
   }
 }
@@ -155,11 +162,15 @@ HWY_NOINLINE void multiply_codes(const Pass& pass, const ByteBlock* input) {
     HWY_UNROLL(9)
     for (int64_t line = 0; line <= layout.bits; ++line)
       panels.prefetch(lookahead.start + index * lookahead.per_block + line * line_bytes);
+    const auto codes = [&](auto quad, int v) KVPRESS_INLINE {
+      return quad_of<layout.bits, decltype(quad)::value>(panels.at(v, span + layout.block_offset(block)),
+                                                         panels.row(v));
+    };
     unrolled<groups>([&](auto group_constant) KVPRESS_INLINE {
       constexpr int group = decltype(group_constant)::value;
+      HWY_FENCE;  // Or GCC mixes the groups, for which the registers do not suffice.
       Sums<Integers, Tokens, vectors> dots(hn::Zero(di));
-      add_quads<layout.bits, group * block_quads / groups, block_quads / groups>(
-          panels, span + layout.block_offset(block), input, dots);
+      add_quads<layout.bits, group * block_quads / groups, block_quads / groups>(codes, 1, input, dots);
       HWY_UNROLL(16)
       for (int v = 0; v < vectors; ++v) {
         const GroupTerms terms = terms_of<Type>(panels.at(v, span), block * groups + group, panels.row(v));
