@@ -181,8 +181,10 @@ class GgufHeader {
     for (const GgufBlock& block : gguf_blocks) {
       if (static_cast<uint32_t>(block.type) == type) return block;
     }
-    refuse(fmt::format("is of type {}; supported are F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K and Q6_K",
-                       type < gguf_type_names.size() ? gguf_type_names[type] : std::to_string(type)));
+    refuse(
+        fmt::format("is of type {}; supported are F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K and Q6_K, which are all "
+                    "that a Q4_K_M or Q8_0 file holds",
+                    type < gguf_type_names.size() ? gguf_type_names[type] : std::to_string(type)));
   }
 
   std::string_view file_;

@@ -98,7 +98,8 @@ SpecialTokens read_special_tokens(const Gguf& file) {
   }
   // Qwen's files name a first token that their texts do not start with.
   const bool template_uses_bos = file["tokenizer.chat_template"].text_or("").find("bos_token") != std::string::npos;
-  if (!file["tokenizer.ggml.add_bos_token"].flag_or(true) && !template_uses_bos) tokens.erase("bos_token");
+  const bool is_qwen = file["general.architecture"].text_or("").starts_with("qwen");
+  if (!file["tokenizer.ggml.add_bos_token"].flag_or(!is_qwen) && !template_uses_bos) tokens.erase("bos_token");
   return tokens;
 }
 

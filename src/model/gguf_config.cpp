@@ -12,18 +12,18 @@ class ConfigWriter {
   ConfigWriter(const Gguf& file, const Family& family) : file_(file), family_(family) {}
 
   Json document() const {
-    Json config{
-        {"model_type", family_.name},
-        {"vocab_size", vocabulary_size()},
-        {"hidden_size", count("embedding_length")},
-        {"num_hidden_layers", count("block_count")},
-        {"num_attention_heads", count("attention.head_count")},
-        {"num_key_value_heads", own("attention.head_count_kv").otherwise(own("attention.head_count")).integer(1)},
-        {"head_dim", head_dim()},
-        {"max_position_embeddings", count("context_length")},
-        {"rms_norm_eps", own("attention.layer_norm_rms_epsilon").positive()},
-        {"tie_word_embeddings", find("output.weight") == nullptr},
-        {"attention_bias", find("blk.0.attn_q.bias") != nullptr}};
+    Json config{{"model_type", family_.name},
+                {"vocab_size", vocabulary_size()},
+                {"hidden_size", count("embedding_length")},
+                {"num_hidden_layers", count("block_count")},
+                {"num_attention_heads", count("attention.head_count")},
+                {"num_key_value_heads",
+                 count(own("attention.head_count_kv") ? "attention.head_count_kv" : "attention.head_count")},
+                {"head_dim", head_dim()},
+                {"max_position_embeddings", count("context_length")},
+                {"rms_norm_eps", own("attention.layer_norm_rms_epsilon").positive()},
+                {"tie_word_embeddings", find("output.weight") == nullptr},
+                {"attention_bias", find("blk.0.attn_q.bias") != nullptr}};
     add_mlp(config);
     add_window(config);
     add_scales(config);
@@ -35,7 +35,16 @@ class ConfigWriter {
 
  private:
   Field own(std::string_view key) const { return file_[fmt::format("{}.{}", family_.gguf.architecture, key)]; }
-  int64_t count(std::string_view key) const { return own(key).integer(1); }
+
+  /// Some files state a size once for each layer.
+  int64_t count(std::string_view key) const {
+    const Field field = own(key);
+    if (!field.is_list()) return field.integer(1);
+    const Json& each = field.json();
+    if (each.empty() || std::count(each.begin(), each.end(), each[0]) != std::ssize(each))
+      field.refuse("differs between layers, which is not supported");
+    return Field(each[0], fmt::format("{}, {}", file_.source(), key)).integer(1);
+  }
 
   const GgufTensor* find(std::string_view name) const {
     const auto found = std::ranges::find(file_.tensors(), name, &GgufTensor::name);
@@ -125,11 +134,15 @@ class ConfigWriter {
       if (own(theirs)) parameters[ours] = own(theirs).json();
     }
     parameters["mscale"] = 1;
-    if (find("rope_factors_long.weight") == nullptr) return parameters;
+    const Field magnitude = own("rope.scaling.attn_factor");
+    if (find("rope_factors_long.weight") == nullptr) {
+      if (magnitude.positive_or(1) != 1) magnitude.refuse("is supported only with LongRoPE");
+      return parameters;
+    }
     parameters.update({{"rope_type", "longrope"},
                        {"long_factor", factors("rope_factors_long.weight")},
                        {"short_factor", factors("rope_factors_short.weight")},
-                       {"attention_factor", own("rope.scaling.attn_factor").positive_or(1)}});
+                       {"attention_factor", magnitude.positive_or(1)}});
     return parameters;
   }
 

@@ -91,10 +91,15 @@ TensorLoader::Source TensorLoader::find(const std::string& name, at::IntArrayRef
   return {{stored.data.flatten(0, -2), stored.blocks, shape.back()}, stored.name};
 }
 
-ops::WeightType TensorLoader::type_for(const Source& source, MatrixRole role) const {
+/// What a quantized file has left in floats stays as it is, where the device allows.
+at::ScalarType TensorLoader::float_type_for(const Source& source, at::Device device) const {
+  return is_quantized_ && device.is_cpu() ? source.matrix.data.scalar_type() : checkpoint_.config.info.dtype;
+}
+
+ops::WeightType TensorLoader::type_for(const Source& source, MatrixRole role, at::Device device) const {
   if (source.matrix.blocks) return *source.matrix.blocks;
   if (role == MatrixRole::router) return ops::WeightType::float32;
-  if (format_ == WeightFormat::stored) return ops::weight_type(checkpoint_.config.info.dtype);
+  if (format_ == WeightFormat::stored) return ops::weight_type(float_type_for(source, device));
   // The head's errors go straight into the logits.
   return format_ == WeightFormat::int4 && role == MatrixRole::inner ? ops::WeightType::q4_0 : ops::WeightType::q8_0;
 }
@@ -114,7 +119,7 @@ ops::Matrix TensorLoader::packed(const Source& source, ops::WeightType type, con
 }
 
 ops::Matrix TensorLoader::matrix(const Source& source, MatrixRole role, at::Device device) {
-  const ops::WeightType type = type_for(source, role);
+  const ops::WeightType type = type_for(source, role, device);
   const int64_t bytes = ops::Matrix::packed_bytes(type, source.matrix.rows(), source.matrix.columns);
   if (device.is_cpu()) return packed(source, type, memory_.take(bytes));
   const at::ScalarType dtype = checkpoint_.config.info.dtype;
@@ -124,7 +129,7 @@ ops::Matrix TensorLoader::matrix(const Source& source, MatrixRole role, at::Devi
 
 ops::Matrix TensorLoader::table(const Source& source, at::Device device) {
   if (format_ != WeightFormat::stored || source.matrix.blocks) return matrix(source, MatrixRole::vocabulary, device);
-  return ops::Matrix(source.matrix.data.to(device, checkpoint_.config.info.dtype));
+  return ops::Matrix(source.matrix.data.to(device, float_type_for(source, device)));
 }
 
 }  // namespace kvpress::detail

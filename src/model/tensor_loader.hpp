@@ -49,11 +49,13 @@ class TensorLoader {
 
  private:
   StoredTensor tensor(const std::string& name, at::IntArrayRef shape, at::Device device) const;
-  ops::WeightType type_for(const Source& source, MatrixRole role) const;
+  at::ScalarType float_type_for(const Source& source, at::Device device) const;
+  ops::WeightType type_for(const Source& source, MatrixRole role, at::Device device) const;
   ops::Matrix packed(const Source& source, ops::WeightType type, const at::Tensor& memory) const;
 
   const Checkpoint& checkpoint_;
   WeightFormat format_;
+  bool is_quantized_ = checkpoint_.is_quantized();
   WeightMemory memory_;
 };
 

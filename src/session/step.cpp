@@ -12,7 +12,13 @@ using detail::fail;
 
 Activations rows_of(const Activations& all, int64_t first, int64_t count) {
   if (!all.keys.defined() || count == all.keys.size(0)) return all;
-  const auto part = [&](const at::Tensor& rows) { return rows.defined() ? rows.narrow(0, first, count) : rows; };
+  // narrow() would cost a large batch three times as much.
+  const auto part = [&](const at::Tensor& rows) {
+    if (!rows.defined()) return rows;
+    at::DimVector sizes(rows.sizes());
+    sizes[0] = count;
+    return rows.as_strided(sizes, rows.strides(), rows.storage_offset() + first * rows.stride(0));
+  };
   return {part(all.queries), part(all.keys), part(all.values), part(all.hidden_states), all.output_projection};
 }
 

@@ -46,9 +46,12 @@ void Bpe::merge_by_scores(const Field& scores) {
   if (!list.is_array() || !std::ranges::all_of(list, is_score)) scores.refuse("must be a list of numbers");
   auto falling = list.get<std::vector<double>>();
   std::ranges::sort(falling, std::greater());
+  constexpr size_t max_work = size_t{1} << 30;  // Each token is looked up in two halves at every byte.
+  size_t work = 0;
   for (const auto& [token, id] : vocabulary_) {
     if (id >= std::ssize(falling)) scores.refuse("must have a number for each token");
-    if (token.size() > 1024) scores.refuse(fmt::format("is for a token of more than 1,024 bytes at index {}", id));
+    work += token.size() * token.size();
+    if (work > max_work) scores.refuse("is for tokens that are far too long");
     const auto rank = std::ranges::lower_bound(falling, list[id].get<double>(), std::greater()) - falling.begin();
     for (size_t split = 1; split < token.size(); ++split) {
       const auto left = find(std::string_view(token).substr(0, split));

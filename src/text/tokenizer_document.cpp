@@ -16,6 +16,7 @@ struct WordRule {
   std::vector<std::string_view> names;
   std::vector<std::string> patterns;  ///< Each cuts the words of the one before.
   bool keeps_known_words = false;     ///< A word that is a token needs no merges.
+  bool composes_accents = false;      ///< NFC, which the model was trained with and the file leaves out
 };
 
 std::vector<WordRule> word_rules() {
@@ -34,7 +35,7 @@ std::vector<WordRule> word_rules() {
   return {
       {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3"}, .patterns = {by_letters(3)}, .keeps_known_words = true},
       {.names = {"dbrx", "smaug-bpe"}, .patterns = {by_letters(3)}},
-      {.names = {"qwen2", "deepseek-r1-qwen"}, .patterns = {by_letters(1)}},
+      {.names = {"qwen2", "deepseek-r1-qwen"}, .patterns = {by_letters(1)}, .composes_accents = true},
       {.names = {"gpt-2", "olmo"}, .patterns = {gpt2}},
       {.names = {"smollm", "refact", "starcoder"}, .patterns = {R"(\p{N})", gpt2}},
       {.names = {"tekken", "pixtral"}, .patterns = {by_case(1, "")}, .keeps_known_words = true},
@@ -60,7 +61,7 @@ const Json& per_token(const Field& list, const Json& tokens) {
 /// Phi-3's added tokens take the spaces after them, which only the model's name tells.
 bool strips_after_added_tokens(const Gguf& file) {
   bool is_phi3 = false;
-  Regex("(?i)phi-?3").split(file["general.name"].text_or(""), [&](std::string_view, bool is_match) {
+  Regex("(?i)phi[- ]?3").split(file["general.name"].text_or(""), [&](std::string_view, bool is_match) {
     is_phi3 |= is_match;
   });
   return is_phi3;
@@ -94,6 +95,7 @@ Json byte_level_document(const Gguf& file) {
     splitters.push_back({{"type", "Split"}, {"pattern", {{"Regex", pattern}}}, {"behavior", "Isolated"}});
   splitters.push_back({{"type", "ByteLevel"}, {"use_regex", false}, {"add_prefix_space", false}});
   return {{"model", {{"merges", file["tokenizer.ggml.merges"].json()}, {"ignore_merges", rule.keeps_known_words}}},
+          {"normalizer", rule.composes_accents ? Json{{"type", "NFC"}} : Json()},
           {"pre_tokenizer", {{"type", "Sequence"}, {"pretokenizers", splitters}}},
           {"decoder", {{"type", "ByteLevel"}}}};
 }

@@ -42,6 +42,19 @@ TEST_CASE("a GGUF file sets the model's type and its stop tokens") {
   CHECK_REFUSED(Model::load(gguf_file("mixed.gguf"), {.weights = WeightFormat::int4}), "quantized already");
 }
 
+TEST_CASE("a GGUF file may state a size for each layer, if they are all the same") {
+  const std::string good = read_bytes(source_dir() / "tests/oracle/families/granite.gguf");
+  const auto with_heads = [&](uint32_t last) {
+    const std::string key = "granite.attention.head_count_kv";
+    const std::string list = word(9) + word(4) + long_word(4) + word(2) + word(2) + word(2) + word(last);
+    // Together they add 32 bytes, so the tensors stay aligned.
+    const std::string longer = replaced(good, gguf_text("general.name"), gguf_text("general.name_unused_"));
+    return load_bytes(replaced(longer, key + word(4) + word(2), key + list));
+  };
+  CHECK(with_heads(2).info()->kv_heads == 2);
+  CHECK_REFUSED(with_heads(1), "head_count_kv differs between layers");
+}
+
 TEST_CASE("what a GGUF file holds and is not supported is refused by name") {
   const std::string good = read_bytes(gguf_file("mixed.gguf"));
   const std::string down = "blk.0.ffn_down.weight" + word(2) + long_word(512) + long_word(256);

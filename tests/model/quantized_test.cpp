@@ -40,6 +40,15 @@ TEST_CASE("every quantized type of GGUF holds the numbers that the gguf package 
   CHECK(relative_error(all_logits(mixed_model(), tokens), exact) < 1e-5);
 }
 
+TEST_CASE("the CPU does not round the floats in a quantized file to the model's type") {
+  const auto logits = [](at::ScalarType type) {
+    const Model model = Model::load(gguf_file("mixed.gguf"), {type});
+    Session session(model.info(), {}, {RowType::float32});
+    return model.forward(session, std::vector<TokenId>{7, 8, 9}, Phase::context);
+  };
+  CHECK(logits(at::kBFloat16).equal(logits(at::kFloat)));
+}
+
 TEST_CASE("weights that are quantized as they load stay close to the checkpoint's, in every family") {
   for (const char* const family : {"llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3_text"}) {
     CAPTURE(family);

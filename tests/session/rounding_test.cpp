@@ -43,10 +43,6 @@ at::Tensor generate_from(Session& session, const Activations& all, int64_t conte
   return at::cat(outputs);
 }
 
-double relative_error(const at::Tensor& got, const at::Tensor& exact) {
-  return ((got.cpu().to(at::kDouble) - exact).norm() / exact.norm()).item<double>();
-}
-
 /// With as many layers as a real one, so that one layer's copies weigh little.
 Model deep_model() {
   const TemporaryFolder folder;

@@ -148,7 +148,7 @@ std::vector<TokenId> token_list(const at::Tensor& tokens) {
 
 double relative_error(const at::Tensor& got, const at::Tensor& exact) {
   REQUIRE(got.sizes() == exact.sizes());
-  return ((got - exact).norm() / exact.norm()).item<double>();
+  return ((got.cpu() - exact.cpu()).norm() / exact.cpu().norm()).item<double>();
 }
 
 double max_difference(const at::Tensor& a, const at::Tensor& b) {

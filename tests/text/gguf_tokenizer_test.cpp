@@ -36,11 +36,28 @@ TEST_CASE("a GGUF file's tokenizer gives llama.cpp's tokens, and decodes them") 
   }
 }
 
+TEST_CASE("a GGUF tokenizer does what its model was trained with, where the file does not say it") {
+  const Tokenizer qwen = Tokenizer::load(gguf_file("byte-level.gguf"));
+  CHECK(qwen.encode("cafe\u0301") == qwen.encode("caf\u00e9"));
+
+  const TemporaryFolder folder;
+  for (const char* const name : {"Phi 3.5 Mini Instruct", "phi-3-mini-4k"}) {
+    write_bytes(folder / "phi", replaced(read_bytes(gguf_file("phi.gguf")), gguf_text("Phi3"), gguf_text(name)));
+    const Tokenizer phi = Tokenizer::load(folder / "phi");
+    CHECK(phi.encode("<|im_end|>\n the") == phi.encode("<|im_end|>the"));
+  }
+}
+
 TEST_CASE("a GGUF tokenizer that is not known is refused, never guessed") {
   CHECK_REFUSED(byte_level_with("qwen2", "deepseek-v3"), "tokenizer.ggml.pre is \"deepseek-v3\"; supported are");
   CHECK_REFUSED(byte_level_with("tokenizer.ggml.pre", "other"), "tokenizer.ggml.pre is missing");
   CHECK_REFUSED(byte_level_with("gpt2", "t5"), "tokenizer.ggml.model is \"t5\"");
   CHECK_REFUSED(byte_level_with("gpt2", "llama"), "tokenizer.ggml.scores");
+
+  const TemporaryFolder folder;
+  write_bytes(folder / "long",
+              replaced(read_bytes(gguf_file("spaced.gguf")), gguf_text("<0x00>"), gguf_text(std::string(40'000, 'a'))));
+  CHECK_REFUSED(Tokenizer::load(folder / "long"), "far too long");
 }
 
 TEST_CASE("a GGUF file has its template and its special tokens") {

@@ -83,7 +83,7 @@ struct Chunk {
   const HeadPart* part;
   int64_t first;
   int64_t count;
-  Rows next_keys = keys();  ///< What its thread will most likely read next
+  Rows next_keys = keys();  ///< What it asks for while it weighs its values
 
   Rows keys() const { return part->keys.part(first, count); }
   Rows values() const { return part->values.part(first, count); }
@@ -187,6 +187,17 @@ void merge(const Partials& layout, float* partials, int64_t count, int64_t strid
   for (int64_t i = 0; i < layout.dim; ++i) output[i] /= total;
 }
 
+/// A short chunk has no time to fetch a long one's keys, so each fetches those of the next of its own kind.
+void link_for_fetching(std::vector<Chunk>& chunks) {
+  Chunk* last_long = nullptr;
+  Chunk* last_short = nullptr;
+  for (Chunk& chunk : chunks) {
+    Chunk*& last = chunk.count > chunk_keys / 2 ? last_long : last_short;
+    if (last != nullptr) last->next_keys = chunk.keys();
+    last = &chunk;
+  }
+}
+
 /// What each head's query sees, head after head.
 std::vector<Chunk> visible_chunks(const AttentionJob& job) {
   int64_t most = 0;
@@ -203,7 +214,7 @@ std::vector<Chunk> visible_chunks(const AttentionJob& job) {
       }
     }
   }
-  for (size_t c = 1; c < chunks.size(); ++c) chunks[c - 1].next_keys = chunks[c].keys();
+  link_for_fetching(chunks);
   return chunks;
 }
 

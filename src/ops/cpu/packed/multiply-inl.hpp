@@ -9,7 +9,7 @@
 #include "ops/cpu/packed/inputs-inl.hpp"
 
 // The products of a few panels and a tile of tokens. Each result is summed in the same order whatever the tile's size,
-// so a batch changes no bit.
+// so for one form of input, a batch changes no bit.
 HWY_BEFORE_NAMESPACE();
 namespace kvpress::ops::cpu::HWY_NAMESPACE {
 
