@@ -20,6 +20,16 @@ at::Tensor of_layer(const at::Tensor& by_layer, int64_t index) {
   return by_layer.defined() ? by_layer[index] : by_layer;
 }
 
+/// One norm over all of a token's `heads` ([tokens, heads, dim], strided), in place.
+void norm_all_heads(const at::Tensor& heads, const at::Tensor& weight, double epsilon, const Workspace& space) {
+  const auto scratch = [&](int64_t index) {
+    const std::array shape{heads.size(0), weight.size(0)};
+    if (!space.joined_heads.defined()) return at::empty(shape, heads.options());
+    return space.joined_heads[index].view({-1}).narrow(0, 0, heads.numel()).view(shape);
+  };
+  heads.copy_(rms_norm(scratch(0).copy_(heads.flatten(1)), weight, epsilon, scratch(1)).view(heads.sizes()));
+}
+
 }  // namespace
 
 at::Tensor Decoder::embed(const Pass& pass, const Workspace& space) const {
@@ -71,8 +81,8 @@ Activations Decoder::project(const LayerWeights& layer, int64_t index, const at:
   Activations result =
       activations(layer, input, ops::linear_into(of_layer(space.projections, index), input, layer.query_key_value));
   if (config.head_norms == HeadNorms::all_together) {
-    for (const auto& [heads, weight] : {std::pair(result.queries, layer.query_norm), {result.keys, layer.key_norm}})
-      heads.copy_(rms_norm(heads.flatten(1).contiguous(), weight, config.norm_epsilon).view(heads.sizes()));
+    norm_all_heads(result.queries, layer.query_norm, config.norm_epsilon, space);
+    norm_all_heads(result.keys, layer.key_norm, config.norm_epsilon, space);
   }
   if (scales.defined()) result.queries.mul_(upload(scales, hidden.device()));
   return result;

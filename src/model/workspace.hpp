@@ -18,6 +18,7 @@ struct Workspace {
   /// These two hold all layers, because presses read them after the pass.
   at::Tensor attention_inputs;  ///< [layers, rows, hidden]
   at::Tensor projections;       ///< [layers, rows, (query heads + 2 × kv heads) × dim]
+  at::Tensor joined_heads;      ///< [2, rows, query heads × dim]: before and after a norm over all heads
   at::Tensor normed;            ///< [rows, hidden]: the input of the MLP, and of the head
   at::Tensor block_output;      ///< [rows, hidden], before its norm
   at::Tensor gate_and_up;       ///< [rows, 2 × intermediate]

@@ -42,11 +42,6 @@ inline at::Tensor decoded_by_hand(const at::Tensor& rows, RowFormat format) {
   return decoded;
 }
 
-inline double relative_error(const at::Tensor& got, const at::Tensor& expected) {
-  const at::Tensor exact = expected.to(at::kCPU, at::kDouble);
-  return ((got.to(at::kCPU, at::kDouble) - exact).norm() / exact.norm().clamp_min(1e-300)).item<double>();
-}
-
 inline at::Tensor seeded_normal(at::IntArrayRef shape, uint64_t seed) {
   return at::randn(shape, at::detail::createCPUGenerator(seed), at::kFloat);
 }

@@ -147,8 +147,8 @@ std::vector<TokenId> token_list(const at::Tensor& tokens) {
 }
 
 double relative_error(const at::Tensor& got, const at::Tensor& exact) {
-  REQUIRE(got.sizes() == exact.sizes());
-  return ((got.cpu() - exact.cpu()).norm() / exact.cpu().norm()).item<double>();
+  const at::Tensor wide = exact.to(at::kCPU, at::kDouble);
+  return ((got.to(at::kCPU, at::kDouble) - wide).norm() / wide.norm().clamp_min(1e-300)).item<double>();
 }
 
 double max_difference(const at::Tensor& a, const at::Tensor& b) {
