@@ -51,22 +51,20 @@ class ShrinkGuess {
 
 class AutoRun {
  public:
-  AutoRun(Trials& trials, EntryRange entries) : trials_(trials), entries_(entries), exam_(trials, entries) {}
+  AutoRun(Trials& trials, EntryRange entries) : trials_(trials), entries_(entries) {}
 
-  bool can_measure() const { return exam_.can_measure(); }
-
-  /// One chunk's study is held at a time.
+  /// One chunk's study is held at a time, and the exam's logits only after them.
   Candidate with_shrink(double shrink) const {
     Candidate candidate = blank(shrink);
     for (const EntryRange& chunk : chunks())
       ChunkStudy(trials_, chunk).compress(shrink, candidate.widths, candidate.replacements);
-    if (can_measure()) candidate.loss = exam_.loss_with(candidate.replacements);
+    if (const Exam exam(trials_, entries_); exam.can_measure()) candidate.loss = exam.loss_with(candidate.replacements);
     return candidate;
   }
 
   /// The smallest that was measured to lose at most `max_kl`, if any was. A trial costs about two prefills, so the
   /// search ends with the first that passes, unless that is the very first and has much room left.
-  std::optional<Candidate> with_loss(double max_kl) const {
+  std::optional<Candidate> with_loss(const Exam& exam, double max_kl) const {
     constexpr int most_trials = 6;
     constexpr double much_room_below = 0.6;
     std::vector<ChunkStudy> studies;
@@ -78,7 +76,7 @@ class AutoRun {
     for (int trial = 0; trial < most_trials; ++trial) {
       Candidate candidate = blank(shrink);
       for (const ChunkStudy& study : studies) study.compress(shrink, candidate.widths, candidate.replacements);
-      const double loss = exam_.loss_with(candidate.replacements);
+      const double loss = exam.loss_with(candidate.replacements);
       candidate.loss = loss;
       if (loss <= max_kl) best = std::move(candidate);
       const bool has_room = trial == 0 && loss < much_room_below * max_kl;
@@ -162,7 +160,6 @@ class AutoRun {
 
   Trials& trials_;
   EntryRange entries_;
-  Exam exam_;
 };
 
 }  // namespace
@@ -187,9 +184,10 @@ void AutoPress::after_context(Runner& runner) const {
       layer.warn(fmt::format("auto keeps more of a text that is too short to become {} times smaller", *shrink));
     return;
   }
-  if (!run.can_measure()) refuse("max_kl needs a model whose passes fill Pass::logits; give shrink instead");
+  const detail::Exam exam(*trials, entries);
+  if (!exam.can_measure()) refuse("max_kl needs a model whose passes fill Pass::logits; give shrink instead");
   const double limit = max_kl.value_or(default_max_kl);
-  if (const std::optional<detail::Candidate> found = run.with_loss(limit)) {
+  if (const std::optional<detail::Candidate> found = run.with_loss(exam, limit)) {
     run.adopt(*found);
   } else {
     run.leave_exact();

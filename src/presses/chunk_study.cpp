@@ -46,6 +46,11 @@ ChunkStudy::ChunkStudy(Runner& runner, EntryRange chunk)
       sinks_(first_position_ == 0 ? 1 : 0) {
   std::vector<at::Tensor> importance;
   runner.probe_each(rereading_probes(runner, chunk), [&](const Layer& layer, const ProbeQueries& queries) {
+    if (!wide_targets_.defined()) {
+      const int64_t count = std::min(queries.queries.size(1), target_queries());
+      wide_targets_ = at::empty({std::ssize(runner.layers()), 2, layer.heads(), count, layer.model().head_dim},
+                                queries.queries.options().dtype(at::kBFloat16));
+    }
     layers_.push_back(study(layer, queries, importance));
   });
   for (at::Tensor& own : importance) own = own.cpu();
@@ -59,7 +64,6 @@ ChunkStudy::ChunkStudy(Runner& runner, EntryRange chunk)
 
 ChunkStudy::LayerStudy ChunkStudy::study(const Layer& layer, const ProbeQueries& all_probes,
                                          std::vector<at::Tensor>& importance) const {
-  constexpr int64_t queries_for_an_entry = 2;
   const LayerView all = layer.views().front();
   // Rounded now as they will be kept, so that the fit sees the very logits that the target had.
   const at::Tensor queries = all_probes.queries.to(at::kBFloat16).to(at::kFloat);
@@ -69,17 +73,17 @@ ChunkStudy::LayerStudy ChunkStudy::study(const Layer& layer, const ProbeQueries&
   const at::Tensor values = own.values();
 
   LayerStudy result;
+  const at::Tensor room = wide_targets_[std::ssize(layers_)];
   // [heads, entries]: about the square of what the outputs would change by without each entry
   std::vector<at::Tensor> changes;
   for (const EntryRange& heads : head_batches(layer)) {
     const auto part = [&](const at::Tensor& by_head) { return by_head.slice(0, heads.begin, heads.end); };
     ChunkAttention attention({part(probes.queries), part(probes.elsewhere)}, part(keys), sinks_);
-    AttentionTarget& target =
-        result.targets.emplace_back(attention.target(part(values), queries_for_an_entry * chunk_.size()));
+    AttentionTarget& target = result.targets.emplace_back(attention.target(part(values), target_queries()));
     const at::Tensor spread = (part(values) - part(values).mean(1, true)).square().sum(2);
     changes.push_back(std::move(attention).squared_weights() * spread);
-    target.queries = target.queries.to(at::kBFloat16);
-    target.output = target.output.to(at::kBFloat16);
+    target.queries = part(room[0]).copy_(target.queries);
+    target.output = part(room[1]).copy_(target.output);
   }
   const at::Tensor query_sizes = ops::query_sizes(queries.square().mean(1), all.rope().frequencies().size(0));
   result.calibration = ops::calibrate(keys.slice(1, sinks_), values.slice(1, sinks_), query_sizes);

@@ -22,11 +22,12 @@ class ChunkStudy {
 
  private:
   struct LayerStudy {
-    std::vector<AttentionTarget> targets;  ///< For each of head_batches(), with the wide tensors in bfloat16
+    std::vector<AttentionTarget> targets;  ///< For each of head_batches(), with the wide tensors in wide_targets_
     at::Tensor calibration;
   };
 
   LayerStudy study(const Layer& layer, const ProbeQueries& all_probes, std::vector<at::Tensor>& importance) const;
+  int64_t target_queries() const { return 2 * chunk_.size(); }
   int64_t affordable_entries(double shrink, Widths widths) const;
   void compress_layer(const Layer& layer, const LayerStudy& study, const at::Tensor& stays, Widths widths,
                       Replacement& replacement) const;
@@ -36,6 +37,9 @@ class ChunkStudy {
   int64_t first_position_;
   /// 1 if the chunk has the sequence's first entry, else 0. It is unlike all others, so it always stays, unrounded.
   int64_t sinks_;
+  /// [layers, 2, heads, queries, dim], bfloat16. Many small tensors among the large temporaries would fragment the
+  /// heap.
+  at::Tensor wide_targets_;
   std::vector<LayerStudy> layers_;
   at::Tensor ranks_;  ///< [layers, heads, entries], on the CPU: how many entries matter more than each
 };

@@ -63,20 +63,21 @@ std::vector<Trials::Continuation> SessionRunner::continue_each(std::span<const s
     all.push_back({prompt});
     feeds.push_back({std::ssize(feeds), prompt, 1});
   }
-  std::vector<std::vector<at::Tensor>> rows(prompts.size());
+  at::Tensor rows;  // [prompts, most_tokens, vocab]
   while (!feeds.empty()) {
     const at::Tensor logits = branches.feed(feeds);
     if (!logits.defined()) return {};
+    if (!rows.defined()) rows = at::empty({logits.size(0), most_tokens, logits.size(1)});
     const at::Tensor best = logits.argmax(1);
     for (int64_t row = 0; const Branches::Feed& feed : std::exchange(feeds, {})) {
       std::vector<TokenId>& answer = all[feed.branch].answer;
-      answer.push_back(best[row].item<TokenId>());
-      rows[feed.branch].push_back(logits[row++]);
+      rows[feed.branch][std::ssize(answer)] = logits[row];
+      answer.push_back(best[row++].item<TokenId>());
       if (answer.back() != stop && std::ssize(answer) < most_tokens)
         feeds.push_back({feed.branch, std::span(answer).last(1), 1});
     }
   }
-  for (size_t i = 0; i < all.size(); ++i) all[i].logits = at::stack(rows[i]);
+  for (int64_t i = 0; i < std::ssize(all); ++i) all[i].logits = rows[i].narrow(0, 0, std::ssize(all[i].answer));
   return all;
 }
 

@@ -12,6 +12,7 @@
 using namespace kvpress;
 using namespace kvpress::ops;
 using namespace kvpress::test::calibrated;
+using kvpress::test::relative_error;
 
 namespace {
 

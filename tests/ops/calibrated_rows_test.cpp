@@ -6,6 +6,7 @@
 using namespace kvpress;
 using namespace kvpress::ops;
 using namespace kvpress::test::calibrated;
+using kvpress::test::relative_error;
 
 TEST_CASE("calibrated rows decode as their layout is documented") {
   for (const RowType type : calibrated_types) {
