@@ -12,3 +12,7 @@ target_link_libraries(ceilings PRIVATE kvpress_openmp)
 add_executable(sharing_bench sharing.cpp)
 kvpress_configure_like_library(sharing_bench -O1)
 target_link_libraries(sharing_bench PRIVATE kvpress::kvpress)
+
+add_executable(write_logits write_logits.cpp)
+kvpress_configure_like_library(write_logits -O1)
+target_link_libraries(write_logits PRIVATE kvpress::kvpress)

@@ -1,161 +1,172 @@
-"""Time kvpress beside its peers on random-weight models, and print the ratios as a Markdown table.
+"""Time kvpress beside its peers on random-weight models, and print the ratios as Markdown tables.
 
-Each figure is the best of some rounds, for every engine alike. Start it with bench/compare.
+A ratio is the median over the rounds, with the lowest and the highest. Start it with bench/compare.
 """
 
 import argparse
-import json
+import itertools
 import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 
+from alternating import Command, Comparison, Figures, compare, run
+
 PEERS = Path(__file__).parent / "peers"
-SMALL, LONG, ADAKV, RATIO = "smollm2-135m", 4096, "adakv(snapkv)", 0.75
-Figures = dict[str, float]
-Row = tuple[str, str, str, str, str]
+SHORT, LONG, NEW_TOKENS = 64, 4096, 64
+AUTO, ADAKV = "auto(shrink=8)", "adakv(snapkv)"
+PREFILL = itemgetter("prefill_tok_s")
 
 
-def run(command: list[object]) -> list[Figures]:
-    """The JSON lines that a command prints, each with its peak resident memory."""
-    print(" ".join(Path(str(word)).name for word in command), file=sys.stderr, flush=True)
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
-        child = subprocess.Popen([str(word) for word in command], stdout=out, stderr=log)
-        _, status, usage = os.wait4(child.pid, 0)
-        out.seek(0)
-        log.seek(0)
-        if status != 0:
-            sys.exit(log.read()[-2000:])
-        return [json.loads(line) | {"resident_bytes": 1024 * usage.ru_maxrss} for line in out]
-
-
-def best(runs: list[Figures]) -> Figures:
-    numbers = [key for key, value in runs[0].items() if isinstance(value, int | float)]
-    return {key: (min if key == "compress_s" else max)(figures[key] for figures in runs) for key in numbers}
+def run_for_steps(command: Command) -> Figures:
+    """Like the peers', our rate of decoding is that of the steps, without the question that comes before them."""
+    figures = run(command)
+    if "--batch-size" in command:
+        figures["decode_tok_s"] = int(str(command[command.index("--batch-size") + 1])) / figures["decode_step_s"]
+    return figures
 
 
 @dataclass
 class Shape:
-    name: str
     folder: Path
     programs: Path
-    rounds: int
 
-    def ours(self, tokens: int, *flags: object) -> Figures:
-        command = [self.programs / "kvpress", "bench", "--model", self.folder, "--context-tokens", tokens, *flags]
-        return best(
-            [
-                run([*command, "--new-tokens", 64, "--repeats", 1, "--device", "cpu", "--json"])[0]
-                for _ in range(self.rounds)
-            ]
+    def file(self, file_type: str) -> Path:
+        return self.folder / f"model-{file_type}.gguf"
+
+    def ours(self, file_type: str, tokens: int, *flags: object, batch: int = 1) -> Command:
+        sizes = ("--context-tokens", tokens, "--new-tokens", NEW_TOKENS, "--batch-size", batch)
+        model = ("--model", self.file(file_type), "--device", "cpu")
+        return (self.programs / "kvpress", "bench", *model, *sizes, "--repeats", repeats(tokens), "--json", *flags)
+
+    def llama(self, tokens: int, *file_types: str) -> dict[str, Command]:
+        script = (sys.executable, PEERS / "llama_speed.py")
+        return {
+            f"llama.cpp, {kind}, {attention}": (
+                *script,
+                self.file(kind),
+                tokens,
+                NEW_TOKENS,
+                repeats(tokens),
+                attention,
+            )
+            for kind in file_types
+            for attention in ("flash", "plain")
+        }
+
+    def python(self, press: str) -> dict[str, Command]:
+        script = (sys.executable, PEERS / "python_speed.py", self.folder)
+        return {f"Python, {dtype}": (*script, dtype, LONG, 0.75, press) for dtype in ("float32", "bfloat16")}
+
+
+def repeats(tokens: int) -> int:
+    return 3 if tokens == SHORT else 1
+
+
+def short_context(shape: Shape) -> Iterator[Comparison]:
+    for kind, decode_target, prefill_target in (("Q4_K_M", "≥ 1.1", "≥ 1"), ("Q8_0", "≥ 1.1", "")):
+        ours, llama = shape.ours(kind, SHORT), shape.llama(SHORT, kind)
+        yield Comparison(f"Decode, 64 tokens, {kind}", ours, llama, decode_target)
+        yield Comparison(f"Prefill, 64 tokens, {kind}", ours, llama, prefill_target, PREFILL)
+
+
+def other_weights(shape: Shape) -> Iterator[Comparison]:
+    for kinds in (("Q4_0",), ("BF16", "F16")):
+        ours, llama = shape.ours(kinds[0], SHORT), shape.llama(SHORT, *kinds)
+        yield Comparison(f"Decode, 64 tokens, {kinds[0]}", ours, llama)
+        yield Comparison(f"Prefill, 64 tokens, {kinds[0]}", ours, llama, figure=PREFILL)
+
+
+def long_context(shape: Shape) -> Iterator[Comparison]:
+    kind = "Q4_K_M"
+    whole, pressed, llama = shape.ours(kind, LONG), shape.ours(kind, LONG, "--press", AUTO), shape.llama(LONG, kind)
+    int4 = shape.ours(kind, LONG, "--cache-dtype", "int4")
+    yield Comparison(f"Prefill, 4,096, {kind}", whole, llama, "≥ 1.5", PREFILL)
+    yield Comparison(f"Decode, 4,096, {kind}", whole, llama)
+    yield Comparison(f"The same under `{AUTO}`", pressed, llama, "≥ 2.5")
+    yield Comparison(f"The same under `{AUTO}`", pressed, {"no press": whole})
+    yield Comparison("The same with an int4 cache", int4, {"16-bit cache": whole}, "≥ 1.2")
+    yield Comparison(
+        f"Time in `{AUTO}`",
+        pressed,
+        {"its prefill": pressed},
+        figure=itemgetter("compress_s"),
+        peer_figure=lambda figures: LONG / figures["prefill_tok_s"],
+        unit="s",
+    )
+    weight_bytes = shape.file(kind).stat().st_size
+    for name, command in (("no press", whole), (f"`{AUTO}`", pressed)):
+        yield Comparison(
+            f"Peak resident memory, {name}",
+            command,
+            {"weights + peak cache + 25% + 400": command},
+            "≤ 1",
+            figure=lambda figures: figures["resident_bytes"] / 1e6,
+            peer_figure=lambda figures: 1.25 * (weight_bytes + figures["peak_cache_bytes"]) / 1e6 + 400,
+            unit="MB",
         )
 
-    def llama(self, tokens: int) -> Figures:
-        command = [sys.executable, PEERS / "llama_speed.py", self.folder / "model-f16.gguf", tokens]
-        return best([run(command)[0] for _ in range(self.rounds if tokens < LONG else 1)])
 
-    def python(self, *presses: str) -> list[Figures]:
-        """The better of two types for each figure."""
-        types = [
-            run([sys.executable, PEERS / "python_speed.py", self.folder, dtype, LONG, RATIO, *presses])
-            for dtype in ("float32", "bfloat16")
-        ]
-        return [best(list(runs)) for runs in zip(*types)]
-
-    def weight_bytes(self) -> int:
-        return (self.folder / "model.safetensors").stat().st_size
-
-    def prefill_flops(self) -> float:
-        """For each token, on average."""
-        config = json.loads((self.folder / "config.json").read_text())
-        attention = config["num_hidden_layers"] * config["num_attention_heads"] * config["head_dim"] * 2 * LONG
-        return float(self.weight_bytes() - 2 * config["vocab_size"] * config["hidden_size"] + attention)
-
-
-def ratio(measure: str, ours: float, peer_name: str, peer: float, target: str, unit: str = "tok/s") -> Row:
-    digits = 3 if unit == "s" else 1
-    return measure, f"{ours:.{digits}f} {unit}", f"{peer_name}: {peer:.{digits}f}", f"{ours / peer:.2f}", target
-
-
-def against_peers(shape: Shape, ceilings: Figures) -> Iterator[Row]:
-    small, decode, prefill = shape.name == SMALL, "decode_tok_s", "prefill_tok_s"
-
-    def target(text: str) -> str:
-        return text if small else ""
-
-    yield ratio("Decode, 64 tokens", shape.ours(64)[decode], "llama.cpp", shape.llama(64)[decode], "≥ 1")
-    whole, llama = shape.ours(LONG), shape.llama(LONG)
-    pressed = shape.ours(LONG, "--press", ADAKV, "--compression-ratio", RATIO)
-    python = shape.python(ADAKV, *(["snapkv"] if small else []))
-    floor = ceilings["read_gb_s"] * 1e9 / (shape.weight_bytes() + pressed["cache_bytes"])
-    with_press = f"Decode, 4,096, `{ADAKV}` {RATIO}"
-    yield ratio("Decode, 4,096, no press", whole[decode], "llama.cpp", llama[decode], target("≥ 1.5"))
-    yield ratio(with_press, pressed[decode], "llama.cpp, full cache", llama[decode], target("≥ 2.2"))
-    yield ratio(with_press, pressed[decode], "Python, same press", python[0][decode], target("≥ 8"))
-    yield ratio(with_press, pressed[decode], "bandwidth floor", floor, "≥ 0.75")
-    for name, peer in (("llama.cpp", llama[prefill]), ("Python", best(python)[prefill])):
-        yield ratio("Prefill, 4,096", whole[prefill], name, peer, "≥ 1.15" if small else "≥ 1")
-    yield ratio(
-        "Prefill, 4,096", whole[prefill], "float32 FMA ceiling", ceilings["gflop_s"] * 1e9 / shape.prefill_flops(), ""
-    )
-    yield ratio(f"Time in `{ADAKV}`", pressed["compress_s"], "Python", python[0]["compress_s"], target("≤ 0.25"), "s")
-    allowed = 1.25 * (shape.weight_bytes() + whole["cache_bytes"]) / 1e6 + 400
-    yield ratio(
-        "Peak resident memory", whole["resident_bytes"] / 1e6, "weights + cache + 25% + 400", allowed, "≤ 1", "MB"
-    )
-    if small:
-        snapkv = shape.ours(LONG, "--press", "snapkv", "--compression-ratio", RATIO)
-        yield ratio("Time in `snapkv`", snapkv["compress_s"], "Python", python[1]["compress_s"], "≤ 0.25", "s")
-        yield ratio(
-            "Decode, 4,096, int8 cache",
-            shape.ours(LONG, "--cache-dtype", "int8")[decode],
-            "16-bit",
-            whole[decode],
-            "≥ 1",
+def batches(shape: Shape) -> Iterator[Comparison]:
+    def against(batch: int, smaller: int, tokens: int, target: str) -> Comparison:
+        peer = {f"batch of {smaller}": shape.ours("BF16", tokens, batch=smaller)}
+        return Comparison(
+            f"Decode, batch of {batch}, {tokens} each", shape.ours("BF16", tokens, batch=batch), peer, target
         )
 
+    yield against(8, 1, 512, "≥ 3")
+    yield against(32, 8, 256, "≥ 1.3")
+    for smaller, batch in itertools.pairwise((1, 2, 4, 8, 16, 32, 64)):
+        yield against(batch, smaller, 256, "≥ 1")
 
-def against_ourselves(shape: Shape) -> Iterator[Row]:
-    decode = "decode_tok_s"
-    yield ratio(
-        "Decode, batch of 8, 512 each",
-        shape.ours(512, "--batch-size", 8)[decode],
-        "batch of 1",
-        shape.ours(512)[decode],
-        "≥ 3",
-    )
-    for name, spec in (
-        ("dms", "dms(knorm, threshold=-3.8, decoding=true)"),
-        ("decoding", "decoding(snapkv, target_size=1024, compression_interval=32)"),
-        ("filtering", "filtering(knorm)"),
+
+def python_package(shape: Shape) -> Iterator[Comparison]:
+    ours, python = shape.ours("BF16", LONG, "--press", ADAKV, "--compression-ratio", 0.75), shape.python(ADAKV)
+    yield Comparison("Prefill, 4,096", ours, python, figure=PREFILL)
+    yield Comparison(f"Time in `{ADAKV}` at 0.75", ours, python, "≤ 0.25", itemgetter("compress_s"), unit="s")
+    yield Comparison("Decode after it", ours, python)
+
+
+def decoding_presses(shape: Shape) -> Iterator[Comparison]:
+    whole_bytes = run(shape.ours("BF16", 1024))["final_cache_bytes"]
+    for spec in (
+        "dms(knorm, threshold=-3.8, decoding=true)",
+        "decoding(snapkv, target_size=1024, compression_interval=32)",
+        "filtering(knorm)",
     ):
-        pressed = shape.ours(1024, "--press", spec)
-        plain = shape.ours(1024)
-        size = round(1024 * pressed["final_cache_bytes"] / plain["final_cache_bytes"])
-        yield ratio(
-            f"Decode under `{name}`", pressed[decode], "no press, same size", shape.ours(size)[decode], "≥ 0.85"
-        )
+        pressed = shape.ours("BF16", 1024, "--press", spec)
+        as_large = shape.ours("BF16", round(1024 * run(pressed)["final_cache_bytes"] / whole_bytes))
+        yield Comparison(f"Decode under `{spec.split('(')[0]}`", pressed, {"no press, same size": as_large}, "≥ 0.85")
+
+
+GROUPS = {
+    "short": ("qwen3-0.6b", short_context),
+    "weights": ("qwen3-0.6b", other_weights),
+    "long": ("qwen3-0.6b", long_context),
+    "batches": ("smollm2-135m", batches),
+    "python": ("smollm2-135m", python_package),
+    "decoding": ("smollm2-135m", decoding_presses),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path)
     parser.add_argument("models", type=Path)
-    parser.add_argument("--shapes", nargs="+", default=[SMALL, "qwen3-0.6b"])
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    ceilings = run([options.programs / "ceilings"])[0]
+    ceilings = run((options.programs / "ceilings",))
     print(f"{len(os.sched_getaffinity(0))} threads, {ceilings['read_gb_s']} GB/s, {ceilings['gflop_s']} GFLOP/s")
-    for name in options.shapes:
-        shape = Shape(name, options.models / name, options.programs, options.rounds)
-        if not (shape.folder / "model-f16.gguf").exists():
-            run([sys.executable, PEERS / "speed_model.py", name, shape.folder])
-        rows = [*against_peers(shape, ceilings), *(against_ourselves(shape) if name == SMALL else [])]
-        print(f"\n| {name} | kvpress | Against | Ratio | Target |\n|---|---|---|---|---|")
-        print("\n".join(f"| {' | '.join(row)} |" for row in rows), flush=True)
+    for group in options.only:
+        name, comparisons_on = GROUPS[group]
+        shape = Shape(options.models / name, options.programs)
+        if not (shape.folder / ".complete").exists():
+            run((sys.executable, PEERS / "speed_model.py", name, shape.folder))
+        rows = compare(list(comparisons_on(shape)), options.rounds, run_for_steps)
+        print(f"\n| {name} | kvpress | Against | Ratio | Target |\n|---|---|---|---|---|", *rows, sep="\n", flush=True)
 
 
 if __name__ == "__main__":

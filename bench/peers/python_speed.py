@@ -50,7 +50,7 @@ def measure(model: PreTrainedModel, length: int, press: kv.BasePress | None) -> 
     return {
         "prefill_tok_s": round(length / prefill, 1),
         "compress_s": round(in_press, 3),
-        "decode_tok_s": round(1 / sorted(steps)[len(steps) // 2], 2),
+        "decode_tok_s": round(len(steps) / sum(steps), 2),
         "cache_bytes": held,
     }
 

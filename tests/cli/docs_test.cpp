@@ -65,7 +65,9 @@ TEST_CASE("the docs' links and flags exist, and every press is listed") {
     help += output_of({command, "--help"});
   }
   // Of CMake, torchrun, bench/compare, scripts/pretend-gpu and grading_agreement.py
-  help += "--build --install --prefix --config --no-python --nproc-per-node --shapes --counts --gpus --disagreements";
+  help +=
+      "--build --install --prefix --config --no-python --nproc-per-node --only --rounds --counts --gpus "
+      "--disagreements";
   const std::regex link_or_flag(R"([^&]\]\((?!http)([^)#]+)|[ `](--[a-z][\w-]*))");
   for (const auto& page : pages()) {
     const std::string text = read_bytes(page);

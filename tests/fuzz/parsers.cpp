@@ -3,6 +3,7 @@
 
 #include <fstream>
 #include <kvpress/core/safetensors.hpp>
+#include <kvpress/model/model.hpp>
 #include <kvpress/presses/builtin.hpp>
 #include <kvpress/text/chat_template.hpp>
 #include <kvpress/text/text_file.hpp>
@@ -43,6 +44,19 @@ void fuzz_tokenizer(std::string_view bytes) {
   tokenizer.decode(tokenizer.encode(bytes.substr(split)));
 }
 
+void fuzz_gguf(std::string_view bytes) {
+  const std::filesystem::path file = as_file(bytes);
+  try {
+    const Tokenizer tokenizer = Tokenizer::load(file);
+    tokenizer.decode(tokenizer.encode("The é <|im_end|> 12"));
+    ChatTemplate::load(file).frame("text");
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): a model needs neither.
+  }
+  const Model model = Model::load(file);
+  Session session(model.info());
+  model.forward(session, std::vector<TokenId>{0, 0}, Phase::context);
+}
+
 void fuzz_template(std::string_view bytes) {
   ChatTemplate::parse(decode_text(bytes, "input"), "<s>").frame("é <think>x</think>");
 }
@@ -58,12 +72,11 @@ void fuzz_records(std::string_view bytes) {
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {  // NOLINT(readability-identifier-naming)
-  static const auto target = std::map<std::string, void (*)(std::string_view)>{
-      {"spec", fuzz_spec},
-      {"safetensors", fuzz_safetensors},
-      {"tokenizer", fuzz_tokenizer},
-      {"template", fuzz_template},
-      {"csv", fuzz_records}}.at(std::getenv("KVPRESS_FUZZ_TARGET"));
+  static const auto target =
+      std::map<std::string, void (*)(std::string_view)>{{"spec", fuzz_spec},         {"safetensors", fuzz_safetensors},
+                                                        {"gguf", fuzz_gguf},         {"tokenizer", fuzz_tokenizer},
+                                                        {"template", fuzz_template}, {"csv", fuzz_records}}
+          .at(std::getenv("KVPRESS_FUZZ_TARGET"));
   try {
     target({data, size});
   } catch (const InputError&) {
