@@ -115,7 +115,8 @@ class GgufHeader {
   template <class Number>
   Number number() {
     Number result{};
-    std::memcpy(&result, take(sizeof(Number)).data(), sizeof(Number));
+    const std::string_view bytes = take(sizeof(Number));
+    std::memcpy(&result, bytes.data(), bytes.size());
     return result;
   }
 

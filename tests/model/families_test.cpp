@@ -70,7 +70,7 @@ TEST_CASE("every press that needs no assets runs on each family") {
       for (TokenId& token : context) token %= static_cast<TokenId>(model.vocab_size());
       model.prefill(session, context);
       const GenerateOptions options{.max_new_tokens = 3, .ignore_stop_tokens = true};
-      CHECK(generate(model, {std::move(session), {5, 6}, options}).tokens.size() == 3);
+      CHECK(generate(model, {session.fork(), {5, 6}, options}).tokens.size() == 3);
     }
   }
 }

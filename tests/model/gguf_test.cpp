@@ -1,5 +1,7 @@
 #include "support/gguf.hpp"
 
+#include <random>
+
 #include "support/models.hpp"
 
 using namespace kvpress;
@@ -110,7 +112,8 @@ TEST_CASE("a GGUF file with any byte of its header changed loads and runs, or is
   int refused = 0;
   for (int trial = 0; trial < 300; ++trial) {
     std::string bytes = good;
-    bytes[random() % header_bytes] ^= static_cast<char>(1 << random() % 8);
+    char& byte = bytes[random() % header_bytes];
+    byte = static_cast<char>(byte ^ (1 << random() % 8));
     try {
       all_logits(load_bytes(bytes), std::vector<TokenId>{1, 2});
     } catch (const InputError&) {

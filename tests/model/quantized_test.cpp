@@ -1,5 +1,6 @@
 #include <kvpress/core/safetensors.hpp>
 #include <kvpress/ops/kernels.hpp>
+#include <kvpress/presses/knorm.hpp>
 
 #include "support/gguf.hpp"
 #include "support/models.hpp"

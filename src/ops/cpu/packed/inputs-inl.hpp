@@ -74,7 +74,7 @@ constexpr int64_t most_tile_tokens = std::min<int64_t>(12, most_sums / panel_vec
 
 /// There are kernels for a few sizes of tile. The last tile is filled up with copies of its last token.
 constexpr int64_t tile_size_for(int64_t tokens) {
-  return std::min<int64_t>(std::bit_ceil(static_cast<uint64_t>(tokens)), most_tile_tokens);
+  return std::min(static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(tokens))), most_tile_tokens);
 }
 
 /// Up to `capacity` tokens of a product's input.
