@@ -141,29 +141,24 @@ class GgufHeader {
     return items;
   }
 
-  /// As the JSON parser would hold it.
-  static Json whole(int64_t signed_number) {
-    return signed_number < 0 ? Json(signed_number) : Json(static_cast<uint64_t>(signed_number));
-  }
-
   Json value(GgufValue type, int depth) {
     switch (type) {
       case GgufValue::u8:
         return number<uint8_t>();
       case GgufValue::i8:
-        return whole(number<int8_t>());
+        return number<int8_t>();
       case GgufValue::u16:
         return number<uint16_t>();
       case GgufValue::i16:
-        return whole(number<int16_t>());
+        return number<int16_t>();
       case GgufValue::u32:
         return number<uint32_t>();
       case GgufValue::i32:
-        return whole(number<int32_t>());
+        return number<int32_t>();
       case GgufValue::u64:
         return number<uint64_t>();
       case GgufValue::i64:
-        return whole(number<int64_t>());
+        return number<int64_t>();
       case GgufValue::f32:
         return number<float>();
       case GgufValue::f64:

@@ -17,17 +17,18 @@ Inputs& Inputs::add(std::span<const std::string> files) {
 }
 
 Inputs& Inputs::add(const Pipeline& pipeline) {
+  add(pipeline.prompt_options().chat_template.string());
   // People keep other files beside a checkpoint, and may write those again.
   constexpr std::array prefixes{"config.",   "generation_config.",  "model.safetensors", "model-0",
                                 "tokenizer", "special_tokens_map.", "chat_template."};
   const std::filesystem::path& model = pipeline.model().folder();
-  if (!is_directory(model)) return add(model.string()).add(pipeline.prompt_options().chat_template.string());
+  if (!is_directory(model)) return add(model.string());
   for (const std::filesystem::directory_entry& entry : std::filesystem::directory_iterator(model)) {
     const std::string name = entry.path().filename();
     if (std::ranges::any_of(prefixes, [&](const char* prefix) { return name.starts_with(prefix); }))
       files_.push_back(entry.path());
   }
-  return add(pipeline.prompt_options().chat_template.string());
+  return *this;
 }
 
 Inputs& Inputs::add(const AnyPress& press) {

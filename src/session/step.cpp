@@ -12,7 +12,7 @@ using detail::fail;
 
 Activations rows_of(const Activations& all, int64_t first, int64_t count) {
   if (!all.keys.defined() || count == all.keys.size(0)) return all;
-  // narrow() would cost a large batch three times as much.
+  // narrow() would go through the dispatcher three times, for each sequence in each layer.
   const auto part = [&](const at::Tensor& rows) {
     if (!rows.defined()) return rows;
     at::DimVector sizes(rows.sizes());

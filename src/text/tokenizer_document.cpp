@@ -4,6 +4,7 @@
 
 #include "core/gguf.hpp"
 #include "text/regex.hpp"
+#include "text/word_splitter.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -21,7 +22,7 @@ struct WordRule {
 
 std::vector<WordRule> word_rules() {
   const std::string endings = "'s|'t|'re|'ve|'m|'ll|'d";
-  const std::string gpt2 = endings + R"(| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+  const std::string gpt2(gpt2_word_pattern);
   constexpr std::string_view lead = R"([^\r\n\p{L}\p{N}]?)";
   constexpr std::string_view spaces = R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
   const auto by_letters = [&](int digits) {

@@ -91,17 +91,17 @@ WordSplitter::Splitter keep_whole() {
 }
 
 WordSplitter::Splitter byte_level(const Field& part) {
-  constexpr std::string_view gpt2 = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-  return [split = part["use_regex"].flag_or(true) ? split_on(Regex(gpt2), Delimiter::isolated) : keep_whole(),
-          add_space = part["add_prefix_space"].flag_or(true)](std::string_view text, Place place, Words& words) {
-    const bool prepend = add_space && place != Place::within_text && !text.starts_with(' ');
-    Words pieces;
-    split((prepend ? " " : "") + std::string(text), place, pieces);
-    for (const std::string& piece : pieces) {
-      std::string& word = words.emplace_back();
-      for (const char byte : piece) append_utf8(word, byte_letter(byte));
-    }
-  };
+  return
+      [split = part["use_regex"].flag_or(true) ? split_on(Regex(gpt2_word_pattern), Delimiter::isolated) : keep_whole(),
+       add_space = part["add_prefix_space"].flag_or(true)](std::string_view text, Place place, Words& words) {
+        const bool prepend = add_space && place != Place::within_text && !text.starts_with(' ');
+        Words pieces;
+        split((prepend ? " " : "") + std::string(text), place, pieces);
+        for (const std::string& piece : pieces) {
+          std::string& word = words.emplace_back();
+          for (const char byte : piece) append_utf8(word, byte_letter(byte));
+        }
+      };
 }
 
 WordSplitter::Splitter metaspace(const Field& part) {

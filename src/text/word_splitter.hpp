@@ -13,6 +13,10 @@ namespace kvpress::detail {
 std::vector<Field> sequence_parts(const Field& part, std::string_view key);
 [[noreturn]] void refuse_part(const Field& part);
 
+/// How GPT-2 cuts text into words, which is a byte-level tokenizer's default.
+constexpr std::string_view gpt2_word_pattern =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
 /// The printable character that stands for each byte in a byte-level vocabulary.
 char32_t byte_letter(unsigned char byte);
 
