@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include "ops/checks.hpp"
+#include "ops/cpu/tensors.hpp"
 #include "ops/linear_into.hpp"
 
 namespace kvpress::ops {
@@ -70,8 +71,7 @@ at::Tensor gated_linear_into(const at::Tensor& output, const at::Tensor& both, c
   PackedProducts products(input);
   products.add(gate);
   products.add(up);
-  return products.run(output, up.weight.rows(), /*accumulate=*/false,
-                      activation == Activation::silu ? cpu::Gate::silu : cpu::Gate::gelu_tanh);
+  return products.run(output, up.weight.rows(), /*accumulate=*/false, cpu::gate_for(activation));
 }
 
 }  // namespace kvpress::ops

@@ -132,7 +132,7 @@ at::Tensor gated_linear_into(const at::Tensor& output, const at::Tensor& both, c
   if (gpu != nullptr) {
     gpu->gate(linear_into(both, input, pair), activation, result);
   } else {
-    kernel(input, pair, result, false, activation == Activation::silu ? cpu::Gate::silu : cpu::Gate::gelu_tanh);
+    kernel(input, pair, result, false, cpu::gate_for(activation));
   }
   return result;
 }

@@ -122,7 +122,12 @@ void Step::Run::check(int64_t layer, const Activations& activations) const {
 
 Step::Run::ByMember Step::Run::by_member(const Activations& all) const {
   ByMember parts;
-  for (const Member& member : members_) parts.push_back(rows_of(all, member.first_row, member.tokens));
+  // Each view is an allocation, for each sequence in each layer, and most steps of decoding only cache theirs.
+  const Activations cached{.keys = all.keys, .values = all.values};
+  for (const Member& member : members_) {
+    const bool is_read = member.phase != Phase::generated || member.is_watched();
+    parts.push_back(rows_of(is_read ? all : cached, member.first_row, member.tokens));
+  }
   return parts;
 }
 

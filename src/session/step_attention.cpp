@@ -125,11 +125,9 @@ bool Step::Run::plan(detail::StepBuffers& buffers, int64_t rows) {
 detail::WantedActivations Step::Run::wanted_activations() const {
   detail::WantedActivations wanted;
   for (const Member& member : members_) {
-    const Session::State& state = *member.state;
-    const bool records = state.options.record && state.tokens_seen == 0;
-    if (!records && !state.traits.schedule.decoding) continue;
+    if (!member.is_watched()) continue;
     wanted.heads = true;
-    wanted.hidden_states = wanted.hidden_states || records || state.traits.needs.hidden_states > 0;
+    wanted.hidden_states = wanted.hidden_states || member.records() || member.state->traits.needs.hidden_states > 0;
   }
   return wanted;
 }

@@ -41,6 +41,9 @@ class Step::Run {
 
     int64_t next_position() const { return state->tokens_seen + tokens; }
     detail::LayerCache& cache(int64_t layer) const { return state->layers[layer].cache; }
+    bool records() const { return state->options.record && state->tokens_seen == 0; }
+    /// Whether anything reads the activations of a token that it generates.
+    bool is_watched() const { return records() || state->traits.schedule.decoding; }
   };
   struct PressGroup;
   using ByMember = c10::SmallVector<Activations, 8>;

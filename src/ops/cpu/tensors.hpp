@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <kvpress/ops/linear.hpp>
+
 #include "ops/backend.hpp"
 #include "ops/cpu/kernels/kernels.hpp"
 
@@ -9,6 +11,8 @@ namespace kvpress::ops::cpu {
 
 /// at::empty without the dispatcher, which would cost more than a decode step's small kernels.
 at::Tensor empty(at::IntArrayRef shape, at::ScalarType type = at::kFloat);
+
+inline Gate gate_for(Activation activation) { return activation == Activation::silu ? Gate::silu : Gate::gelu_tanh; }
 
 /// Of [tokens, heads, dim], or of [tokens, dim] as one head.
 inline Vectors vectors(const at::Tensor& tensor) {

@@ -91,11 +91,13 @@ class Tiles {
 
   /// `input` is [tokens, columns].
   void fill(const float* input, int64_t tokens, int threads) const {
-    in_shares(ceil_div(tokens, most_tile_tokens), threads, [&](int64_t begin, int64_t end, int) HWY_ATTR {
-      for (int64_t first = begin * most_tile_tokens; first < end * most_tile_tokens; first += most_tile_tokens) {
-        const int64_t size = tile_size_for(tokens - first);
-        for (int64_t token = 0; token < size; ++token)
-          fill_token(input + std::min(first + token, tokens - 1) * columns_, tile(first) + token, size);
+    const int64_t last_tile = (tokens - 1) / most_tile_tokens * most_tile_tokens;
+    const int64_t places = last_tile + tile_size_for(tokens - last_tile);
+    in_shares(places, last_tile > 0 ? threads : 1, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+      for (int64_t place = begin; place < end; ++place) {
+        const int64_t first = place - place % most_tile_tokens;
+        fill_token(input + std::min(place, tokens - 1) * columns_, tile(first) + (place - first),
+                   tile_size_for(tokens - first));
       }
     });
   }

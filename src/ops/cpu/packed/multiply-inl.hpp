@@ -67,7 +67,7 @@ struct PassPanels {
   static constexpr int vectors = Count * panel_vectors;
   const std::byte* starts[Count];
 
-  HWY_INLINE explicit PassPanels(const Pass& pass) { std::copy_n(pass.panels, Count, starts); }
+  HWY_INLINE PassPanels(const Pass& pass, int64_t first) { std::copy_n(pass.panels + first, Count, starts); }
   HWY_INLINE const std::byte* at(int vector, int64_t offset) const { return starts[vector / panel_vectors] + offset; }
   static constexpr int64_t row(int vector) { return vector % panel_vectors * lanes; }
   HWY_INLINE void prefetch(int64_t offset) const {
@@ -77,34 +77,38 @@ struct PassPanels {
 };
 
 template <WeightType Type, int Tokens, int Count, class Block>
-HWY_NOINLINE void multiply_floats(const Pass& pass, const Block* input) {
-  constexpr WeightLayout layout = layout_of(Type);
+HWY_NOINLINE void multiply_floats(const Pass& pass, int64_t first_panel, const Block* input) {
+  static constexpr WeightLayout layout = layout_of(Type);
   constexpr int64_t line_channels = 32 / layout.bits;
-  const PassPanels<Count> panels(pass);
+  // Widening both halves of a bfloat16 word in one loop takes more than 16 registers, so a block is swept twice.
+  constexpr int sweeps = Type == WeightType::bfloat16 && std::is_same_v<Block, FloatBlock> && !has_32_registers ? 2 : 1;
+  const PassPanels<Count> panels(pass, first_panel);
   Sums<Vector, Tokens, PassPanels<Count>::vectors> sums(hn::Zero(df));
   int64_t ahead = pass.lookahead.start;
   for (int64_t block = 0; block < pass.spans; ++block, input += Tokens, ahead += pass.lookahead.per_block) {
-    HWY_UNROLL(2)
-    for (int64_t line = 0; line < layout.bits; ++line) {
-      const int64_t offset = block * layout.span_bytes() + line * line_bytes;
-      panels.prefetch(ahead + line * line_bytes);
-      if constexpr (std::is_same_v<Block, PairBlock>) {
-        sums.add_products([&](int v) KVPRESS_INLINE { return words_of(panels.at(v, offset), 0, panels.row(v)); },
-                          [&](int t) KVPRESS_INLINE { return hn::Set(df, input[t].pairs[line]); },
-                          [](Vector sum, Words weights, Vector pair)
-                              KVPRESS_INLINE { return add_pair_products(hn::BitCast(df, weights), pair, sum); });
-      } else {
-        HWY_UNROLL(2)
-        for (int64_t c = 0; c < line_channels; ++c) {
-          sums.add_products(
-              [&](int v) KVPRESS_INLINE { return float_weights<Type>(panels.at(v, offset), c, panels.row(v)); },
-              [&](int t) KVPRESS_INLINE { return hn::Set(df, input[t].values[line * line_channels + c]); },
-              [](Vector sum, Vector weights, Vector value) KVPRESS_INLINE { return hn::MulAdd(weights, value, sum); });
+    unrolled<sweeps>([&](auto sweep) KVPRESS_INLINE {
+      for (int64_t line = 0; line < layout.bits; ++line) {
+        const int64_t offset = block * layout.span_bytes() + line * line_bytes;
+        panels.prefetch(ahead + (sweep * layout.bits + line) * (line_bytes / sweeps));
+        if constexpr (std::is_same_v<Block, PairBlock>) {
+          sums.add_products([&](int v) KVPRESS_INLINE { return words_of(panels.at(v, offset), 0, panels.row(v)); },
+                            [&](int t) KVPRESS_INLINE { return hn::Set(df, input[t].pairs[line]); },
+                            [](Vector sum, Words weights, Vector pair)
+                                KVPRESS_INLINE { return add_pair_products(hn::BitCast(df, weights), pair, sum); });
+        } else {
+          HWY_UNROLL(2)
+          for (int64_t c = sweep; c < line_channels; c += sweeps) {
+            sums.add_products(
+                [&](int v) KVPRESS_INLINE { return float_weights<Type>(panels.at(v, offset), c, panels.row(v)); },
+                [&](int t) KVPRESS_INLINE { return hn::Set(df, input[t].values[line * line_channels + c]); },
+                [](Vector sum, Vector weights, Vector value)
+                    KVPRESS_INLINE { return hn::MulAdd(weights, value, sum); });
+          }
         }
       }
-    }
+    });
   }
-  sums.write_to(pass.output);
+  sums.write_to(pass.output + first_panel * panel_rows);
 }
 
 /// Adds the products of `Quads` quads from `First` on to `dots`. codes(quad, v) gives codes of `Bits` bits, which count
@@ -147,12 +151,12 @@ HWY_INLINE void add_quads(const auto& codes, int16_t worth, const ByteBlock* inp
 }
 
 template <WeightType Type, int Tokens, int Count>
-HWY_NOINLINE void multiply_codes(const Pass& pass, const ByteBlock* input) {
+HWY_NOINLINE void multiply_codes(const Pass& pass, int64_t first_panel, const ByteBlock* input) {
   static constexpr WeightLayout layout = layout_of(Type);
   constexpr int groups = block_channels / layout.group;
   constexpr int vectors = PassPanels<Count>::vectors;
-  const PassPanels<Count> panels(pass);
-  float* const HWY_RESTRICT output = pass.output;
+  const PassPanels<Count> panels(pass, first_panel);
+  float* const HWY_RESTRICT output = pass.output + first_panel * panel_rows;
   Sums<Vector, Tokens, vectors>(hn::Zero(df)).write_to(output);
   const Lookahead lookahead = pass.lookahead;
   const int64_t blocks = pass.spans * layout.blocks();
@@ -192,13 +196,10 @@ template <WeightType Type, int Tokens, class Block>
 HWY_INLINE void multiply_tile(const Pass& task, const Block* input) {
   constexpr int count = std::bit_floor<uint64_t>(std::min(task_panels, most_sums / Tokens / panel_vectors));
   for (int64_t first = 0; first < task.count; first += count) {
-    Pass pass = task;
-    pass.panels += first;
-    pass.output += first * panel_rows;
     if constexpr (std::is_same_v<Block, ByteBlock>) {
-      multiply_codes<Type, Tokens, count>(pass, input);
+      multiply_codes<Type, Tokens, count>(task, first, input);
     } else {
-      multiply_floats<Type, Tokens, count>(pass, input);
+      multiply_floats<Type, Tokens, count>(task, first, input);
     }
   }
 }
