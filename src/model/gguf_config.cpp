@@ -123,9 +123,9 @@ class ConfigWriter {
       const double share = (static_cast<double>(count("rope.dimension_count")) + 0.5) / static_cast<double>(head_dim());
       parameters["partial_rotary_factor"] = std::min(share, 1.0);
     }
+    // Not yarn_attn_factor: the converter also fills it from a key that models ignore, and so llama.cpp ignores it.
     for (const auto& [ours, theirs] :
          {std::pair("original_max_position_embeddings", "rope.scaling.original_context_length"),
-          {"attention_factor", "rope.scaling.yarn_attn_factor"},
           {"beta_fast", "rope.scaling.yarn_beta_fast"},
           {"beta_slow", "rope.scaling.yarn_beta_slow"},
           {"truncate", "rope.scaling.yarn_truncate"},
@@ -135,7 +135,7 @@ class ConfigWriter {
     }
     parameters["mscale"] = 1;
     const Field magnitude = own("rope.scaling.attn_factor");
-    if (find("rope_factors_long.weight") == nullptr) {
+    if (find("rope_factors_long.weight") == nullptr && find("rope_factors_short.weight") == nullptr) {
       if (magnitude.positive_or(1) != 1) magnitude.refuse("is supported only with LongRoPE");
       return parameters;
     }
@@ -152,8 +152,8 @@ class ConfigWriter {
 
 /// A file has one end token where a checkpoint may have several, so llama.cpp knows the others by their spelling.
 std::vector<TokenId> gguf_stop_tokens(const Gguf& file) {
-  constexpr std::array ends{"<|eot_id|>",    "<|eom_id|>",    "<|im_end|>",     "<|end|>",
-                            "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"};
+  constexpr std::array ends{"<|eot_id|>",    "<|eom_id|>", "<|im_end|>",    "<|end|>",
+                            "<end_of_turn>", "<eos>",      "<|endoftext|>", "<|end_of_text|>"};
   std::vector<TokenId> stops;
   const auto add = [&](int64_t id) {
     if (std::ranges::count(stops, id) == 0) stops.push_back(static_cast<TokenId>(id));

@@ -21,6 +21,24 @@ std::string gguf_start(uint64_t tensors, uint64_t keys) {
   return "GGUF" + word(3) + long_word(tensors) + long_word(keys);
 }
 
+/// `bytes` with one more key. `value` starts with its type.
+std::string with_key(std::string bytes, std::string_view key, const std::string& value) {
+  ++bytes[gguf_start(0, 0).size() - sizeof(uint64_t)];
+  return bytes.insert(gguf_start(0, 0).size(), gguf_text(key) + value);
+}
+
+/// Loads `changed`, whose header differs in size from that of `original`, with a filler that keeps the tensors aligned.
+Model load_changed(const std::string& original, const std::string& changed) {
+  const auto filled = [&](size_t size) {
+    return with_key(changed, "filler", word(8) + gguf_text(std::string(size, ' ')));
+  };
+  return load_bytes(filled((original.size() - filled(0).size()) % 32));
+}
+
+std::string family_bytes(std::string_view name) {
+  return read_bytes(source_dir() / "tests/oracle/families" / fmt::format("{}.gguf", name));
+}
+
 /// A file of float32 tensors with these names, sizes and offsets, and 256 bytes of data.
 std::string with_tensors(const std::vector<std::tuple<std::string, uint64_t, uint64_t>>& tensors) {
   std::string bytes = gguf_start(tensors.size(), 0);
@@ -45,16 +63,39 @@ TEST_CASE("a GGUF file sets the model's type and its stop tokens") {
 }
 
 TEST_CASE("a GGUF file may state a size for each layer, if they are all the same") {
-  const std::string good = read_bytes(source_dir() / "tests/oracle/families/granite.gguf");
+  const std::string good = family_bytes("granite");
   const auto with_heads = [&](uint32_t last) {
     const std::string key = "granite.attention.head_count_kv";
     const std::string list = word(9) + word(4) + long_word(4) + word(2) + word(2) + word(2) + word(last);
-    // Together they add 32 bytes, so the tensors stay aligned.
-    const std::string longer = replaced(good, gguf_text("general.name"), gguf_text("general.name_unused_"));
-    return load_bytes(replaced(longer, key + word(4) + word(2), key + list));
+    return load_changed(good, replaced(good, key + word(4) + word(2), key + list));
   };
   CHECK(with_heads(2).info()->kv_heads == 2);
   CHECK_REFUSED(with_heads(1), "head_count_kv differs between layers");
+}
+
+TEST_CASE("YaRN's attention factor in a GGUF file changes nothing, as in llama.cpp") {
+  const auto [name, architecture] =
+      GENERATE(table<std::string, std::string>({{"qwen2", "qwen2"}, {"olmo3", "olmo2"}, {"ministral3", "mistral3"}}));
+  const std::string good = family_bytes(name);
+  const std::string stated =
+      with_key(good, architecture + ".rope.scaling.yarn_attn_factor", word(6) + gguf_number(0.5F));
+  const std::vector<TokenId> tokens{1, 2, 3, 4};
+  CHECK(at::equal(all_logits(load_changed(good, stated), tokens), all_logits(load_bytes(good), tokens)));
+}
+
+TEST_CASE("a GGUF tensor that its family would not use is refused") {
+  const auto [family, name] = GENERATE(table<std::string, std::string>({{"llama", "blk.0.attn_q_norm.weight"},
+                                                                        {"llama", "blk.0.post_ffw_norm.weight"},
+                                                                        {"llama", "blk.0.attn_norm.bias"},
+                                                                        {"llama", "blk.0.attn_qkv.weight"},
+                                                                        {"llama", "blk.0.ffn_gate_inp.weight"},
+                                                                        {"llama", "rope_shifts.weight"},
+                                                                        {"phi3", "blk.0.attn_q.weight"},
+                                                                        {"olmo3", "blk.0.attn_norm.weight"},
+                                                                        {"qwen3_moe", "blk.0.ffn_up.weight"}}));
+  const std::string good = family_bytes(family);
+  CHECK_REFUSED(load_changed(good, replaced(good, gguf_text("output_norm.weight"), gguf_text(name))),
+                fmt::format("{:?} is not part of", name));
 }
 
 TEST_CASE("what a GGUF file holds and is not supported is refused by name") {
@@ -106,7 +147,7 @@ TEST_CASE("a GGUF file cannot ask for more than it holds") {
 }
 
 TEST_CASE("a GGUF file with any byte of its header changed loads and runs, or is refused") {
-  const std::string good = read_bytes(source_dir() / "tests/oracle/families/qwen3_moe.gguf");
+  const std::string good = family_bytes("qwen3_moe");
   const size_t header_bytes = good.find("output_norm.weight") + 64;
   std::mt19937 random(0);
   int refused = 0;
