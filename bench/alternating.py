@@ -34,7 +34,7 @@ def run(command: Command) -> Figures:
 class Comparison:
     measure: str
     ours: Command
-    # By name. After the first round, only the one that did best goes on.
+    # By name. The one with the best median counts, and those that are far behind it are not run again.
     peers: dict[str, Command]
     target: str = ""
     figure: Callable[[Figures], float] = itemgetter("decode_tok_s")
@@ -44,13 +44,17 @@ class Comparison:
     def of_peer(self, figures: Figures) -> float:
         return (self.peer_figure or self.figure)(figures)
 
-    def keep_best_peer(self, runs: dict[Command, list[Figures]]) -> None:
-        best = min if self.unit == "s" else max
-        self.peers = dict([best(self.peers.items(), key=lambda peer: self.of_peer(runs[peer[1]][0]))])
+    def peer_speeds(self, runs: dict[Command, list[Figures]]) -> dict[str, float]:
+        medians = {name: statistics.median(map(self.of_peer, runs[peer])) for name, peer in self.peers.items()}
+        return {name: 1 / median if self.unit == "s" else median for name, median in medians.items()}
+
+    def drop_slow_peers(self, runs: dict[Command, list[Figures]]) -> None:
+        speeds = self.peer_speeds(runs)
+        self.peers = {name: peer for name, peer in self.peers.items() if speeds[name] >= 0.8 * max(speeds.values())}
 
     def row(self, runs: dict[Command, list[Figures]]) -> str:
-        ((name, peer),) = self.peers.items()
-        ours, theirs = list(map(self.figure, runs[self.ours])), list(map(self.of_peer, runs[peer]))
+        name, _ = max(self.peer_speeds(runs).items(), key=itemgetter(1))
+        ours, theirs = list(map(self.figure, runs[self.ours])), list(map(self.of_peer, runs[self.peers[name]]))
         ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
         digits = 3 if self.unit == "s" else 1
         cells = [
@@ -71,5 +75,5 @@ def compare(comparisons: list[Comparison], rounds: int, read: Callable[[Command]
         for command in commands[:: -1 if number % 2 else 1]:
             runs[command].append(read(command))
         for comparison in comparisons:
-            comparison.keep_best_peer(runs)
+            comparison.drop_slow_peers(runs)
     return [comparison.row(runs) for comparison in comparisons]

@@ -21,10 +21,12 @@ PREFILL = itemgetter("prefill_tok_s")
 
 
 def run_for_steps(command: Command) -> Figures:
-    """Like the peers', our rate of decoding is that of the steps, without the question that comes before them."""
+    """With our rates as llama.cpp counts them: the step that gives the first logits belongs to the prefill."""
     figures = run(command)
     if "--batch-size" in command:
-        figures["decode_tok_s"] = int(str(command[command.index("--batch-size") + 1])) / figures["decode_step_s"]
+        batch, tokens = (int(str(command[command.index(flag) + 1])) for flag in ("--batch-size", "--context-tokens"))
+        figures["decode_tok_s"] = batch / figures["decode_step_s"]
+        figures["prefill_tok_s"] = tokens / (tokens / figures["prefill_tok_s"] + figures["decode_step_s"])
     return figures
 
 
@@ -159,7 +161,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     ceilings = run((options.programs / "ceilings",))
-    print(f"{len(os.sched_getaffinity(0))} threads, {ceilings['read_gb_s']} GB/s, {ceilings['gflop_s']} GFLOP/s")
+    print(f"{os.environ['OMP_NUM_THREADS']} threads, {ceilings['read_gb_s']} GB/s, {ceilings['gflop_s']} GFLOP/s")
     for group in options.only:
         name, comparisons_on = GROUPS[group]
         shape = Shape(options.models / name, options.programs)

@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel
 
 DECODE_STEPS = 24
+WARM_UP_TOKENS = 256
 PRESSES = {
     "none": lambda ratio: None,
     "knorm": kv.KnormPress,
@@ -59,4 +60,5 @@ if __name__ == "__main__":
     folder, dtype, length, ratio, *names = sys.argv[1:]
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).eval()
     for name in names:
+        measure(model, WARM_UP_TOKENS, PRESSES[name](float(ratio)))
         print(json.dumps({"press": name} | measure(model, int(length), PRESSES[name](float(ratio)))), flush=True)

@@ -28,7 +28,7 @@ def llama_logits(file: Path, windows: torch.Tensor) -> Iterator[torch.Tensor]:
     model = llama.llama_model_load_from_file(bytes(file), llama.llama_model_default_params())
     params = llama.llama_context_default_params()
     params.n_ctx = params.n_batch = WINDOW
-    params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
+    params.n_threads = params.n_threads_batch = int(os.environ["OMP_NUM_THREADS"])
     context = llama.llama_init_from_model(model, params)
     shape = (WINDOW, llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model)))
     for window in windows:
@@ -73,6 +73,8 @@ def main() -> None:
         sys.exit(f"{options.text} has only {len(tokens)} tokens")
     windows = torch.stack([part[:WINDOW] for part in tokens.tensor_split(options.windows)])
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    if model.config.model_type not in ("llama", "qwen3") or model.config.rope_parameters["rope_type"] != "default":
+        sys.exit("the GGUF files are written only for a Llama or Qwen3 without RoPE scaling")
     exact = [model(window[None]).logits[0].log_softmax(1) for window in windows]
 
     print(f"| {options.model} | KL, and its standard error over the windows | Same top token |\n|---|---|---|")
@@ -83,6 +85,7 @@ def main() -> None:
             if weights:
                 report(f"`--weights {weights}`", exact, our_logits(options.programs, options.model, weights, windows))
             file = convert(Path(folder) / "model-F16.gguf", file_type)
+            print(f"{file_type}: {file.stat().st_size / 1e6:.0f} MB", file=sys.stderr)
             report(f"{file_type} in llama.cpp", exact, llama_logits(file, windows))
             report(f"{file_type} in kvpress", exact, our_logits(options.programs, file, "stored", windows))
 
