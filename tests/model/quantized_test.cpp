@@ -136,7 +136,7 @@ TEST_CASE("a press sees the output projection that the model computes with") {
     return relative_error(witness.seen->at(2), stored.at("model.layers.2.self_attn.o_proj.weight").to(at::kFloat));
   };
   CHECK(error(WeightFormat::stored) == 0);
-  // Rounding normal numbers by the largest of each 32 loses 0.0054 in 8 bits, and 0.086 in 4.
+  // Rounding normal numbers by the largest of each 32 loses 0.0053 in 8 bits, and 0.086 in 4.
   CHECK_THAT(error(WeightFormat::int8), Catch::Matchers::WithinAbs(0.0045, 0.0005));
   CHECK_THAT(error(WeightFormat::int4), Catch::Matchers::WithinAbs(0.08, 0.004));
 }
