@@ -150,6 +150,13 @@ void run_task(const PackedJob& job, const TokenChunk& chunk, const Task& task, i
   const int64_t tiles = ceil_div(chunk.tokens(), most_tile_tokens);
   for (int64_t tile = 0; tile < tiles; ++tile) {
     const int64_t first = tile * most_tile_tokens;
+    const int64_t tokens = std::min(most_tile_tokens, chunk.tokens() - first);
+    float* const outputs = job.output + (chunk.first() + first) * output_columns + task.first_column;
+    // The results are scattered, and another core may hold their lines.
+    for (int64_t token = 0; token < tokens; ++token) {
+      for (int64_t i = 0; i < task.count; ++i)
+        hwy::Prefetch(outputs + token * output_columns + task.panel(i) * panel_rows);
+    }
     for (int64_t product = 0; product < (job.gate == Gate::none ? 1 : 2); ++product) {
       const Panels& weight = task.products[product].weight;
       const std::byte* panels[task_panels];
@@ -161,15 +168,14 @@ void run_task(const PackedJob& job, const TokenChunk& chunk, const Task& task, i
                       .output = sums + product * product_size};
       chunk.multiply(weight.type, pass, first);
     }
-    for (int64_t token = 0; token < std::min(most_tile_tokens, chunk.tokens() - first); ++token) {
-      float* const output = job.output + (chunk.first() + first + token) * output_columns + task.first_column;
+    for (int64_t token = 0; token < tokens; ++token) {
       for (int64_t i = 0; i < task.count; ++i) {
         const int64_t row = task.panel(i) * panel_rows;
         const RowSums rows{.sums = sums + token * task_width + i * panel_rows,
                            .stride = product_size,
                            .first_row = row,
                            .count = std::min(panel_rows, task.products->weight.rows - row)};
-        finish_rows(job, task.products, rows, output + row);
+        finish_rows(job, task.products, rows, outputs + token * output_columns + row);
       }
     }
   }
