@@ -67,6 +67,10 @@ kvpress_configure(kvpress_cpu_kernels)
 target_link_libraries(kvpress_cpu_kernels PRIVATE kvpress_openmp)
 # Unoptimised, they are far too slow, and a project that fetches kvpress may set no build type.
 target_compile_options(kvpress_cpu_kernels PRIVATE $<$<NOT:$<CONFIG:Release>>:-O3>)
+# With these two checks, GCC needs more than ten minutes and gigabytes for an unrolled file. Bounds are still checked.
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
+  target_compile_options(kvpress_cpu_kernels PRIVATE -fno-sanitize=undefined -fno-sanitize-address-use-after-scope)
+endif()
 # The kernels keep tiles in arrays of vectors, which scalable targets forbid. The other omissions add nothing here.
 set(omitted_targets HWY_ALL_SVE HWY_RVV HWY_SSSE3 HWY_SSE4)
 if(hwy_VERSION VERSION_GREATER_EQUAL 1.3)
