@@ -130,15 +130,24 @@ TEST_CASE("a press sees the output projection that the model computes with") {
     void observe(Layer& layer) const override { seen->push_back(layer.activations().output_projection.cpu()); }
   };
   const auto stored = read_safetensors(tiny_model("qwen3") / "model.safetensors").tensors;
-  const auto error = [&](WeightFormat format) {
+  const at::Tensor exact = stored.at("model.layers.2.self_attn.o_proj.weight").to(at::kFloat);
+  const auto seen = [&](WeightFormat format) {
     const Witness witness;
     prefilled(quantized(tiny_model("qwen3"), format), witness, 10);
-    return relative_error(witness.seen->at(2), stored.at("model.layers.2.self_attn.o_proj.weight").to(at::kFloat));
+    return witness.seen->at(2);
   };
+  const auto error = [&](WeightFormat format) { return relative_error(seen(format), exact); };
   CHECK(error(WeightFormat::stored) == 0);
   // Rounding normal numbers by the largest of each 32 loses 0.0053 in 8 bits, and 0.086 in 4.
   CHECK_THAT(error(WeightFormat::int8), Catch::Matchers::WithinAbs(0.0045, 0.0005));
   CHECK_THAT(error(WeightFormat::int4), Catch::Matchers::WithinAbs(0.08, 0.004));
+
+  // A model loses most when the largest weight of a block is clipped, so that one is rounded more closely than most.
+  for (const WeightFormat format : {WeightFormat::int8, WeightFormat::int4}) {
+    const at::Tensor errors = (seen(format) - exact).abs().reshape({-1, 32});
+    const at::Tensor largest = exact.abs().reshape({-1, 32}).argmax(1, /*keepdim=*/true);
+    CHECK(errors.gather(1, largest).mean().item<double>() < errors.mean().item<double>());
+  }
 }
 
 TEST_CASE("a saved cache belongs to one quantization") {

@@ -17,7 +17,8 @@ class BlockRounder {
   BlockRounder(const float* values, int64_t zero) : values_(values), zero_(static_cast<float>(zero)) {}
 
   /// The plain choice puts the largest weight on the lowest level. This tries scales around that one, fits each to the
-  /// levels that it gives by least squares, and takes the one with the least error.
+  /// levels that it gives by least squares, and takes the one with the least error. An error counts by its weight's
+  /// magnitude: otherwise the fit clips the largest weights, which matter most.
   Vector best_scale() const {
     constexpr int trials_each_way = 7;
     const float step = zero_ > 8 ? 0.5F : 0.2F;
@@ -30,8 +31,9 @@ class BlockRounder {
       Vector squares = hn::Zero(df);
       for (int64_t channel = 0; channel < block_channels; ++channel) {
         const Vector own = level(channel, inverse);
-        products = hn::MulAdd(own, value(channel), products);
-        squares = hn::MulAdd(own, own, squares);
+        const Vector weighted = hn::Mul(own, hn::Abs(value(channel)));
+        products = hn::MulAdd(weighted, value(channel), products);
+        squares = hn::MulAdd(weighted, own, squares);
       }
       const Vector scale = hn::Mul(products, inverse_of(squares));
       const Vector explained = hn::Mul(scale, products);
