@@ -6,7 +6,7 @@
 namespace kvpress {
 
 /// KVzip: the model repeats the context, and an entry scores the most attention that it gets meanwhile. All heads and
-/// layers share the budget. It costs two to three prefills. https://arxiv.org/abs/2505.23416
+/// layers share the budget. It costs one or two more prefills. https://arxiv.org/abs/2505.23416
 struct KVzipPress : Press<KVzipPress, WholeContextPress> {
   static constexpr std::string_view name = "kvzip";
   static constexpr std::string_view summary = "keeps what the model needs to repeat the context";
