@@ -27,10 +27,16 @@ std::string message_of(const std::exception_ptr& error) {
 
 Scheduler::Limits checked_limits(const EngineOptions& options) {
   if (options.batch_size < 1) fail("the batch size must be at least 1, but got {}", options.batch_size);
-  if (std::min({options.prefill_chunk, options.prefill_tokens_per_step, options.cache_limit, options.prefix_bytes}) < 0)
-    fail("an engine's limits cannot be negative");
+  const int64_t least = std::min({options.prefill_chunk, options.prefill_tokens_per_step, options.cache_limit,
+                                  options.prefix_bytes, options.prefix_folder_bytes});
+  if (least < 0 || !(options.prefill_slice_seconds >= 0)) fail("an engine's limits cannot be negative");
   return {
       .requests = options.batch_size, .bytes = options.cache_limit, .prefill_tokens = options.prefill_tokens_per_step};
+}
+
+std::optional<detail::PrefixFolder> open_prefix_folder(const Model& model, const EngineOptions& options) {
+  if (options.prefix_folder.empty()) return std::nullopt;
+  return detail::PrefixFolder(options.prefix_folder, options.prefix_folder_bytes, model.info(), options.on_warning);
 }
 
 }  // namespace
@@ -38,7 +44,12 @@ Scheduler::Limits checked_limits(const EngineOptions& options) {
 class Engine::Loop {
  public:
   Loop(Model model, const EngineOptions& options)
-      : model_(std::move(model)), options_(options), scheduler_(checked_limits(options)) {}
+      : model_(std::move(model)),
+        options_(options),
+        scheduler_(checked_limits(options)),
+        prefixes_(open_prefix_folder(model_, options)) {
+    publish();
+  }
 
   RequestId submit(GenerationRequest request) {
     auto sequence = std::make_unique<Sequence>(model_, std::move(request), options_.prefill_chunk);
@@ -59,14 +70,16 @@ class Engine::Loop {
     return now;
   }
 
-  std::vector<Event> step() {
-    read_inbox();
-    const Scheduler::Plan plan = scheduler_.plan([&](RequestId id) { return sequences_.at(id)->demand(prefixes_); });
-    admit(plan);
-    decode(plan.decode);
-    for (const Scheduler::Prefill& turn : plan.prefill) prefill(turn);
-    publish_stats();
+  /// Returns the events unless `on_event` takes them.
+  std::vector<Event> step(std::function<void(Event)> on_event) {
+    on_event_ = std::move(on_event);
+    take_turn();
     return std::exchange(events_, {});
+  }
+
+  void save_prefixes() {
+    prefixes_.save_all();
+    publish();
   }
 
  private:
@@ -74,6 +87,39 @@ class Engine::Loop {
     std::vector<std::pair<RequestId, std::unique_ptr<Sequence>>> submitted;
     std::vector<RequestId> cancelled;
   };
+
+  void take_turn() {
+    read_inbox();
+    const Scheduler::Plan plan = scheduler_.plan([&](RequestId id) { return sequences_.at(id)->demand(prefixes_); });
+    admit(plan);
+    decode(plan.decode);
+    for (const Scheduler::Prefill& turn : plan.prefill) {
+      if (!may_feed(turn)) continue;
+      publish();
+      prefill(turn);
+    }
+    publish();
+  }
+
+  bool is_being_fed(RequestId id) const { return std::ranges::count(being_fed_, id) > 0; }
+
+  /// While a prompt is paused, a short one may be fed. While that is paused too, none may.
+  bool may_feed(const Scheduler::Prefill& turn) const {
+    if (being_fed_.empty()) return true;
+    return being_fed_.size() == 1 && !is_being_fed(turn.request) && turn.tokens <= options_.prefill_tokens_per_step / 2;
+  }
+
+  /// For a prefill to call between layers. It takes a turn for the others once it has run as long as the last took.
+  std::function<void()> make_pause() {
+    if (!on_event_) return {};
+    return [this, watch = detail::Stopwatch(), due = options_.prefill_slice_seconds]() mutable {
+      const double start = watch.seconds();
+      if (start < due) return;
+      take_turn();
+      const double end = watch.seconds();
+      due = end + std::max(end - start, options_.prefill_slice_seconds);
+    };
+  }
 
   void read_inbox() {
     Inbox inbox;
@@ -90,7 +136,13 @@ class Engine::Loop {
     for (const auto& [id, sequence] : sequences_) {
       if (sequence->wants_cancel()) inbox.cancelled.push_back(id);
     }
-    for (const RequestId id : inbox.cancelled) attend_to(id, [](Sequence& sequence) { sequence.cancel(); });
+    for (const RequestId id : inbox.cancelled) {
+      if (is_being_fed(id)) {
+        cancel(id);  // Its pass must end first.
+      } else {
+        attend_to(id, [](Sequence& sequence) { sequence.cancel(); });
+      }
+    }
   }
 
   void admit(const Scheduler::Plan& plan) {
@@ -104,16 +156,25 @@ class Engine::Loop {
       attend_to(id, [&](Sequence& sequence) {
         sequence.take_prefix(prefixes_);
         if (options_.cache_limit > 0) sequence.set_grant(std::bind_front(&Loop::grant, this, id));
+        recount(id, sequence);
+        if (prefixes_.folder() && sequence.load_prefix(*prefixes_.folder())) {
+          after_span(id, sequence);
+          scheduler_.set_prompt_tokens_left(id, sequence.prompt_tokens_left());
+        }
       });
     }
-    if (!plan.admitted.empty()) trim_prefixes();
+  }
+
+  void recount(RequestId id, const Sequence& sequence) {
+    if (options_.cache_limit > 0) scheduler_.set_held(id, sequence.cache_bytes(), sequence.blocks());
+    trim_prefixes();
   }
 
   /// A reservation is only an estimate, so every allocation is held against it.
   bool grant(RequestId id, int64_t total_bytes, std::span<const detail::SharedBlock> blocks) {
-    const int64_t reserved_before = scheduler_.reserved_bytes();
+    const int64_t held_before = scheduler_.held_bytes();
     const bool is_covered = scheduler_.cover(id, total_bytes, blocks);
-    if (scheduler_.reserved_bytes() > reserved_before) trim_prefixes();
+    if (scheduler_.held_bytes() > held_before) trim_prefixes();
     return is_covered;
   }
 
@@ -146,15 +207,18 @@ class Engine::Loop {
   }
 
   void prefill(const Scheduler::Prefill& turn) {
+    const std::function<void()> pause = make_pause();
+    being_fed_.push_back(turn.request);
     attend_to(turn.request, [&](Sequence& sequence) {
       for (int64_t fed = 0; fed < turn.tokens && sequence.prompt_tokens_left() > 0;) {
-        Sequence::Advance advance = sequence.advance_prompt(prefixes_);
+        Sequence::Advance advance = sequence.advance_prompt(prefixes_, pause);
         fed += advance.tokens;
         if (advance.token) report(turn.request, std::move(*advance.token));
         if (advance.sealed_span) after_span(turn.request, sequence);
       }
       scheduler_.set_prompt_tokens_left(turn.request, sequence.prompt_tokens_left());
     });
+    being_fed_.pop_back();
   }
 
   /// The span's bytes are now known, and shared with the store, so the request may need less than it has reserved.
@@ -164,7 +228,7 @@ class Engine::Loop {
       sequence.take_prefix(prefixes_);
       scheduler_.lower_demand(id, sequence.demand(prefixes_));
     }
-    trim_prefixes();
+    recount(id, sequence);
   }
 
   /// Does `work` for a request that has not ended. If that throws, the request fails.
@@ -197,18 +261,30 @@ class Engine::Loop {
     events_.push_back(std::move(event));
   }
 
+  /// Prefixes may stay in bytes that are reserved, until those are needed.
   void trim_prefixes() {
     prefixes_.trim(options_.prefix_bytes);
-    if (options_.cache_limit > 0)
-      prefixes_.trim(options_.cache_limit - scheduler_.reserved_bytes(), scheduler_.shared());
+    if (options_.cache_limit > 0) prefixes_.trim(options_.cache_limit - scheduler_.held_bytes(), scheduler_.shared());
   }
 
-  void publish_stats() {
-    const std::scoped_lock lock(mutex_);
-    stats_ = {.waiting = scheduler_.waiting(),
-              .running = scheduler_.running(),
-              .reserved_bytes = scheduler_.reserved_bytes(),
-              .prefix_bytes = prefixes_.bytes()};
+  /// The figures first, so that they agree with an event by the time it arrives.
+  void publish() {
+    EngineStats now{.waiting = scheduler_.waiting(),
+                    .running = scheduler_.running(),
+                    .reserved_bytes = scheduler_.reserved_bytes(),
+                    .prefix_bytes = prefixes_.bytes()};
+    if (options_.cache_limit > 0)
+      now.cache_bytes = scheduler_.held_bytes() + prefixes_.bytes_beyond(scheduler_.shared());
+    if (const std::optional<detail::PrefixFolder>& folder = prefixes_.folder()) {
+      now.prefix_folder_bytes = folder->bytes();
+      now.prefix_folder_loads = folder->loads();
+    }
+    {
+      const std::scoped_lock lock(mutex_);
+      stats_ = now;
+    }
+    if (!on_event_) return;
+    for (Event& event : std::exchange(events_, {})) on_event_(std::move(event));
   }
 
   const Model model_;
@@ -225,6 +301,8 @@ class Engine::Loop {
   detail::PrefixStore prefixes_;
   std::map<RequestId, std::unique_ptr<Sequence>> sequences_;
   std::vector<Event> events_;
+  std::function<void(Event)> on_event_;  ///< Of the step under way, if it has one
+  std::vector<RequestId> being_fed_;     ///< The last is in a pass, and any other has paused for it.
 };
 
 Engine::Engine(Model model, const EngineOptions& options) : loop_(std::make_unique<Loop>(std::move(model), options)) {}
@@ -234,7 +312,12 @@ Engine::~Engine() = default;
 
 RequestId Engine::submit(GenerationRequest request) { return loop_->submit(std::move(request)); }
 void Engine::cancel(RequestId request) { loop_->cancel(request); }
-std::vector<Event> Engine::step() { return loop_->step(); }
+std::vector<Event> Engine::step() { return loop_->step({}); }
+void Engine::step(const std::function<void(Event)>& on_event) {
+  if (!on_event) fail("step() needs a function to give its events to");
+  loop_->step(on_event);
+}
+void Engine::save_prefixes() { loop_->save_prefixes(); }
 EngineStats Engine::stats() const { return loop_->stats(); }
 
 bool Engine::is_idle() const {

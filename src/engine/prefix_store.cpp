@@ -5,6 +5,12 @@
 #include "session/state.hpp"
 
 namespace kvpress::detail {
+namespace {
+
+/// Each file holds a whole prefix. So of a chat, only the end is saved, and the ends of spans that are this long.
+constexpr size_t least_tokens_for_own_file = 256;
+
+}  // namespace
 
 std::vector<SharedBlock> sealed_blocks(const Session::State& state) {
   std::vector<SharedBlock> blocks;
@@ -17,15 +23,17 @@ std::vector<SharedBlock> sealed_blocks(const Session::State& state) {
   return blocks;
 }
 
-PrefixStore::Settings PrefixStore::settings_of(const Session& session, const PromptInfo& prompt, int64_t chunk) {
+PrefixStore::Settings PrefixStore::settings_of(const Session& session, const GenerationRequest& request,
+                                               int64_t chunk) {
+  const PromptInfo& prompt = request.prompt;
   const Session::State& state = state_of(session);
   // Two classes may go by one name.
   const BasePress* const press = state.press.get();
   const std::string_view press_class = press != nullptr ? typeid(*press).name() : "";
-  return fmt::format("{:?} {} {} {} {} {} {} {} {} {} {}", state.press.spec(), press_class, state.is_chat,
+  return fmt::format("{:?} {} {} {} {} {} {} {} {} {} {} {:?}", state.press.spec(), press_class, state.is_chat,
                      name_of(state.cache_type()), state.options.seed, state.options.protected_tokens,
-                     state.options.cache_limit, chunk, static_cast<bool>(prompt.encode), prompt.closing,
-                     prompt.earlier);
+                     state.options.cache_limit, chunk, static_cast<bool>(prompt.encode), prompt.closing, prompt.earlier,
+                     request.prefix_salt);
 }
 
 auto PrefixStore::path(const Settings& settings, std::span<const ContextSpan> spans)
@@ -48,33 +56,57 @@ void PrefixStore::mark_used(std::span<const std::list<Prefix>::iterator> path) {
 
 std::optional<PrefixStore::Hit> PrefixStore::find(const Settings& settings, std::span<const ContextSpan> spans,
                                                   size_t least_spans) {
-  const auto found = path(settings, spans);
+  auto found = path(settings, spans);
   mark_used(found);
+  while (!found.empty() && !found.back()->session) found.pop_back();
   if (found.size() <= least_spans) return std::nullopt;
-  return Hit{found.back()->session.fork(), found.size()};
+  return Hit{found.back()->session->fork(), found.size()};
 }
 
 void PrefixStore::add(const Settings& settings, std::span<const ContextSpan> spans, const Session& session) {
   auto found = path(settings, spans);
-  if (found.size() + 1 != spans.size()) return;
-  Children& siblings = found.empty() ? roots_[settings] : found.back()->children;
-  const auto prefix =
-      prefixes_.insert(prefixes_.end(), {session.fork(), sealed_blocks(state_of(session)), {}, &siblings, {}});
-  prefix->place = siblings.emplace(spans.back(), prefix).first;
-  ledger_.add(prefix->blocks);
-  found.push_back(prefix);
+  auto& [stored_settings, first_spans] = *roots_.try_emplace(settings).first;
+  for (const ContextSpan& span : spans.subspan(found.size())) {
+    Prefix* const parent = found.empty() ? nullptr : &*found.back();
+    Children& siblings = parent != nullptr ? parent->children : first_spans;
+    found.push_back(
+        prefixes_.insert(prefixes_.end(), {.settings = &stored_settings, .parent = parent, .siblings = &siblings}));
+    found.back()->place = siblings.emplace(span, found.back()).first;
+  }
   mark_used(found);
+  Prefix& prefix = *found.back();
+  if (prefix.session) return;
+  prefix.session = session.fork();
+  prefix.blocks = sealed_blocks(state_of(session));
+  ledger_.add(prefix.blocks);
+}
+
+void PrefixStore::save(const Prefix& prefix) {
+  if (!folder_ || !prefix.session) return;
+  if (prefix.is_within_file && prefix.place->first.tokens.size() < least_tokens_for_own_file) return;
+  std::vector<ContextSpan> spans;
+  for (const Prefix* part = &prefix; part != nullptr; part = part->parent) spans.push_back(part->place->first);
+  std::ranges::reverse(spans);
+  if (!folder_->save({*prefix.settings, spans}, *prefix.session)) return;
+  for (Prefix* part = prefix.parent; part != nullptr; part = part->parent) part->is_within_file = true;
+}
+
+void PrefixStore::save_all() {
+  for (const Prefix& prefix : prefixes_) save(prefix);
+}
+
+void PrefixStore::drop_oldest() {
+  const Prefix& leaf = prefixes_.front();
+  save(leaf);
+  ledger_.remove(leaf.blocks);
+  leaf.siblings->erase(leaf.place);
+  if (leaf.parent == nullptr && leaf.siblings->empty()) roots_.erase(roots_.find(*leaf.settings));
+  prefixes_.pop_front();
 }
 
 void PrefixStore::trim(int64_t bytes, const ByteLedger& in_use) {
   if (ledger_.bytes() <= bytes) return;
-  while (!prefixes_.empty() && ledger_.bytes_beyond(in_use) > bytes) {
-    const Prefix& leaf = prefixes_.front();
-    ledger_.remove(leaf.blocks);
-    leaf.siblings->erase(leaf.place);
-    prefixes_.pop_front();
-  }
-  std::erase_if(roots_, [](const auto& root) { return root.second.empty(); });
+  while (!prefixes_.empty() && (!prefixes_.front().session || ledger_.bytes_beyond(in_use) > bytes)) drop_oldest();
 }
 
 }  // namespace kvpress::detail

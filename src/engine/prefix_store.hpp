@@ -5,6 +5,8 @@
 #include <list>
 #include <map>
 
+#include "engine/prefix_folder.hpp"
+
 namespace kvpress::detail {
 
 std::vector<SharedBlock> sealed_blocks(const Session::State& state);
@@ -17,21 +19,29 @@ class PrefixStore {
  public:
   /// All that decides a session's contents besides its spans. A store serves one model.
   using Settings = std::string;
-  static Settings settings_of(const Session& session, const PromptInfo& prompt, int64_t chunk);
+  static Settings settings_of(const Session& session, const GenerationRequest& request, int64_t chunk);
+
+  /// What is dropped goes to `folder`.
+  explicit PrefixStore(std::optional<PrefixFolder> folder) : folder_(std::move(folder)) {}
 
   struct Hit {
     Session session;  ///< A fork
     size_t spans;
   };
 
-  /// The longest stored prefix of `spans`, if it has more than `least_spans`.
+  /// The longest prefix of `spans` in memory, if it has more than `least_spans`.
   std::optional<Hit> find(const Settings& settings, std::span<const ContextSpan> spans, size_t least_spans);
-  /// `session` has just been fed `spans`. It is kept if all the shorter prefixes are.
+  /// `session` has just been fed `spans`.
   void add(const Settings& settings, std::span<const ContextSpan> spans, const Session& session);
   /// Drops prefixes, the least recently used first, until they take at most `bytes` beyond what `in_use` has.
   void trim(int64_t bytes, const ByteLedger& in_use = {});
 
+  /// Writes all prefixes to the folder.
+  void save_all();
+
   int64_t bytes() const { return ledger_.bytes(); }
+  int64_t bytes_beyond(const ByteLedger& in_use) const { return ledger_.bytes_beyond(in_use); }
+  std::optional<PrefixFolder>& folder() { return folder_; }
 
  private:
   struct Prefix;
@@ -44,17 +54,23 @@ class PrefixStore {
   using Children = std::map<ContextSpan, std::list<Prefix>::iterator, SpanOrder>;
 
   struct Prefix {
-    Session session;
+    std::optional<Session> session;  ///< None if it only leads to a longer prefix
     std::vector<SharedBlock> blocks;
     Children children;
-    Children* siblings;
+    const Settings* settings = nullptr;
+    Prefix* parent = nullptr;
+    Children* siblings = nullptr;
     Children::iterator place;
+    bool is_within_file = false;  ///< A longer prefix has been saved.
   };
 
   /// The stored prefixes of `spans`, from the shortest.
   std::vector<std::list<Prefix>::iterator> path(const Settings& settings, std::span<const ContextSpan> spans);
   void mark_used(std::span<const std::list<Prefix>::iterator> path);
+  void save(const Prefix& prefix);
+  void drop_oldest();
 
+  std::optional<PrefixFolder> folder_;
   std::map<Settings, Children> roots_;
   /// From the least recently used. A prefix counts as used after those that extend it, so the first is always a leaf.
   std::list<Prefix> prefixes_;

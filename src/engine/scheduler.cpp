@@ -36,17 +36,33 @@ void Scheduler::lower_demand(Id request, Demand demand) {
   reserve(current);
 }
 
-bool Scheduler::cover(Id request, int64_t total_bytes, std::span<const SharedBlock> blocks) {
-  Demand& demand = std::ranges::find(running_, request, &Running::id)->demand;
+int64_t Scheduler::Running::own_part(int64_t total_bytes, std::span<const SharedBlock> blocks) const {
   ByteLedger declared;
   declared.add(demand.shared);
   const int64_t still_shared = ByteLedger().cost(blocks) - declared.cost(blocks);
-  const int64_t lacking = total_bytes - still_shared - demand.own_bytes;
-  if (lacking <= 0) return true;
-  if (limits_.bytes > 0 && reserved_bytes() + lacking > limits_.bytes) return false;
-  demand.own_bytes += lacking;
+  return total_bytes - still_shared;
+}
+
+bool Scheduler::cover(Id request, int64_t total_bytes, std::span<const SharedBlock> blocks) {
+  Running& running = *std::ranges::find(running_, request, &Running::id);
+  const int64_t own = running.own_part(total_bytes, blocks);
+  const int64_t lacking = std::max<int64_t>(0, own - running.demand.own_bytes);
+  if (lacking > 0 && limits_.bytes > 0 && reserved_bytes() + lacking > limits_.bytes) return false;
+  running.demand.own_bytes += lacking;
   own_bytes_ += lacking;
+  running.held_bytes = std::max(running.held_bytes, own);
   return true;
+}
+
+void Scheduler::set_held(Id request, int64_t total_bytes, std::span<const SharedBlock> blocks) {
+  Running& running = *std::ranges::find(running_, request, &Running::id);
+  running.held_bytes = running.own_part(total_bytes, blocks);
+}
+
+int64_t Scheduler::held_bytes() const {
+  int64_t total = shared_.bytes();
+  for (const Running& running : running_) total += running.held_bytes;
+  return total;
 }
 
 void Scheduler::set_prompt_tokens_left(Id request, int64_t tokens) {
@@ -75,7 +91,7 @@ Scheduler::Plan Scheduler::plan(const std::function<Demand(Id)>& demand_of) {
   // question does not wait for a long document.
   const int64_t step_tokens = limits_.prefill_tokens > 0 ? limits_.prefill_tokens : std::numeric_limits<int64_t>::max();
   int64_t open_tokens = 0;
-  for (const auto& [id, demand] : running_) {
+  for (const auto& [id, demand, held_bytes] : running_) {
     const int64_t left = demand.prompt_tokens;
     if (left == 0) {
       plan.decode.push_back(id);

@@ -19,14 +19,18 @@ Sequence::Sequence(const Model& model, GenerationRequest request, int64_t defaul
   if (request_.options.max_new_tokens == 0) request_.question.clear();
   Session::State& state = state_of(session());
   request_.options.protect_prompt = request_.options.protect_prompt && state.traits.schedule.decoding;
+  const bool may_spoil_question = state.traits.schedule.decoding || state.key_format().quantized();
+  request_.protect_question = request_.protect_question && may_spoil_question && !state.traits.schedule.question &&
+                              !request_.options.protect_prompt;
   check_request();
   is_finished_ = prompt_tokens_left() == 0;
   if (is_finished_) return;
   chunk_ = fit_to_limits(session(), workload(request_.context));
   check_spans(session(), request_.context, chunk_, std::ssize(request_.question));
   if (request_.tokenizer) text_.emplace(*request_.tokenizer, request_.options.stop);
-  if (state.tokens_seen == 0 && !state.options.record && !state.is_protecting() && !request_.context.empty()) {
-    settings_ = PrefixStore::settings_of(session(), request_.prompt, chunk_);
+  const bool is_new = state.tokens_seen == 0 && !state.options.record && !state.is_protecting();
+  if (is_new && !request_.context.empty() && !request_.on_prompt) {
+    settings_ = PrefixStore::settings_of(session(), request_, chunk_);
     warnings_ = std::exchange(state.warnings, {});
   }
 }
@@ -35,6 +39,7 @@ void Sequence::check_request() const {
   request_.options.validate();
   if (session().model() != model_.info()) fail("the session was made for another model than {}", model_.info()->name);
   if (chunk_ < 0) fail("a prefill chunk cannot have {} tokens", chunk_);
+  if (request_.reserved_tokens.value_or(0) < 0) fail("cannot reserve memory for {} tokens", *request_.reserved_tokens);
   if (!request_.options.stop.empty() && !request_.tokenizer) fail("stop strings need the request to have a tokenizer");
   if (request_.question.empty() && request_.options.max_new_tokens > 0)
     fail("generation needs at least one token to continue from");
@@ -44,11 +49,16 @@ void Sequence::check_request() const {
 }
 
 Workload Sequence::workload(std::span<const ContextSpan> spans) const {
-  return with_spans({.chunk = chunk_,
-                     .question_tokens = std::ssize(request_.question),
-                     .new_tokens = std::min(request_.options.max_new_tokens, most_further_tokens(session())),
-                     .protects_prompt = request_.options.protect_prompt},
-                    spans);
+  const int64_t new_tokens = std::min(request_.options.max_new_tokens, most_further_tokens(session()));
+  Workload work{.chunk = chunk_,
+                .new_tokens = std::min(new_tokens, request_.reserved_tokens.value_or(new_tokens)),
+                .protects_prompt = request_.options.protect_prompt};
+  if (request_.protect_question) {
+    work.add_span(std::ssize(request_.question), /*is_protected=*/true);
+  } else {
+    work.question_tokens = std::ssize(request_.question);
+  }
+  return with_spans(work, spans);
 }
 
 int64_t Sequence::prompt_tokens_left() const {
@@ -74,13 +84,30 @@ Scheduler::Demand Sequence::demand(PrefixStore& store) const {
 }
 
 void Sequence::take_prefix(PrefixStore& store) {
-  std::optional<PrefixStore::Hit> hit = find_prefix(store);
-  if (!hit) return;
-  state_of(hit->session).set_press(session().press());
-  answer_.session = std::move(hit->session);
+  if (std::optional<PrefixStore::Hit> hit = find_prefix(store)) go_on_from(std::move(*hit));
+}
+
+bool Sequence::load_prefix(PrefixFolder& folder) {
+  if (!settings_) return false;
+  const PrefixFolder::Key key{*settings_, request_.context};
+  const std::optional<PrefixFolder::Found> found = folder.find(key, spans_fed_);
+  const Session::State& own = state_of(session());
+  if (!found || !own.meter.affords(found->bytes)) return false;
+  std::optional<Session> loaded = folder.load(*found, key, own.press);
+  if (!loaded) return false;
+  // A saved cache leaves these out.
+  loaded->set_cache_limit(own.options.cache_limit);
+  state_of(*loaded).is_chat = own.is_chat;
+  state_of(*loaded).limit_chose_budget = own.limit_chose_budget;
+  go_on_from({std::move(*loaded), found->spans});
+  return true;
+}
+
+void Sequence::go_on_from(PrefixStore::Hit hit) {
+  state_of(hit.session).set_press(session().press());
+  answer_.session = std::move(hit.session);
   set_grant(grant_);
-  for (; spans_fed_ < hit->spans; ++spans_fed_)
-    answer_.cached_tokens += std::ssize(request_.context[spans_fed_].tokens);
+  for (; spans_fed_ < hit.spans; ++spans_fed_) answer_.cached_tokens += std::ssize(request_.context[spans_fed_].tokens);
   is_finished_ = prompt_tokens_left() == 0;
 }
 
@@ -91,21 +118,29 @@ void Sequence::set_grant(Grant grant) {
   state.meter.set_grant(grant_ ? ask : std::function<bool(int64_t)>());
 }
 
+int64_t Sequence::cache_bytes() const { return state_of(session()).meter.held(); }
+std::vector<SharedBlock> Sequence::blocks() const { return sealed_blocks(state_of(session())); }
+
 void Sequence::store_prefix(PrefixStore& store) const {
-  if (settings_) store.add(*settings_, std::span(request_.context).first(spans_fed_), session());
+  const std::span<const ContextSpan> fed = std::span(request_.context).first(spans_fed_);
+  if (settings_ && fed.back().is_stored) store.add(*settings_, fed, session());
 }
 
-Sequence::Advance Sequence::advance_prompt(PrefixStore& store) {
+Sequence::Advance Sequence::advance_prompt(PrefixStore& store, const std::function<void()>& pause) {
   // A request ahead of this one may have fed the same spans meanwhile.
   if (!span_ && !spans_left().empty()) take_prefix(store);
   if (is_finished_) return {};
-  if (spans_left().empty()) return advance_question();
+  PassHooks hooks;
+  if (pause) hooks.before_layer = [&](double /*part*/) { pause(); };
+  if (request_.on_prompt)
+    hooks.on_logits = [&](const at::Tensor& logits) { request_.on_prompt(logits.log_softmax(1)); };
+  if (spans_left().empty()) return advance_question(hooks);
   if (!span_) {
     const bool only_paces = !request_.prefill_chunk;
     span_.emplace(
         begin_span(model_, session(), spans_left()[0], {.chunk = chunk_, .prompt = request_.prompt}, only_paces));
   }
-  const int64_t tokens = span_->advance(session());
+  const int64_t tokens = span_->advance(session(), hooks);
   span_tokens_fed_ += tokens;
   if (!span_->is_done()) return {.tokens = tokens};
   span_.reset();
@@ -116,11 +151,11 @@ Sequence::Advance Sequence::advance_prompt(PrefixStore& store) {
 }
 
 /// Prompts run alone, so that what shares the batch cannot change how their products are rounded.
-Sequence::Advance Sequence::advance_question() {
+Sequence::Advance Sequence::advance_question(const PassHooks& hooks) {
   const Stopwatch watch;
-  const bool is_protected = request_.options.protect_prompt;
+  const bool is_protected = request_.options.protect_prompt || request_.protect_question;
   if (is_protected && question_tokens_fed_ == 0) {
-    session().protect_all();
+    if (request_.options.protect_prompt) session().protect_all();
     session().protect_next(std::ssize(request_.question));
   }
   const Schedule schedule = state_of(session()).traits.schedule;
@@ -135,10 +170,13 @@ Sequence::Advance Sequence::advance_question() {
     tokens = tokens.first(std::min(chunk_, std::ssize(tokens)));
   }
   const bool is_last = question_tokens_fed_ + std::ssize(tokens) == std::ssize(request_.question);
-  const at::Tensor logits = model_.forward(session(), tokens, phase, is_last ? Logits::last : Logits::none);
+  const Logits needed = is_last ? Logits::last : Logits::none;
+  const at::Tensor logits =
+      Forward::alone(model_, {&session(), tokens, phase}, hooks.on_logits ? Logits::all : needed, hooks.before_layer);
+  if (hooks.on_logits) hooks.on_logits(logits);
   question_tokens_fed_ += std::ssize(tokens);
   Advance advance{.tokens = std::ssize(tokens)};
-  if (is_last) advance.token = accept(next_token(logits[0], token_request().draw));
+  if (is_last) advance.token = accept(next_token(logits[-1], token_request().draw));
   answer_.question_seconds += watch.seconds();
   return advance;
 }

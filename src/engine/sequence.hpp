@@ -27,9 +27,13 @@ class Sequence {
   Scheduler::Demand demand(PrefixStore& store) const;
   /// Goes on from there.
   void take_prefix(PrefixStore& store);
+  /// Goes on from a longer prefix in `folder`, if there is one and memory for it.
+  bool load_prefix(PrefixFolder& folder);
   /// Until it is finished, its cache grows only as far as `grant` agrees. That gets the bytes, and the sealed parts.
   using Grant = std::function<bool(int64_t total_bytes, std::span<const SharedBlock> blocks)>;
   void set_grant(Grant grant);
+  int64_t cache_bytes() const;
+  std::vector<SharedBlock> blocks() const;
 
   /// What advance_prompt() has done.
   struct Advance {
@@ -37,8 +41,8 @@ class Sequence {
     bool sealed_span = false;
     std::optional<Event> token;  ///< The answer's first, after the question's last chunk.
   };
-  /// Feeds a chunk of the context or of the question, or takes spans from `store`.
-  Advance advance_prompt(PrefixStore& store);
+  /// Feeds a chunk of the context or of the question, or takes spans from `store`. It calls `pause` between layers.
+  Advance advance_prompt(PrefixStore& store, const std::function<void()>& pause);
   /// Offers the spans that are complete to `store`.
   void store_prefix(PrefixStore& store) const;
 
@@ -61,7 +65,8 @@ class Sequence {
   void check_request() const;
   std::optional<PrefixStore::Hit> find_prefix(PrefixStore& store) const;
   Workload workload(std::span<const ContextSpan> spans) const;
-  Advance advance_question();
+  void go_on_from(PrefixStore::Hit hit);
+  Advance advance_question(const PassHooks& hooks);
   void cut_off(const std::string& reason);
 
   const Model& model_;

@@ -1,6 +1,7 @@
 #include "model/prefill.hpp"
 
 #include "core/fail.hpp"
+#include "model/forward.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -32,7 +33,7 @@ PromptInfo Prefill::prompt_from(int64_t first) const {
   return prompt;
 }
 
-int64_t Prefill::advance(Session& session) {
+int64_t Prefill::advance(Session& session, const PassHooks& hooks) {
   const int64_t total = std::ssize(tokens_);
   const int64_t left = total - fed_;
   int64_t count = options_.chunk > 0 ? std::min(options_.chunk, left) : left;
@@ -45,12 +46,17 @@ int64_t Prefill::advance(Session& session) {
   const auto report = [&](double part) {
     options_.progress((static_cast<double>(fed_) + part * static_cast<double>(count)) / static_cast<double>(total));
   };
-  if (count > 0) model_.feed_context(session, chunk, options_.progress ? report : Progress());
+  const Progress before_layer = options_.progress ? report : hooks.before_layer;
+  if (count > 0 && hooks.on_logits) {
+    hooks.on_logits(Forward::alone(model_, {&session, chunk, Phase::context}, Logits::all, before_layer));
+  } else if (count > 0) {
+    model_.feed_context(session, chunk, before_layer);
+  }
   is_done_ = count == left;
   if (chunks_are_spans_) {
-    model_.finish_context(session, chunk, prompt_from(fed_));
+    model_.press_context(session, chunk, prompt_from(fed_), hooks.before_layer);
   } else if (is_done_) {
-    model_.finish_context(session, tokens_, options_.prompt);
+    model_.press_context(session, tokens_, options_.prompt, hooks.before_layer);
   }
   fed_ += count;
   if (is_done_ && options_.progress) options_.progress(1);

@@ -4,6 +4,14 @@
 
 namespace kvpress::detail {
 
+/// What an engine may ask of the passes over a prompt.
+struct PassHooks {
+  /// Also in the passes that a press makes. It may run the model on other sessions.
+  Progress before_layer;
+  /// Gets the logits of all the tokens that were fed: [tokens, vocab].
+  std::function<void(const at::Tensor&)> on_logits;
+};
+
 /// Model::prefill() a chunk at a time, so that other work can come in between.
 class Prefill {
  public:
@@ -14,7 +22,7 @@ class Prefill {
 
   bool is_done() const { return is_done_; }
   /// Feeds the next chunk, and finishes the context after the last. Returns the number of tokens fed.
-  int64_t advance(Session& session);
+  int64_t advance(Session& session, const PassHooks& hooks = {});
 
  private:
   /// How a chunk that is compressed on its own sits in the prompt.

@@ -85,6 +85,11 @@ TEST_CASE("stored prefixes make way for a request that needs their bytes") {
   answer_from(engine, request_with({}, {600}, 1));
   CHECK(engine.stats().prefix_bytes == 600 * token_bytes);
   engine.submit(request_with({}, {601}, 9));
-  Transcript().step(engine);
-  CHECK((engine.stats().running == 1 && engine.stats().prefix_bytes == 0));
+  Transcript transcript;
+  for (transcript.step(engine); !engine.is_idle(); transcript.step(engine)) {
+    const EngineStats stats = engine.stats();
+    CHECK((stats.cache_bytes > 600 * token_bytes && stats.cache_bytes <= 1000 * token_bytes));
+  }
+  CHECK(transcript.answers.at(1).tokens.size() == 9);
+  CHECK(engine.stats().prefix_bytes == 601 * token_bytes);
 }

@@ -21,6 +21,14 @@ struct EngineOptions {
   /// The most bytes of compressed prefixes to keep for later requests. 0 keeps none. Presses count as equal if their
   /// specs are, so all that decides what a press keeps must be among its options.
   int64_t prefix_bytes = int64_t{1} << 30;
+  /// If given, a prefix that has to leave memory goes here, where later engines find it too.
+  std::filesystem::path prefix_folder;
+  /// Beyond this, the folder's least recently used prefixes are removed.
+  int64_t prefix_folder_bytes = int64_t{16} << 30;
+  /// Hears of files in that folder that cannot be written or read. They fail no request.
+  std::function<void(const std::string& message)> on_warning;
+  /// For the step() that takes a function: how long a prefill runs at least before it lets others go on.
+  double prefill_slice_seconds = 0.05;
 };
 
 /// What a step has to say of one request. Each request ends with exactly one Finished or Failed.
@@ -48,6 +56,9 @@ struct EngineStats {
   int64_t running = 0;
   int64_t reserved_bytes = 0;  ///< For the peaks of the running requests
   int64_t prefix_bytes = 0;
+  int64_t cache_bytes = 0;  ///< What EngineOptions::cache_limit bounds. Without a limit it is not counted.
+  int64_t prefix_folder_bytes = 0;
+  int64_t prefix_folder_loads = 0;  ///< Since the engine was made
 };
 
 /// Serves many requests from one model, a step at a time. Their presses and cache types may differ, and a failure or a
@@ -66,6 +77,13 @@ class Engine {
 
   /// Gives every decoding request its next token, and feeds some of the prompts that wait.
   std::vector<Event> step();
+  /// The same for a caller whose users wait for tokens. Events come as they happen, and a long prefill pauses between
+  /// layers to give up to half of the time to other answers and to short prompts. `on_event` must not throw.
+  void step(const std::function<void(Event)>& on_event);
+
+  /// Writes the prefixes that are in memory to EngineOptions::prefix_folder, if there is one. Only the thread that
+  /// steps may call it.
+  void save_prefixes();
 
   /// Whether every request has had its last event.
   bool is_idle() const;

@@ -30,6 +30,7 @@ struct ContextSpan {
   std::vector<TokenId> tokens;
   bool protect = false;        ///< No press evicts them.
   int64_t opening_tokens = 0;  ///< As in PromptInfo.
+  bool is_stored = true;       ///< An Engine keeps the prefix that ends here for later requests.
 };
 
 /// One answer to generate: from a session, which may be new, a fork or loaded, after more context and a question.
@@ -52,6 +53,17 @@ struct GenerationRequest {
   std::optional<int64_t> prefill_chunk;
   /// Without it there is no text, and there can be no stop string.
   std::optional<Tokenizer> tokenizer;
+
+  /// An Engine shares prefixes only between requests in which this is equal, such as those of one tenant.
+  std::string prefix_salt;
+  /// No decoding press evicts from the question, and it is not quantized. The context is not protected by this.
+  bool protect_question = false;
+  /// Under an Engine's limit, the answer's tokens to reserve memory for, in place of max_new_tokens. A longer answer
+  /// takes what is free, and is cut off if nothing is.
+  std::optional<int64_t> reserved_tokens;
+  /// Gets the log-probabilities ([tokens, vocab]) that follow each token of the context and the question, in order and
+  /// a chunk at a time. Such a request shares no prefix.
+  std::function<void(const at::Tensor& logprobs)> on_prompt;
 };
 
 struct Generation {

@@ -85,6 +85,8 @@ class Model {
   explicit Model(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
   void check(const Session& session, std::span<const TokenId> tokens) const;
   void feed_context(Session& session, std::span<const TokenId> tokens, const Progress& progress) const;
+  void press_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt,
+                     const Progress& before_layer) const;
 
   std::shared_ptr<const Parts> parts_;
 };

@@ -53,6 +53,9 @@ class Scheduler {
   /// For a request that is about to hold `total_bytes`, `blocks` among them. If that is more than it has reserved, it
   /// gets the rest from what is free. Returns false if that is not enough.
   bool cover(Id request, int64_t total_bytes, std::span<const SharedBlock> blocks);
+  /// Between allocations, when it is known what a request holds. Until the next call, that counts as the most that
+  /// cover() has been asked for.
+  void set_held(Id request, int64_t total_bytes, std::span<const SharedBlock> blocks);
   /// With none left, it decodes.
   void set_prompt_tokens_left(Id request, int64_t tokens);
 
@@ -62,12 +65,17 @@ class Scheduler {
   int64_t waiting() const { return std::ssize(waiting_); }
   int64_t running() const { return std::ssize(running_); }
   int64_t reserved_bytes() const { return own_bytes_ + shared_.bytes(); }
+  /// The part of that which is in use. The rest may hold what can be dropped at any time.
+  int64_t held_bytes() const;
   const ByteLedger& shared() const { return shared_; }
 
  private:
   struct Running {
     Id id;
     Demand demand;
+    int64_t held_bytes = 0;  ///< Without demand.shared
+
+    int64_t own_part(int64_t total_bytes, std::span<const SharedBlock> blocks) const;
   };
 
   int64_t reserved_with(const Demand& demand) const;
