@@ -17,4 +17,4 @@ target_compile_options(kvpress_cli PRIVATE -O0)
 target_compile_definitions(kvpress_cli PRIVATE KVPRESS_HF_PROGRAM="${KVPRESS_HF_PROGRAM}")
 target_include_directories(kvpress_cli PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(kvpress_cli PRIVATE kvpress CLI11::CLI11 kvpress_fmt nlohmann_json::nlohmann_json kvpress_openmp
-  ZLIB::ZLIB)
+  ZLIB::ZLIB $<TARGET_NAME_IF_EXISTS:kvpress_server>)

@@ -1,32 +1,10 @@
 #include "cli/answer_flags.hpp"
 
-#include <charconv>
-
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
 #include "ops/type_names.hpp"
 
 namespace kvpress::cli {
-namespace {
-
-/// Such as 1000000, 512MiB or 1.5 GB.
-int64_t parse_size(const std::string& text) {
-  const std::map<std::string, double> units{{"", 1},         {"b", 1},       {"kb", 1e3},     {"mb", 1e6},
-                                            {"gb", 1e9},     {"tb", 1e12},   {"kib", 0x1p10}, {"mib", 0x1p20},
-                                            {"gib", 0x1p30}, {"tib", 0x1p40}};
-  double number = 0;
-  const char* const end = text.data() + text.size();
-  const auto parsed = std::from_chars(text.data(), end, number);
-  const auto unit = units.find(CLI::detail::to_lower(CLI::detail::trim_copy({parsed.ptr, end})));
-  if (unit == units.end() || !(number * unit->second >= 1 && number * unit->second <= 0x1p60)) {
-    detail::fail(
-        "--cache-limit must be a number of bytes above 0, or one with a unit such as 512MiB or 2GB, but got {:?}",
-        text);
-  }
-  return static_cast<int64_t>(number * unit->second);
-}
-
-}  // namespace
 
 void AnswerFlags::add_to(CLI::App& app) {
   model.add_to(app);
@@ -44,10 +22,8 @@ void AnswerFlags::add_to(CLI::App& app) {
   press.add_to(app);
   app.add_flag("--protect-prompt", generate.protect_prompt, "Let a decoding press evict from the answer alone");
   cache.add_to(app);
-  app.add_option_function<std::string>(
-         "--cache-limit", [this](const std::string& size) { cache_limit = parse_size(size); },
-         "The most that the cache may take, such as 512MiB; it chooses the budget and the chunk")
-      ->type_name("SIZE");
+  add_size_flag(app, "--cache-limit", cache_limit,
+                "The most that the cache may take, such as 512MiB; it chooses the budget and the chunk");
   app.add_option("--max-new-tokens", generate.max_new_tokens, "For each answer")
       ->transform(at_least(0))
       ->capture_default_str();

@@ -20,6 +20,7 @@ void add_command(CLI::App& program, const std::string& name, const std::string& 
 
 void add_generate(CLI::App& program);
 void add_chat(CLI::App& program);
+void add_serve(CLI::App& program);
 void add_demo(CLI::App& program);
 void add_presses(CLI::App& program);
 void add_check(CLI::App& program);

@@ -28,9 +28,26 @@ CLI::Validator is_cache_type() {
           fmt::format("{{{}, k4v2, ...}}", names)};
 }
 
+/// Such as 1000000, 512MiB or 1.5 GB.
+int64_t parse_size(const std::string& flag, const std::string& text) {
+  const std::map<std::string, double> units{{"", 1},         {"b", 1},       {"kb", 1e3},     {"mb", 1e6},
+                                            {"gb", 1e9},     {"tb", 1e12},   {"kib", 0x1p10}, {"mib", 0x1p20},
+                                            {"gib", 0x1p30}, {"tib", 0x1p40}};
+  double number = 0;
+  const char* const end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, number);
+  const auto unit = units.find(CLI::detail::to_lower(CLI::detail::trim_copy({parsed.ptr, end})));
+  if (unit == units.end() || !(number * unit->second >= 1 && number * unit->second <= 0x1p60)) {
+    detail::fail("{} must be a number of bytes above 0, or one with a unit such as 512MiB or 2GB, but got {:?}", flag,
+                 text);
+  }
+  return static_cast<int64_t>(number * unit->second);
+}
+
 void add_chunk_flag(CLI::App& app, int64_t& chunk) {
   app.add_option("--prefill-chunk", chunk, "Compress after every N tokens of context; 0 for one pass")
-      ->transform(at_least(0));
+      ->transform(at_least(0))
+      ->capture_default_str();
 }
 
 }  // namespace
@@ -52,6 +69,11 @@ void add_repeated(CLI::App& app, const std::string& name, std::vector<std::strin
   app.add_option_function<std::string>(
          name, [&values](const std::string& value) { values.push_back(value); }, help)
       ->trigger_on_parse();
+}
+
+CLI::Option* add_size_flag(CLI::App& app, const std::string& name, int64_t& bytes, const std::string& help) {
+  const auto read = [name, &bytes](const std::string& text) { bytes = parse_size(name, text); };
+  return app.add_option_function<std::string>(name, read, help)->type_name("SIZE");
 }
 
 void add_sampling_flags(CLI::App& app, GenerateOptions& options) {
@@ -117,8 +139,12 @@ void ModelFlags::add_to(CLI::App& app) {
   app.add_option("--threads", threads, "CPU threads; by default one for each core")->check(CLI::Range(1, 4096));
 }
 
-void ModelFlags::add_prompt_flags_to(CLI::App& app) {
+void ModelFlags::add_chat_template_flag_to(CLI::App& app) {
   app.add_option("--chat-template", prompts.chat_template, "A Jinja file to use in place of the model's own template");
+}
+
+void ModelFlags::add_prompt_flags_to(CLI::App& app) {
+  add_chat_template_flag_to(app);
   app.add_flag("--control-tokens-as-text", prompts.control_tokens_as_text,
                "Read the likes of <|im_end|> in documents, questions and data as ordinary text");
 }

@@ -14,6 +14,9 @@ CLI::Validator at_least(int64_t lowest);
 /// A flag that may be given many times, with one value each time, taken as it is.
 void add_repeated(CLI::App& app, const std::string& name, std::vector<std::string>& values, const std::string& help);
 
+/// A number of bytes, with or without a unit.
+CLI::Option* add_size_flag(CLI::App& app, const std::string& name, int64_t& bytes, const std::string& help);
+
 void add_sampling_flags(CLI::App& app, GenerateOptions& options);
 
 void add_encoding_flag(CLI::App& app, std::string& encoding);
@@ -44,6 +47,7 @@ struct ModelFlags {
   void add_to(CLI::App& app);
   /// For the commands that build prompts.
   void add_prompt_flags_to(CLI::App& app);
+  void add_chat_template_flag_to(CLI::App& app);
   Model load_model() const;
   Model random_model() const;
   Pipeline load_pipeline() const;

@@ -51,8 +51,8 @@ int run(int argc, char** argv) {
   CLI::App program("Compresses the KV cache of language models, and really frees the memory.", "kvpress");
   program.set_version_flag("--version", "kvpress " KVPRESS_VERSION);
   program.require_subcommand(1);
-  for (const auto add : {add_generate, add_chat, add_demo, add_presses, add_check, add_bench, add_eval, add_inspect,
-                         add_profile, add_teacher, add_student, add_score, add_doctor})
+  for (const auto add : {add_generate, add_chat, add_serve, add_demo, add_presses, add_check, add_bench, add_eval,
+                         add_inspect, add_profile, add_teacher, add_student, add_score, add_doctor})
     add(program);
   try {
     program.parse(with_dashes(program, {argv + 1, argv + argc}));

@@ -9,8 +9,8 @@ namespace kvpress::detail {
 namespace {
 
 // The parser itself does not recurse, but copying and printing a value do.
-void check_depth(std::string_view text, std::string_view source) {
-  int64_t depth = 0;
+void check_shape(std::string_view text, std::string_view source, int64_t most_keys) {
+  std::vector<int64_t> keys_by_level;
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
@@ -19,26 +19,41 @@ void check_depth(std::string_view text, std::string_view source) {
     } else if (in_string) {
       i += c == '\\' ? 1 : 0;
     } else if (c == '[' || c == '{') {
-      if (++depth > max_json_depth) fail("{}: JSON is nested deeper than {} levels", source, max_json_depth);
+      keys_by_level.push_back(0);
+      if (keys_by_level.size() > max_json_depth)
+        fail("{}: JSON is nested deeper than {} levels", source, max_json_depth);
+    } else if (keys_by_level.empty()) {
+      continue;
     } else if (c == ']' || c == '}') {
-      --depth;
+      keys_by_level.pop_back();
+    } else if (c == ':' && ++keys_by_level.back() > most_keys) {
+      fail("{}: a JSON object has more than {} keys", source, most_keys);
     }
+  }
+}
+
+template <class Document>
+Document parse_document(std::string_view text, std::string_view source, int64_t most_keys) {
+  // The parser would take a NUL for the end, and drop the rest in silence.
+  if (const size_t nul = text.find('\0'); nul != text.npos) fail("{}: invalid JSON: byte {} is NUL", source, nul);
+  check_shape(text, source, most_keys);
+  try {
+    return Document::parse(text);
+  } catch (const Json::exception& error) {
+    std::string_view reason = error.what();
+    reason.remove_prefix(reason.find("] ") + 2);
+    fail("{}: invalid JSON: {}", source, reason.substr(0, std::min<size_t>(reason.find("; last read"), 200)));
   }
 }
 
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view source) {
-  // The parser would take a NUL for the end, and drop the rest in silence.
-  if (const size_t nul = text.find('\0'); nul != text.npos) fail("{}: invalid JSON: byte {} is NUL", source, nul);
-  check_depth(text, source);
-  try {
-    return Json::parse(text);
-  } catch (const Json::exception& error) {
-    std::string_view reason = error.what();
-    reason.remove_prefix(reason.find("] ") + 2);
-    fail("{}: invalid JSON: {}", source, reason.substr(0, std::min<size_t>(reason.find("; last read"), 200)));
-  }
+  return parse_document<Json>(text, source, std::numeric_limits<int64_t>::max());
+}
+
+OrderedJson parse_ordered_json(std::string_view text, std::string_view source) {
+  return parse_document<OrderedJson>(text, source, max_ordered_keys);
 }
 
 Json read_json(const std::filesystem::path& file) {
@@ -105,7 +120,7 @@ std::vector<Field> Field::items() const {
 }
 
 void Field::refuse(std::string_view reason) const {
-  fail("{}: {} {}", source_, path_.empty() ? "the value" : path_, reason);
+  throw FieldError(fmt::format("{}: {} {}", source_, path_.empty() ? "the value" : path_, reason), path_);
 }
 
 }  // namespace kvpress::detail

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <kvpress/core/error.hpp>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -15,13 +16,26 @@ using Json = nlohmann::json;
 using OrderedJson = nlohmann::ordered_json;
 
 constexpr int max_json_depth = 128;
+constexpr int64_t max_ordered_keys = 512;
 
 /// Errors name `source`.
 Json parse_json(std::string_view text, std::string_view source);
+/// The same with keys in their order. That makes wide objects slow, so each may have `max_ordered_keys`.
+OrderedJson parse_ordered_json(std::string_view text, std::string_view source);
 /// A file of at most 1 GiB that holds one object.
 Json read_json(const std::filesystem::path& file);
 /// One line, with invalid UTF-8 replaced.
 std::string dump(const OrderedJson& value, int indent = -1);
+
+/// What a Field throws.
+class FieldError : public InputError {
+ public:
+  FieldError(const std::string& message, std::string path) : InputError(message), path_(std::move(path)) {}
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
 
 /// A place in a document that outlives it. Asking for the wrong type gives an error that names the file and the path.
 /// A null counts as absent.

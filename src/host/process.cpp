@@ -26,6 +26,12 @@ void tune_allocator() {
 #endif
 }
 
+void return_free_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 void limit_instruction_sets() {
   const char* const limit = std::getenv("ATEN_CPU_CAPABILITY");
   // Lower bits are better targets.

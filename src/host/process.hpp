@@ -9,6 +9,9 @@ namespace kvpress::detail {
 /// prefill in page faults.
 void tune_allocator();
 
+/// Hands that memory back after all, for a process that is about to wait.
+void return_free_memory();
+
 /// ATEN_CPU_CAPABILITY=avx2 keeps LibTorch from using AVX-512. This makes it hold for our kernels too.
 void limit_instruction_sets();
 

@@ -24,6 +24,11 @@ class PromptEncoder {
   /// `pipeline` must outlive this. Throws if its chat template cannot be used, unless the text goes into none.
   explicit PromptEncoder(const Pipeline& pipeline, bool uses_template = true);
 
+  /// Keeps control tokens as text, whatever the pipeline's options say.
+  PromptEncoder& for_untrusted_text() {
+    as_text_ = true;
+    return *this;
+  }
   /// Puts `system` before every context.
   PromptEncoder& with_system(std::string_view system);
 

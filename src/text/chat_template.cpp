@@ -8,6 +8,7 @@
 #include "core/json.hpp"
 #include "core/special_tokens.hpp"
 #include "text/jinja/template.hpp"
+#include "text/json_chat.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress {
@@ -67,6 +68,22 @@ std::optional<Source> source_in_gguf(const detail::Gguf& file) {
   const Field field = file["tokenizer.chat_template"];
   if (!field) return std::nullopt;
   return Source{"the chat template in " + file.source(), field.text()};
+}
+
+Value value_of(const detail::OrderedJson& json) {
+  if (json.is_string()) return json.get<std::string>();
+  if (json.is_boolean()) return json.get<bool>();
+  if (json.is_number_integer() && json.get<double>() < 0x1p63) return json.get<int64_t>();
+  if (json.is_number()) return json.get<double>();
+  if (json.is_null()) return nullptr;
+  if (json.is_array()) {
+    Value::List items;
+    for (const detail::OrderedJson& item : json) items.push_back(value_of(item));
+    return items;
+  }
+  Value::Entries entries;
+  for (const auto& entry : json.items()) entries.emplace_back(entry.key(), value_of(entry.value()));
+  return entries;
 }
 
 }  // namespace
@@ -133,19 +150,24 @@ const std::string& ChatTemplate::bos_token() const { return parts_->tokens.at("b
 const std::string& ChatTemplate::eos_token() const { return parts_->tokens.at("eos_token"); }
 
 std::string ChatTemplate::render(std::span<const Message> messages, const ChatOptions& options) const {
-  if (!exists()) detail::fail("this model has no chat template{}", parts_->advice);
-  const jinja::Template& program = parts_->program();
-  Value::List list;
-  for (const auto& [role, content] : messages) list.emplace_back(Value::Entries{{"role", role}, {"content", content}});
-  jinja::Variables variables{{"messages", std::move(list)},
+  detail::JsonChat chat;
+  for (const auto& [role, content] : messages) chat.messages.push_back({{"role", role}, {"content", content}});
+  return chat.render(*this, options);
+}
+
+std::string detail::JsonChat::render(const ChatTemplate& chat, const ChatOptions& options) const {
+  const ChatTemplate::Parts& parts = *chat.parts_;
+  if (!chat.exists()) fail("this model has no chat template{}", parts.advice);
+  const jinja::Template& program = parts.program();
+  jinja::Variables variables{{"messages", value_of(messages)},
                              {"add_generation_prompt", options.add_generation_prompt},
                              {"enable_thinking", options.enable_thinking},
-                             {"tools", nullptr},
+                             {"tools", value_of(tools)},
                              {"documents", nullptr}};
-  for (const auto& [name, text] : parts_->tokens) {
+  for (const auto& [name, text] : parts.tokens) {
     if (!text.empty()) variables.emplace(name, text);
   }
-  return parts_->naming_errors([&] { return program.render(std::move(variables)); });
+  return parts.naming_errors([&] { return program.render(std::move(variables)); });
 }
 
 PromptFrame ChatTemplate::frame(std::string_view context, const ChatOptions& options) const {

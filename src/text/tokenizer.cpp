@@ -20,8 +20,20 @@ struct Tokenizer::Parts {
 
   explicit Parts(const Field& file) : bpe(file["model"]), splitter(file), decoder(file["decoder"]) {
     for (const auto& [token, id] : bpe.vocabulary()) set_entry(id, token, false);
+    if (file["post_processor"]) read_leading_tokens(file["post_processor"]);
     if (!file["added_tokens"]) return;
     for (const Field& token : file["added_tokens"].items()) add_token(token);
+  }
+
+  void read_leading_tokens(const Field& post_processor) {
+    for (const Field& part : detail::sequence_parts(post_processor, "processors")) {
+      if (part["type"].text() != "TemplateProcessing") continue;
+      for (const Field& piece : part["single"].items()) {
+        if (!piece["SpecialToken"]) break;
+        for (const Field& id : part["special_tokens"][piece["SpecialToken"]["id"].text()]["ids"].items())
+          leading.push_back(static_cast<TokenId>(id.integer(0, detail::max_token_id)));
+      }
+    }
   }
 
   void set_entry(TokenId id, const std::string& token, bool special) {
@@ -67,6 +79,7 @@ struct Tokenizer::Parts {
   detail::AddedTokens added_as_written;
   detail::Bpe::Vocabulary added_ids;
   std::vector<Entry> entries;
+  std::vector<TokenId> leading;
 };
 
 Tokenizer Tokenizer::load(const std::filesystem::path& file) {
@@ -95,6 +108,13 @@ std::string Tokenizer::decode(std::span<const TokenId> tokens, bool keep_special
   for (const TokenId token : tokens) text += stream.push(token);
   return text += stream.finish();
 }
+
+std::string_view Tokenizer::bytes_of(TokenId token) const {
+  if (token < 0 || token >= size()) return {};
+  return parts_->entries[token].piece.bytes;
+}
+
+std::span<const TokenId> Tokenizer::leading_tokens() const { return parts_->leading; }
 
 std::optional<TokenId> Tokenizer::find(std::string_view token) const {
   const auto added = parts_->added_ids.find(token);

@@ -89,6 +89,18 @@ void add_vocabulary(const Gguf& file, Json& document) {
   }
 }
 
+/// Where the file does not say, SentencePiece and Llama 3 start a text with BOS.
+void add_leading_token(const Gguf& file, Json& document) {
+  const bool is_usual =
+      file["tokenizer.ggml.model"].text() == "llama" || file["tokenizer.ggml.pre"].text_or("") == "llama-bpe";
+  const Field id = file["tokenizer.ggml.bos_token_id"];
+  if (!id || !file["tokenizer.ggml.add_bos_token"].flag_or(is_usual)) return;
+  Json& processor = document["post_processor"];
+  processor["type"] = "TemplateProcessing";
+  processor["single"][0]["SpecialToken"]["id"] = "bos";
+  processor["special_tokens"]["bos"]["ids"][0] = id.integer(0);
+}
+
 Json byte_level_document(const Gguf& file) {
   const WordRule rule = word_rule_of(file["tokenizer.ggml.pre"]);
   Json splitters = Json::array();
@@ -127,6 +139,7 @@ Json read_tokenizer_document(const std::filesystem::path& file) {
     kind.refuse(fmt::format("is {:?}; supported are gpt2 (byte-level) and llama (SentencePiece)", kind.text()));
   Json document = kind.text() == "gpt2" ? byte_level_document(gguf) : sentencepiece_document(gguf);
   add_vocabulary(gguf, document);
+  add_leading_token(gguf, document);
   return document;
 }
 

@@ -28,7 +28,8 @@ const std::map<std::string, std::vector<std::string>> rooms_below{{"core", {}},
                                                                   {"runs", {"pipeline", "data"}},
                                                                   {"eval", {"reasoning"}},
                                                                   {"reasoning", {"runs", "pages"}},
-                                                                  {"cli", {"eval", "reasoning", "host", "presses"}}};
+                                                                  {"server", {"runs", "presses"}},
+                                                                  {"cli", {"eval", "reasoning", "server", "host"}}};
 
 bool may_use(const std::string& room, const std::string& other) {
   return room == other ||
@@ -107,9 +108,11 @@ TEST_CASE("presses use only the public headers that a plugin would") {
 
 TEST_CASE("the program enters each room by one private header") {
   const std::set<std::string> utilities{"core/fail.hpp", "core/json.hpp", "core/stopwatch.hpp", "core/suggest.hpp"};
-  const std::set<std::string> doors{"data/records.hpp",        "eval/eval.hpp",   "host/host.hpp",
-                                    "ops/type_names.hpp",      "pages/table.hpp", "pipeline/prompt_encoder.hpp",
-                                    "reasoning/reasoning.hpp", "runs/runs.hpp",   "text/text.hpp"};
+  const std::set<std::string> doors{"data/records.hpp",        "eval/eval.hpp",
+                                    "host/host.hpp",           "ops/type_names.hpp",
+                                    "pages/table.hpp",         "pipeline/prompt_encoder.hpp",
+                                    "reasoning/reasoning.hpp", "runs/runs.hpp",
+                                    "server/server.hpp",       "text/text.hpp"};
   for (const Include& include : includes_under(source_dir() / "src/cli")) {
     if (!include.is_private || include.room == "cli") continue;
     CAPTURE(include.file, include.header);

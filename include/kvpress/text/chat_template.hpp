@@ -9,6 +9,10 @@
 
 namespace kvpress {
 
+namespace detail {
+struct JsonChat;
+}
+
 struct Message {
   std::string role;
   std::string content;
@@ -52,6 +56,7 @@ class ChatTemplate {
                                 const ChatOptions& options = {}) const;
 
  private:
+  friend struct detail::JsonChat;
   struct Parts;
   explicit ChatTemplate(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
 

@@ -35,6 +35,11 @@ class Tokenizer {
   /// Invalid UTF-8 decodes to U+FFFD, and ids beyond the vocabulary to nothing, as do special tokens unless kept.
   std::string decode(std::span<const TokenId> tokens, bool keep_special = false) const;
 
+  /// What one token stands for, even if it is special or no whole character. Empty beyond the vocabulary.
+  std::string_view bytes_of(TokenId token) const;
+  /// Those that transformers puts before a text that has no chat template around it, such as a BOS token.
+  std::span<const TokenId> leading_tokens() const;
+
   /// The id of the token that is spelled exactly so in tokenizer.json.
   std::optional<TokenId> find(std::string_view token) const;
 

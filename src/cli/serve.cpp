@@ -1,0 +1,80 @@
+#include "cli/flags.hpp"
+#include "cli/reply_stream.hpp"
+#include "cli/terminal.hpp"
+#include "host/host.hpp"
+#include "server/server.hpp"
+
+namespace kvpress::cli {
+namespace {
+
+class Serve {
+ public:
+  void add_flags(CLI::App& app) {
+    model_.add_to(app);
+    model_.add_chat_template_flag_to(app);
+    app.add_option("--host", options_.host, "The address to listen on")->capture_default_str();
+    app.add_option("--port", options_.port, "0 takes any that is free")
+        ->transform(at_least(0))
+        ->check(CLI::Range(0, 65535))
+        ->capture_default_str();
+    app.add_option("--api-key", api_key_, "What clients must give as their bearer token")->envname("KVPRESS_API_KEY");
+    app.add_option("--served-model-name", options_.served_model_name, "The one name that requests may give the model");
+    press_.add_to(app);
+    cache_.prefill_chunk = engine_.prefill_chunk;
+    cache_.add_to(app);
+    add_size_flag(app, "--cache-limit", engine_.cache_limit, "For all answers and prefixes in memory; 4GiB by default");
+    CLI::Option* const folder =
+        app.add_option("--cache-dir", engine_.prefix_folder, "A folder for the prefixes that leave memory");
+    add_size_flag(app, "--cache-dir-limit", engine_.prefix_folder_bytes, "For that folder; 16GiB by default")
+        ->needs(folder);
+    app.add_option("--batch-size", engine_.batch_size, "The answers that run at once")
+        ->transform(at_least(1))
+        ->capture_default_str();
+    app.add_option("--max-queue", options_.max_queue, "The answers that may wait; more get the status 429")
+        ->transform(at_least(0))
+        ->capture_default_str();
+    app.add_flag("--enable-thinking", options_.enable_thinking,
+                 "Let a reasoning model think first, unless a request says not");
+  }
+
+  void run() {
+    if (api_key_ && api_key_->empty()) throw InputError("--api-key is empty, which would let everyone in");
+    if (options_.host.empty()) throw InputError("--host is empty; give 0.0.0.0 to listen on all addresses");
+    const AnyPress press = press_.make();
+    const Pipeline pipeline = model_.load_pipeline();
+    options_.api_key = api_key_.value_or("");
+    options_.press = bind_press(press, pipeline.model());
+    options_.plugins = press_.plugins.files;
+    options_.session = cache_.options().session;
+    engine_.prefill_chunk = cache_.prefill_chunk;
+    engine_.prefix_bytes = engine_.cache_limit;
+    engine_.on_warning = [](const std::string& message) { note("warning: " + message); };
+    options_.engine = engine_;
+    options_.log = note;
+    options_.should_stop = [] { return CaughtSignals::peek() != 0; };
+    options_.on_idle = detail::return_free_memory;
+
+    const CaughtSignals signals;
+#ifdef KVPRESS_HAS_SERVER
+    server::serve(pipeline, options_);
+#else
+    throw Error("this kvpress has no server, as it was built without cpp-httplib, prometheus-cpp or OpenSSL");
+#endif
+  }
+
+ private:
+  ModelFlags model_;
+  PressFlags press_;
+  CacheFlags cache_;
+  std::optional<std::string> api_key_;
+  EngineOptions engine_{.cache_limit = int64_t{4} << 30};
+  server::ServerOptions options_;
+};
+
+}  // namespace
+
+void add_serve(CLI::App& program) {
+  add_command<Serve>(program, "serve", "Answer OpenAI's API, and keep documents and chats warm in compressed caches");
+}
+
+}  // namespace kvpress::cli

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "pipeline/prompt_encoder.hpp"
+#include "server/errors.hpp"
+#include "text/json_chat.hpp"
+
+namespace kvpress::server {
+
+/// A place in a chat where a span may end.
+enum class Mark {
+  opening_end,  ///< Before the first text that is not the system's
+  system_end,
+  system_breakpoint,
+  message_end,
+  breakpoint,
+  question_end,  ///< Of the newest message
+};
+
+/// A noncharacter, which passes through a template as a part of the message.
+std::string spelling_of(Mark mark);
+
+/// A request's messages and tools for a chat template. No text in them can spell a control token.
+class ChatMessages {
+ public:
+  /// `body` is the text that `request` was parsed from. Throws, naming the field, if they are not valid.
+  ChatMessages(const Field& request, std::string_view body, const detail::PromptEncoder& encoder);
+
+  const detail::JsonChat& plain() const { return plain_; }
+  /// The same with marks in the messages' texts.
+  const detail::JsonChat& marked() const { return marked_; }
+
+ private:
+  void read_tools(const Field& request, std::string_view body);
+  void read_message(const Field& message, std::optional<Mark> before, std::optional<Mark> after);
+  OrderedJson read_tool_calls(const Field& calls) const;
+  OrderedJson as_text(const OrderedJson& value) const;
+
+  const detail::PromptEncoder& encoder_;
+  detail::JsonChat plain_;
+  detail::JsonChat marked_;
+};
+
+}  // namespace kvpress::server

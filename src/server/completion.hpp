@@ -1,0 +1,57 @@
+#pragma once
+
+#include "server/mailbox.hpp"
+#include "server/orders.hpp"
+#include "server/reply_splitter.hpp"
+
+namespace kvpress::server {
+
+/// The reply to an order, in OpenAI's form. It takes the engine's updates, and gives them out as chunks or at the end.
+class Completion {
+ public:
+  Completion(Order order, Tokenizer tokenizer, std::string model_name);
+
+  /// Throws the update's failure, if it is one.
+  void add(Update update);
+  bool is_finished() const { return finished_choices_ == std::ssize(choices_); }
+
+  /// For a stream: what has been added since the last call.
+  std::vector<OrderedJson> take_chunks();
+  /// Otherwise, once it is finished.
+  OrderedJson take_whole();
+
+  const Order& order() const { return order_; }
+  OrderedJson usage() const;
+
+ private:
+  struct Choice {
+    ReplySplitter splitter;
+    ReplyParts parts;                 ///< Not yet given out
+    std::vector<ScoredToken> tokens;  ///< Likewise
+    std::optional<Update::End> end;
+    bool has_begun = false;
+    bool has_news = false;
+    bool was_given_out = false;
+    int64_t calls_given_out = 0;
+    int64_t text_offset = 0;
+  };
+
+  bool is_chat() const { return order_.endpoint == Endpoint::chat; }
+  void add_echo(Choice& choice, Update& first) const;
+  void add_text(Choice& choice, const Update& update) const;
+  OrderedJson take_choice(int64_t index);
+  OrderedJson take_message(Choice& choice) const;
+  OrderedJson envelope(OrderedJson choices) const;
+
+  Order order_;
+  Tokenizer tokenizer_;
+  std::string model_name_;
+  std::string id_;
+  int64_t created_;
+  std::vector<Choice> choices_;
+  int64_t finished_choices_ = 0;
+  int64_t generated_tokens_ = 0;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace kvpress::server

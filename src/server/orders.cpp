@@ -1,0 +1,104 @@
+#include "server/orders.hpp"
+
+#include "runs/digests.hpp"
+#include "server/secrets.hpp"
+#include "session/state.hpp"
+
+namespace kvpress::server {
+namespace {
+
+constexpr int64_t long_question_tokens = 256;
+
+/// Reserving the model's whole length would let one request run at a time.
+int64_t tokens_to_reserve(const ModelInfo& model, int64_t cache_limit) {
+  const auto element_bytes = static_cast<int64_t>(c10::elementSize(model.dtype));
+  const int64_t token_bytes = 2 * std::ssize(model.layers) * model.kv_heads * model.head_dim * element_bytes;
+  return std::min<int64_t>(1024, cache_limit / 4 / token_bytes);
+}
+
+/// Makes a long newest message a span, so that several answers feed it once. If the cache is lossy, a later turn has
+/// the message compressed and no use for this span.
+void share_long_question(GenerationRequest& request, bool has_several_answers) {
+  const Session::State& state = detail::state_of(request.session);
+  std::vector<TokenId>& question = request.question;
+  const int64_t asked = std::ssize(question) - request.closing_tokens;
+  if (asked < long_question_tokens || request.closing_tokens == 0 || state.traits.schedule.question) return;
+  const bool is_lossy = state.press || state.key_format().quantized();
+  request.context.push_back({.tokens = {question.begin(), question.begin() + asked},
+                             .protect = is_lossy,
+                             .is_stored = !is_lossy || has_several_answers});
+  question.erase(question.begin(), question.begin() + asked);
+}
+
+}  // namespace
+
+OrderReader::OrderReader(const Pipeline& pipeline, const ServerOptions& options)
+    : pipeline_(pipeline),
+      options_(options),
+      prompts_(pipeline),
+      presses_(options.press),
+      prompt_infos_{pipeline.prompt_info(false), pipeline.prompt_info(true)},
+      press_files_(detail::dump(detail::PressFiles(options.plugins).settings_of(options.press)["digests"])),
+      open_answer_tokens_(tokens_to_reserve(*pipeline.model().info(), options.engine.cache_limit)) {
+  const Session trial(pipeline.model().info(), options.press, options.session);
+  if (detail::state_of(trial).traits.counts_one_span()) detail::refuse_budget_over_spans(options.press);
+}
+
+bool OrderReader::enables_thinking(const Field& request) const {
+  const Field variables = request["chat_template_kwargs"];
+  const bool enable = variables["enable_thinking"].flag_or(options_.enable_thinking && !request["reasoning_effort"]);
+  if (variables && variables.json().size() > variables.json().count("enable_thinking"))
+    variables.refuse("may have only enable_thinking");
+  return enable;
+}
+
+/// Saved prefixes must not outlive a change of a plugin or an asset, nor give a tenant's secret away.
+std::string OrderReader::prefix_salt(const Field& request) const {
+  const Field salt = request["cache_salt"];
+  if (salt && salt.text().empty()) salt.refuse("is empty, which would not keep a tenant apart");
+  return sha256(request["press"] ? "{}" : press_files_).substr(0, 16) + (salt ? sha256(salt.text()) : "");
+}
+
+Order OrderReader::read(const Field& request, std::string_view body, Endpoint endpoint) const {
+  refuse_unsupported_fields(request, endpoint);
+  const std::string& served = options_.served_model_name;
+  if (request["model"].text_or(served) != served && !served.empty())
+    throw ApiError(404, fmt::format("this server has only the model {}", served), "model_not_found", "model");
+  Order order{.endpoint = endpoint,
+              .fields = AnswerFields(request, endpoint),
+              .press = presses_.make(request).bound_to(pipeline_.model().info()),
+              .prefix_salt = prefix_salt(request),
+              .enable_thinking = enables_thinking(request),
+              .allows_parallel_calls = request["parallel_tool_calls"].flag_or(true)};
+  if (endpoint == Endpoint::completion) {
+    order.prompts = prompts_.completions(request);
+  } else {
+    order.prompts.push_back(prompts_.chat(request, body, order.enable_thinking));
+    prompts_.check_length(order.prompts[0], "messages");
+  }
+  return order;
+}
+
+GenerationRequest OrderReader::request_for(const Order& order, int64_t choice) const {
+  const Prompt& prompt = order.prompt_of(choice);
+  const std::optional<int64_t>& max_tokens = order.fields.max_tokens;
+  GenerationRequest request{.session = Session(pipeline_.model().info(), order.press, options_.session),
+                            .question = prompt.question,
+                            .options = order.fields.options_for(choice % order.fields.answers),
+                            .closing_tokens = prompt.closing_tokens,
+                            .context = prompt.history,
+                            .prompt = prompt_infos_[order.enable_thinking ? 1 : 0],
+                            .tokenizer = pipeline_.tokenizer(),
+                            .prefix_salt = order.prefix_salt,
+                            // A plain prompt is no question, so a decoding press may evict from all of it.
+                            .protect_question = order.endpoint == Endpoint::chat,
+                            .reserved_tokens = max_tokens ? std::nullopt : std::optional(open_answer_tokens_)};
+  detail::state_of(request.session).is_chat = true;
+  // An engine feeds no question for an answer of no tokens. Some presses would let an answer go on for ever.
+  const int64_t longest = pipeline_.model().info()->max_positions;
+  request.options.max_new_tokens = std::clamp<int64_t>(max_tokens.value_or(longest), 1, longest);
+  share_long_question(request, order.fields.answers > 1);
+  return request;
+}
+
+}  // namespace kvpress::server

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "server/prompts.hpp"
+#include "server/request_fields.hpp"
+#include "server/request_press.hpp"
+#include "server/server.hpp"
+
+namespace kvpress::server {
+
+/// All that one request for completions asks for. Each prompt has `fields.answers` choices, one after another.
+struct Order {
+  Endpoint endpoint;
+  AnswerFields fields;
+  AnyPress press;
+  std::vector<Prompt> prompts;
+  std::string prefix_salt;
+  bool enable_thinking = false;
+  bool allows_parallel_calls = true;
+
+  int64_t choices() const { return std::ssize(prompts) * fields.answers; }
+  const Prompt& prompt_of(int64_t choice) const { return prompts[choice / fields.answers]; }
+};
+
+/// Turns requests into an engine's. Any thread may call it.
+class OrderReader {
+ public:
+  /// Both must outlive this. Throws if the server's own press, cache type or template cannot serve.
+  OrderReader(const Pipeline& pipeline, const ServerOptions& options);
+
+  /// `body` is the text that `request` was parsed from.
+  Order read(const Field& request, std::string_view body, Endpoint endpoint) const;
+  GenerationRequest request_for(const Order& order, int64_t choice) const;
+
+  const PromptReader& prompts() const { return prompts_; }
+  bool enables_thinking(const Field& request) const;
+
+ private:
+  std::string prefix_salt(const Field& request) const;
+
+  const Pipeline& pipeline_;
+  const ServerOptions& options_;
+  PromptReader prompts_;
+  RequestPresses presses_;
+  std::array<PromptInfo, 2> prompt_infos_;  ///< Without thinking, and with it
+  std::string press_files_;                 ///< Digests of what the server's own press is made from
+  int64_t open_answer_tokens_;              ///< To reserve memory for, if a request gives no limit
+};
+
+}  // namespace kvpress::server

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "server/chat_messages.hpp"
+#include "text/thinking.hpp"
+
+namespace kvpress::server {
+
+/// A prompt as tokens, cut into spans. The prompt alone decides where, so one that goes on from another has its spans.
+struct Prompt {
+  std::vector<ContextSpan> history;
+  std::vector<TokenId> question;  ///< Stays exact
+  int64_t closing_tokens = 0;     ///< The template's, at the end of `question`
+  detail::PromptThinking thinking = detail::PromptThinking::unmentioned;
+  bool offers_tools = false;
+  std::string text;  ///< Of a plain completion
+
+  std::vector<TokenId> tokens() const;
+};
+
+/// Turns the prompts of requests into tokens. Any thread may call it. Errors name the field that is at fault.
+class PromptReader {
+ public:
+  /// `pipeline` must outlive this. Throws if it has a chat template that cannot be used.
+  explicit PromptReader(const Pipeline& pipeline);
+
+  /// From `messages` and `tools`. `body` is the text that `request` was parsed from.
+  Prompt chat(const Field& request, std::string_view body, bool enable_thinking) const;
+  /// From `prompt`: a text or a list of tokens, or several of either.
+  std::vector<Prompt> completions(const Field& request) const;
+  /// From a list of ids.
+  std::vector<TokenId> tokens(const Field& list) const;
+  /// Control tokens in it are meant as such.
+  std::vector<TokenId> tokens(const Field& text, bool with_leading_tokens) const;
+  /// Throws if no answer could follow `prompt`, which came from the field `name`.
+  void check_length(const Prompt& prompt, const std::string& name) const;
+
+ private:
+  struct Piece {
+    std::string text;
+    std::optional<Mark> ends_with;
+  };
+
+  std::vector<Piece> pieces_of(const ChatMessages& messages, const Field& request, const ChatOptions& options) const;
+  void move_cuts_to_tokens(std::vector<Piece>& pieces) const;
+  void check_size(size_t bytes, const std::string& name) const;
+
+  const Pipeline& pipeline_;
+  detail::PromptEncoder encoder_;
+};
+
+}  // namespace kvpress::server
