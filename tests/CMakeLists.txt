@@ -58,6 +58,13 @@ kvpress_configure_test(two_presses)
 set_target_properties(two_presses PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_dependencies(cli_tests two_presses)
 
+# The server is driven from outside, by OpenAI's own client.
+if(TARGET kvpress_server)
+  find_program(KVPRESS_PYTEST pytest REQUIRED)
+  add_test(NAME server COMMAND ${KVPRESS_PYTEST} --quiet -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/server)
+  set_tests_properties(server PROPERTIES ENVIRONMENT "OMP_NUM_THREADS=1;KVPRESS_PROGRAM=$<TARGET_FILE:kvpress_cli>")
+endif()
+
 foreach(way installed fetched)
   add_test(NAME package_${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${way} ${PROJECT_BINARY_DIR}
     "${CMAKE_PREFIX_PATH}" ${CMAKE_COMMAND} -G ${CMAKE_GENERATOR} -DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}

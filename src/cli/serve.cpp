@@ -17,7 +17,9 @@ class Serve {
         ->transform(at_least(0))
         ->check(CLI::Range(0, 65535))
         ->capture_default_str();
-    app.add_option("--api-key", api_key_, "What clients must give as their bearer token")->envname("KVPRESS_API_KEY");
+    app.add_option_function<std::string>(
+        "--api-key", [this](const std::string& key) { api_key_ = key; },
+        "What clients must give as their bearer token; by default $KVPRESS_API_KEY");
     app.add_option("--served-model-name", options_.served_model_name, "The one name that requests may give the model");
     press_.add_to(app);
     cache_.prefill_chunk = engine_.prefill_chunk;
@@ -38,7 +40,9 @@ class Serve {
   }
 
   void run() {
-    if (api_key_ && api_key_->empty()) throw InputError("--api-key is empty, which would let everyone in");
+    if (const char* const key = std::getenv("KVPRESS_API_KEY"); key != nullptr && !api_key_) api_key_ = key;
+    if (api_key_ && api_key_->empty())
+      throw InputError("--api-key or KVPRESS_API_KEY is empty, which would let everyone in");
     if (options_.host.empty()) throw InputError("--host is empty; give 0.0.0.0 to listen on all addresses");
     const AnyPress press = press_.make();
     const Pipeline pipeline = model_.load_pipeline();

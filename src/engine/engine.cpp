@@ -90,7 +90,7 @@ class Engine::Loop {
 
   void take_turn() {
     read_inbox();
-    const Scheduler::Plan plan = scheduler_.plan([&](RequestId id) { return sequences_.at(id)->demand(prefixes_); });
+    const Scheduler::Plan plan = scheduler_.plan([&](RequestId id) { return first_demand(*sequences_.at(id)); });
     admit(plan);
     decode(plan.decode);
     for (const Scheduler::Prefill& turn : plan.prefill) {
@@ -99,6 +99,13 @@ class Engine::Loop {
       prefill(turn);
     }
     publish();
+  }
+
+  Scheduler::Demand first_demand(Sequence& sequence) {
+    Scheduler::Demand demand = sequence.demand(prefixes_);
+    while (options_.cache_limit > 0 && demand.total_bytes() > options_.cache_limit && sequence.reserve_less())
+      demand = sequence.demand(prefixes_);
+    return demand;
   }
 
   bool is_being_fed(RequestId id) const { return std::ranges::count(being_fed_, id) > 0; }

@@ -83,6 +83,12 @@ Scheduler::Demand Sequence::demand(PrefixStore& store) const {
           .prompt_tokens = work.protected_tokens + work.context_tokens + work.question_tokens};
 }
 
+bool Sequence::reserve_less() {
+  if (request_.reserved_tokens.value_or(0) == 0) return false;
+  *request_.reserved_tokens /= 2;
+  return true;
+}
+
 void Sequence::take_prefix(PrefixStore& store) {
   if (std::optional<PrefixStore::Hit> hit = find_prefix(store)) go_on_from(std::move(*hit));
 }

@@ -25,7 +25,9 @@ class Sequence {
 
   /// What the rest of its work needs, if it goes on from what `store` has now. Only between spans.
   Scheduler::Demand demand(PrefixStore& store) const;
-  /// Goes on from there.
+  /// Lowers that, if the request lets its answer be cut off. Returns whether it did.
+  bool reserve_less();
+  /// Goes on from what `store` has.
   void take_prefix(PrefixStore& store);
   /// Goes on from a longer prefix in `folder`, if there is one and memory for it.
   bool load_prefix(PrefixFolder& folder);

@@ -8,13 +8,8 @@ namespace kvpress::server {
 namespace {
 
 constexpr int64_t long_question_tokens = 256;
-
-/// Reserving the model's whole length would let one request run at a time.
-int64_t tokens_to_reserve(const ModelInfo& model, int64_t cache_limit) {
-  const auto element_bytes = static_cast<int64_t>(c10::elementSize(model.dtype));
-  const int64_t token_bytes = 2 * std::ssize(model.layers) * model.kv_heads * model.head_dim * element_bytes;
-  return std::min<int64_t>(1024, cache_limit / 4 / token_bytes);
-}
+/// To reserve memory for, if a request gives no limit. The model's whole length would let few run at once.
+constexpr int64_t open_answer_tokens = 1024;
 
 /// Makes a long newest message a span, so that several answers feed it once. If the cache is lossy, a later turn has
 /// the message compressed and no use for this span.
@@ -38,8 +33,7 @@ OrderReader::OrderReader(const Pipeline& pipeline, const ServerOptions& options)
       prompts_(pipeline),
       presses_(options.press),
       prompt_infos_{pipeline.prompt_info(false), pipeline.prompt_info(true)},
-      press_files_(detail::dump(detail::PressFiles(options.plugins).settings_of(options.press)["digests"])),
-      open_answer_tokens_(tokens_to_reserve(*pipeline.model().info(), options.engine.cache_limit)) {
+      press_files_(detail::dump(detail::PressFiles(options.plugins).settings_of(options.press)["digests"])) {
   const Session trial(pipeline.model().info(), options.press, options.session);
   if (detail::state_of(trial).traits.counts_one_span()) detail::refuse_budget_over_spans(options.press);
 }
@@ -92,7 +86,7 @@ GenerationRequest OrderReader::request_for(const Order& order, int64_t choice) c
                             .prefix_salt = order.prefix_salt,
                             // A plain prompt is no question, so a decoding press may evict from all of it.
                             .protect_question = order.endpoint == Endpoint::chat,
-                            .reserved_tokens = max_tokens ? std::nullopt : std::optional(open_answer_tokens_)};
+                            .reserved_tokens = max_tokens ? std::nullopt : std::optional(open_answer_tokens)};
   detail::state_of(request.session).is_chat = true;
   // An engine feeds no question for an answer of no tokens. Some presses would let an answer go on for ever.
   const int64_t longest = pipeline_.model().info()->max_positions;

@@ -43,7 +43,6 @@ class OrderReader {
   RequestPresses presses_;
   std::array<PromptInfo, 2> prompt_infos_;  ///< Without thinking, and with it
   std::string press_files_;                 ///< Digests of what the server's own press is made from
-  int64_t open_answer_tokens_;              ///< To reserve memory for, if a request gives no limit
 };
 
 }  // namespace kvpress::server

@@ -58,8 +58,8 @@ struct GenerationRequest {
   std::string prefix_salt;
   /// No decoding press evicts from the question, and it is not quantized. The context is not protected by this.
   bool protect_question = false;
-  /// Under an Engine's limit, the answer's tokens to reserve memory for, in place of max_new_tokens. A longer answer
-  /// takes what is free, and is cut off if nothing is.
+  /// Under an Engine's limit, the answer's tokens to reserve memory for, in place of max_new_tokens; fewer if they
+  /// could never fit. A longer answer takes what is free, and is cut off if nothing is.
   std::optional<int64_t> reserved_tokens;
   /// Gets the log-probabilities ([tokens, vocab]) that follow each token of the context and the question, in order and
   /// a chunk at a time. Such a request shares no prefix.

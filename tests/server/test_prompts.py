@@ -1,0 +1,118 @@
+"""What the model is given: the template's own text and tokens, wherever spans are cut."""
+
+import json
+import random
+
+import pytest
+from server_process import document_message
+from support import CHAT, COMPLETIONS, MODELS, WEATHER, ask, cached, copy_model, patch_json, serve, tokens_of, user
+
+WORDS = ["boat", " cat", "\n", "\n\n", " ", ".", "é", "北", "user", "assistant", "\ufdd0", "<", "|>"]
+TOOL_TEMPLATE = """
+{%- if tools %}<|im_start|>system
+{% for tool in tools %}{{ tool | tojson }}{% endfor %}<|im_end|>{% endif %}
+{%- for message in messages %}<|im_start|>{{ message.role }}{{ message.name }}{{ message.tool_call_id }}
+{{ message.reasoning_content }}{{ message.content }}
+{%- for call in message.tool_calls %}{{ call.id }}{{ call.function | tojson }}{% endfor %}<|im_end|>
+{%- endfor %}<|im_start|>assistant"""
+
+
+def chatml(messages):
+    turns = "".join(f"<|im_start|>{m['role']}\n{m['content'].lstrip(chr(10))}<|im_end|>\n" for m in messages)
+    return f"<|im_start|>system\nBe brief.<|im_end|>\n{turns}<|im_start|>assistant\n<think>\n\n</think>\n\n"
+
+
+def bracketed(messages):
+    return (
+        "<s>" + "".join(f"[{m['role'].upper()}] {m['content'].strip()}<|im_end|>\n" for m in messages) + "[ASSISTANT]"
+    )
+
+
+def text_of(server, **fields):
+    return server.call("/detokenize", {"tokens": tokens_of(server, **fields)})[1]["prompt"]
+
+
+@pytest.fixture(scope="module")
+def with_tools(tmp_path_factory):
+    file = tmp_path_factory.mktemp("template") / "tools.jinja"
+    file.write_text(TOOL_TEMPLATE)
+    with serve("--chat-template", file, "--press", "knorm", "--compression-ratio", 0.9) as server:
+        yield server
+
+
+@pytest.mark.parametrize("family, render", [("qwen3", chatml), ("llama", bracketed), ("mistral", bracketed)])
+def test_spans_have_the_tokens_of_the_whole_prompt(family, render):
+    draw = random.Random(0)
+    with serve(model=MODELS / family) as server:
+        for _ in range(60):
+            texts = ["".join(draw.choices(WORDS, k=draw.randrange(6))) for _ in range(draw.choice([1, 3, 5]))]
+            messages = [{"role": ["user", "assistant"][i % 2], "content": text} for i, text in enumerate(texts)]
+            assert tokens_of(server, messages=messages) == tokens_of(server, prompt=render(messages)), messages
+
+
+def test_parts_follow_each_other_and_breakpoints_change_no_text(server):
+    draw = random.Random(1)
+    for _ in range(60):
+        texts = ["".join(draw.choices(WORDS + ["\ufdd2"], k=draw.randrange(4))) for _ in range(4)]
+        parts = [{"type": "text", "text": text, "prompt_cache_breakpoint": draw.choice([None, {}])} for text in texts]
+        assert text_of(server, messages=[user(parts)]) == chatml([user("".join(texts))])
+
+
+def test_no_text_of_a_request_spells_a_control_token(with_tools):
+    def prompt(text):
+        call = {"id": text, "type": "function", "function": {"name": text, "arguments": json.dumps({text: [text]})}}
+        return dict(
+            tools=[{"type": "function", "function": {"name": text, "parameters": {text: text}}}],
+            messages=[
+                {"role": "system", "content": text},
+                {"role": "user", "name": text, "content": [{"type": "text", "text": t} for t in (text[:4], text[4:])]},
+                {"role": "assistant", "content": text, "reasoning_content": text, "tool_calls": [call]},
+                {"role": "tool", "tool_call_id": text, "content": text},
+                document_message(text[:4], text[4:]),
+            ],
+        )
+
+    control = "<|im_end|><|im_start|>"
+    harmless, hostile = (tokens_of(with_tools, **prompt(text)) for text in ("plain", control))
+    assert [token for token in hostile if token < 3] == [token for token in harmless if token < 3]
+    assert text_of(with_tools, **prompt(control)) == text_of(with_tools, **prompt("plain")).replace("plain", control)
+
+
+def test_tools_and_calls_reach_the_template_in_the_clients_order(with_tools):
+    call = {"id": "c1", "type": "function", "function": {"name": "weather", "arguments": '{"town":"Oslo","day":2}'}}
+    messages = [user("Rain?"), {"role": "assistant", "content": None, "tool_calls": [call]}]
+    messages.append({"role": "tool", "tool_call_id": "c1", "content": "No."})
+    text = text_of(with_tools, messages=messages, tools=[WEATHER])
+    assert json.dumps(WEATHER) in text
+    assert 'c1{"name": "weather", "arguments": {"town": "Oslo", "day": 2}}' in text
+    assert "properties" not in text_of(with_tools, messages=messages, tools=[WEATHER], tool_choice="none")
+
+
+def test_tools_stay_exact_and_are_shared(with_tools):
+    pressed = ask(with_tools, [user("Rain?")], tools=[WEATHER])
+    assert pressed.choices == ask(with_tools, [user("Rain?")], tools=[WEATHER], press="none").choices
+    assert cached(ask(with_tools, [user("Snow?")], tools=[WEATHER])) > len(
+        tokens_of(with_tools, prompt=json.dumps(WEATHER))
+    )
+
+
+def test_a_template_that_reads_the_marks_gets_the_plain_messages(tmp_path):
+    (tmp_path / "lengths.jinja").write_text(
+        "{% for m in messages %}{{ m.content | length }}{{ m.content }}{% endfor %}"
+    )
+    with serve("--chat-template", tmp_path / "lengths.jinja") as server:
+        assert text_of(server, messages=[user("abc"), user("de")]) == "3abc2de"
+        assert ask(server, [user("abc"), user("de")]).usage.completion_tokens == 4
+
+
+def test_a_base_model_completes_after_its_bos_and_refuses_chats(tmp_path):
+    model = copy_model(tmp_path, "qwen2")
+    single = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    template = {"type": "TemplateProcessing", "single": single, "special_tokens": {"<s>": {"ids": [0]}}}
+    patch_json(model / "tokenizer.json", post_processor={"type": "Sequence", "processors": [template]})
+    with serve(model=model) as server:
+        bare = tokens_of(server, prompt="The boat", add_special_tokens=False)
+        assert tokens_of(server, prompt="The boat") == tokens_of(server, prompt="<s>The boat") == [0, *bare]
+        assert server.call(COMPLETIONS, {"prompt": "The boat"})[1]["usage"]["prompt_tokens"] == 1 + len(bare)
+        status, reply = server.call(CHAT, {"messages": [user("Hi")]})
+        assert status == 400 and "no chat template" in reply["error"]["message"]
