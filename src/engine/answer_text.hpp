@@ -8,8 +8,10 @@ namespace kvpress::detail {
 /// one, so that nothing it has released is ever taken back.
 class AnswerText {
  public:
-  AnswerText(Tokenizer tokenizer, std::vector<std::string> stop)
-      : stream_(std::move(tokenizer)), stop_(std::move(stop)) {}
+  AnswerText(Tokenizer tokenizer, std::vector<std::string> stop, bool continues_text)
+      : stream_(std::move(tokenizer)), stop_(std::move(stop)) {
+    if (continues_text) stream_.continue_text();
+  }
 
   /// Both return the text that is now certain.
   std::string push(TokenId token) { return release(stream_.push(token), /*more_may_come=*/true); }

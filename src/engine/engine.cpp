@@ -105,6 +105,7 @@ class Engine::Loop {
     Scheduler::Demand demand = sequence.demand(prefixes_);
     while (options_.cache_limit > 0 && demand.total_bytes() > options_.cache_limit && sequence.reserve_less())
       demand = sequence.demand(prefixes_);
+    sequence.plan_load(prefixes_, options_.cache_limit, demand);
     return demand;
   }
 
@@ -159,9 +160,11 @@ class Engine::Loop {
                              sequence.demand(prefixes_).total_bytes(), options_.cache_limit);
       });
     }
+    // All take the prefixes that they were admitted with, before any is dropped for another's sake.
+    for (const RequestId id : plan.admitted)
+      attend_to(id, [&](Sequence& sequence) { sequence.take_prefix(prefixes_); });
     for (const RequestId id : plan.admitted) {
       attend_to(id, [&](Sequence& sequence) {
-        sequence.take_prefix(prefixes_);
         if (options_.cache_limit > 0) sequence.set_grant(std::bind_front(&Loop::grant, this, id));
         recount(id, sequence);
         if (prefixes_.folder() && sequence.load_prefix(*prefixes_.folder())) {

@@ -98,8 +98,10 @@ std::optional<Session> PrefixFolder::load(const Found& found, const Key& key, co
     ++loads_;
     return session;
   } catch (const InputError& error) {
-    warn_(fmt::format("a saved prefix is removed, and will be made again: {}", error.what()));
     std::error_code ignored;
+    // It may just have made room for another.
+    if (!exists(found.file, ignored)) return std::nullopt;
+    warn_(fmt::format("a saved prefix is removed, and will be made again: {}", error.what()));
     fs::remove(found.file, ignored);
     return std::nullopt;
   }

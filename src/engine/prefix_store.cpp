@@ -7,8 +7,13 @@
 namespace kvpress::detail {
 namespace {
 
-/// Each file holds a whole prefix. So of a chat, only the end is saved, and the ends of spans that are this long.
-constexpr size_t least_tokens_for_own_file = 256;
+/// Each file holds a whole prefix. So one that only leads to a saved one gets a file only if its last span looks like a
+/// document. The sizes of such files grow geometrically.
+bool ends_with_document(std::span<const ContextSpan> spans) {
+  size_t all = 0;
+  for (const ContextSpan& span : spans) all += span.tokens.size();
+  return spans.back().tokens.size() >= std::max<size_t>(256, all / 3);
+}
 
 }  // namespace
 
@@ -58,6 +63,7 @@ std::optional<PrefixStore::Hit> PrefixStore::find(const Settings& settings, std:
                                                   size_t least_spans) {
   auto found = path(settings, spans);
   mark_used(found);
+  if (found.size() == spans.size() && found.back()->extensions > 0) found.back()->is_wanted = true;
   while (!found.empty() && !found.back()->session) found.pop_back();
   if (found.size() <= least_spans) return std::nullopt;
   return Hit{found.back()->session->fork(), found.size()};
@@ -71,6 +77,7 @@ void PrefixStore::add(const Settings& settings, std::span<const ContextSpan> spa
     Children& siblings = parent != nullptr ? parent->children : first_spans;
     found.push_back(
         prefixes_.insert(prefixes_.end(), {.settings = &stored_settings, .parent = parent, .siblings = &siblings}));
+    if (parent != nullptr) ++parent->extensions;
     found.back()->place = siblings.emplace(span, found.back()).first;
   }
   mark_used(found);
@@ -79,15 +86,20 @@ void PrefixStore::add(const Settings& settings, std::span<const ContextSpan> spa
   prefix.session = session.fork();
   prefix.blocks = sealed_blocks(state_of(session));
   ledger_.add(prefix.blocks);
+  ByteLedger own;
+  own.add(prefix.blocks);
+  for (Prefix* part = prefix.parent; part != nullptr; part = part->parent)
+    part->is_copied = part->is_copied || own.cost(part->blocks) > 0;
 }
 
 void PrefixStore::save(const Prefix& prefix) {
   if (!folder_ || !prefix.session) return;
-  if (prefix.is_within_file && prefix.place->first.tokens.size() < least_tokens_for_own_file) return;
+  const bool is_on_the_way = prefix.only_leads_on() && (prefix.is_within_file || !prefix.children.empty());
   std::vector<ContextSpan> spans;
   for (const Prefix* part = &prefix; part != nullptr; part = part->parent) spans.push_back(part->place->first);
   std::ranges::reverse(spans);
-  if (!folder_->save({*prefix.settings, spans}, *prefix.session)) return;
+  if ((is_on_the_way && !ends_with_document(spans)) || !folder_->save({*prefix.settings, spans}, *prefix.session))
+    return;
   for (Prefix* part = prefix.parent; part != nullptr; part = part->parent) part->is_within_file = true;
 }
 
@@ -95,10 +107,15 @@ void PrefixStore::save_all() {
   for (const Prefix& prefix : prefixes_) save(prefix);
 }
 
+void PrefixStore::drop_session(Prefix& prefix) {
+  save(prefix);
+  ledger_.remove(std::exchange(prefix.blocks, {}));
+  prefix.session.reset();
+}
+
 void PrefixStore::drop_oldest() {
-  const Prefix& leaf = prefixes_.front();
-  save(leaf);
-  ledger_.remove(leaf.blocks);
+  Prefix& leaf = prefixes_.front();
+  drop_session(leaf);
   leaf.siblings->erase(leaf.place);
   if (leaf.parent == nullptr && leaf.siblings->empty()) roots_.erase(roots_.find(*leaf.settings));
   prefixes_.pop_front();
@@ -106,7 +123,13 @@ void PrefixStore::drop_oldest() {
 
 void PrefixStore::trim(int64_t bytes, const ByteLedger& in_use) {
   if (ledger_.bytes() <= bytes) return;
-  while (!prefixes_.empty() && (!prefixes_.front().session || ledger_.bytes_beyond(in_use) > bytes)) drop_oldest();
+  const auto is_too_much = [&] { return ledger_.bytes_beyond(in_use) > bytes; };
+  for (Prefix& prefix : prefixes_) {
+    if (!prefix.session || !prefix.is_copied || !prefix.only_leads_on() || prefix.children.empty()) continue;
+    if (!is_too_much()) break;
+    drop_session(prefix);
+  }
+  while (!prefixes_.empty() && (!prefixes_.front().session || is_too_much())) drop_oldest();
 }
 
 }  // namespace kvpress::detail

@@ -33,7 +33,8 @@ class PrefixStore {
   std::optional<Hit> find(const Settings& settings, std::span<const ContextSpan> spans, size_t least_spans);
   /// `session` has just been fed `spans`.
   void add(const Settings& settings, std::span<const ContextSpan> spans, const Session& session);
-  /// Drops prefixes, the least recently used first, until they take at most `bytes` beyond what `in_use` has.
+  /// Drops prefixes until they take at most `bytes` beyond what `in_use` has: first the old states of chats that have
+  /// gone on, and then the least recently used.
   void trim(int64_t bytes, const ByteLedger& in_use = {});
 
   /// Writes all prefixes to the folder.
@@ -62,12 +63,18 @@ class PrefixStore {
     Children* siblings = nullptr;
     Children::iterator place;
     bool is_within_file = false;  ///< A longer prefix has been saved.
+    bool is_copied = false;       ///< A longer prefix has joined some of its parts, and so holds a copy of them.
+    bool is_wanted = false;       ///< A request has ended here though it had been extended, as with a document.
+    int64_t extensions = 0;       ///< The children that it has ever had
+
+    bool only_leads_on() const { return extensions == 1 && !is_wanted; }
   };
 
   /// The stored prefixes of `spans`, from the shortest.
   std::vector<std::list<Prefix>::iterator> path(const Settings& settings, std::span<const ContextSpan> spans);
   void mark_used(std::span<const std::list<Prefix>::iterator> path);
   void save(const Prefix& prefix);
+  void drop_session(Prefix& prefix);
   void drop_oldest();
 
   std::optional<PrefixFolder> folder_;

@@ -27,7 +27,7 @@ Sequence::Sequence(const Model& model, GenerationRequest request, int64_t defaul
   if (is_finished_) return;
   chunk_ = fit_to_limits(session(), workload(request_.context));
   check_spans(session(), request_.context, chunk_, std::ssize(request_.question));
-  if (request_.tokenizer) text_.emplace(*request_.tokenizer, request_.options.stop);
+  if (request_.tokenizer) text_.emplace(*request_.tokenizer, request_.options.stop, request_.continues_text);
   const bool is_new = state.tokens_seen == 0 && !state.options.record && !state.is_protecting();
   if (is_new && !request_.context.empty() && !request_.on_prompt) {
     settings_ = PrefixStore::settings_of(session(), request_, chunk_);
@@ -93,13 +93,26 @@ void Sequence::take_prefix(PrefixStore& store) {
   if (std::optional<PrefixStore::Hit> hit = find_prefix(store)) go_on_from(std::move(*hit));
 }
 
+void Sequence::plan_load(PrefixStore& store, int64_t limit, Scheduler::Demand& demand) {
+  if (!settings_ || !store.folder()) return;
+  const std::optional<PrefixStore::Hit> hit = find_prefix(store);
+  to_load_ = store.folder()->find({*settings_, request_.context}, hit ? hit->spans : 0);
+  if (!to_load_) return;
+  // The file has its own copy of what the request would otherwise share.
+  const int64_t shared_bytes = ByteLedger().cost(demand.shared);
+  const int64_t own_bytes = std::max(demand.own_bytes + shared_bytes, to_load_->bytes);
+  if (limit == 0 || own_bytes + shared_bytes <= limit) {
+    demand.own_bytes = own_bytes;
+  } else {
+    to_load_.reset();
+  }
+}
+
 bool Sequence::load_prefix(PrefixFolder& folder) {
-  if (!settings_) return false;
-  const PrefixFolder::Key key{*settings_, request_.context};
-  const std::optional<PrefixFolder::Found> found = folder.find(key, spans_fed_);
+  const std::optional<PrefixFolder::Found> found = std::exchange(to_load_, std::nullopt);
   const Session::State& own = state_of(session());
   if (!found || !own.meter.affords(found->bytes)) return false;
-  std::optional<Session> loaded = folder.load(*found, key, own.press);
+  std::optional<Session> loaded = folder.load(*found, {*settings_, request_.context}, own.press);
   if (!loaded) return false;
   // A saved cache leaves these out.
   loaded->set_cache_limit(own.options.cache_limit);

@@ -29,7 +29,10 @@ class Sequence {
   bool reserve_less();
   /// Goes on from what `store` has.
   void take_prefix(PrefixStore& store);
-  /// Goes on from a longer prefix in `folder`, if there is one and memory for it.
+  /// Looks for a longer prefix in the store's folder. If reading it keeps `demand` within `limit` (0 for none), it adds
+  /// what that takes.
+  void plan_load(PrefixStore& store, int64_t limit, Scheduler::Demand& demand);
+  /// Goes on from that prefix, if there was one and it is sound.
   bool load_prefix(PrefixFolder& folder);
   /// Until it is finished, its cache grows only as far as `grant` agrees. That gets the bytes, and the sealed parts.
   using Grant = std::function<bool(int64_t total_bytes, std::span<const SharedBlock> blocks)>;
@@ -80,6 +83,7 @@ class Sequence {
   Grant grant_;
   /// Set if it starts from an empty session, which is what stored prefixes start from.
   std::optional<PrefixStore::Settings> settings_;
+  std::optional<PrefixFolder::Found> to_load_;
   /// The request's own, which a stored prefix must not pass on to others.
   std::vector<std::string> warnings_;
 

@@ -33,6 +33,7 @@ std::vector<Tokenizer::AddedToken> PromptEncoder::control_tokens_in(std::string_
   std::erase_if(tokens, [&](const Tokenizer::AddedToken& token) {
     const std::string_view spelling = text.substr(token.offset, token.size);
     if (turn == Turn::assistant && (spelling == think_open || spelling == think_close)) return true;
+    if (turn == Turn::tool && spelling.find("tool") != spelling.npos) return false;
     return !token.special && (trim(spelling).empty() || template_text_.find(spelling) == std::string::npos);
   });
   return tokens;

@@ -18,8 +18,9 @@ class PromptEncoder {
     int64_t closing_tokens = 0;  ///< At their end: the template's, and the answer prefix.
   };
 
-  /// Whose turn a text is part of. In the assistant's, think tags are meant as such.
-  enum class Turn { user, assistant };
+  /// Whose turn a text is part of. In the assistant's, think tags are meant as such. In a tool's, the tags
+  /// around calls and results count as control tokens.
+  enum class Turn { user, assistant, tool };
 
   /// `pipeline` must outlive this. Throws if its chat template cannot be used, unless the text goes into none.
   explicit PromptEncoder(const Pipeline& pipeline, bool uses_template = true);

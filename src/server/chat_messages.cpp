@@ -12,6 +12,9 @@ constexpr size_t most_messages = 4096;
 constexpr size_t most_parts = 1024;
 constexpr size_t most_tools = 512;
 
+char digit_of(Mark mark) { return static_cast<char>('0' + static_cast<int>(mark)); }
+std::string spelling_of(Mark mark) { return std::string(mark_opening) + digit_of(mark); }
+
 std::string role_of(const Field& message) {
   const std::string& role = message["role"].text();
   if (role == "system" || role == "developer") return "system";
@@ -59,10 +62,12 @@ std::string with_marks(const Content& content, std::optional<Mark> before, Mark 
 
 }  // namespace
 
-std::string spelling_of(Mark mark) {
-  std::string spelling;
-  detail::append_utf8(spelling, 0xFDD1 + static_cast<char32_t>(mark));
-  return spelling;
+std::optional<Mark> take_mark(std::string_view& text) {
+  if (text.empty() || text[0] < digit_of(Mark::opening_end) || text[0] > digit_of(Mark::question_end))
+    return std::nullopt;
+  const auto mark = static_cast<Mark>(text[0] - '0');
+  text.remove_prefix(1);
+  return mark;
 }
 
 ChatMessages::ChatMessages(const Field& request, std::string_view body, const detail::PromptEncoder& encoder)
@@ -87,15 +92,19 @@ ChatMessages::ChatMessages(const Field& request, std::string_view body, const de
 
 void ChatMessages::read_message(const Field& message, std::optional<Mark> before, std::optional<Mark> after) {
   const std::string role = role_of(message);
-  const Turn turn = role == "assistant" ? Turn::assistant : Turn::user;
-  for (const char* const unsupported : {"function_call", "audio"}) {
-    if (message[unsupported]) message[unsupported].refuse("is not supported");
+  const Turn turn_unless_reply = role == "tool" ? Turn::tool : Turn::user;
+  const Turn turn = role == "assistant" ? Turn::assistant : turn_unless_reply;
+  for (const char* const name : {"function_call", "audio", "prefix", "partial"}) {
+    if (message[name] && message[name].json() != false) message[name].refuse("is not supported");
   }
   const Content content = role == "assistant" && !message["content"] ? Content() : read_content(message["content"]);
   OrderedJson entry{{"role", role}, {"content", encoder_.protect(content.text, turn)}};
-  for (const char* const name : {"name", "tool_call_id", "reasoning_content"}) {
+  for (const char* const name : {"name", "tool_call_id"}) {
     if (message[name]) entry[name] = encoder_.protect(message[name].text());
   }
+  // vllm-router renames the field.
+  if (const Field reasoning = message["reasoning_content"].otherwise(message["reasoning"]))
+    entry["reasoning_content"] = encoder_.protect(reasoning.text());
   if (const Field calls = message["tool_calls"]; calls && !calls.json().empty())
     entry["tool_calls"] = read_tool_calls(calls);
   plain_.messages.push_back(entry);

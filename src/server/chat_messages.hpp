@@ -16,8 +16,17 @@ enum class Mark {
   question_end,  ///< Of the newest message
 };
 
-/// A noncharacter, which passes through a template as a part of the message.
-std::string spelling_of(Mark mark);
+inline bool is_of_system(Mark mark) {
+  return mark == Mark::opening_end || mark == Mark::system_end || mark == Mark::system_breakpoint;
+}
+
+/// A mark is this and a digit, and passes through a template as a part of the message. It starts with a noncharacter.
+constexpr std::string_view mark_opening =
+    "\xEF\xB7\x91"
+    "7305918264";
+
+/// Takes a mark's digit from the start of `text`.
+std::optional<Mark> take_mark(std::string_view& text);
 
 /// A request's messages and tools for a chat template. No text in them can spell a control token.
 class ChatMessages {

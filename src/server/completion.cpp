@@ -64,6 +64,9 @@ void Completion::add_echo(Choice& choice, Update& first) const {
   if (!order_.fields.top_logprobs) return;
   choice.tokens = std::move(first.prompt);
   choice.tokens.insert(choice.tokens.begin(), {prompt.tokens().front(), NAN});
+  // The tokens may start with a BOS or a space that the text lacks.
+  choice.text_offset = count_characters(prompt.text);
+  for (const ScoredToken& token : choice.tokens) choice.text_offset -= count_characters(tokenizer_.bytes_of(token.id));
 }
 
 void Completion::add_text(Choice& choice, const Update& update) const {

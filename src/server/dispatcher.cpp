@@ -68,7 +68,7 @@ void Dispatcher::check_room(int64_t answers) const {
 }
 
 void Dispatcher::check_room_locked(int64_t answers) const {
-  if (options_.should_stop()) throw ApiError(503, "the server is shutting down", "shutting_down");
+  if (has_failed_ || options_.should_stop()) throw ApiError(503, "the server is shutting down", "shutting_down");
   if (answers > capacity())
     throw ApiError(400, fmt::format("a request may ask for {} answers, but this one asks for {}", capacity(), answers),
                    "", "n");
@@ -120,6 +120,18 @@ void Dispatcher::deliver(Event event) {
   recipient->mailbox->post(std::move(update));
 }
 
+/// An engine fails requests one by one. Should it fail as a whole, no connection may go on waiting for it.
+void Dispatcher::step() {
+  try {
+    engine_.step([this](Event event) { deliver(std::move(event)); });
+  } catch (...) {
+    const std::scoped_lock lock(mutex_);
+    has_failed_ = true;
+    for (const auto& [id, recipient] : recipients_) recipient->mailbox->post({.failure = std::current_exception()});
+    throw;
+  }
+}
+
 void Dispatcher::run() {
   detail::Stopwatch since_work;
   bool has_told_of_idling = false;
@@ -127,7 +139,7 @@ void Dispatcher::run() {
     const bool has_work = changed_.wait_for(lock, std::chrono::milliseconds(100), [&] { return !recipients_.empty(); });
     lock.unlock();
     if (has_work) {
-      engine_.step([this](Event event) { deliver(std::move(event)); });
+      step();
       since_work = {};
       has_told_of_idling = false;
     } else if (!has_told_of_idling && since_work.seconds() > seconds_until_idle) {

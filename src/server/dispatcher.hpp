@@ -51,6 +51,7 @@ class Dispatcher {
   struct Recipient;
 
   void check_room_locked(int64_t answers) const;
+  void step();
   void deliver(Event event);
 
   const ServerOptions& options_;
@@ -60,6 +61,7 @@ class Dispatcher {
   std::condition_variable changed_;
   std::map<RequestId, std::shared_ptr<Recipient>> recipients_;
   int64_t tickets_ = 0;
+  bool has_failed_ = false;
   Engine engine_;
 };
 

@@ -1,56 +1,14 @@
 #include "server/http.hpp"
 
-#define CPPHTTPLIB_LISTEN_BACKLOG 1024
-// An idle connection would wake a hundred times a second, on a core that the model is using.
-#define CPPHTTPLIB_KEEPALIVE_TIMEOUT_CHECK_INTERVAL_USECOND 250000
-#include <httplib.h>
-
 #include "core/fail.hpp"
-#include "core/stopwatch.hpp"
+#include "server/http_connections.hpp"
 
 namespace kvpress::server {
 namespace {
 
 constexpr int most_silent_seconds = 10;
-constexpr int most_body_seconds = 60;
 /// For which a client may leave its reply unread, once the buffers are full.
 constexpr int most_unread_seconds = 30;
-
-/// httplib's own pool can leave a connection waiting behind one that streams for minutes.
-class ThreadPerConnection : public httplib::TaskQueue {
- public:
-  explicit ThreadPerConnection(int64_t most_threads) : most_threads_(most_threads) {}
-
-  bool enqueue(std::function<void()> connection) override {
-    const std::scoped_lock lock(mutex_);
-    if (threads_ >= most_threads_) return false;
-    try {
-      std::thread([this, connection = std::move(connection)] { run(connection); }).detach();
-    } catch (const std::system_error&) {
-      return false;
-    }
-    ++threads_;
-    return true;
-  }
-
-  void shutdown() override {
-    std::unique_lock lock(mutex_);
-    thread_ended_.wait(lock, [&] { return threads_ == 0; });
-  }
-
- private:
-  void run(const std::function<void()>& connection) {
-    connection();
-    const std::scoped_lock lock(mutex_);
-    --threads_;
-    thread_ended_.notify_all();
-  }
-
-  const int64_t most_threads_;
-  std::mutex mutex_;
-  std::condition_variable thread_ended_;
-  int64_t threads_ = 0;
-};
 
 HttpRequest without_body(const httplib::Request& request) {
   return {.method = request.method == "HEAD" ? "GET" : request.method,
@@ -75,9 +33,9 @@ void send(HttpReply reply, httplib::Response& response) {
 std::string reason_for(int status) {
   if (status == httplib::PayloadTooLarge_413) return fmt::format("a body may have {} MiB", most_body_bytes >> 20);
   if (status == httplib::UnsupportedMediaType_415) return "a body must be JSON, and not compressed";
-  if (status == httplib::RequestTimeout_408) return fmt::format("a body must arrive in {} seconds", most_body_seconds);
-  return fmt::format("this is not a whole HTTP request with under {} headers, and lines of at most {} bytes",
-                     CPPHTTPLIB_HEADER_MAX_COUNT, CPPHTTPLIB_HEADER_MAX_LENGTH);
+  return fmt::format(
+      "expected a whole HTTP request within {} seconds, with under {} headers and lines of at most {} bytes",
+      most_request_seconds, CPPHTTPLIB_HEADER_MAX_COUNT, CPPHTTPLIB_HEADER_MAX_LENGTH);
 }
 
 }  // namespace
@@ -119,8 +77,6 @@ class HttpServer::Listener {
 
   void add_handlers() {
     http_.set_pre_routing_handler([this](const httplib::Request& request, httplib::Response& response) {
-      // httplib would cut any reply to the range that a client asks for.
-      const_cast<httplib::Request&>(request).ranges.clear();
       std::optional<HttpReply> reply = reply_without_body(request);
       if (reply) send(std::move(*reply), response);
       return reply ? Handled::Handled : Handled::Unhandled;
@@ -149,19 +105,17 @@ class HttpServer::Listener {
   void answer_with_body(const httplib::Request& request, httplib::Response& response,
                         const httplib::ContentReader& read) const {
     HttpRequest whole = without_body(request);
-    const detail::Stopwatch watch;
     const bool is_whole = read([&](const char* bytes, size_t count) {
       whole.body.append(bytes, count);
-      return watch.seconds() < most_body_seconds;
+      return true;
     });
     if (is_whole) return send(handlers_.answer(whole), response);
-    if (watch.seconds() >= most_body_seconds) response.status = httplib::RequestTimeout_408;
     response.status = std::max<int>(response.status, httplib::BadRequest_400);
   }
 
   const HttpHandlers handlers_;
   int port_;
-  httplib::Server http_;
+  ServerWithDeadlines http_;
   std::thread thread_;
 };
 

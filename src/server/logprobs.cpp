@@ -24,6 +24,10 @@ OrderedJson chat_entry(const Tokenizer& tokenizer, const ScoredToken& token) {
 
 }  // namespace
 
+int64_t count_characters(std::string_view bytes) {
+  return std::ranges::count_if(bytes, [](unsigned char byte) { return (byte & 0xC0) != 0x80; });
+}
+
 OrderedJson chat_logprobs(const Tokenizer& tokenizer, std::span<const ScoredToken> tokens) {
   OrderedJson content = OrderedJson::array();
   for (const ScoredToken& token : tokens) {
@@ -46,8 +50,8 @@ OrderedJson completion_logprobs(const Tokenizer& tokenizer, std::span<const Scor
     lists["tokens"].push_back(token_text(bytes));
     lists["token_logprobs"].push_back(token.logprob);
     lists["top_logprobs"].push_back(std::move(likeliest));
-    lists["text_offset"].push_back(text_offset);
-    text_offset += std::ranges::count_if(bytes, [](unsigned char byte) { return (byte & 0xC0) != 0x80; });
+    lists["text_offset"].push_back(std::max<int64_t>(0, text_offset));
+    text_offset += count_characters(bytes);
   }
   return lists;
 }

@@ -11,6 +11,25 @@ constexpr int64_t long_question_tokens = 256;
 /// To reserve memory for, if a request gives no limit. The model's whole length would let few run at once.
 constexpr int64_t open_answer_tokens = 1024;
 
+/// They take memory that no cache limit counts.
+void check_logprob_count(const Order& order, int64_t max_positions) {
+  constexpr int64_t most_logprobs = int64_t{1} << 20;
+  const AnswerFields& fields = order.fields;
+  if (!fields.top_logprobs) return;
+  int64_t tokens = 0;
+  for (const Prompt& prompt : order.prompts)
+    tokens += std::min(fields.max_tokens.value_or(max_positions), max_positions) +
+              (fields.echo ? std::ssize(prompt.tokens()) : 0);
+  const int64_t count = tokens * fields.answers * (1 + *fields.top_logprobs);
+  if (count <= most_logprobs) return;
+  throw ApiError(
+      400,
+      fmt::format(
+          "a reply may have {} logprobs, but this one could have {}; ask for fewer tokens, answers or alternatives",
+          most_logprobs, count),
+      "", "logprobs");
+}
+
 /// Makes a long newest message a span, so that several answers feed it once. If the cache is lossy, a later turn has
 /// the message compressed and no use for this span.
 void share_long_question(GenerationRequest& request, bool has_several_answers) {
@@ -70,6 +89,7 @@ Order OrderReader::read(const Field& request, std::string_view body, Endpoint en
     order.prompts.push_back(prompts_.chat(request, body, order.enable_thinking));
     prompts_.check_length(order.prompts[0], "messages");
   }
+  check_logprob_count(order, pipeline_.model().info()->max_positions);
   return order;
 }
 
@@ -87,7 +107,10 @@ GenerationRequest OrderReader::request_for(const Order& order, int64_t choice) c
                             // A plain prompt is no question, so a decoding press may evict from all of it.
                             .protect_question = order.endpoint == Endpoint::chat,
                             .reserved_tokens = max_tokens ? std::nullopt : std::optional(open_answer_tokens)};
+  request.continues_text = order.endpoint == Endpoint::completion;
   detail::state_of(request.session).is_chat = true;
+  if (prompt.has_lost_cuts)
+    request.session.warn("the chat template hides where some messages end, so less is compressed and shared");
   // An engine feeds no question for an answer of no tokens. Some presses would let an answer go on for ever.
   const int64_t longest = pipeline_.model().info()->max_positions;
   request.options.max_new_tokens = std::clamp<int64_t>(max_tokens.value_or(longest), 1, longest);

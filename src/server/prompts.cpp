@@ -1,8 +1,8 @@
 #include "server/prompts.hpp"
 
 #include "core/fail.hpp"
+#include "server/chat_pieces.hpp"
 #include "server/request_fields.hpp"
-#include "text/unicode.hpp"
 
 namespace kvpress::server {
 namespace {
@@ -10,36 +10,11 @@ namespace {
 constexpr size_t most_prompts = 128;
 /// Real text has 3 to 5. Tokenizing far more only to refuse it would take seconds.
 constexpr int64_t most_bytes_for_a_token = 32;
-/// How far from a message's text the token that ends its turn, or that ends its heading, may lie.
-constexpr size_t heading_bytes = 32;
+/// Of a prompt's end, where a template may open the reply's thinking.
+constexpr size_t reply_heading_bytes = 32;
 /// A plain completion has no messages, so it is cut into blocks, short of its last tokens.
 constexpr int64_t block_tokens = 256;
 constexpr int64_t least_exact_tokens = 64;
-
-std::optional<Mark> mark_at(std::string_view text) {
-  static const std::string first = spelling_of(Mark::opening_end);
-  static const std::string last = spelling_of(Mark::question_end);
-  const std::string_view start = text.substr(0, first.size());
-  if (start < first || start > last) return std::nullopt;
-  return static_cast<Mark>(start.back() - first.back());
-}
-
-bool is_exact(Mark mark) {
-  return mark == Mark::opening_end || mark == Mark::system_end || mark == Mark::system_breakpoint;
-}
-
-/// A template that knows no tools would drop them in silence.
-void check_tools_are_shown(const detail::JsonChat& chat, const std::string& text, const Field& request,
-                           const std::function<std::string(const detail::JsonChat&)>& render) {
-  constexpr const char* reason = "cannot be used: the model's chat template does not show them";
-  if (!chat.tools.is_null() && render({.messages = chat.messages}) == text) request["tools"].refuse(reason);
-  const auto has_calls = [](const OrderedJson& message) { return message.contains("tool_calls"); };
-  const auto first = std::find_if(chat.messages.begin(), chat.messages.end(), has_calls);
-  if (first == chat.messages.end()) return;
-  detail::JsonChat without = chat;
-  for (OrderedJson& message : without.messages) message.erase("tool_calls");
-  if (render(without) == text) request["messages"].items()[first - chat.messages.begin()]["tool_calls"].refuse(reason);
-}
 
 Prompt in_blocks(const std::vector<TokenId>& tokens) {
   Prompt prompt;
@@ -82,67 +57,11 @@ void PromptReader::check_length(const Prompt& prompt, const std::string& name) c
                  "context_length_exceeded", name);
 }
 
-/// Renders the chat twice, with marks and without, so the time is linear in its length. If the marks have changed what
-/// the template does, the prompt is one piece: it is right, though nothing is compressed or shared.
-auto PromptReader::pieces_of(const ChatMessages& messages, const Field& request, const ChatOptions& options) const
-    -> std::vector<Piece> {
-  const auto render = [&](const detail::JsonChat& chat) { return chat.render(pipeline_.chat(), options); };
-  const std::string plain = render(messages.plain());
-  check_size(plain.size(), "messages");
-  check_tools_are_shown(messages.plain(), plain, request, render);
-
-  const std::string marked = render(messages.marked());
-  std::vector<Piece> pieces(1);
-  std::string joined;
-  for (std::string_view rest = marked; !rest.empty();) {
-    const size_t size = detail::first_character(rest).size;
-    if (const std::optional<Mark> mark = mark_at(rest)) {
-      pieces.back().ends_with = mark;
-      pieces.emplace_back();
-    } else {
-      pieces.back().text += rest.substr(0, size);
-      joined += rest.substr(0, size);
-    }
-    rest.remove_prefix(size);
-  }
-  return joined == plain ? pieces : std::vector<Piece>{{plain}};
-}
-
-/// Before a control token, the pieces have the very tokens that the whole has. A breakpoint stays where it is, so that
-/// a document's tokens do not depend on the question.
-void PromptReader::move_cuts_to_tokens(std::vector<Piece>& pieces) const {
-  const auto control_tokens_in = [&](std::string_view text) {
-    std::vector<size_t> offsets;
-    for (const Tokenizer::AddedToken& token : pipeline_.tokenizer().added_tokens_in(text)) {
-      if (!detail::trim(text.substr(token.offset, token.size)).empty()) offsets.push_back(token.offset);
-    }
-    return offsets;
-  };
-  for (size_t i = 0; i + 1 < pieces.size(); ++i) {
-    std::string& before = pieces[i].text;
-    std::string& after = pieces[i + 1].text;
-    const Mark mark = *pieces[i].ends_with;
-    if (mark == Mark::opening_end) {
-      const size_t heading = before.size() - std::min(before.size(), heading_bytes);
-      const std::vector<size_t> found = control_tokens_in(std::string_view(before).substr(heading));
-      const size_t cut = found.empty() ? detail::without_last_spaces(before).size() : heading + found.back();
-      after.insert(0, before, cut);
-      before.resize(cut);
-    } else if (mark != Mark::breakpoint && mark != Mark::system_breakpoint) {
-      const std::vector<size_t> found = control_tokens_in(std::string_view(after).substr(0, heading_bytes));
-      const size_t cut = found.empty() ? 0 : found.front();
-      before.append(after, 0, cut);
-      after.erase(0, cut);
-    }
-  }
-}
-
 Prompt PromptReader::chat(const Field& request, std::string_view body, bool enable_thinking) const {
   const ChatMessages messages(request, body, encoder_);
-  std::vector<Piece> pieces = pieces_of(messages, request, {.enable_thinking = enable_thinking});
-  move_cuts_to_tokens(pieces);
-
-  Prompt prompt{.offers_tools = !messages.plain().tools.is_null()};
+  const auto [pieces, closing, has_lost_cuts] = cut_chat(pipeline_, messages, {.enable_thinking = enable_thinking},
+                                                         request, [&](size_t bytes) { check_size(bytes, "messages"); });
+  Prompt prompt{.offers_tools = !messages.plain().tools.is_null(), .has_lost_cuts = has_lost_cuts};
   bool is_first = true;
   const auto encode = [&](const std::string& text) {
     if (text.empty()) return std::vector<TokenId>();
@@ -150,20 +69,18 @@ Prompt PromptReader::chat(const Field& request, std::string_view body, bool enab
   };
   std::string text;
   bool is_question = false;
-  for (size_t i = 0; i + 1 < pieces.size(); ++i) {
+  for (size_t i = 0; i < pieces.size(); ++i) {
     text += pieces[i].text;
-    const Mark mark = *pieces[i].ends_with;
-    const std::optional<Mark> next = pieces[i + 1].ends_with;
-    if (mark == Mark::system_end && next && is_exact(*next)) continue;
+    const bool opening_goes_on = i + 1 < pieces.size() && is_of_system(pieces[i + 1].ends_with);
+    if (pieces[i].ends_with == Mark::system_end && opening_goes_on) continue;
     std::vector<TokenId> tokens = encode(std::exchange(text, ""));
-    is_question = is_question || mark == Mark::question_end;
+    is_question = is_question || pieces[i].ends_with == Mark::question_end;
     if (is_question) {
       prompt.question.insert(prompt.question.end(), tokens.begin(), tokens.end());
     } else if (!tokens.empty()) {
-      prompt.history.push_back({std::move(tokens), is_exact(mark)});
+      prompt.history.push_back({std::move(tokens), pieces[i].is_exact});
     }
   }
-  const std::string& closing = pieces.back().text;
   const std::vector<TokenId> closing_tokens = encode(closing);
   prompt.question.insert(prompt.question.end(), closing_tokens.begin(), closing_tokens.end());
   if (is_question) prompt.closing_tokens = std::ssize(closing_tokens);
@@ -172,9 +89,8 @@ Prompt PromptReader::chat(const Field& request, std::string_view body, bool enab
     prompt.question = std::move(prompt.history.back().tokens);
     prompt.history.pop_back();
   }
-  const std::string_view heading =
-      std::string_view(closing).substr(closing.size() - std::min(closing.size(), heading_bytes));
-  prompt.thinking = detail::thinking_after(heading);
+  prompt.thinking =
+      detail::thinking_after(closing.substr(closing.size() - std::min(closing.size(), reply_heading_bytes)));
   return prompt;
 }
 

@@ -12,7 +12,8 @@ struct Prompt {
   int64_t closing_tokens = 0;     ///< The template's, at the end of `question`
   detail::PromptThinking thinking = detail::PromptThinking::unmentioned;
   bool offers_tools = false;
-  std::string text;  ///< Of a plain completion
+  bool has_lost_cuts = false;  ///< Some messages share a span, as their ends were not found.
+  std::string text;            ///< Of a plain completion
 
   std::vector<TokenId> tokens() const;
 };
@@ -35,13 +36,6 @@ class PromptReader {
   void check_length(const Prompt& prompt, const std::string& name) const;
 
  private:
-  struct Piece {
-    std::string text;
-    std::optional<Mark> ends_with;
-  };
-
-  std::vector<Piece> pieces_of(const ChatMessages& messages, const Field& request, const ChatOptions& options) const;
-  void move_cuts_to_tokens(std::vector<Piece>& pieces) const;
   void check_size(size_t bytes, const std::string& name) const;
 
   const Pipeline& pipeline_;

@@ -47,7 +47,8 @@ const Json& neutral_values() {
     "modalities": ["text"], "reasoning_effort": "none", "best_of": 1, "suffix": "", "echo": false, "top_logprobs": 0,
     "min_p": 0, "min_tokens": 0, "stop_token_ids": [], "skip_special_tokens": true, "add_generation_prompt": true,
     "continue_final_message": false, "include_stop_str_in_output": false, "no_stop_trim": false,
-    "separate_reasoning": true, "stream_reasoning": true, "return_hidden_states": false, "use_beam_search": false
+    "separate_reasoning": true, "stream_reasoning": true, "return_hidden_states": false, "use_beam_search": false,
+    "include_reasoning": true, "add_special_tokens": false
   })");
   return values;
 }

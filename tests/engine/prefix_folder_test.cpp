@@ -41,7 +41,7 @@ TEST_CASE("an answer from a saved prefix equals a cold one, under every press") 
   }
 }
 
-TEST_CASE("of a chat, the end and the long spans get files") {
+TEST_CASE("of a chat, the end and the documents get files") {
   const TemporaryFolder folder;
   answer_with_folder(folder.path(), request_with({}, {10, 300, 20, 30, 40}, 1));
   CHECK(files_in(folder).size() == 2);
@@ -50,6 +50,31 @@ TEST_CASE("of a chat, the end and the long spans get files") {
     CHECK(answer_from(engine, request_with({}, {10, 300, 20, 30, 40}, 1)).cached_tokens == 400);
     CHECK(answer_from(engine, request_with({}, {10, 300}, 1)).cached_tokens == 310);
     CHECK(engine.stats().prefix_folder_loads == 2);
+  }
+}
+
+TEST_CASE("the files of a long prompt take a small multiple of its cache") {
+  const TemporaryFolder folder;
+  const Answer answer = answer_with_folder(folder.path(), request_with({}, std::vector<int64_t>(15, 256), 1));
+  int64_t bytes = 0;
+  for (const std::filesystem::path& file : files_in(folder)) bytes += static_cast<int64_t>(file_size(file));
+  CHECK(bytes < 2 * answer.session.stats().bytes);
+}
+
+TEST_CASE("reading a prefix takes none of the bytes that answers have reserved") {
+  const TemporaryFolder folder;
+  for (const int64_t document : {40, 41}) answer_with_folder(folder.path(), request_with({}, {600, document}, 1));
+  const int64_t token_bytes = prefilled(tiny().model(), {}, 1).stats().bytes;
+  for (int64_t room = 1600; room <= 3200; room += 200) {
+    CAPTURE(room);
+    Engine engine(tiny().model(),
+                  {.prefill_chunk = 50, .cache_limit = room * token_bytes, .prefix_folder = folder.path()});
+    answer_from(engine, request_with({}, {600}, 1));
+    for (const std::vector<int64_t>& spans : {std::vector<int64_t>{600}, {600, 40}, {600, 41}, {600}, {600}})
+      engine.submit(request_with({}, spans, 150));
+    Transcript transcript;
+    REQUIRE(transcript.drain(engine).answers.size() == 5);
+    for (const auto& [id, answer] : transcript.answers) CHECK(answer.tokens.size() == 150);
   }
 }
 

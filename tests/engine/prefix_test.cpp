@@ -79,6 +79,24 @@ TEST_CASE("the store drops the least recently used prefix first, and leaves befo
   CHECK(cached({800}) == 0);
 }
 
+TEST_CASE("the old states of a chat go before any other prefix, and one that is asked for again stays") {
+  const int64_t token_bytes = prefilled(tiny().model(), {}, 1).stats().bytes;
+  Engine engine(tiny().model(), {.prefix_bytes = 1400 * token_bytes});
+  const auto cached = [&](const std::vector<int64_t>& spans) {
+    return answer_from(engine, request_with({}, spans, 1)).cached_tokens;
+  };
+  cached({300});
+  std::vector<int64_t> chat{100, 50};
+  cached(chat);
+  CHECK(cached({100}) == 100);
+  for (int64_t tokens = 150; tokens < 900; tokens += 50) {
+    chat.push_back(50);
+    CHECK(cached(chat) == tokens);
+  }
+  CHECK(cached({300}) == 300);
+  CHECK(cached({100}) == 100);
+}
+
 TEST_CASE("stored prefixes make way for a request that needs their bytes") {
   const int64_t token_bytes = prefilled(tiny().model(), {}, 1).stats().bytes;
   Engine engine(tiny().model(), {.prefill_chunk = 100, .cache_limit = 1000 * token_bytes});

@@ -121,6 +121,17 @@ def test_an_echoed_prompt_scores_what_was_generated(server, client, press):
     )
 
 
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "phi3"])
+def test_a_completion_is_the_text_of_its_tokens_at_their_offsets(family):
+    with serve(model=MODELS / family) as server:
+        fields = dict(model="any", prompt="The boat", echo=True, logprobs=0, seed=0, n=24, max_tokens=1)
+        choices = client_of(server).completions.create(**fields).choices
+    words = [choice for choice in choices if choice.logprobs.tokens[-1].strip().isalpha()]
+    assert any(choice.logprobs.tokens[-1].startswith(" ") for choice in words)
+    for choice in words:
+        assert (choice.text, choice.logprobs.text_offset[-1]) == ("The boat" + choice.logprobs.tokens[-1], 8)
+
+
 def test_an_answer_without_a_limit_ends_at_the_models_length(server):
     body = {"messages": [user("7" * 4050)], "ignore_eos": True}
     reply = server.call("/v1/chat/completions", body)[1]

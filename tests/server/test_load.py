@@ -1,3 +1,4 @@
+import contextlib
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -85,6 +86,20 @@ def test_sigterm_finishes_what_was_taken(endless_model):
         assert list(events_of(streamed.getresponse()))[-1]["choices"][0]["finish_reason"] == "length"
         assert b'"completion_tokens":300' in whole.getresponse().read()
         assert server.process.wait(60) == 0
+
+
+def test_a_request_that_trickles_in_holds_up_no_shutdown():
+    with serve() as server, socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nX: ")
+        assert server.call("/health")[0] == 200
+        server.process.send_signal(signal.SIGTERM)
+
+        def has_ended():
+            with contextlib.suppress(ConnectionError):
+                connection.sendall(b"a")
+            return server.process.poll() is not None
+
+        wait_until(has_ended, 50)
 
 
 def test_mixed_clients_lose_no_good_request():

@@ -5,7 +5,20 @@ import random
 
 import pytest
 from server_process import document_message
-from support import CHAT, COMPLETIONS, MODELS, WEATHER, ask, cached, copy_model, patch_json, serve, tokens_of, user
+from support import (
+    CHAT,
+    COMPLETIONS,
+    HANDBOOK,
+    MODELS,
+    WEATHER,
+    ask,
+    cached,
+    copy_model,
+    patch_json,
+    serve,
+    tokens_of,
+    user,
+)
 
 WORDS = ["boat", " cat", "\n", "\n\n", " ", ".", "é", "北", "user", "assistant", "\ufdd0", "<", "|>"]
 TOOL_TEMPLATE = """
@@ -80,11 +93,11 @@ def test_no_text_of_a_request_spells_a_control_token(with_tools):
 
 def test_tools_and_calls_reach_the_template_in_the_clients_order(with_tools):
     call = {"id": "c1", "type": "function", "function": {"name": "weather", "arguments": '{"town":"Oslo","day":2}'}}
-    messages = [user("Rain?"), {"role": "assistant", "content": None, "tool_calls": [call]}]
+    messages = [user("Rain?"), {"role": "assistant", "content": None, "reasoning": "Hm.", "tool_calls": [call]}]
     messages.append({"role": "tool", "tool_call_id": "c1", "content": "No."})
     text = text_of(with_tools, messages=messages, tools=[WEATHER])
     assert json.dumps(WEATHER) in text
-    assert 'c1{"name": "weather", "arguments": {"town": "Oslo", "day": 2}}' in text
+    assert 'Hm.c1{"name": "weather", "arguments": {"town": "Oslo", "day": 2}}' in text
     assert "properties" not in text_of(with_tools, messages=messages, tools=[WEATHER], tool_choice="none")
 
 
@@ -102,7 +115,42 @@ def test_a_template_that_reads_the_marks_gets_the_plain_messages(tmp_path):
     )
     with serve("--chat-template", tmp_path / "lengths.jinja") as server:
         assert text_of(server, messages=[user("abc"), user("de")]) == "3abc2de"
-        assert ask(server, [user("abc"), user("de")]).usage.completion_tokens == 4
+        assert "hides where some messages end" in ask(server, [user("abc"), user("de")]).warnings[0]
+
+
+@pytest.mark.parametrize("odd", ["\ufdd1", "\ufdd1\ufdd2 \ufdd0", "</think>\n"])
+def test_one_odd_message_costs_no_other_its_span(tmp_path, odd):
+    # As Qwen3's does, it asks whether anything follows the thinking.
+    (tmp_path / "asks.jinja").write_text(
+        "{% for m in messages %}{% set text = m.content.split('</think>')[-1] | trim %}"
+        "<|im_start|>{{ text }}{{ '.' if text }}<|im_end|>{% endfor %}<|im_start|>"
+    )
+    with serve("--chat-template", tmp_path / "asks.jinja") as server:
+        messages = [user("Hi"), {"role": "assistant", "content": odd}, user(HANDBOOK[:500]), user("Why?")]
+        ask(server, messages)
+        again = ask(server, messages)
+        assert again.usage.prompt_tokens - cached(again) < 15
+
+
+def test_tools_stay_exact_wherever_the_template_puts_them(tmp_path):
+    (tmp_path / "late.jinja").write_text(
+        "{% for m in messages %}{{ tools | tojson if tools and loop.index == 2 }}{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    with serve("--chat-template", tmp_path / "late.jinja") as server:
+        for first in ("", " "):
+            messages = [user(first), user("Rain?"), {"role": "tool", "content": "No."}]
+            pressed = ask(server, messages, tools=[WEATHER], press="knorm(compression_ratio=0.9)")
+            assert pressed.choices == ask(server, messages, tools=[WEATHER]).choices
+
+
+def test_a_tools_result_cannot_close_its_own_tag(tmp_path):
+    added = json.loads((MODELS / "qwen3/tokenizer.json").read_text())["added_tokens"]
+    patch_json(
+        copy_model(tmp_path) / "tokenizer.json", added_tokens=[*added, {"id": 1400, "content": "</tool_response>"}]
+    )
+    with serve(model=tmp_path) as server:
+        assert 1400 in tokens_of(server, prompt="</tool_response>")
+        assert 1400 not in tokens_of(server, messages=[{"role": "tool", "content": "</tool_response>"}])
 
 
 def test_a_base_model_completes_after_its_bos_and_refuses_chats(tmp_path):

@@ -66,6 +66,8 @@ def raw(server, data):
         ({"messages": [user([{"type": "image_url"}])]}, "messages[0].content[0].type"),
         ({"messages": [user("a"), {"role": "assistant", "tool_calls": [CALL]}]}, "messages[1].tool_calls"),
         ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "tools[0].function.strict"),
+        ({"messages": [user("a") | {"prefix": True}]}, "messages[0].prefix"),
+        ({"logprobs": True, "top_logprobs": 20, "n": 20, "max_tokens": None}, "logprobs"),
         ({"press": "knorm", "compression_ratio": 1}, "compression_ratio"),
         ({"press": "auto", "compression_ratio": 0.5}, "compression_ratio"),
     ],
@@ -84,6 +86,11 @@ def test_a_bad_prompt_is_refused(server, prompt):
 def test_fields_that_ask_for_nothing_pass(server):
     neutral = {"frequency_penalty": 0.0, "logit_bias": {}, "response_format": {"type": "text"}, "tools": []}
     neutral |= {"user": "u", "prompt_cache_key": "k", "store": False, "top_k": -1, "unheard_of": None, "stop": None}
+    # What vllm-router adds to a request
+    neutral |= dict.fromkeys(["no_stop_trim", "continue_final_message", "return_hidden_states"], False)
+    neutral |= dict.fromkeys(
+        ["skip_special_tokens", "separate_reasoning", "stream_reasoning", "include_reasoning"], True
+    )
     assert ask(server, [user("Hello")], **neutral).choices == ask(server, [user("Hello")]).choices
 
 

@@ -61,6 +61,8 @@ struct GenerationRequest {
   /// Under an Engine's limit, the answer's tokens to reserve memory for, in place of max_new_tokens; fewer if they
   /// could never fit. A longer answer takes what is free, and is cut off if nothing is.
   std::optional<int64_t> reserved_tokens;
+  /// The answer goes on from the question's text and starts no turn, so it keeps its first space.
+  bool continues_text = false;
   /// Gets the log-probabilities ([tokens, vocab]) that follow each token of the context and the question, in order and
   /// a chunk at a time. Such a request shares no prefix.
   std::function<void(const at::Tensor& logprobs)> on_prompt;

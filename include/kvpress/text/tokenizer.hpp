@@ -61,6 +61,9 @@ class TextStream {
   explicit TextStream(Tokenizer tokenizer, bool keep_special = false)
       : tokenizer_(std::move(tokenizer)), keep_special_(keep_special) {}
 
+  /// For tokens that follow other text. A SentencePiece-style tokenizer drops a text's first space, and this keeps it.
+  void continue_text() { started_ = true; }
+
   /// The text that `token` completes, which may be empty.
   std::string push(TokenId token);
   /// What is still held back.
