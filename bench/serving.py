@@ -20,7 +20,7 @@ from server_process import Server, document_message, events_of
 DOCUMENT_TOKENS = 2000
 CLIENTS = 8
 NEW_TOKENS = 128
-ROUNDS = 5
+ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -81,15 +81,18 @@ def warm_replies(server: Server, documents: list[Document]) -> list[Reply]:
     return list(itertools.takewhile(is_warm, (ask(server, document, 1) for document in reversed(documents))))
 
 
-def tokens_a_second(server: Server, documents: list[Document], question: int) -> float:
-    """From the first request to the last token, with the questions' prefill."""
+def tokens_a_second(server: Server, documents: list[Document], question: int) -> tuple[float, float]:
+    """From the first request to the last token, and from when all clients have had their first."""
     start = time.perf_counter()
     with ThreadPoolExecutor(CLIENTS) as pool:
         replies = list(
             pool.map(lambda own: ask(server, own, question, max_tokens=NEW_TOKENS, ignore_eos=True), documents)
         )
+    seconds = time.perf_counter() - start
     assert all(map(is_warm, replies))
-    return CLIENTS * NEW_TOKENS / (time.perf_counter() - start)
+    all_begun = max(reply.arrivals[0] for reply in replies)
+    earlier_tokens = sum(arrival <= all_begun for reply in replies for arrival in reply.arrivals)
+    return CLIENTS * NEW_TOKENS / seconds, (CLIENTS * NEW_TOKENS - earlier_tokens) / (seconds - all_begun)
 
 
 def bench_tokens_a_second(program: Path, model: str, press: str) -> float:
@@ -107,6 +110,20 @@ def gaps_beside_prefill(server: Server, warm: Document, cold: Document) -> list[
     return [later - earlier for earlier, later in itertools.pairwise(arrivals)]
 
 
+def measure_clients(arguments: argparse.Namespace, press: str, documents: list[Document]) -> None:
+    with Server(arguments.program, arguments.model, "--press", press) as server:
+        for document in documents:
+            ask(server, document, 0)
+        for number in range(ROUNDS):
+            whole, begun = tokens_a_second(server, documents, 1 + number)
+            bench = bench_tokens_a_second(arguments.program, arguments.model, press)
+            print(
+                f"{press}: {whole:.0f} tokens a second with {CLIENTS} clients, {whole / bench:.0%} of bench; "
+                f"{begun:.0f} once all have begun, {begun / bench:.0%}",
+                flush=True,
+            )
+
+
 def measure(arguments: argparse.Namespace, press: str) -> tuple[int, float, float]:
     """Prints its rows. Returns the warm documents, and the seconds to a cold and to a warm first token."""
     with Server(arguments.program, arguments.model, "--press", press, "--cache-limit", arguments.cache_limit) as server:
@@ -121,18 +138,7 @@ def measure(arguments: argparse.Namespace, press: str) -> tuple[int, float, floa
     print(f"{press}: beside a cold document, tokens {median(gaps):.3f} s apart, and at most {max(gaps):.2f} s")
     for document, reply in zip(documents[:6], cold):
         print(f"{press}: {document.questions[0]} -> {reply.text!r}")
-
-    with Server(arguments.program, arguments.model, "--press", press) as server:
-        for document in documents[:CLIENTS]:
-            ask(server, document, 0)
-        shares = []
-        for number in range(ROUNDS):
-            served = tokens_a_second(server, documents[:CLIENTS], 1 + number)
-            shares.append(served / bench_tokens_a_second(arguments.program, arguments.model, press))
-            print(
-                f"{press}: {served:.0f} tokens a second with {CLIENTS} clients, {shares[-1]:.0%} of bench", flush=True
-            )
-    print(f"{press}: median {median(shares):.0%} of bench", flush=True)
+    measure_clients(arguments, press, documents[:CLIENTS])
     return len(warm), cold_seconds, warm_seconds
 
 

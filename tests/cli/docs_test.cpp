@@ -61,13 +61,13 @@ TEST_CASE("the docs' commands run") {
 TEST_CASE("the docs' links and flags exist, and every press is listed") {
   std::string help;
   for (const char* const command :
-       {"generate", "chat", "bench", "eval", "inspect", "teacher", "student", "score", "profile", "doctor"}) {
+       {"generate", "chat", "serve", "bench", "eval", "inspect", "teacher", "student", "score", "profile", "doctor"}) {
     help += output_of({command, "--help"});
   }
-  // Of CMake, torchrun, bench/compare, scripts/pretend-gpu and grading_agreement.py
+  // Of CMake, torchrun, bench/compare, scripts/pretend-gpu, grading_agreement.py, vllm-router and lm-eval
   help +=
       "--build --install --prefix --config --no-python --nproc-per-node --only --rounds --counts --gpus "
-      "--disagreements";
+      "--disagreements --policy --worker-urls --tasks --model-args";
   const std::regex link_or_flag(R"([^&]\]\((?!http)([^)#]+)|[ `](--[a-z][\w-]*))");
   for (const auto& page : pages()) {
     const std::string text = read_bytes(page);
