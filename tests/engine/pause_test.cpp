@@ -1,3 +1,5 @@
+#include <random>
+
 #include "engine/drive.hpp"
 
 using namespace kvpress;

@@ -4,7 +4,20 @@ import math
 import openai
 import pytest
 from server_process import document_message
-from support import COMPLETIONS, HANDBOOK, MODELS, ask, client_of, logprobs_of, run, serve, tokens_of, user
+from support import (
+    COMPLETIONS,
+    HANDBOOK,
+    MODELS,
+    ROOT,
+    ask,
+    cached,
+    client_of,
+    logprobs_of,
+    run,
+    serve,
+    tokens_of,
+    user,
+)
 
 QUESTION = [user("Where is the boat?")]
 LONG = {"ignore_eos": True}
@@ -153,3 +166,11 @@ def test_a_served_name_is_listed_and_required(client):
         assert client.completions.create(model="org/tiny", prompt="a").model == "org/tiny"
         with pytest.raises(openai.NotFoundError, match="org/tiny"):
             client.completions.create(model="other", prompt="a")
+
+
+def test_the_manuals_example_finds_its_document_warm(server, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    example = (ROOT / "docs/server.md").read_text().split("```python\n")[1].split("```")[0]
+    scope = {}
+    exec(example.replace(":8000", f":{server.port}"), scope)
+    assert capsys.readouterr().out.startswith("0 ") and cached(scope["reply"]) > 2000
