@@ -44,6 +44,7 @@ class Serve {
     if (api_key_ && api_key_->empty())
       throw InputError("--api-key or KVPRESS_API_KEY is empty, which would let everyone in");
     if (options_.host.empty()) throw InputError("--host is empty; give 0.0.0.0 to listen on all addresses");
+    detail::share_one_heap();
     const AnyPress press = press_.make();
     const Pipeline pipeline = model_.load_pipeline();
     options_.api_key = api_key_.value_or("");

@@ -9,7 +9,10 @@ namespace kvpress::detail {
 /// prefill in page faults.
 void tune_allocator();
 
-/// Hands that memory back after all, for a process that is about to wait.
+/// Makes all later threads allocate from the main heap. The ends of their own could never be handed back, and
+/// threads that come and go would each leave one behind.
+void share_one_heap();
+/// Hands free memory back, for a process that is about to wait.
 void return_free_memory();
 
 /// ATEN_CPU_CAPABILITY=avx2 keeps LibTorch from using AVX-512. This makes it hold for our kernels too.

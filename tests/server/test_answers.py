@@ -168,9 +168,10 @@ def test_a_served_name_is_listed_and_required(client):
             client.completions.create(model="other", prompt="a")
 
 
-def test_the_manuals_example_finds_its_document_warm(server, capsys, monkeypatch):
+def test_the_manuals_example_finds_its_document_warm(endless_model, capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
     example = (ROOT / "docs/server.md").read_text().split("```python\n")[1].split("```")[0]
     scope = {}
-    exec(example.replace(":8000", f":{server.port}"), scope)
+    with serve(model=endless_model) as server:
+        exec(example.replace(":8000", f":{server.port}"), scope)
     assert capsys.readouterr().out.startswith("0 ") and cached(scope["reply"]) > 2000

@@ -102,8 +102,9 @@ def test_a_request_that_trickles_in_holds_up_no_shutdown():
         wait_until(has_ended, 50)
 
 
-def test_mixed_clients_lose_no_good_request():
+def test_mixed_clients_lose_no_good_request_and_leave_no_memory_behind():
     with serve("--press", "auto(shrink=8)", "--cache-limit", "8MiB") as server:
         result = soak(server, seconds=6)
     assert not result.lost and result.counts["good"] > 10
     assert (result.after.threads, result.after.files) == (result.before.threads, result.before.files)
+    assert result.after.resident_bytes - result.after.prefix_bytes < result.before.resident_bytes + 20e6
