@@ -12,10 +12,6 @@ namespace {
 bool shows_bars() { return isatty(STDERR_FILENO) != 0; }
 std::string_view erase_bar() { return shows_bars() ? "\r\x1b[K" : ""; }
 
-size_t width(std::string_view text) {
-  return std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
-}
-
 std::string format_duration(double seconds) {
   const int64_t whole = std::llround(seconds);
   return whole >= 3600 ? fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60)
@@ -49,14 +45,14 @@ std::string format_budget(const std::optional<Budget>& budget) {
 }
 
 void Table::show() const {
-  std::vector<size_t> widths(alignments_.size());
+  std::vector<int64_t> widths(alignments_.size());
   for (const auto& cells : lines_) {
-    for (size_t i = 0; i < cells.size(); ++i) widths[i] = std::max(widths[i], width(cells[i]));
+    for (size_t i = 0; i < cells.size(); ++i) widths[i] = std::max(widths[i], detail::count_characters(cells[i]));
   }
   for (const auto& cells : lines_) {
     std::string line;
     for (size_t i = 0; i < cells.size(); ++i) {
-      const std::string padding(widths[i] - width(cells[i]), ' ');
+      const std::string padding(widths[i] - detail::count_characters(cells[i]), ' ');
       const std::string cell = printable(cells[i], true);
       line += (alignments_[i] == 'r' ? padding + cell : cell + padding) + "  ";
     }

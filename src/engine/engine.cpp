@@ -3,6 +3,7 @@
 #include <kvpress/engine/engine.hpp>
 #include <mutex>
 
+#include "core/error_message.hpp"
 #include "core/fail.hpp"
 #include "core/stopwatch.hpp"
 #include "engine/sequence.hpp"
@@ -11,19 +12,9 @@ namespace kvpress {
 namespace {
 
 using detail::fail;
+using detail::message_of;
 using detail::Scheduler;
 using detail::Sequence;
-
-std::string message_of(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const std::exception& exception) {
-    const std::string_view message = exception.what();
-    return std::string(message.substr(0, message.find('\n')));  // LibTorch appends a backtrace.
-  } catch (...) {
-    return "an exception of an unknown type";
-  }
-}
 
 Scheduler::Limits checked_limits(const EngineOptions& options) {
   if (options.batch_size < 1) fail("the batch size must be at least 1, but got {}", options.batch_size);

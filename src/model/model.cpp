@@ -141,8 +141,7 @@ at::Tensor Model::forward(std::span<const Feed> batch, Logits logits) const {
 }
 
 at::Tensor Model::forward(Session& session, std::span<const TokenId> tokens, Phase phase, Logits logits) const {
-  const Feed only{&session, tokens, phase};
-  return forward({&only, 1}, logits);
+  return detail::Forward::alone(*this, {&session, tokens, phase}, logits, {});
 }
 
 void Model::feed_context(Session& session, std::span<const TokenId> tokens, const Progress& progress) const {

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "server/logprobs.hpp"
+#include "text/unicode.hpp"
 
 namespace kvpress::server {
 namespace {
@@ -65,8 +66,9 @@ void Completion::add_echo(Choice& choice, Update& first) const {
   choice.tokens = std::move(first.prompt);
   choice.tokens.insert(choice.tokens.begin(), {prompt.tokens().front(), NAN});
   // The tokens may start with a BOS or a space that the text lacks.
-  choice.text_offset = count_characters(prompt.text);
-  for (const ScoredToken& token : choice.tokens) choice.text_offset -= count_characters(tokenizer_.bytes_of(token.id));
+  choice.text_offset = detail::count_characters(prompt.text);
+  for (const ScoredToken& token : choice.tokens)
+    choice.text_offset -= detail::count_characters(tokenizer_.bytes_of(token.id));
 }
 
 void Completion::add_text(Choice& choice, const Update& update) const {

@@ -68,7 +68,7 @@ void Dispatcher::check_room(int64_t answers) const {
 }
 
 void Dispatcher::check_room_locked(int64_t answers) const {
-  if (has_failed_ || options_.should_stop()) throw ApiError(503, "the server is shutting down", "shutting_down");
+  if (has_failed_ || options_.should_stop()) throw ApiError::shutting_down();
   if (answers > capacity())
     throw ApiError(400, fmt::format("a request may ask for {} answers, but this one asks for {}", capacity(), answers),
                    "", "n");

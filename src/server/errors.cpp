@@ -1,5 +1,7 @@
 #include "server/errors.hpp"
 
+#include "core/error_message.hpp"
+
 namespace kvpress::server {
 namespace {
 
@@ -24,11 +26,8 @@ ApiError ApiError::from(const std::exception_ptr& error) {
     return {400, refusal.what(), "cache_limit_exceeded"};
   } catch (const InputError& refusal) {
     return {400, refusal.what()};
-  } catch (const std::exception& fault) {
-    const std::string message = fault.what();
-    return {500, message.substr(0, message.find('\n'))};  // LibTorch appends a backtrace.
   } catch (...) {
-    return {500, "an exception of an unknown type"};
+    return {500, detail::message_of(error)};
   }
 }
 

@@ -24,10 +24,6 @@ OrderedJson chat_entry(const Tokenizer& tokenizer, const ScoredToken& token) {
 
 }  // namespace
 
-int64_t count_characters(std::string_view bytes) {
-  return std::ranges::count_if(bytes, [](unsigned char byte) { return (byte & 0xC0) != 0x80; });
-}
-
 OrderedJson chat_logprobs(const Tokenizer& tokenizer, std::span<const ScoredToken> tokens) {
   OrderedJson content = OrderedJson::array();
   for (const ScoredToken& token : tokens) {
@@ -51,7 +47,7 @@ OrderedJson completion_logprobs(const Tokenizer& tokenizer, std::span<const Scor
     lists["token_logprobs"].push_back(token.logprob);
     lists["top_logprobs"].push_back(std::move(likeliest));
     lists["text_offset"].push_back(std::max<int64_t>(0, text_offset));
-    text_offset += count_characters(bytes);
+    text_offset += detail::count_characters(bytes);
   }
   return lists;
 }

@@ -8,9 +8,6 @@
 // The two forms in which OpenAI's API gives log-probabilities. A NaN stands for none, as a prompt's first token has.
 namespace kvpress::server {
 
-/// Those that start in `bytes`.
-int64_t count_characters(std::string_view bytes);
-
 OrderedJson chat_logprobs(const Tokenizer& tokenizer, std::span<const ScoredToken> tokens);
 
 /// `text_offset` is where the first token starts, in characters, and is moved past the last.

@@ -75,8 +75,7 @@ std::string OrderReader::prefix_salt(const Field& request) const {
 Order OrderReader::read(const Field& request, std::string_view body, Endpoint endpoint) const {
   refuse_unsupported_fields(request, endpoint);
   const std::string& served = options_.served_model_name;
-  if (request["model"].text_or(served) != served && !served.empty())
-    throw ApiError(404, fmt::format("this server has only the model {}", served), "model_not_found", "model");
+  if (request["model"].text_or(served) != served && !served.empty()) throw ApiError::unknown_model(served);
   Order order{.endpoint = endpoint,
               .fields = AnswerFields(request, endpoint),
               .press = presses_.make(request).bound_to(pipeline_.model().info()),

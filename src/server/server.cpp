@@ -174,13 +174,12 @@ class Api {
   }
 
   HttpReply show_model(const HttpRequest& request) {
-    if (request.path != "/v1/models/" + model_name_)
-      throw ApiError(404, fmt::format("this server has only the model {}", model_name_), "model_not_found", "model");
+    if (request.path != "/v1/models/" + model_name_) throw ApiError::unknown_model(model_name_);
     return json_reply(model());
   }
 
   HttpReply health(const HttpRequest& /*request*/) {
-    if (options_.should_stop()) throw ApiError(503, "the server is shutting down", "shutting_down");
+    if (options_.should_stop()) throw ApiError::shutting_down();
     return json_reply({{"status", "ok"}});
   }
 

@@ -1,5 +1,7 @@
 #include "text/unicode.hpp"
 
+#include <algorithm>
+
 #include <utf8proc.h>
 
 #include <array>
@@ -47,6 +49,10 @@ size_t find_invalid_utf8(std::string_view text) {
     offset += character.size;
   }
   return std::string_view::npos;
+}
+
+int64_t count_characters(std::string_view bytes) {
+  return std::ranges::count_if(bytes, [](char byte) { return (byte & 0xC0) != 0x80; });
 }
 
 void append_utf8(std::string& text, char32_t code) {

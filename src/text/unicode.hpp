@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -18,6 +19,8 @@ struct Character {
 Character first_character(std::string_view text);
 /// The offset of the first byte that is not valid UTF-8, or npos.
 size_t find_invalid_utf8(std::string_view text);
+/// Those that start in `bytes`.
+int64_t count_characters(std::string_view bytes);
 void append_utf8(std::string& text, char32_t code);
 
 bool is_space(char32_t code);

@@ -128,7 +128,7 @@ Value::List Value::items() const {
 }
 
 int64_t Value::length() const {
-  if (is_text()) return std::ranges::count_if(text(), [](char byte) { return (byte & 0xC0) != 0x80; });
+  if (is_text()) return detail::count_characters(text());
   if (is_sequence()) return std::ssize(sequence().items);
   if (is_map()) return std::ssize(entries());
   if (is_defined()) refuse("something to loop over");
