@@ -1,7 +1,9 @@
-# A CUDA LibTorch adds its own architectures and options to these flags. Our kernels see no torch header.
-set(own_cuda_flags "${CMAKE_CUDA_FLAGS}")
-find_package(Torch 2.10 REQUIRED)
-set(CMAKE_CUDA_FLAGS "${own_cuda_flags}")
+if(NOT KVPRESS_BUILD_WHEEL)
+  # A CUDA LibTorch adds its own architectures and options to these flags. Our kernels see no torch header.
+  set(own_cuda_flags "${CMAKE_CUDA_FLAGS}")
+  find_package(Torch 2.10 REQUIRED)
+  set(CMAKE_CUDA_FLAGS "${own_cuda_flags}")
+endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 find_package(ZLIB REQUIRED)

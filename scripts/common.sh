@@ -55,6 +55,9 @@ find_environment() {
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }
 
+# Prints the folder of the libraries that a wheel carries. KVPRESS_WHEEL_ENV names one of your own.
+wheel_environment() { echo "${KVPRESS_WHEEL_ENV:-$(environment_for "$(<"$root/python/packaging/environment.yml")")}"; }
+
 # Takes further CMake options. Output shows only if it fails.
 configure() {
   local log fresh=()

@@ -72,6 +72,11 @@ foreach(way installed fetched)
   set_tests_properties(package_${way} PROPERTIES LABELS package)
 endforeach()
 
+add_test(NAME package_python COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/python/check ${PROJECT_BINARY_DIR} ${Torch_VERSION})
+# It is the longest, so it starts first.
+set_tests_properties(package_python PROPERTIES LABELS package COST 1000 TIMEOUT 3000
+  ENVIRONMENT "OMP_NUM_THREADS=1;KVPRESS_WERROR=${KVPRESS_WERROR}")
+
 if(KVPRESS_EMULATOR_TESTS)
   add_subdirectory(cuda_on_host)
   # A CUDA LibTorch has taken the dispatch key that the pretend GPU needs.

@@ -12,7 +12,9 @@ struct Evaluation {
   SampleSource source;
   std::vector<SweepPoint> sweep;
   std::vector<std::optional<CacheType>> cache_types{std::nullopt};  ///< Each point of the sweep is tried in each.
-  CompressOptions cache;  ///< But for its type. Its seed also draws the synthetic samples.
+  /// But for its type. Its seed also draws the synthetic samples. Its `progress` is called for each layer of a prefill
+  /// and each token of an answer, and may throw to end the run.
+  CompressOptions cache;
   bool query_aware = false;
   bool keep_prompt = false;
   int64_t batch_size = 8;  ///< Questions about one context that are answered together

@@ -144,6 +144,7 @@ void Evaluator::answer(const Session& context, std::span<const size_t> questions
       requests.back().on_token = [&, question](TokenId token, const at::Tensor& logprobs) {
         const Stopwatch watch;
         on_token(question, token, logprobs);
+        if (options_.cache.progress) options_.cache.progress(1);
         watching_seconds.push_back(watch.seconds());
       };
     }
@@ -193,8 +194,9 @@ void Evaluator::begin(std::vector<const Sample*> questions, const OnOutcome& don
   SessionOptions session = with_cache_type(options_.cache.session, std::nullopt);
   if (options_.keep_prompt)
     session.protected_tokens = std::ssize(context) + (questions.front()->problem ? std::ssize(prompt_.closing) : 0);
-  prefill_.emplace(model, std::move(context), recorded_, session,
-                   PrefillOptions{.chunk = options_.cache.prefill_chunk, .prompt = prompt_});
+  prefill_.emplace(
+      model, std::move(context), recorded_, session,
+      PrefillOptions{.chunk = options_.cache.prefill_chunk, .prompt = prompt_, .progress = options_.cache.progress});
   uncompressed_ = prefill_->uncompressed();
 
   std::vector<size_t> all(questions.size());

@@ -156,11 +156,11 @@ void Model::prefill(Session& session, std::span<const TokenId> tokens, const Pre
 }
 
 void Model::finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt) const {
-  press_context(session, tokens, prompt, {});
+  finish_context(session, tokens, prompt, {});
 }
 
-void Model::press_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt,
-                          const Progress& before_layer) const {
+void Model::finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt,
+                           const Progress& before_layer) const {
   check(session, tokens);
   const auto forward = [&](Step& step, const Pass& pass) {
     const at::Tensor logits = parts_->decoder.run(step, pass, pass.logit_rows, before_layer);

@@ -43,9 +43,14 @@ int64_t Prefill::advance(Session& session, const PassHooks& hooks) {
     count = (left + chunks - 1) / chunks;
   }
   const std::span<const TokenId> chunk = tokens_.subspan(fed_, count);
+  double reported = 0;
   const auto report = [&](double part) {
-    options_.progress((static_cast<double>(fed_) + part * static_cast<double>(count)) / static_cast<double>(total));
+    reported = (static_cast<double>(fed_) + part * static_cast<double>(count)) / static_cast<double>(total);
+    options_.progress(reported);
   };
+  // No one knows how many passes a press will make. The caller still hears of each layer, and so can break them off.
+  const auto report_again = [&](double /*part*/) { options_.progress(reported); };
+  const Progress while_pressing = options_.progress ? report_again : hooks.before_layer;
   const Progress before_layer = options_.progress ? report : hooks.before_layer;
   if (count > 0 && hooks.on_logits) {
     hooks.on_logits(Forward::alone(model_, {&session, chunk, Phase::context}, Logits::all, before_layer));
@@ -54,9 +59,9 @@ int64_t Prefill::advance(Session& session, const PassHooks& hooks) {
   }
   is_done_ = count == left;
   if (chunks_are_spans_) {
-    model_.press_context(session, chunk, prompt_from(fed_), hooks.before_layer);
+    model_.finish_context(session, chunk, prompt_from(fed_), while_pressing);
   } else if (is_done_) {
-    model_.press_context(session, tokens_, options_.prompt, hooks.before_layer);
+    model_.finish_context(session, tokens_, options_.prompt, while_pressing);
   }
   fed_ += count;
   if (is_done_ && options_.progress) options_.progress(1);

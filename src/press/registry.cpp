@@ -115,8 +115,8 @@ AnyPress Registry::make(std::string_view spec, std::optional<Budget> budget) con
 std::vector<PressDescription> Registry::describe() const {
   std::vector<PressDescription> descriptions;
   for (const Entry& entry : entries_) {
-    descriptions.push_back({entry.name, entry.summary, {}});
-    const std::unique_ptr<BasePress> press = entry.make();
+    const std::shared_ptr<BasePress> press = entry.make();
+    descriptions.push_back({entry.name, entry.summary, {}, press});
     for (const Option& option : press->list_options()) {
       const std::string value = detail::format_value(option);
       descriptions.back().parameters.push_back(

@@ -53,11 +53,11 @@ Session SharedPrefill::from_recording(const AnyPress& press, std::optional<Cache
     SessionOptions options = session_;
     options.record = records_fit_ ? needs_ : Needs();
     Session recording(model_.info(), AnyPress(), options);
-    model_.prefill(recording, context_);
+    model_.prefill(recording, context_, {.progress = prefill_.progress});
     recording_ = std::move(recording);
   }
   Session shared = fork_with(*recording_, press, type);
-  model_.finish_context(shared, context_, prefill_.prompt);
+  model_.finish_context(shared, context_, prefill_.prompt, prefill_.progress);
   return shared;
 }
 

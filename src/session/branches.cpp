@@ -53,15 +53,18 @@ at::Tensor Branches::run(std::span<const Feed> feeds, const Watch& watch) {
   std::vector<Step::Sequence> sequences;
   std::vector<TokenId> tokens;
   std::vector<int64_t> rows;
+  std::vector<Pass::Branch> branches;
   for (const Feed& feed : feeds) {
     sessions.push_back(SessionAccess::from(states_[feed.branch]));
     sequences.push_back({&sessions.back(), std::ssize(feed.tokens), Phase::context});
+    branches.push_back({feed.branch, std::ssize(feed.tokens)});
     tokens.insert(tokens.end(), feed.tokens.begin(), feed.tokens.end());
     for (int64_t row = std::ssize(tokens) - feed.logits; row < std::ssize(tokens); ++row) rows.push_back(row);
   }
   at::Tensor logits;
   Step step(sequences, {.watch = &watch});
-  forward_(step, {.tokens = tokens, .logit_rows = rows, .logits = rows.empty() ? nullptr : &logits});
+  forward_(step,
+           {.tokens = tokens, .logit_rows = rows, .logits = rows.empty() ? nullptr : &logits, .branches = branches});
   return step.finish(logits);
 }
 

@@ -16,7 +16,8 @@ SessionRunner::SessionRunner(Session& session, Session::State& state, std::span<
 }
 
 void SessionRunner::probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) {
-  run({.tokens = probe_tokens}, {.probe = &visit});
+  const Pass::Branch only{.tokens = std::ssize(probe_tokens)};
+  run({.tokens = probe_tokens, .branches = {&only, 1}}, {.probe = &visit});
 }
 
 void SessionRunner::probe_each(std::span<const std::vector<TokenId>> probes, const QueryVisitor& visit) {

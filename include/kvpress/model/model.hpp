@@ -77,6 +77,9 @@ class Model {
   void prefill(Session& session, std::span<const TokenId> tokens, const PrefillOptions& options = {}) const;
   /// The last part of prefill(), for a session from Session::fork_with().
   void finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt = {}) const;
+  /// Calls `before_layer` in each pass that the press makes, with the fraction of that pass.
+  void finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt,
+                      const Progress& before_layer) const;
 
  private:
   friend class detail::Forward;
@@ -85,8 +88,6 @@ class Model {
   explicit Model(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
   void check(const Session& session, std::span<const TokenId> tokens) const;
   void feed_context(Session& session, std::span<const TokenId> tokens, const Progress& progress) const;
-  void press_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt,
-                     const Progress& before_layer) const;
 
   std::shared_ptr<const Parts> parts_;
 };

@@ -16,6 +16,8 @@ struct PressDescription {
   std::string name;
   std::string summary;
   std::vector<Parameter> parameters;
+  /// As its factory makes it, for bindings that need its class or its options' types. It has not been validated.
+  std::shared_ptr<const BasePress> prototype;
 };
 
 /// Builds presses from specs such as `adakv(snapkv(window_size=32), alpha_safeguard=0.2)`.

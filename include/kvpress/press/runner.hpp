@@ -27,12 +27,22 @@ struct Adapter {
 
 /// A further pass through the model: of tokens, or else of embeddings.
 struct Pass {
+  /// A trial that goes on from the context. It starts anew if its first position is the one right after the context,
+  /// and else goes on from the last pass that had its `index`.
+  struct Branch {
+    int64_t index = 0;
+    int64_t tokens = 0;
+  };
+
   std::span<const TokenId> tokens;
   at::Tensor embeddings;  ///< [tokens, hidden]
   const Adapter* adapter = nullptr;
   /// If `logits` is given, the model puts there the float32 logits of these rows, which rise: [rows, vocab].
   std::span<const int64_t> logit_rows;
   at::Tensor* logits = nullptr;
+  /// For a model that keeps state of its own, such as recurrent layers: the rows are these branches', one after
+  /// another, and the context's state must stay as it is. If there are none, the rows extend the context for good.
+  std::span<const Branch> branches;
 
   int64_t size() const { return embeddings.defined() ? embeddings.size(0) : std::ssize(tokens); }
 };

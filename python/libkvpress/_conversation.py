@@ -1,0 +1,104 @@
+"""A chat on kvpress's own decoder."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Self, Unpack
+
+from . import _core
+from ._compiler import Compiler
+from ._compressed import Compressed
+from ._errors import InputError
+from ._options import AnswerOptions, CompressOptions, Path, filled
+from ._pipeline import (
+    Answer,
+    Context,
+    Documents,
+    Pipeline,
+    checked_text,
+    native_context,
+    native_documents,
+    refuse_settled,
+    registry_for,
+)
+from ._press import PressLike
+
+
+def native_message(message: Mapping[str, str]) -> tuple[str, str]:
+    if not isinstance(message, Mapping) or message.keys() != {"role", "content"}:
+        raise InputError(f"a message must be a dict of a role and a content, but got {message!r:.60}")
+    return checked_text(message["role"], "a message's role"), checked_text(message["content"], "a message's content")
+
+
+class Conversation(Compressed):
+    """A chat whose history is compressed as it grows. Each turn feeds only what is new.
+
+    A ratio applies to each message and document once, and a budget bounds them all together. A call that raises
+    changes nothing. Calls from several threads take turns.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        press: PressLike = None,
+        messages: Sequence[Mapping[str, str]] = (),
+        **options: Unpack[CompressOptions],
+    ) -> None:
+        """`messages` may hold a system message and earlier turns."""
+        settings = filled(_core.CompressOptions(), CompressOptions, options)
+        bound = Compiler().compile(press).bound_to(pipeline._native.model())
+        self._start(_core.Conversation(pipeline._native, bound, settings, list(map(native_message, messages))))
+
+    @classmethod
+    def from_context(cls, pipeline: Pipeline, context: Context, **options: Unpack[CompressOptions]) -> Self:
+        """The first message goes on from the documents of `context`, under its press. The context stays as it is."""
+        settings = filled(_core.CompressOptions(), CompressOptions, options)
+        refuse_settled(options)
+        return cls.__new__(cls)._start(
+            _core.Conversation.from_context(pipeline._native, native_context(context), settings)
+        )
+
+    @classmethod
+    def load(cls, pipeline: Pipeline, file: Path, scorer: PressLike = None, **options: Unpack[CompressOptions]) -> Self:
+        """Resumes a saved chat, or starts from a saved context. `scorer` is as for `Pipeline.load_context`."""
+        settings = filled(_core.CompressOptions(), CompressOptions, options)
+        refuse_settled(options)
+        return cls.__new__(cls)._start(_core.Conversation.load(pipeline._native, file, settings, registry_for(scorer)))
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """So far, without the text of documents."""
+        with self._lock:
+            return [{"role": role, "content": content} for role, content in self._native.messages()]
+
+    def say(self, text: str, **options: Unpack[AnswerOptions]) -> Answer:
+        """Adds a user's message and the reply to it."""
+        settings = filled(_core.AnswerOptions(), AnswerOptions, options)
+        with self._lock:
+            known = self.warnings()
+            answer = Answer(self._native.say(checked_text(text, "a message"), settings))
+            answer._give_warnings(known)
+            self._give_warnings(known + answer.warnings())
+        return answer
+
+    def add_documents(self, documents: Documents) -> None:
+        """Puts documents at the start of the user's next message."""
+        with self._lock:
+            known = self.warnings()
+            self._native.add_documents(native_documents(documents))
+            self._give_warnings(known)
+
+    def save(self, file: Path) -> None:
+        """Writes a file that `load` and `kvpress chat` resume."""
+        with self._lock:
+            self._native.save(file)
+
+    def _start(self, native: _core.Conversation) -> Self:
+        self._native = native
+        self._lock = threading.RLock()
+        return self
+
+    @contextmanager
+    def _reading(self) -> Iterator[list[_core.Session]]:
+        with self._lock:
+            yield [self._native.session]

@@ -1,0 +1,1 @@
+"""kvpress's cache inside a transformers model."""

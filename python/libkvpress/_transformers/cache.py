@@ -1,0 +1,303 @@
+"""The cache that users give to a transformers model."""
+
+import copy
+import dataclasses
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self, cast
+
+import torch
+from transformers import DynamicCache, GenerationConfig, PreTrainedTokenizerBase
+
+from .. import _core
+from .._compiler import Compiler
+from .._compressed import Compressed
+from .._errors import InputError
+from .._options import dtype_name
+from .._press import PressLike
+from .batch import Batch
+from .further_passes import FurtherPasses
+from .interception import Wrapping, current
+from .packed_pass import Host, PackedPass, RowsThrough
+from .prompt import Template, template_of
+from .recurrence import CACHE_ARGUMENTS, State
+from .survey import survey
+
+Phase = _core.Phase
+
+
+@dataclass
+class Row:
+    session: _core.Session
+    state: State = None  # Of a hybrid's recurrent layers
+    fed: int = 0  # The caller's tokens, without padding and without those that a press has added
+
+    def fork(self) -> "Row":
+        return Row(self.session.fork(), copy.deepcopy(self.state), self.fed)
+
+
+class Cache(DynamicCache, Compressed):
+    """A compressed cache for a transformers decoder, to pass to `generate` or a forward pass as `past_key_values`.
+
+    The first pass is the context, which the press compresses. Later ones are a question or generated tokens, which
+    only decoding presses act on. To compress a document without its question, feed it with `prefill`.
+    """
+
+    is_compileable = False
+    is_croppable = False
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        press: PressLike = None,
+        *,
+        cache_dtype: str | torch.dtype | None = None,
+        protected_tokens: int = 0,
+        seed: int = 0,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+    ) -> None:
+        """Raises an `InputError` that names the feature if the model has one that the cache cannot serve.
+
+        cache_dtype: such as "int8", "int4" or "k4v2"; by default the model's type.
+        protected_tokens: no press evicts so many first tokens.
+        seed: for presses that draw random numbers.
+        tokenizer: for presses that ask the model about the context; by default the one beside its weights.
+        """
+        super().__init__()
+        layout = survey(model)
+        self._press = Compiler(layout).compile(press).bound_to(layout.info)
+        self._host = Host(layout, self._press.needs())
+        self._template = Template(tokenizer) if tokenizer is not None else None
+        if self._template is None and self._press.runs_model:
+            self._template = template_of(layout.model)
+        session = _core.Session(layout.info, self._press, dtype_name(cache_dtype), protected_tokens, seed)
+        self._empty = Row(session, layout.recurrence.new_state() if layout.recurrence else None)
+        self._wrappings = [Wrapping.of(layout.decoder, "forward", forward_with_cache)]
+        if hasattr(layout.model, "_prepare_cache_for_generation"):
+            self._wrappings.append(Wrapping.of(layout.model, "_prepare_cache_for_generation", check_generation))
+        self._lock = threading.RLock()
+        self.reset()
+
+    def prefill(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, *, protect: bool = False
+    ) -> Self:
+        """Feeds and compresses `input_ids` ([batch, tokens]) as a context, or as one more part of it.
+
+        A ratio applies to each part once, and a budget bounds them all together. No press evicts from a protected part.
+        `attention_mask` marks the padding among these tokens.
+        """
+        device = self._host.layout.model.device
+        batch = Batch.of({"input_ids": torch.as_tensor(input_ids).to(device), "attention_mask": attention_mask})
+        if attention_mask is not None and attention_mask.shape == batch.rows.shape:
+            batch = dataclasses.replace(batch, earlier_mask=None)
+        with self._lock, torch.no_grad():
+            self._feed(self._host.layout.decoder, batch, Phase.context, protect)
+            self._next_phase = Phase.question
+        return self
+
+    def fork(self) -> Self:
+        """An independent copy that shares the compressed context, so that each question can have its own."""
+        with self._lock:
+            fork = self.__new__(type(self))
+            vars(fork).update(vars(self), _rows=[row.fork() for row in self._rows], _lock=threading.RLock())
+        return fork
+
+    def reset(self) -> None:
+        """Empties the cache."""
+        with self._lock:
+            self._rows = [self._empty.fork()]
+            self._columns = 0
+            self._has_question = False
+            self._next_phase: Phase | None = Phase.context
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        """The tokens seen, from which transformers takes positions. `stats()` tells what is left of them."""
+        return self._columns
+
+    def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
+        """Keeps these rows, in this order. One that is named twice is forked."""
+        with self._lock:
+            chosen = torch.arange(len(self._rows))[torch.as_tensor(indices).cpu()].tolist()
+            self._rows = [self._rows[i].fork() if i in chosen[:at] else self._rows[i] for at, i in enumerate(chosen)]
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        """For beam search."""
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        """Forks each row."""
+        self.batch_select_indices(torch.arange(len(self._rows)).repeat_interleave(repeats))
+
+    def crop(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Is refused, as the tokens to take back may have caused evictions."""
+        raise InputError("libkvpress.Cache cannot be cropped; fork() it before what you may want to take back")
+
+    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Is refused. The cache takes its entries through the model that it was made for."""
+        model = type(self._host.layout.model).__name__
+        raise InputError(
+            f"this cache works only in a whole pass of the {model} that it was made for, or its base_model"
+        )
+
+    def __iter__(self) -> NoReturn:
+        raise InputError("libkvpress.Cache has no tensors for each layer; see its dense() and kept()")
+
+    def __len__(self) -> int:
+        return len(self._host.layout.layers)
+
+    def __copy__(self) -> Self:
+        return self.fork()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.fork()
+
+    def __repr__(self) -> str:
+        return f"Cache(press={self._press.spec!r}, tokens={self._columns})"
+
+    @contextmanager
+    def _reading(self) -> Iterator[list[_core.Session]]:
+        with self._lock:
+            yield [row.session for row in self._rows]
+
+    def _forward(self, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        """In place of the decoder's forward()."""
+        batch = Batch.of(arguments)
+        with self._lock:
+            phase = self._next_phase
+            if phase is None:
+                phase = Phase.generated if batch.is_real.shape[1] == 1 else Phase.question
+            output = self._feed(forward, batch, phase)
+            self._next_phase = None
+        for name, value in list(output.items()):
+            if isinstance(value, RowsThrough):
+                output[name] = self
+            elif name in ("last_hidden_state", "hidden_states"):
+                output[name] = tuple(map(batch.unpacked, value)) if isinstance(value, tuple) else batch.unpacked(value)
+        return output.to_tuple() if arguments.get("return_dict") is False else output
+
+    def _feed(self, forward: Callable[..., Any], batch: Batch, phase: Phase, protect: bool = False) -> Any:
+        known = self.warnings()
+        rows = self._rows_for(batch, phase)
+        active = [(index, row, count) for index, (row, count) in enumerate(zip(rows, batch.counts)) if count]
+        counts, states = [count for _, _, count in active], [row.state for _, row, _ in active]
+        for _, row, count in active:
+            self._prepare(row.session, count, phase, protect)
+        self._rows = rows
+
+        def run(step: _core.Step) -> Any:
+            return PackedPass(self._host, step, counts, states).run(forward, **batch.packed())
+
+        output = _core.run_step([row.session for _, row, _ in active], counts, phase, run)
+        self._columns += batch.is_real.shape[1]
+        self._has_question |= phase == Phase.question
+        for index, row, count in active:
+            row.fed += count
+            if phase == Phase.context:
+                self._finish_context(row, batch.token_ids(index) if self._press.runs_model else [])
+        self._give_warnings(known)
+        return output
+
+    def _rows_for(self, batch: Batch, phase: Phase) -> list[Row]:
+        """Checks `batch`, and changes nothing. A batch of several times the rows, as for beams, gets forks of them."""
+        repeats, rest = divmod(len(batch.rows), len(self._rows))
+        if rest:
+            raise InputError(f"the cache has {len(self._rows)} rows, but the batch has {len(batch.rows)}")
+        rows = [row for row in self._rows for _ in range(repeats)]
+        batch.check_follows(self._columns, [row.fed for row in rows])
+        if not any(batch.counts):
+            raise InputError("the attention_mask leaves no token to feed")
+        if phase == Phase.context and self._press.runs_model and batch.rows.is_floating_point():
+            raise InputError("this press has the model repeat the context, so it needs input_ids, not inputs_embeds")
+        self._check_length(max(row.fed + count for row, count in zip(rows, batch.counts)))
+        return [row.fork() for row in rows] if repeats > 1 else rows
+
+    def _prepare(self, session: _core.Session, tokens: int, phase: Phase, protect: bool) -> None:
+        if phase == Phase.context:
+            session.protect_next(tokens if protect else 0)  # Either way it ends the span before.
+            session.announce_context(tokens)
+        elif phase == Phase.generated and self._press.reads_question and not self._has_question:
+            session.warn("this press acts on a question, and got none; feed the context alone, with Cache.prefill()")
+
+    def _finish_context(self, row: Row, tokens: list[int]) -> None:
+        info = self._template.prompt_info(tokens) if self._template and tokens else _core.PromptInfo()
+        row.session.finish_context(tokens, FurtherPasses(self._host, row.state, row.session.tokens_seen()), info)
+
+    def _check_length(self, tokens: int) -> None:
+        if self._host.layout.length_limit and tokens > self._host.layout.length_limit[0]:
+            limit, rope = self._host.layout.length_limit
+            raise InputError(f"libkvpress.Cache serves a model with {rope} only up to {limit} tokens, not {tokens}")
+
+
+# The empty cache of the innermost `with press(model):`.
+_pressing: ContextVar[Cache | None] = ContextVar("libkvpress_pressing", default=None)
+
+
+@contextmanager
+def pressing(model: torch.nn.Module, press: PressLike) -> Iterator[None]:
+    token = _pressing.set(Cache(model, press))
+    try:
+        yield
+    finally:
+        _pressing.reset(token)
+
+
+def adopted(given: object, empty: Cache) -> Cache:
+    """A fork of `empty`. Scripts for NVIDIA's package go on using the DynamicCache that they gave, so it becomes one."""
+    if given is None:
+        return empty.fork()
+    if type(given) is not DynamicCache or given.get_seq_length() > 0 or given.offloading:
+        raise InputError(
+            f"a press needs an empty DynamicCache or a libkvpress.Cache, which has a cache_dtype, but got {given!r:.60}"
+        )
+    vars(given).update(vars(empty.fork()))
+    given.__class__ = Cache
+    return cast(Cache, given)
+
+
+def cache_in_use(decoder: torch.nn.Module, given: object) -> Cache | None:
+    """None for a call that is none of our business."""
+    empty = _pressing.get()
+    if empty is not None and empty._host.layout.decoder is decoder:
+        if not isinstance(given, Cache):
+            return adopted(given, empty)
+        if given._press.spec != empty._press.spec:
+            raise InputError(f"this cache keeps its own press, {given._press.spec}; prefill_decoding combines two")
+    if isinstance(given, Cache) and given._host.layout.decoder is not decoder:
+        given.update()
+    return given if isinstance(given, Cache) else None
+
+
+@torch.compiler.disable
+def forward_with_cache(decoder: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if current.get() is not None:
+        return forward(*args, **kwargs)
+    arguments = dict(zip(inspect.signature(forward).parameters if args else [], args)) | kwargs
+    caches = [cache for name in CACHE_ARGUMENTS if (cache := arguments.pop(name, None)) is not None]
+    cache = cache_in_use(decoder, caches[0] if caches else None)
+    return forward(*args, **kwargs) if cache is None else cache._forward(forward, arguments)
+
+
+def check_generation(
+    model: torch.nn.Module,
+    prepare: Callable[..., Any],
+    /,
+    settings: GenerationConfig,
+    inputs: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Refuses, before anything is fed, the ways of generating that would fail late or leave the cache aside."""
+    cache = next((own for own in [*inputs.values(), _pressing.get()] if isinstance(own, Cache)), None)
+    if cache is not None and cache._host.layout.model is model:
+        if settings.use_cache is False:
+            raise InputError("libkvpress.Cache needs generate(use_cache=True)")
+        if settings.prefill_chunk_size:
+            raise InputError("libkvpress.Cache takes no prefill_chunk_size; give each chunk to its prefill()")
+        if "assisted_generation" in (*args, *kwargs.values()):
+            raise InputError("libkvpress.Cache cannot be cropped, which assisted generation and prompt lookup need")
+        cache._check_length(settings.max_length)
+    return prepare(settings, inputs, *args, **kwargs)

@@ -1,0 +1,62 @@
+"""Scripts of the kind that are written for NVIDIA's package."""
+
+import libkvpress as kv
+import pytest
+import torch
+import transformers
+from samples import CONFORMANCE, PASSAGE, checkpoint, generate, logits, pipeline, random_ids, random_model
+
+pytestmark = pytest.mark.transformers
+
+
+@pytest.fixture(scope="module")
+def pipe():
+    folder = str(CONFORMANCE / "models/qwen3")
+    return transformers.pipeline(
+        "kv-press-text-generation", model=folder, tokenizer=checkpoint()[1], dtype=torch.float32, device="cpu"
+    )
+
+
+def test_the_pipeline_answers_each_question_from_one_context(pipe):
+    press, questions = kv.AdaKVPress(kv.SnapKVPress(compression_ratio=0.5)), ["\nWhy?", "\nHow?"]
+    settings = {"answer_prefix": "So", "max_new_tokens": 6}
+    context = pipeline().compress(PASSAGE, press, enable_thinking=True)
+    expected = [pipeline().answer(context, question, **settings).text for question in questions]
+    cache = transformers.DynamicCache()
+    result = pipe(PASSAGE, questions=questions, press=press, cache=cache, enable_thinking=True, **settings)
+    assert result == {"answers": expected}
+    assert cache.kept() == context.kept()
+    assert pipe(PASSAGE, max_new_tokens=0) == {"answer": ""}
+
+
+def test_the_pipeline_says_what_it_leaves_out(pipe):
+    cache = transformers.DynamicCache()
+    with pytest.warns(kv.PressWarning, match="cut to its first 30"):
+        pipe(PASSAGE, max_context_length=30, cache=cache, max_new_tokens=1)
+    assert cache.get_seq_length() == 30
+    with pytest.warns(kv.PressWarning, match="no use for `temperature`"):
+        pipe(PASSAGE, temperature=1.0, max_new_tokens=1)
+    with pytest.raises(kv.InputError, match="not both"):
+        pipe(PASSAGE, question="Why?", questions=["How?"])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_a_press_is_a_context_manager(family):
+    model, ids, press = random_model(family), random_ids(60), kv.KnormPress(0.8)
+    expected = generate(model, ids, kv.Cache(model, press))
+    with press(model):
+        assert generate(model, ids).equal(expected)
+        assert generate(model, ids).equal(expected)
+        assert model(ids).past_key_values.stats().compression_ratio > 0.6
+    assert not generate(model, ids).equal(expected)
+
+
+def test_a_dynamic_cache_stays_compressed_after_the_block():
+    model, ids, press = random_model(), random_ids(60), kv.KnormPress(0.5)
+    cache = transformers.DynamicCache()
+    with press(model):
+        model.model(input_ids=ids[:, :50], past_key_values=cache)
+    assert cache.stats().compression_ratio == 0.5
+    assert logits(model, ids[:, 50:], cache).equal(
+        logits(model, ids[:, 50:], kv.Cache(model, press).prefill(ids[:, :50]))
+    )
