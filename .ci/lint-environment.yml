@@ -10,6 +10,7 @@ dependencies:
   - shellcheck=0.11
   - python=3.11
   - pytest
+  - pybind11=3
   - numpy
   - safetensors
   - pytorch=2.13.0=cpu_mkl*

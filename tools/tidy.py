@@ -9,8 +9,11 @@ import os
 import shlex
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import pybind11
 
 ROOT = Path(__file__).resolve().parents[1]
 CLANG = ["clang-22", "--driver-mode=g++"]
@@ -31,6 +34,8 @@ def common_flags(build: Path) -> list[str]:
     for entry in json.loads((build / "compile_commands.json").read_text()):
         words = shlex.split(entry["command"])
         system |= {folder: None for flag, folder in zip(words, words[1:]) if flag == "-isystem"}
+    # For the bindings: this Python's headers, and those of the pybind11 that is installed for it.
+    system |= {sysconfig.get_path("include"): None, pybind11.get_include(): None}
     return flags + [f"-I{folder}" for folder in folders] + [f"-isystem{folder}" for folder in system]
 
 

@@ -115,7 +115,7 @@ class Compiler:
         return self.builtin_spec(press)
 
     def builtin_spec(self, press: BuiltinPress, with_budget: bool = True) -> str:
-        arguments = []
+        arguments: list[str] = []
         for name, default in press._defaults.items():
             value = getattr(press, name)
             if name in press._inner:

@@ -122,7 +122,7 @@ def call_with_view(
     kwargs: dict[str, Any],
 ) -> torch.Tensor:
     """The other way round, for a built-in scorer that one of this form calls."""
-    if not isinstance(kwargs, dict) or kwargs.get("keys") is not keys:
+    if not isinstance(kwargs, dict) or "view" not in kwargs or kwargs["keys"] is not keys:
         raise InputError(
             "a built-in score() reads the cache itself, so pass it the keys and kwargs that your score() got"
         )

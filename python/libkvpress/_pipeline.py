@@ -1,11 +1,11 @@
 """kvpress's own decoder: a pipeline compresses documents into a context, and answers questions about it."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Self, Unpack
 
-import os
 import torch
 
 from . import _core
@@ -38,8 +38,8 @@ def checked_text(text: object, what: str) -> str:
 
 
 def native_documents(documents: Documents) -> list[tuple[str, bool]]:
-    is_list = isinstance(documents, Sequence) and not isinstance(documents, str | bytes)
-    each = [own if isinstance(own, Document) else Document(own) for own in (documents if is_list else [documents])]
+    given = documents if isinstance(documents, Sequence) and not isinstance(documents, str | bytes) else [documents]
+    each = [own if isinstance(own, Document) else Document(own) for own in given]
     return [(checked_text(document.text, "a document"), document.protect) for document in each]
 
 

@@ -1,5 +1,7 @@
 #include "server/chat_messages.hpp"
 
+#include <fmt/format.h>
+
 #include "server/request_fields.hpp"
 #include "text/unicode.hpp"
 

@@ -345,3 +345,22 @@ TEST_CASE("a turn that is cancelled while it is fed leaves no trace") {
   CHECK((answer.cancelled && answer.tokens.empty()));
   CHECK((chat.messages().empty() && chat.session().tokens_seen() == 0));
 }
+
+TEST_CASE("progress is reported while a press runs the model, and can end that") {
+  const auto reports_under = [](const std::string& spec) {
+    std::vector<double> parts;
+    tiny().compress(passage(0, 500), make_press(spec), {.progress = [&](double part) { parts.push_back(part); }});
+    CHECK((std::ranges::is_sorted(parts) && std::ranges::count(parts, 1.0) == 1 && parts.back() == 1));
+    return parts.size();
+  };
+  const size_t of_prefill = reports_under("none");
+  for (const char* const spec : {"kvzip(budget=20)", "attention_matching(knorm, budget=20)", "auto(shrink=4)"}) {
+    CAPTURE(spec);
+    CHECK(reports_under(spec) > of_prefill);
+    size_t reports = 0;
+    const auto break_off = [&](double part) {
+      if (++reports == of_prefill && part < 1) throw std::domain_error("enough");
+    };
+    CHECK_THROWS_AS(tiny().compress(passage(0, 500), make_press(spec), {.progress = break_off}), std::domain_error);
+  }
+}

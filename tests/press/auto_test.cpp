@@ -178,6 +178,39 @@ TEST_CASE("a model that gives no logits can have a size, but not a loss") {
   CHECK_REFUSED(compress("auto(max_kl=0.01)"), "Pass::logits");
 }
 
+TEST_CASE("a model with state of its own can tell which branch each row of a further pass goes on from") {
+  const std::string spec = GENERATE("kvzip(budget=20)", "attention_matching(knorm, budget=20)", "auto(max_kl=0.1)");
+  CAPTURE(spec);
+  constexpr int64_t context_tokens = 200;
+  const auto info = std::make_shared<const ModelInfo>(contract_model());
+  const auto run = [&](Step& step) {
+    const auto heads = [&](int64_t count) { return at::randn({step.tokens(), count, info->head_dim}); };
+    const at::Tensor projection = at::randn({info->hidden_size, info->query_heads * info->head_dim});
+    for (int64_t layer = 0; layer < std::ssize(info->layers); ++layer)
+      step.attend(layer, {heads(info->query_heads), heads(info->kv_heads), heads(info->kv_heads), {}, projection});
+  };
+  Session session(info, make_press(spec));
+  Step first(session, context_tokens, Phase::context);
+  run(first);
+  first.finish();
+
+  std::map<int64_t, int64_t> next_position;  // Of each branch
+  session.finish_context(random_tokens(context_tokens), [&](Step& step, const Pass& pass) {
+    int64_t row = 0;
+    for (const auto [index, tokens] : pass.branches) {
+      const auto start = step.positions()[row].item<int64_t>();
+      CHECK((start == context_tokens || start == next_position[index]));
+      CHECK(step.positions().narrow(0, row, tokens).equal(at::arange(start, start + tokens)));
+      next_position[index] = start + tokens;
+      row += tokens;
+    }
+    CHECK(row == step.tokens());
+    run(step);
+    if (pass.logits != nullptr) *pass.logits = at::randn({std::ssize(pass.logit_rows), 50});
+  });
+  CHECK(!next_position.empty());
+}
+
 TEST_CASE("auto refuses what it cannot mean") {
   CHECK_REFUSED(make_press("auto(shrink=8, max_kl=0.01)"), "not both");
   CHECK_REFUSED(make_press("auto(shrink=0.5)"), "shrink");

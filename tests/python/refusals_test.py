@@ -67,9 +67,9 @@ def test_long_rope_past_its_switch():
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda model, ids, cache: generate(model, ids[:, 20:], cache), "has seen 20|at least one token"),
-        (lambda model, ids, cache: generate(model, ids[:, 5:20], cache), "has seen 20|at least one token"),
-        (lambda model, ids, cache: generate(model, ids[:, :20], cache), "has seen 20|at least one token"),
+        (lambda model, ids, cache: generate(model, ids[:, 20:], cache), "takes all ids so far"),
+        (lambda model, ids, cache: generate(model, ids[:, 5:20], cache), "takes all ids so far"),
+        (lambda model, ids, cache: generate(model, ids[:, :20], cache), "takes all ids so far"),
         (lambda model, ids, cache: logits(model, ids, cache, position_ids=torch.arange(30)[None]), "position_ids"),
         (
             lambda model, ids, cache: logits(model, ids, cache, attention_mask=torch.ones(1, 1, 30, 50)),

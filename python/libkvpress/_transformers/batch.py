@@ -38,10 +38,10 @@ class Batch:
         """From the arguments of a decoder's forward(), without its cache."""
         given = {name: value for name, value in arguments.items() if value is not None and name not in DROPPED}
         inputs = [given.pop(name) for name in ("input_ids", "inputs_embeds") if name in given]
-        if len(inputs) != 1 or inputs[0].dim() != 2 + inputs[0].is_floating_point() or inputs[0].numel() == 0:
-            raise InputError(
-                "a pass needs either input_ids of [batch, tokens] or inputs_embeds, and at least one token"
-            )
+        if len(inputs) != 1 or inputs[0].dim() != (3 if inputs[0].is_floating_point() else 2):
+            raise InputError("a pass needs either input_ids of [batch, tokens] or inputs_embeds")
+        if inputs[0].numel() == 0:
+            raise InputError(f"a pass needs at least one token; {CONTINUATION}")
         batch, tokens = inputs[0].shape[:2]
         mask = given.pop("attention_mask", None)
         if mask is not None and not (isinstance(mask, torch.Tensor) and mask.dim() == 2 and len(mask) == batch):

@@ -19,7 +19,7 @@ from .._compressed import Compressed
 from .._errors import InputError
 from .._options import dtype_name
 from .._press import PressLike
-from .batch import Batch
+from .batch import CONTINUATION, Batch
 from .further_passes import FurtherPasses
 from .interception import Wrapping, current
 from .packed_pass import Host, PackedPass, RowsThrough
@@ -49,6 +49,7 @@ class Cache(DynamicCache, Compressed):
 
     is_compileable = False
     is_croppable = False
+    _next_phase: Phase | None  # None if the next pass's length tells it
 
     def __init__(
         self,
@@ -102,8 +103,8 @@ class Cache(DynamicCache, Compressed):
     def fork(self) -> Self:
         """An independent copy that shares the compressed context, so that each question can have its own."""
         with self._lock:
-            fork = self.__new__(type(self))
-            vars(fork).update(vars(self), _rows=[row.fork() for row in self._rows], _lock=threading.RLock())
+            fork = object.__new__(type(self))
+            fork.__dict__ = vars(self) | {"_rows": [row.fork() for row in self._rows], "_lock": threading.RLock()}
         return fork
 
     def reset(self) -> None:
@@ -112,7 +113,7 @@ class Cache(DynamicCache, Compressed):
             self._rows = [self._empty.fork()]
             self._columns = 0
             self._has_question = False
-            self._next_phase: Phase | None = Phase.context
+            self._next_phase = Phase.context
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """The tokens seen, from which transformers takes positions. `stats()` tells what is left of them."""
@@ -245,7 +246,7 @@ def pressing(model: torch.nn.Module, press: PressLike) -> Iterator[None]:
         _pressing.reset(token)
 
 
-def adopted(given: object, empty: Cache) -> Cache:
+def adopted(given: Any, empty: Cache) -> Cache:
     """A fork of `empty`. Scripts for NVIDIA's package go on using the DynamicCache that they gave, so it becomes one."""
     if given is None:
         return empty.fork()
@@ -299,5 +300,8 @@ def check_generation(
             raise InputError("libkvpress.Cache takes no prefill_chunk_size; give each chunk to its prefill()")
         if "assisted_generation" in (*args, *kwargs.values()):
             raise InputError("libkvpress.Cache cannot be cropped, which assisted generation and prompt lookup need")
+        mask = inputs.get("attention_mask")
+        if isinstance(mask, torch.Tensor) and 0 < mask.shape[-1] <= cache.get_seq_length():
+            raise InputError(f"the cache has seen {cache.get_seq_length()} tokens; {CONTINUATION}")
         cache._check_length(settings.max_length)
     return prepare(settings, inputs, *args, **kwargs)

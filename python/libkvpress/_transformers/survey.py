@@ -171,7 +171,7 @@ def find_recurrence(model: PreTrainedModel, stock_cache: object, calls: list[Cal
     if not mixers:
         return None
     recurrence = Recurrence(mixers, kind, config)
-    forgets = recurrence.forgets_state(config.hidden_size, model.dtype, model.device)
+    forgets = recurrence.forgets_state(config.hidden_size, model.dtype)
     return dataclasses.replace(recurrence, goes_on_by_token=forgets)
 
 
