@@ -31,6 +31,19 @@ def test_models(family, settings, feature):
     assert model.config._attn_implementation == attention
 
 
+@pytest.mark.parametrize("layer", [1, 3])
+def test_a_layer_that_attends_by_itself(layer):
+    model = random_model()
+
+    def attend_to_nothing(hidden_states, **inputs):
+        inputs.get("cache", inputs.get("past_key_values")).update(*torch.zeros(2, 1, 1, 1, 1), layer)
+        return hidden_states, None
+
+    model.model.layers[layer].self_attn.forward = attend_to_nothing
+    with pytest.raises(kv.InputError, match="uses the cache, but not"):
+        logits(model, random_ids(9), kv.Cache(model))
+
+
 def test_dropout_and_what_is_no_model():
     with pytest.raises(kv.InputError, match="dropout"):
         kv.Cache(random_model(attention_dropout=0.1).train())

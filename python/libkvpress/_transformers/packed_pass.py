@@ -55,6 +55,7 @@ class RowsThrough(DynamicCache):
         self._running = running
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self._running.check_attended()
         self._running.cached = (keys, values)
         return keys, values
 
@@ -92,9 +93,15 @@ class PackedPass:
         adapted = [Wrapping.of(projection, "forward", add_adapter) for projection in self.adapter]
         try:
             with torch.no_grad(), intercepted(layout.configs, self):
-                return forward(**inputs)
+                output = forward(**inputs)
         finally:
             adapted.clear()
+        self.check_attended()
+        return output
+
+    def check_attended(self) -> None:
+        if self.cached is not None:
+            refuse(self.host.layout.model, "a layer that uses the cache, but not transformers' attention interface")
 
     def mask(self, is_visible: Callable[..., torch.Tensor]) -> None:
         return None  # The step knows the sequences and the windows.

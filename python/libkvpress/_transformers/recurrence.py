@@ -68,5 +68,5 @@ class Recurrence:
             return output[0, -1].float()
 
         whole = last_output(4)
-        rounding = (last_output(2, 1, 1) - whole).norm() + 1e-3 * whole.norm()
+        rounding = (last_output(2, 1, 1) - whole).norm() + 4 * torch.finfo(dtype).eps * whole.norm()
         return bool((last_output(2, 2) - whole).norm() > 3 * rounding)

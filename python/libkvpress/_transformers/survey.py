@@ -91,7 +91,7 @@ class Watcher:
         window = int(rows[LONGEST_WINDOW].sum())
         if not all(row.equal((keys <= query) & (keys > query - window)) for query, row in rows.items()):
             refuse(self._model, "a mask that is neither causal nor a sliding window, such as chunked attention")
-        token = torch.zeros(1, 1, 1, 1)
+        token = torch.zeros(2, 1, 1, 1)
         self._windows[token] = window if window < LONGEST_WINDOW else 0
         return token
 
@@ -123,6 +123,11 @@ def stock_model(model: object) -> PreTrainedModel:
     return found
 
 
+def decoder_of(model: PreTrainedModel) -> torch.nn.Module:
+    """The outermost module that every pass goes through. OPT's head skips its base model."""
+    return getattr(model.base_model, "decoder", model.base_model)
+
+
 def check_config(model: PreTrainedModel, config: PreTrainedConfig) -> None:
     if model.config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         refuse(model, "cross-attention")
@@ -130,10 +135,8 @@ def check_config(model: PreTrainedModel, config: PreTrainedConfig) -> None:
         refuse(model, "multi-head latent attention (MLA)")
     if getattr(config, "num_kv_shared_layers", 0) or "reuse" in (getattr(config, "kv_sharing_modes", None) or []):
         refuse(model, "layers that share another layer's cache")
-    if (
-        cache_argument(model.base_model) is None
-        or "position_ids" not in inspect.signature(model.base_model.forward).parameters
-    ):
+    decoder = decoder_of(model)
+    if cache_argument(decoder) is None or "position_ids" not in inspect.signature(decoder.forward).parameters:
         refuse(model, "a decoder that takes no cache or no position_ids")
 
 
@@ -166,8 +169,8 @@ def find_recurrence(model: PreTrainedModel, stock_cache: object, calls: list[Cal
         is_recurrent(stock_cache) and list(inspect.signature(kind).parameters) == ["config"]
     )
     if not is_plain:
-        refuse(model, f"a cache of its own kind, {kind.__name__}")
-    mixers = find_mixers(model.base_model, {call.module for call in calls}) if is_recurrent(stock_cache) else []
+        refuse(model, "a cache of its own kind" + ("" if stock_cache is None else f", {kind.__name__}"))
+    mixers = find_mixers(decoder_of(model), {call.module for call in calls}) if is_recurrent(stock_cache) else []
     if not mixers:
         return None
     recurrence = Recurrence(mixers, kind, config)
@@ -194,7 +197,7 @@ def describe(model: PreTrainedModel, calls: list[Call], layers: list[Layer]) -> 
 def survey(given: torch.nn.Module) -> Layout:
     """Runs one token through the model, at two positions."""
     model = stock_model(given)
-    decoder, config = model.base_model, model.config.get_text_config(decoder=True)
+    decoder, config = decoder_of(model), model.config.get_text_config(decoder=True)
     check_config(model, config)
     owned = (vars(part).get("config") for part in decoder.modules())
     configs = list({id(own): own for own in owned if isinstance(own, PreTrainedConfig)}.values())
@@ -202,8 +205,13 @@ def survey(given: torch.nn.Module) -> Layout:
     watcher = Watcher(model)
     token = torch.full((2, 1), config.vocab_size // 2, device=model.device)
     positions = torch.tensor([[0], [rope.PROBED_POSITION]], device=model.device)
-    with intercepted(configs, watcher):
-        output = decoder.forward(input_ids=token, position_ids=positions, use_cache=True, return_dict=True)
+    try:
+        with intercepted(configs, watcher):
+            output = decoder.forward(input_ids=token, position_ids=positions, use_cache=True, return_dict=True)
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        refuse(model, f"layers that fail on a trial of one token ({error})")
     check_calls(model, watcher.calls)
 
     ropes = rope.candidates(decoder)
