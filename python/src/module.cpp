@@ -12,12 +12,12 @@ py::object from_module(const char* module, const char* name) { return py::module
 /// A message may quote the user's bytes, or end within a character.
 py::object readable(std::string_view message) { return py::bytes(message).attr("decode")("utf-8", "replace"); }
 
-void translate_errors(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param): pybind11's type
+void translate_errors(std::exception_ptr thrown) {
   const auto raise = [](const char* module, const char* type, const char* message) {
     py::set_error(from_module(module, type), readable(message));
   };
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (Interrupted& interrupted) {
     interrupted.error.restore();
   } catch (const OverCacheLimit& error) {

@@ -234,6 +234,18 @@ def test_an_output_projection_is_read_through_whatever_wraps_it():
     assert kv.Cache(model, press).prefill(ids).kept() == expected
 
 
+def test_a_model_whose_layers_get_copies_of_their_inputs():
+    """As when it is spread over devices."""
+    model, ids = random_model("gemma3_text"), random_ids(60)
+
+    def copies(module, args, kwargs):
+        return args, {name: own.clone() if isinstance(own, torch.Tensor) else own for name, own in kwargs.items()}
+
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(copies, with_kwargs=True)
+    assert_close(logits(model, ids, kv.Cache(model)), logits(model, ids))
+
+
 def test_it_goes_on_across_grad_modes_but_gives_no_gradients():
     model, ids = random_model(), random_ids(30)
     with torch.inference_mode():

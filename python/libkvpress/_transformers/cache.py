@@ -91,7 +91,7 @@ class Cache(DynamicCache, Compressed):
         A ratio applies to each part once, and a budget bounds them all together. No press evicts from a protected part.
         `attention_mask` marks the padding among these tokens.
         """
-        device = self._host.layout.model.device
+        device = self._host.layout.device
         batch = Batch.of({"input_ids": torch.as_tensor(input_ids).to(device), "attention_mask": attention_mask})
         if attention_mask is not None and attention_mask.shape == batch.rows.shape:
             batch = dataclasses.replace(batch, earlier_mask=None)

@@ -33,7 +33,7 @@ class FurtherPasses:
             self.context_end += len(positions)
         running = PackedPass(self.host, step, counts, states, self._adapter(request["adapter"]))
 
-        device = layout.model.device
+        device = layout.device
         if request["embeddings"] is None:
             inputs = {"input_ids": torch.tensor([request["tokens"]], device=device)}
         else:

@@ -85,7 +85,7 @@ class PackedPass:
     def run(self, forward: Callable[..., Any], **inputs: Any) -> Any:
         """`forward` is the decoder's or the whole model's, and `inputs` has ids or embeddings, as one row."""
         layout = self.host.layout
-        positions = self.positions.to(layout.model.device)
+        positions = self.positions.to(layout.device)
         inputs |= {"position_ids": positions[None], "use_cache": True, "return_dict": True}
         inputs[self.host.cache_argument] = RowsThrough(self)
         if self.host.takes_cache_position:

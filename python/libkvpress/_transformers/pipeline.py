@@ -87,7 +87,10 @@ class KVPressTextGenerationPipeline(Pipeline):
     def _answer(self, cache: Cache, question: list[int], closing_tokens: int, max_new_tokens: int) -> str:
         def next_token(ids: list[int], phase: Phase) -> int:
             cache._next_phase = phase
-            inputs = {"input_ids": torch.tensor([ids], device=self.model.device), cache._host.cache_argument: cache}
+            inputs = {
+                "input_ids": torch.tensor([ids], device=cache._host.layout.device),
+                cache._host.cache_argument: cache,
+            }
             return int(self.model(**inputs, logits_to_keep=1).logits[0, -1].argmax())
 
         phase = Phase.question

@@ -54,10 +54,9 @@ class Recurrence:
             first += rows.shape[1]
         return torch.cat(outputs, dim=1)
 
-    def forgets_state(self, hidden_size: int, dtype: torch.dtype) -> bool:
+    def forgets_state(self, hidden_size: int, dtype: torch.dtype, device: torch.device) -> bool:
         """Tries a mixer on four rows, fed in different ways."""
         mixer = self.mixers[-1]  # A state counts as begun once its last layer has been fed.
-        device = next(mixer.parameters()).device
         rows = torch.randn(1, 4, hidden_size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
         def last_output(*counts: int) -> torch.Tensor:

@@ -38,6 +38,11 @@ def check_options(model: torch.nn.Module, module: torch.nn.Module, options: dict
             refuse(model, FEATURES.get(name, f"attention that takes `{name}`"))
 
 
+def input_device(model: PreTrainedModel) -> torch.device:
+    """A model whose weights are offloaded moves its inputs itself."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
 @dataclass(frozen=True)
 class Layer:
     module: torch.nn.Module
@@ -53,6 +58,10 @@ class Layout:
     info: _core.ModelInfo
     recurrence: Recurrence | None
     length_limit: tuple[int, str] | None  # With its reason
+
+    @property
+    def device(self) -> torch.device:
+        return input_device(self.model)
 
     @property
     def is_eager(self) -> bool:
@@ -83,7 +92,6 @@ class Watcher:
     def __init__(self, model: torch.nn.Module) -> None:
         self.calls: list[Call] = []
         self._model = model
-        self._windows: dict[torch.Tensor, int] = {}
 
     def mask(self, is_visible: Callable[..., torch.Tensor]) -> torch.Tensor:
         keys, zero = torch.arange(LONGEST_WINDOW + 2), torch.zeros(1, dtype=torch.long)
@@ -91,9 +99,8 @@ class Watcher:
         window = int(rows[LONGEST_WINDOW].sum())
         if not all(row.equal((keys <= query) & (keys > query - window)) for query, row in rows.items()):
             refuse(self._model, "a mask that is neither causal nor a sliding window, such as chunked attention")
-        token = torch.zeros(2, 1, 1, 1)
-        self._windows[token] = window if window < LONGEST_WINDOW else 0
-        return token
+        # No real mask has this type. The value says it all, as a model that is spread over devices passes on copies.
+        return torch.full((2, 1, 1, 1), window if window < LONGEST_WINDOW else 0, dtype=torch.int32)
 
     def attend(
         self,
@@ -105,12 +112,12 @@ class Watcher:
         options: dict[str, Any],
     ) -> torch.Tensor:
         check_options(self._model, module, options)
-        if mask is not None and mask not in self._windows:
+        if mask is not None and mask.dtype != torch.int32:
             refuse(self._model, "an attention mask or bias of its own")
         if keys.shape != values.shape:
             refuse(self._model, "keys and values of different sizes")
         scale = options.get("scaling") or queries.shape[-1] ** -0.5
-        self.calls.append(Call(module, queries, keys, values, scale, 0 if mask is None else self._windows[mask]))
+        self.calls.append(Call(module, queries, keys, values, scale, 0 if mask is None else int(mask.max())))
         return torch.zeros_like(queries).transpose(1, 2).contiguous()
 
 
@@ -174,7 +181,7 @@ def find_recurrence(model: PreTrainedModel, stock_cache: object, calls: list[Cal
     if not mixers:
         return None
     recurrence = Recurrence(mixers, kind, config)
-    forgets = recurrence.forgets_state(config.hidden_size, model.dtype)
+    forgets = recurrence.forgets_state(config.hidden_size, model.dtype, input_device(model))
     return dataclasses.replace(recurrence, goes_on_by_token=forgets)
 
 
@@ -203,8 +210,8 @@ def survey(given: torch.nn.Module) -> Layout:
     configs = list({id(own): own for own in owned if isinstance(own, PreTrainedConfig)}.values())
 
     watcher = Watcher(model)
-    token = torch.full((2, 1), config.vocab_size // 2, device=model.device)
-    positions = torch.tensor([[0], [rope.PROBED_POSITION]], device=model.device)
+    token = torch.full((2, 1), config.vocab_size // 2, device=input_device(model))
+    positions = torch.tensor([[0], [rope.PROBED_POSITION]], device=token.device)
     try:
         with intercepted(configs, watcher):
             output = decoder.forward(input_ids=token, position_ids=positions, use_cache=True, return_dict=True)
