@@ -1,19 +1,16 @@
 """Turns presses into the library's own, by way of their specs. A scorer in Python becomes an entry of the registry."""
 
-import hashlib
 import inspect
 import itertools
 import numbers
 import os
 import re
-from collections.abc import Iterable, Iterator
-from types import CodeType
-from typing import Any
 
 from . import _core
 from ._errors import InputError
 from ._nvidia_form import ModelAccess, NvidiaForm
 from ._press import BasePress, BuiltinPress, BuiltinScorer, NoRatio, PressLike, ScorerPress
+from ._scorer_identity import declares, identity, name_of, overrides, scorers_within
 
 BUDGET = ("compression_ratio", "budget")
 # NVIDIA's package calls these, and we do not, so a press that has its own would not do what its author meant.
@@ -38,49 +35,8 @@ def call(name: str, arguments: list[str]) -> str:
     return f"{name}({', '.join(arguments)})" if arguments else name
 
 
-def own_classes(press: BasePress) -> list[type]:
-    return [base for base in type(press).__mro__ if base is not object and not base.__module__.startswith("libkvpress")]
-
-
-def overrides(press: BasePress, method: str) -> bool:
-    return any(method in vars(owner) for owner in [press, *own_classes(press)])
-
-
-def is_plain(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(is_plain, value))
-    return value is None or isinstance(value, numbers.Real | str | os.PathLike)
-
-
-def attributes(scorer: ScorerPress) -> dict[str, Any]:
-    names = (name for owner in [scorer, *own_classes(scorer)] for name in vars(owner))
-    return {name: inspect.getattr_static(scorer, name) for name in sorted(names) if not name.startswith("__")}
-
-
-def scorers_within(scorer: ScorerPress, seen: set[int]) -> Iterator[ScorerPress]:
-    """Itself, and those that it holds."""
-    seen.add(id(scorer))
-    yield scorer
-    for value in attributes(scorer).values() if overrides(scorer, "score") else []:
-        for member in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(member, ScorerPress) and id(member) not in seen:
-                yield from scorers_within(member, seen)
-
-
-def code_digest(scorers: Iterable[ScorerPress]) -> str:
-    def parts(code: object) -> object:
-        if isinstance(code, frozenset):  # Its order differs from run to run.
-            return sorted(map(repr, code))
-        return [code.co_code, code.co_names, *map(parts, code.co_consts)] if isinstance(code, CodeType) else code
-
-    members = [inspect.unwrap(value) for scorer in scorers for value in attributes(scorer).values()]
-    methods = [parts(member.__code__) for member in members if inspect.isfunction(member)]
-    return hashlib.sha256(repr(methods).encode()).hexdigest()[:8]
-
-
-def name_of(scorer: ScorerPress) -> str:
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(scorer).__name__.removesuffix("Press"))
-    return re.sub(r"\W", "_", words.lower(), flags=re.ASCII).strip("_") or "scorer"
+def takes_view(scorer: ScorerPress) -> bool:
+    return len(inspect.signature(scorer.score).parameters) == 1
 
 
 class Compiler:
@@ -88,6 +44,7 @@ class Compiler:
 
     def __init__(self, model: ModelAccess | None = None) -> None:
         self.registry = _core.Registry()
+        self.scorer_marks: dict[str, str] = {}  # By a Python scorer's class: the end of its spec
         self._model = model
         self._names: dict[int, str] = {}  # Of the Python scorers so far, by their ids
 
@@ -105,6 +62,8 @@ class Compiler:
         for method in UNSERVED_METHODS if not is_python else UNSERVED_METHODS[:2]:
             if overrides(press, method):
                 raise InputError(f"{type(press).__name__} has its own {method}(), but only a score() can be in Python")
+        if self._model is not None and overrides(press, "post_init_from_model"):
+            press.post_init_from_model(self._model.model)
         if isinstance(press, ScorerPress) and is_python:
             return self._python_spec(press)
         if not isinstance(press, BuiltinPress):
@@ -128,33 +87,26 @@ class Compiler:
         name = self._names.get(id(scorer)) or self._register(scorer)
         family = list(scorers_within(scorer, set()))
         arguments = [self.builtin_spec(own, with_budget=False) for own in family if isinstance(own, BuiltinScorer)]
-        for option in BUDGET:
+        # NVIDIA's classes have no `budget`, so a scorer that was written for them means something of its own by one.
+        budget = BUDGET[:1] if not takes_view(scorer) and declares(scorer, "budget") else BUDGET
+        for option in budget:
             value = getattr(scorer, option)
             if value is not None and not isinstance(value, NoRatio):
                 arguments.append(f"{option}={literal(value)}")
-        parameters = [
-            f"{key}={value}"
-            for own in family
-            for key, value in attributes(own).items()
-            if is_plain(value) and key not in BUDGET and not key.startswith("_")
-        ]
-        if parameters:
-            arguments.append(f"parameters={literal(' '.join(parameters))}")
-        return call(name, [*arguments, f"code={literal(code_digest(family))}"])
+        marks = [f"{key}={literal(text)}" for key, text in identity(family, leave_out=budget).items() if text]
+        self.scorer_marks[type(scorer).__name__] = ", ".join(marks)
+        return call(name, arguments + marks)
 
     def _register(self, scorer: ScorerPress) -> str:
-        if self._model is not None:
-            scorer.post_init_from_model(self._model.model)
-        takes_view = len(inspect.signature(scorer.score).parameters) == 1
-        needs = scorer.needs() if takes_view or overrides(scorer, "needs") else NvidiaForm.USUAL_NEEDS
+        needs = scorer.needs() if takes_view(scorer) or overrides(scorer, "needs") else NvidiaForm.USUAL_NEEDS
         if not isinstance(needs, _core.Needs):
             raise InputError(f"{type(scorer).__name__}.needs() must return Needs, but returned {needs!r:.60}")
-        score = scorer.score if takes_view else NvidiaForm(scorer, needs, self._model)
+        score = scorer.score if takes_view(scorer) else NvidiaForm(scorer, needs, self._model)
         update, pins = (getattr(scorer, hook) if overrides(scorer, hook) else None for hook in ("update", "pins"))
         # The registry ignores underscores in names.
         taken = {name.replace("_", "") for name in ["none", *self.registry.names()]}
         names = itertools.chain([name_of(scorer)], (f"{name_of(scorer)}_{number}" for number in itertools.count(2)))
         name = next(name for name in names if name.replace("_", "") not in taken)
-        _core.add_scorer(self.registry, name, needs, score, update, pins)
+        _core.add_scorer(self.registry, name, needs, score, update, pins, isinstance(scorer, BuiltinScorer))
         self._names[id(scorer)] = name
         return name

@@ -1,5 +1,6 @@
 """A chat on kvpress's own decoder."""
 
+import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from ._pipeline import (
     native_context,
     native_documents,
     refuse_settled,
-    registry_for,
+    reopen,
 )
 from ._press import PressLike
 
@@ -63,7 +64,9 @@ class Conversation(Compressed):
         """Resumes a saved chat, or starts from a saved context. `scorer` is as for `Pipeline.load_context`."""
         settings = filled(_core.CompressOptions(), CompressOptions, options)
         refuse_settled(options)
-        return cls.__new__(cls)._start(_core.Conversation.load(pipeline._native, file, settings, registry_for(scorer)))
+        return cls.__new__(cls)._start(
+            reopen(functools.partial(_core.Conversation.load, pipeline._native, file, settings), scorer)
+        )
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -74,7 +77,7 @@ class Conversation(Compressed):
     def say(self, text: str, **options: Unpack[AnswerOptions]) -> Answer:
         """Adds a user's message and the reply to it."""
         settings = filled(_core.AnswerOptions(), AnswerOptions, options)
-        with self._lock:
+        with self._changing():
             known = self.warnings()
             answer = Answer(self._native.say(checked_text(text, "a message"), settings))
             answer._give_warnings(known)
@@ -83,7 +86,7 @@ class Conversation(Compressed):
 
     def add_documents(self, documents: Documents) -> None:
         """Puts documents at the start of the user's next message."""
-        with self._lock:
+        with self._changing():
             known = self.warnings()
             self._native.add_documents(native_documents(documents))
             self._give_warnings(known)
@@ -96,7 +99,19 @@ class Conversation(Compressed):
     def _start(self, native: _core.Conversation) -> Self:
         self._native = native
         self._lock = threading.RLock()
+        self._is_changing = False
         return self
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_changing:
+                raise InputError("a conversation cannot be added to from a callback of its own turn")
+            self._is_changing = True
+            try:
+                yield
+            finally:
+                self._is_changing = False
 
     @contextmanager
     def _reading(self) -> Iterator[list[_core.Session]]:

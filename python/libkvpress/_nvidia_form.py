@@ -1,6 +1,5 @@
 """Calls a score() of NVIDIA's form, score(module, hidden_states, keys, values, attentions, kwargs), for a view."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable
@@ -11,7 +10,7 @@ import torch
 
 from ._core import LayerView, Needs
 from ._errors import InputError
-from ._press import NoRatio, ScorerPress
+from ._press import ScorerPress, ratio_in_force
 
 
 class ModelAccess(Protocol):
@@ -83,7 +82,11 @@ class NvidiaForm:
         if hidden_states is not None:
             kwargs |= position_arguments(view, hidden_states)
 
-        scores = self._with_ratio_of(view).score(module, hidden_states, keys, values, attentions, kwargs)
+        token = ratio_in_force.set((self._scorer, self._ratio_for(view)))
+        try:
+            scores = self._scorer.score(module, hidden_states, keys, values, attentions, kwargs)
+        finally:
+            ratio_in_force.reset(token)
         if not isinstance(scores, torch.Tensor) or scores.shape != keys.shape[:3]:
             got = list(scores.shape) if isinstance(scores, torch.Tensor) else type(scores).__name__
             raise InputError(
@@ -91,15 +94,12 @@ class NvidiaForm:
             )
         return scores[0].narrow(0, view.first_head(), view.heads())
 
-    def _with_ratio_of(self, view: LayerView) -> ScorerPress:
+    def _ratio_for(self, view: LayerView) -> float:
         """Some scorers work out from their ratio what will be kept, but a wrapper or a budget may decide that."""
-        ratio = self._scorer.compression_ratio
-        if ratio is not None and not isinstance(ratio, NoRatio):
-            if view.kept() in (view.entries(), math.floor(view.entries() * (1 - ratio))):
-                return self._scorer
-        aimed = copy.copy(self._scorer)
-        aimed.compression_ratio = max(0, 1 - (view.kept() + 0.5) / view.entries())
-        return aimed
+        ratio = self._scorer.compression_ratio or 0.0
+        if view.kept() in (view.entries(), math.floor(view.entries() * (1 - ratio))):
+            return ratio
+        return 1 - (view.kept() + 0.5) / view.entries()
 
 
 def position_arguments(view: LayerView, hidden_states: torch.Tensor) -> dict[str, Any]:

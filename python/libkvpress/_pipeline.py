@@ -1,17 +1,18 @@
 """kvpress's own decoder: a pipeline compresses documents into a context, and answers questions about it."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Self, Unpack
+from typing import Self, TypeVar, Unpack
 
 import torch
 
 from . import _core
 from ._compiler import Compiler
 from ._compressed import Compressed
-from ._errors import InputError
+from ._errors import InputError, warn
 from ._options import AnswerOptions, CompressOptions, Path, dtype_name, filled
 from ._press import PressLike
 
@@ -24,6 +25,7 @@ class Document:
     protect: bool = False
 
 
+Saved = TypeVar("Saved", _core.Context, _core.Conversation)
 Documents = str | Document | Sequence[str | Document]
 
 
@@ -49,11 +51,15 @@ def native_context(context: object) -> _core.Context:
     return context._native
 
 
-def registry_for(press: PressLike) -> _core.Registry:
-    """One that can make `press` again from a saved spec."""
+def reopen(load: Callable[[_core.Registry], Saved], scorer: PressLike) -> Saved:
+    """`load` gets a registry that has the Python scorers of the press `scorer`."""
     compiler = Compiler()
-    compiler.spec_of(press)
-    return compiler.registry
+    compiler.spec_of(scorer)
+    saved = load(compiler.registry)
+    for name, marks in compiler.scorer_marks.items():
+        if marks not in saved.session.spec():
+            warn(f"this {name} ({marks}) is not the one that the cache was saved with: {saved.session.spec()}")
+    return saved
 
 
 class Context(Compressed):
@@ -105,7 +111,9 @@ class Answer(Compressed):
 class Pipeline:
     """A model with its tokenizer and chat template, from `Pipeline.load`. It is safe to share between threads."""
 
-    def __init__(self, native: _core.Pipeline, dtype: str, weights: str) -> None:
+    def __init__(self, native: _core.Pipeline, dtype: str = "auto", weights: str = "") -> None:
+        if not isinstance(native, _core.Pipeline):
+            raise InputError("a Pipeline comes from Pipeline.load(model)")
         self._native = native
         self._dtype = dtype
         self._weights = weights
@@ -155,7 +163,7 @@ class Pipeline:
 
     def load_context(self, file: Path, scorer: PressLike = None) -> Context:
         """Opens a saved context. If its press has scorers written in Python, give that press as `scorer`."""
-        return Context(self._native.load_context(file, registry_for(scorer)))
+        return Context(reopen(functools.partial(self._native.load_context, file), scorer))
 
     def answer(
         self,

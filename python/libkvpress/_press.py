@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import torch
 
@@ -24,12 +25,19 @@ class BasePress:
 
     def __call__(self, model: torch.nn.Module) -> AbstractContextManager[None]:
         """Within `with press(model):`, a transformers model that starts a sequence gets a `Cache` with this press."""
-        from ._transformers.cache import pressing
+        from ._transformers.hooks import pressing
 
         return pressing(model, self)
 
+    def post_init_from_model(self, model: torch.nn.Module) -> None:
+        """Is called before the press meets a transformers model."""
+
 
 PressLike: TypeAlias = BasePress | str | None
+
+
+# During its score(), a scorer reads this ratio in place of its own. Other threads may be using it under other budgets.
+ratio_in_force: ContextVar[tuple[object, float | None]] = ContextVar("libkvpress_ratio", default=(None, None))
 
 
 class NoRatio(float):
@@ -41,6 +49,7 @@ class ScorerPress(BasePress):
     """A press that scores entries. Each head keeps its pinned entries, and then its highest scores.
 
     Override `score`, and make the class a dataclass if it has parameters. Its methods may be called from any thread.
+    Caches call this very object, so change it only once they are done with it.
     """
 
     compression_ratio: float | None = NoRatio()
@@ -73,8 +82,11 @@ class ScorerPress(BasePress):
         """With `Needs(tally=True)`, is called after every step, and returns what `view.tally()` is from now on."""
         raise NotImplementedError(f"{type(self).__name__} asks for a tally, but has no update()")
 
-    def post_init_from_model(self, model: torch.nn.Module) -> None:
-        """Is called before the press meets a transformers model."""
+    if not TYPE_CHECKING:  # Which would take it to mean that any attribute exists
+
+        def __getattribute__(self, name: str) -> Any:
+            scorer, ratio = ratio_in_force.get() if name == "compression_ratio" else (None, None)
+            return ratio if scorer is self else super().__getattribute__(name)
 
 
 class BuiltinPress(BasePress):

@@ -6,6 +6,7 @@ from typing import Any
 
 from . import _core
 from ._press import BasePress, BuiltinPress, BuiltinScorer
+from .utils import window_attention
 
 Tree = dict[str, Any]  # A press's name and its options, as the library describes them
 
@@ -61,6 +62,8 @@ def make_class(class_name: str, summary: str, is_scorer: bool, defaults: Tree) -
         "_defaults": {name: option["value"] for name, option in options.items()},
         "_inner": tuple(name for name, option in options.items() if holds_presses(option)),
     }
+    if defaults["name"] in ("snapkv", "pyramidkv"):
+        members["compute_window_attention"] = staticmethod(window_attention)
     base = BuiltinScorer if is_scorer else BuiltinPress
     press: type[BuiltinPress] = dataclasses.make_dataclass(class_name, fields, bases=(base,), namespace=members)
     press.__module__ = "libkvpress.presses"

@@ -15,7 +15,12 @@ namespace kvpress::python {
 namespace py = pybind11;
 using py::literals::operator""_a;
 
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+/// A caller's torch.autocast must not lower the precision of scores.
+struct NoAutocast {
+  c10::impl::ExcludeDispatchKeyGuard guard{c10::autocast_dispatch_keyset};
+};
+/// For calls that compute.
+using WithoutGil = py::call_guard<NoAutocast, py::gil_scoped_release>;
 
 /// A KeyboardInterrupt or a SystemExit on its way through the library. It is no std::exception, so that nothing takes
 /// it for the failure of a press.

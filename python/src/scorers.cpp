@@ -20,6 +20,7 @@ struct Hooks {
   py::object score;
   py::object update;
   py::object pins;
+  bool derives_from_builtin = false;  ///< Its base is then the first of its inner scorers.
 };
 
 class PythonScorer final : public Scorer {
@@ -49,6 +50,15 @@ class PythonScorer final : public Scorer {
     return all;
   }
 
+  void validate() const override {
+    if (const Scorer* const own = base(); own != nullptr && own->schedule().whole_context)
+      refuse(fmt::format("{} chooses among all layers at once, so it cannot be a base class", own->press_name()));
+  }
+  Budget layer_budget(const Layer& layer, Budget wanted) const override {
+    const Scorer* const own = base();
+    return own != nullptr ? own->layer_budget(layer, wanted) : wanted;
+  }
+
   at::Tensor score(const LayerView& view) const override { return call(hooks_->score, "score", view); }
   at::Tensor update(const LayerView& view) const override {
     return hooks_->update.is_none() ? Scorer::update(view) : call(hooks_->update, "update", view);
@@ -59,6 +69,11 @@ class PythonScorer final : public Scorer {
   }
 
  private:
+  const Scorer* base() const {
+    const bool has_base = hooks_->derives_from_builtin && !inner_scorers_.empty();
+    return has_base ? dynamic_cast<const Scorer*>(inner_scorers_.front().get()) : nullptr;
+  }
+
   template <class Result>
   Result result_as(const py::object& result, std::string_view method, std::string_view expected) const {
     py::detail::make_caster<Result> caster;
@@ -80,8 +95,8 @@ class PythonScorer final : public Scorer {
 };
 
 void add_scorer(Registry& registry, const std::string& name, const Needs& needs, py::object score, py::object update,
-                py::object pins) {
-  const PythonScorer scorer({name, std::move(score), std::move(update), std::move(pins)}, needs);
+                py::object pins, bool derives_from_builtin) {
+  const PythonScorer scorer({name, std::move(score), std::move(update), std::move(pins), derives_from_builtin}, needs);
   registry.add_factory(name, "written in Python", [scorer] { return scorer.clone(); });
 }
 
@@ -183,7 +198,7 @@ void bind_scorers(py::module_& module) {
       .def_readonly("kept", &Extent::kept, "The head's budget.");
 
   bind_view(module);
-  module.def("add_scorer", add_scorer, "registry"_a, "name"_a, "needs"_a, "score"_a, "update"_a, "pins"_a);
+  module.def("add_scorer", add_scorer);
 }
 
 }  // namespace kvpress::python

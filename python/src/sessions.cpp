@@ -21,7 +21,6 @@ using LentStep = Lent<const OpenStep>;
 at::Tensor attend(const LentStep& open, int64_t layer, const at::Tensor& queries, const at::Tensor& keys,
                   const at::Tensor& values, const std::optional<at::Tensor>& hidden_states,
                   const std::optional<at::Tensor>& output_projection) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::ScalarType type = detail::activation_type(open->model.dtype, queries.device());
   const auto by_token = [&](const at::Tensor& heads) { return heads[0].transpose(0, 1).to(type).contiguous(); };
   const Activations activations{.queries = by_token(queries),
@@ -41,7 +40,7 @@ py::object run_step(const std::vector<Session*>& sessions, const std::vector<int
   Step step(sequences);
   py::object result = LentStep::to(forward, {step, *model});
   {
-    const py::gil_scoped_release no_gil;
+    const WithoutGil::type guards;
     step.finish();
   }
   return result;
@@ -68,7 +67,6 @@ void finish_context(Session& session, const std::vector<TokenId>& tokens, const 
       if (pass.logits != nullptr && !logits.is_none()) *pass.logits = logits.cast<at::Tensor>();
     });
   };
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   session.finish_context(tokens, run_model, prompt);
 }
 
@@ -143,6 +141,7 @@ void bind_sessions(py::module_& module) {
       .def("protect_next", &Session::protect_next, WithoutGil())
       .def("announce_context", [](Session& session, int64_t tokens) { session.announce_context(tokens); })
       .def("finish_context", finish_context, WithoutGil())
+      .def("spec", [](const Session& session) { return session.press().spec(); })
       .def("warn", &Session::warn)
       .def("tokens_seen", &Session::tokens_seen)
       .def("stats", stats_of)

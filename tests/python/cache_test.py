@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import libkvpress as kv
@@ -138,13 +139,14 @@ def test_each_row_of_a_padded_batch_equals_its_run_alone(family, press):
 
 
 def test_a_forward_pass_keeps_the_shapes_of_a_padded_batch():
-    model, ids = random_model(), random_ids(20, rows=2)
+    model, ids = random_model("mixtral"), random_ids(20, rows=2)
     mask = torch.tensor([[1] * 20, [1] * 12 + [0] * 8])
     cache = kv.Cache(model)
     with torch.no_grad():
-        ours = model(ids, mask, past_key_values=cache, output_hidden_states=True)
-        stock = model(ids, mask, output_hidden_states=True)
+        ours = model(ids, mask, past_key_values=cache, output_hidden_states=True, output_router_logits=True)
+        stock = model(ids, mask, output_hidden_states=True, output_router_logits=True)
     assert ours.past_key_values is cache
+    assert_close(ours.aux_loss, stock.aux_loss)
     for own, other in zip([ours.logits, *ours.hidden_states], [stock.logits, *stock.hidden_states], strict=True):
         assert_close(own[mask.bool()], other[mask.bool()])
 
@@ -292,6 +294,39 @@ def test_the_model_is_left_as_it_was(error):
     del cache
     gc.collect()
     assert [set(vars(module)) for module in model.modules()] == attributes
+
+
+def test_a_model_that_holds_its_cache_is_freed():
+    model = random_model()
+    model.own_cache = kv.Cache(model, ADAKV)
+    decoder = weakref.ref(model.model)
+    del model
+    gc.collect()
+    assert decoder() is None
+
+
+def test_a_compiled_model_runs_with_and_without_a_cache():
+    model, ids = random_model(num_hidden_layers=1), random_ids(30)
+    cache = kv.Cache(model, "knorm(budget=5)")
+    assert_close(
+        logits(torch.compile(model, backend="eager", fullgraph=True), ids, use_cache=False), logits(model, ids)
+    )
+    assert_close(logits(torch.compile(model, backend="eager"), ids, cache), logits(model, ids))
+    assert cache.stats().entries == 2 * 5
+
+
+@each_family
+def test_generate_goes_on_from_its_own_output(family):
+    model, ids = random_model(family), random_ids(30, rows=2)
+    cache = kv.Cache(model)
+    for turn in range(3):
+        reply = generate(model, ids, cache, 4, attention_mask=torch.ones_like(ids))
+        assert reply.equal(generate(model, ids, tokens=4, attention_mask=torch.ones_like(ids)))
+        ids = torch.cat([ids, reply, random_ids(5, rows=2, seed=turn)], 1)
+    if transformers.__version__.startswith("5.2."):
+        return  # It cannot take the new ids alone.
+    for_all = {"attention_mask": torch.ones_like(ids)}
+    assert generate(model, ids[:, -6:], cache, **for_all).equal(generate(model, ids, **for_all))
 
 
 def test_an_idle_press_warns_once():

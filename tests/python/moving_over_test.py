@@ -1,5 +1,7 @@
 """Scripts of the kind that are written for NVIDIA's package."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import libkvpress as kv
 import pytest
 import torch
@@ -60,3 +62,21 @@ def test_a_dynamic_cache_stays_compressed_after_the_block():
     assert logits(model, ids[:, 50:], cache).equal(
         logits(model, ids[:, 50:], kv.Cache(model, press).prefill(ids[:, :50]))
     )
+
+
+def test_a_block_holds_for_other_threads_and_each_model_has_its_own():
+    first, second, ids = random_model(), random_model(), random_ids(100)
+    with kv.KnormPress(0.5)(first), kv.KnormPress(0.25)(second), ThreadPoolExecutor(1) as pool:
+        caches = pool.map(lambda model: model(ids).past_key_values, [first, second])
+        assert [cache.stats().compression_ratio for cache in caches] == [0.5, 0.25]
+        with pytest.raises(kv.InputError, match="already"), kv.KnormPress(0.1)(first):
+            pass
+        assert first(ids).past_key_values.stats().compression_ratio == 0.5
+
+
+def test_the_pipeline_takes_a_blocks_press_and_several_contexts(pipe):
+    press, contexts = kv.KnormPress(0.8), [PASSAGE, PASSAGE[:300]]
+    expected = [pipe(context, press=press, max_new_tokens=5) for context in contexts]
+    with press(pipe.model):
+        assert pipe(contexts, batch_size=2, max_new_tokens=5) == expected
+    assert pipe(contexts, max_new_tokens=5) != expected

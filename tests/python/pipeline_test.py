@@ -74,6 +74,8 @@ def test_a_conversation_resumes_and_survives_errors(tmp_path):
     chat.save(tmp_path / "chat")
     with pytest.raises(ZeroDivisionError):
         chat.say("What?", on_text=lambda text: 1 / 0)
+    with pytest.raises(kv.InputError, match="callback of its own turn"):
+        chat.say("What?", on_text=chat.say)
     assert [message["content"] for message in chat.messages] == ["Be kind.", "Why?", first.text]
     resumed = kv.Conversation.load(pipeline(), tmp_path / "chat")
     assert resumed.say("How?", max_new_tokens=5).tokens == chat.say("How?", max_new_tokens=5).tokens
@@ -113,6 +115,7 @@ def test_a_sweep_gives_the_programs_figures_and_takes_python_scorers(tmp_path):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
+        (lambda: kv.Pipeline("model"), kv.InputError, "Pipeline.load"),
         (lambda: kv.Pipeline.load("/no/such/folder"), kv.InputError, "/no/such/folder"),
         (lambda: kv.Pipeline.load(MODEL[1], dtype=torch.float64), kv.InputError, "dtype must be"),
         (lambda: kv.Pipeline.load(MODEL[1], weights="int3"), kv.InputError, "weights must be"),
@@ -135,6 +138,16 @@ def test_a_sweep_gives_the_programs_figures_and_takes_python_scorers(tmp_path):
 def test_errors_are_pythons_and_name_the_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("press", ["adakv(expected_attention, budget=50)", "compactor(budget=50)", "auto(shrink=4)"])
+def test_autocast_changes_nothing(press):
+    def logprobs():
+        return pipeline().answer(pipeline().compress(PASSAGE, press), "Why?", max_new_tokens=3).logprobs
+
+    with torch.autocast("cpu", torch.bfloat16):
+        under_autocast = logprobs()
+    assert under_autocast == logprobs()
 
 
 def test_warnings_are_pythons():
@@ -171,6 +184,7 @@ def test_a_long_call_lets_other_threads_run_and_obeys_ctrl_c(name, tmp_path):
 
     sender = threading.Thread(target=interrupt, daemon=True)
     sender.start()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
     interval = sys.getswitchinterval()
     sys.setswitchinterval(100)  # The GIL then changes hands only when it is given up.
     sys.setprofile(profile)
@@ -181,6 +195,7 @@ def test_a_long_call_lets_other_threads_run_and_obeys_ctrl_c(name, tmp_path):
     finally:
         sys.setprofile(None)
         sys.setswitchinterval(interval)
+        signal.signal(signal.SIGINT, handler)
     assert events[-2:] == ["c_call", "c_exception"]
 
 

@@ -1,5 +1,7 @@
 """What Cache cannot serve is refused by name."""
 
+from types import SimpleNamespace
+
 import libkvpress as kv
 import pytest
 import torch
@@ -69,6 +71,18 @@ def test_ways_of_generating(settings, feature):
     assert cache.stats().tokens == 0
 
 
+def test_what_the_model_is_set_to_do():
+    model = random_model()
+    model.set_attn_implementation("eager")
+    model.config.output_attentions = True
+    with pytest.raises(kv.InputError, match="output_attentions"):
+        logits(model, random_ids(9), kv.Cache(model))
+    adapted = torch.nn.Sequential(random_model())
+    adapted.active_peft_config = SimpleNamespace(peft_type="PREFIX_TUNING")
+    with pytest.raises(kv.InputError, match="prefix tuning"):
+        kv.Cache(adapted)
+
+
 def test_long_rope_past_its_switch():
     model, _ = checkpoint("phi3")
     with pytest.raises(kv.InputError, match="LongRoPE only up to 1024"):
@@ -92,6 +106,11 @@ def test_long_rope_past_its_switch():
         (lambda model, ids, cache: logits(random_model(), ids, cache), "made for"),
         (lambda model, ids, cache: cache.crop(-2), "cropped"),
         (lambda model, ids, cache: list(cache), "no tensors"),
+        (lambda model, ids, cache: [layer.keys for layer in cache.layers], "no tensors"),
+        (lambda model, ids, cache: generate(model, ids.flip(1), cache), "do not start with the 20"),
+        (lambda model, ids, cache: generate(model, ids, cache, attention_mask=ids != ids[0, -1]), "on the left"),
+        (lambda model, ids, cache: cache.prefill("text"), "tensor of token ids"),
+        (lambda model, ids, cache: kv.Cache(model, seed=-1), "seed must be"),
     ],
 )
 def test_a_misuse_costs_nothing(misuse, message):

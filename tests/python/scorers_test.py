@@ -1,14 +1,15 @@
 """Scorers written in Python, in our form and in NVIDIA's."""
 
 import math
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import libkvpress as kv
 import pytest
 import torch
-from libkvpress.utils import get_prerope_key_states, get_prerope_query_states
-from samples import PASSAGE, checkpoint, generate, pipeline, random_ids, random_model
+from libkvpress.utils import compute_n_kept, get_prerope_key_states, get_prerope_query_states
+from samples import CONFORMANCE, PASSAGE, checkpoint, generate, pipeline, random_ids, random_model
 
 
 class LowNorm(kv.ScorerPress):
@@ -279,3 +280,84 @@ def test_threads_share_a_scorer():
     press = WRAPPERS["decoding_adakv"](Window)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run, [press] * 8)) == [run(press)] * 8
+
+
+@pytest.mark.parametrize("press", [lambda scorer: scorer(0.8), *WRAPPERS.values()])
+def test_a_scorer_keeps_its_own_state_under_any_budget(press):
+    made = []
+
+    class Counts(NvidiaLowNorm):
+        calls = 0
+
+        def __post_init__(self):
+            made.append((self, self.compression_ratio))
+
+        def score(self, module, hidden_states, keys, *rest):
+            self.calls += 1
+            return -keys.norm(dim=-1)
+
+    run(press(Counts))
+    ((scorer, ratio),) = made
+    assert scorer.calls >= 3 and scorer.compression_ratio == ratio
+
+
+def test_a_subclass_keeps_what_its_base_does_besides_scoring():
+    class Same(kv.PyramidKVPress):
+        def score(self, view):
+            return super().score(view)
+
+    class Told(kv.SnapKVPress):
+        def post_init_from_model(self, model):
+            self.window_size = model.config.num_hidden_layers
+
+    assert run(Same(0.5, window_size=8, beta=3)) == run(kv.PyramidKVPress(0.5, window_size=8, beta=3))
+    assert kept_in_transformers(Told(0.5)) == kept_in_transformers(kv.SnapKVPress(0.5, window_size=3))
+    with pytest.raises(kv.InputError, match="cannot be a base class"):
+        gates = CONFORMANCE / "assets/fastkvzip.safetensors"
+        run(type("Own", (kv.FastKVzipPress,), {"score": LowNorm.score})(0.5, path=gates))
+
+
+@pytest.mark.transformers
+@pytest.mark.parametrize("name", ["qwen3", "phi3", "gemma3_text"])
+def test_nvidias_building_blocks(name):
+    @dataclass
+    class Snap(kv.ScorerPress):
+        budget: int = 16  # Its own meaning, which is not ours
+
+        def score(self, module, hidden_states, keys, values, attentions, kwargs):
+            assert compute_n_kept(keys.shape[2], self.compression_ratio) == kwargs["view"].kept()
+            angles = kwargs["position_embeddings"]
+            weights = kv.SnapKVPress.compute_window_attention(module, hidden_states, keys, self.budget, angles)
+            scores = weights.mean(2).unflatten(1, (keys.shape[1], -1)).mean(2)
+            return torch.nn.functional.pad(scores, (0, self.budget), value=2)
+
+    model, ids = checkpoint(name)[0], random_ids(200)
+    assert kept_in_transformers(Snap(0.8), model, ids) == kept_in_transformers(kv.SnapKVPress(0.8, 16, 1), model, ids)
+
+
+def test_any_change_to_its_methods_or_plain_values_changes_its_spec():
+    source = """
+class Base(kv.ScorerPress):
+    def score(self, view, power={}): return {} * view.key_norms()
+class Own(Base):
+    public, _private, table, long = {}, {}, dict(a={}), [0] * 200 + [{}]
+    def score(self, view): return super().score(view)
+    scale = property(lambda self: {})
+    helper = staticmethod(lambda: {})
+"""
+
+    def spec_with(numbers):
+        exec(source.format(*numbers), names := {"kv": kv})
+        return names["Own"]().spec
+
+    specs = [spec_with([1 + (place == changed) for place in range(8)]) for changed in range(9)]
+    assert len(set(specs)) == 9 and spec_with([1] * 8) == specs[-1]
+
+
+def test_a_saved_cache_warns_of_another_scorer(tmp_path):
+    pipeline().compress(PASSAGE, Window(0.5, size=8)).save(tmp_path / "context")
+    for load in (pipeline().load_context, lambda *given: kv.Conversation.load(pipeline(), *given)):
+        with warnings.catch_warnings(action="error"):
+            load(tmp_path / "context", Window(size=8))
+        with pytest.warns(kv.PressWarning, match="size=9.*saved with.*size=8"):
+            load(tmp_path / "context", Window(size=9))

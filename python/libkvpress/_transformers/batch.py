@@ -90,8 +90,9 @@ class Batch:
         real = self.rows.flatten(0, 1) if self.is_real.all() else self.rows[self.is_real]
         return {"inputs_embeds" if self.rows.is_floating_point() else "input_ids": real[None], **self.passed_on}
 
-    def token_ids(self, row: int) -> list[int]:
-        return list(self.rows[row].cpu()[self.is_real[row]].tolist())
+    def token_ids(self, row: int) -> torch.Tensor | None:
+        """On the CPU, without padding. None for embeddings."""
+        return None if self.rows.is_floating_point() else self.rows[row].cpu()[self.is_real[row]].long()
 
     def unpacked(self, packed: torch.Tensor) -> torch.Tensor:
         """From [1, real tokens, hidden] to [batch, tokens, hidden], with zeros for padding."""

@@ -2,16 +2,14 @@
 
 import copy
 import dataclasses
-import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self, cast
+from typing import Any, NoReturn, Self
 
 import torch
-from transformers import DynamicCache, GenerationConfig, PreTrainedTokenizerBase
+from transformers import DynamicCache, DynamicLayer, PreTrainedTokenizerBase
 
 from .. import _core
 from .._compiler import Compiler
@@ -19,12 +17,11 @@ from .._compressed import Compressed
 from .._errors import InputError
 from .._options import dtype_name
 from .._press import PressLike
-from .batch import CONTINUATION, Batch
+from .batch import Batch
 from .further_passes import FurtherPasses
-from .interception import Wrapping, current
 from .packed_pass import Host, PackedPass, RowsThrough
 from .prompt import Template, template_of
-from .recurrence import CACHE_ARGUMENTS, State
+from .recurrence import State
 from .survey import survey
 
 Phase = _core.Phase
@@ -35,9 +32,20 @@ class Row:
     session: _core.Session
     state: State = None  # Of a hybrid's recurrent layers
     fed: int = 0  # The caller's tokens, without padding and without those that a press has added
+    # Those tokens, or None once it has been fed embeddings
+    ids: torch.Tensor | None = dataclasses.field(default_factory=lambda: torch.empty(0, dtype=torch.long))
 
     def fork(self) -> "Row":
-        return Row(self.session.fork(), copy.deepcopy(self.state), self.fed)
+        return dataclasses.replace(self, session=self.session.fork(), state=copy.deepcopy(self.state))
+
+
+class NoTensors(DynamicLayer):
+    """Stands in `Cache.layers`, where scripts look for keys and values."""
+
+    def _refuse(self) -> NoReturn:
+        raise InputError("libkvpress.Cache has no tensors for each layer; see its stats(), kept() and dense()")
+
+    keys = values = property(_refuse, lambda self, value: None)
 
 
 class Cache(DynamicCache, Compressed):
@@ -68,8 +76,13 @@ class Cache(DynamicCache, Compressed):
         seed: for presses that draw random numbers.
         tokenizer: for presses that ask the model about the context; by default the one beside its weights.
         """
+        from . import hooks
+
+        if not all(isinstance(count, int) and 0 <= count < 2**63 for count in (protected_tokens, seed)):
+            raise InputError(f"protected_tokens and seed must be 0 or more, but got {protected_tokens!r} and {seed!r}")
         super().__init__()
         layout = survey(model)
+        self._given_press = press
         self._press = Compiler(layout).compile(press).bound_to(layout.info)
         self._host = Host(layout, self._press.needs())
         self._template = Template(tokenizer) if tokenizer is not None else None
@@ -77,9 +90,8 @@ class Cache(DynamicCache, Compressed):
             self._template = template_of(layout.model)
         session = _core.Session(layout.info, self._press, dtype_name(cache_dtype), protected_tokens, seed)
         self._empty = Row(session, layout.recurrence.new_state() if layout.recurrence else None)
-        self._wrappings = [Wrapping.of(layout.decoder, "forward", forward_with_cache)]
-        if hasattr(layout.model, "_prepare_cache_for_generation"):
-            self._wrappings.append(Wrapping.of(layout.model, "_prepare_cache_for_generation", check_generation))
+        self._wrappings = hooks.wrap(layout)
+        self.layers = [NoTensors() for _ in layout.layers]
         self._lock = threading.RLock()
         self.reset()
 
@@ -91,8 +103,9 @@ class Cache(DynamicCache, Compressed):
         A ratio applies to each part once, and a budget bounds them all together. No press evicts from a protected part.
         `attention_mask` marks the padding among these tokens.
         """
-        device = self._host.layout.device
-        batch = Batch.of({"input_ids": torch.as_tensor(input_ids).to(device), "attention_mask": attention_mask})
+        if not isinstance(input_ids, torch.Tensor) or input_ids.is_floating_point():
+            raise InputError(f"prefill() takes a tensor of token ids, but got {input_ids!r:.60}")
+        batch = Batch.of({"input_ids": input_ids.to(self._host.layout.device), "attention_mask": attention_mask})
         if attention_mask is not None and attention_mask.shape == batch.rows.shape:
             batch = dataclasses.replace(batch, earlier_mask=None)
         with self._lock, torch.no_grad():
@@ -144,12 +157,6 @@ class Cache(DynamicCache, Compressed):
             f"this cache works only in a whole pass of the {model} that it was made for, or its base_model"
         )
 
-    def __iter__(self) -> NoReturn:
-        raise InputError("libkvpress.Cache has no tensors for each layer; see its dense() and kept()")
-
-    def __len__(self) -> int:
-        return len(self._host.layout.layers)
-
     def __copy__(self) -> Self:
         return self.fork()
 
@@ -166,7 +173,10 @@ class Cache(DynamicCache, Compressed):
 
     def _forward(self, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """In place of the decoder's forward()."""
-        batch = Batch.of(arguments)
+        batch = Batch.of(
+            {"output_attentions": self._host.layout.model.config.output_attentions}
+            | {name: value for name, value in arguments.items() if value is not None}
+        )
         with self._lock:
             phase = self._next_phase
             if phase is None:
@@ -178,10 +188,15 @@ class Cache(DynamicCache, Compressed):
                 output[name] = self
             elif name in ("last_hidden_state", "hidden_states"):
                 output[name] = tuple(map(batch.unpacked, value)) if isinstance(value, tuple) else batch.unpacked(value)
+            elif name == "router_logits":
+                output[name] = tuple(batch.unpacked(layer[None]).flatten(0, 1) for layer in value)
         return output.to_tuple() if arguments.get("return_dict") is False else output
 
     def _feed(self, forward: Callable[..., Any], batch: Batch, phase: Phase, protect: bool = False) -> Any:
-        known = self.warnings()
+        try:
+            known = self.warnings()
+        except InputError as error:
+            raise InputError("a pass on this cache has failed; reset() it, or use a fork made earlier") from error
         rows = self._rows_for(batch, phase)
         active = [(index, row, count) for index, (row, count) in enumerate(zip(rows, batch.counts)) if count]
         counts, states = [count for _, _, count in active], [row.state for _, row, _ in active]
@@ -196,9 +211,11 @@ class Cache(DynamicCache, Compressed):
         self._columns += batch.is_real.shape[1]
         self._has_question |= phase == Phase.question
         for index, row, count in active:
+            ids = batch.token_ids(index)
             row.fed += count
+            row.ids = None if ids is None or row.ids is None else torch.cat([row.ids, ids])
             if phase == Phase.context:
-                self._finish_context(row, batch.token_ids(index) if self._press.runs_model else [])
+                self._finish_context(row, ids.tolist() if ids is not None and self._press.runs_model else [])
         self._give_warnings(known)
         return output
 
@@ -227,81 +244,21 @@ class Cache(DynamicCache, Compressed):
         info = self._template.prompt_info(tokens) if self._template and tokens else _core.PromptInfo()
         row.session.finish_context(tokens, FurtherPasses(self._host, row.state, row.session.tokens_seen()), info)
 
+    def _check_prefix(self, ids: torch.Tensor, mask: torch.Tensor | None) -> None:
+        """`ids` ([batch, tokens]) are all so far, and some more."""
+        if ids.shape[1] <= self._columns or len(ids) % len(self._rows):
+            return  # The pass will say what is wrong with them.
+        earlier = ids[:, : self._columns].cpu()
+        for index, own in enumerate(earlier):
+            fed = self._rows[index * len(self._rows) // len(ids)].ids
+            real = own if mask is None else own[mask[index, : len(own)].cpu().bool()]
+            if fed is not None and len(fed) == len(real) and not fed.equal(real):
+                raise InputError(
+                    f"these ids do not start with the {self._columns} that the cache has seen; "
+                    "generate() takes all ids so far, and another prompt needs a new Cache or reset()"
+                )
+
     def _check_length(self, tokens: int) -> None:
         if self._host.layout.length_limit and tokens > self._host.layout.length_limit[0]:
             limit, rope = self._host.layout.length_limit
             raise InputError(f"libkvpress.Cache serves a model with {rope} only up to {limit} tokens, not {tokens}")
-
-
-# The empty cache of the innermost `with press(model):`.
-_pressing: ContextVar[Cache | None] = ContextVar("libkvpress_pressing", default=None)
-
-
-@contextmanager
-def pressing(model: torch.nn.Module, press: PressLike) -> Iterator[None]:
-    token = _pressing.set(Cache(model, press))
-    try:
-        yield
-    finally:
-        _pressing.reset(token)
-
-
-def adopted(given: Any, empty: Cache) -> Cache:
-    """A fork of `empty`. Scripts for NVIDIA's package go on using the DynamicCache that they gave, so it becomes one."""
-    if given is None:
-        return empty.fork()
-    if type(given) is not DynamicCache or given.get_seq_length() > 0 or given.offloading:
-        raise InputError(
-            f"a press needs an empty DynamicCache or a libkvpress.Cache, which has a cache_dtype, but got {given!r:.60}"
-        )
-    vars(given).update(vars(empty.fork()))
-    given.__class__ = Cache
-    return cast(Cache, given)
-
-
-def cache_in_use(decoder: torch.nn.Module, given: object) -> Cache | None:
-    """None for a call that is none of our business."""
-    empty = _pressing.get()
-    if empty is not None and empty._host.layout.decoder is decoder:
-        if not isinstance(given, Cache):
-            return adopted(given, empty)
-        if given._press.spec != empty._press.spec:
-            raise InputError(f"this cache keeps its own press, {given._press.spec}; prefill_decoding combines two")
-    if isinstance(given, Cache) and given._host.layout.decoder is not decoder:
-        given.update()
-    return given if isinstance(given, Cache) else None
-
-
-@torch.compiler.disable
-def forward_with_cache(decoder: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if current.get() is not None:
-        return forward(*args, **kwargs)
-    arguments = dict(zip(inspect.signature(forward).parameters if args else [], args)) | kwargs
-    caches = [cache for name in CACHE_ARGUMENTS if (cache := arguments.pop(name, None)) is not None]
-    cache = cache_in_use(decoder, caches[0] if caches else None)
-    return forward(*args, **kwargs) if cache is None else cache._forward(forward, arguments)
-
-
-def check_generation(
-    model: torch.nn.Module,
-    prepare: Callable[..., Any],
-    /,
-    settings: GenerationConfig,
-    inputs: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """Refuses, before anything is fed, the ways of generating that would fail late or leave the cache aside."""
-    cache = next((own for own in [*inputs.values(), _pressing.get()] if isinstance(own, Cache)), None)
-    if cache is not None and cache._host.layout.model is model:
-        if settings.use_cache is False:
-            raise InputError("libkvpress.Cache needs generate(use_cache=True)")
-        if settings.prefill_chunk_size:
-            raise InputError("libkvpress.Cache takes no prefill_chunk_size; give each chunk to its prefill()")
-        if "assisted_generation" in (*args, *kwargs.values()):
-            raise InputError("libkvpress.Cache cannot be cropped, which assisted generation and prompt lookup need")
-        mask = inputs.get("attention_mask")
-        if isinstance(mask, torch.Tensor) and 0 < mask.shape[-1] <= cache.get_seq_length():
-            raise InputError(f"the cache has seen {cache.get_seq_length()} tokens; {CONTINUATION}")
-        cache._check_length(settings.max_length)
-    return prepare(settings, inputs, *args, **kwargs)

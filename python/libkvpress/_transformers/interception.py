@@ -103,15 +103,15 @@ class Wrapping:
 
     def __init__(self, module: torch.nn.Module, method: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(module, method)
-        wrapped = functools.update_wrapper(functools.partial(wrapper, module, original), original, updated=())
-        weakref.finalize(self, _unwrap, module, method, wrapped, vars(module).get(method))
-        setattr(module, method, wrapped)
+        self._module, self._method, self._earlier = module, method, vars(module).get(method)
+        self._wrapped = functools.update_wrapper(functools.partial(wrapper, module, original), original, updated=())
+        setattr(module, method, self._wrapped)
 
-
-def _unwrap(module: torch.nn.Module, method: str, wrapped: object, earlier: object) -> None:
-    with _lock:
-        if vars(module).get(method) is not wrapped:
-            return  # Someone has wrapped ours in turn. It does nothing for a call without a Cache.
-        delattr(module, method)
-        if earlier is not None:
-            setattr(module, method, earlier)
+    # weakref.finalize would keep a model alive for ever if the model holds its own cache.
+    def __del__(self) -> None:
+        with _lock:
+            if vars(self._module).get(self._method) is not self._wrapped:
+                return  # Someone has wrapped ours in turn. It does nothing for a call without a Cache.
+            delattr(self._module, self._method)
+            if self._earlier is not None:
+                setattr(self._module, self._method, self._earlier)

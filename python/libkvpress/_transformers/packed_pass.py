@@ -130,24 +130,30 @@ class PackedPass:
         )
 
 
+def running_pass() -> PackedPass | None:
+    """A pass is never compiled, and a look at `current` would break the graph of a stock call that is."""
+    running = None if torch.compiler.is_compiling() else current.get()
+    return running if isinstance(running, PackedPass) else None
+
+
 def note_hidden_states(module: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(running := current.get(), PackedPass):
+    if running := running_pass():
         running.hidden_states = args[0] if args else kwargs["hidden_states"]
     return forward(*args, **kwargs)
 
 
 def add_adapter(module: torch.nn.Module, forward: Callable[..., Any], /, rows: torch.Tensor) -> Any:
-    output, running = forward(rows), current.get()
-    if not isinstance(running, PackedPass) or module not in running.adapter:
+    output, running = forward(rows), running_pass()
+    if running is None or module not in running.adapter:
         return output
     down, up = (factor.to(rows.device, torch.float32) for factor in running.adapter[module])
     return (output + rows.float() @ down.T @ up.T).to(output.dtype)
 
 
 def mix_each_sequence(module: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    running = current.get()
+    running = running_pass()
     name = next((name for name in CACHE_ARGUMENTS if isinstance(kwargs.get(name), RowsThrough)), None)
-    if not isinstance(running, PackedPass) or name is None or running.host.layout.recurrence is None:
+    if running is None or name is None or running.host.layout.recurrence is None:
         return forward(*args, **kwargs)
     del kwargs[name]
     hidden = args[0] if args else kwargs.pop("hidden_states")

@@ -8,8 +8,10 @@ from transformers.pipelines import PIPELINE_REGISTRY
 
 from .._errors import InputError, warn
 from .._press import PressLike
-from .cache import Cache, Phase, adopted
+from .cache import Cache, Phase
+from .hooks import adopted, block_cache
 from .prompt import Template
+from .survey import decoder_of, stock_model
 
 FOR_PROMPT = ("question", "questions", "answer_prefix", "max_context_length", "enable_thinking")
 FOR_MODEL = ("press", "max_new_tokens", "cache")
@@ -38,6 +40,10 @@ class KVPressTextGenerationPipeline(Pipeline):
             {name: given[name] for name in names if name in given} for names in (FOR_PROMPT, FOR_MODEL)
         )
         return for_prompt, for_model, {}
+
+    def get_iterator(self, inputs: Any, num_workers: int, batch_size: int, *args: Any, **kwargs: Any) -> Any:
+        """Several contexts go one at a time."""
+        return super().get_iterator(inputs, num_workers, 1, *args, **kwargs)
 
     def preprocess(
         self,
@@ -70,7 +76,8 @@ class KVPressTextGenerationPipeline(Pipeline):
         if max_new_tokens < 0:
             raise InputError(f"the number of new tokens cannot be {max_new_tokens}")
         if not isinstance(cache, Cache):
-            cache = adopted(cache, Cache(self.model, press, tokenizer=self.tokenizer))
+            empty = block_cache(decoder_of(stock_model(self.model))) if press is None else None
+            cache = adopted(cache, empty or Cache(self.model, press, tokenizer=self.tokenizer))
         elif press is not None or cache.get_seq_length() > 0:
             raise InputError("a libkvpress.Cache for the pipeline must be empty, and holds the press itself")
         if prompt["context"]:

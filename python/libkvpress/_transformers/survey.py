@@ -127,6 +127,8 @@ def stock_model(model: object) -> PreTrainedModel:
     found = next((part for part in parts if isinstance(part, PreTrainedModel)), None)
     if found is None:
         raise InputError(f"libkvpress.Cache needs a transformers model, but got {type(model).__name__}")
+    if "PREFIX_TUNING" in str(getattr(getattr(model, "active_peft_config", None), "peft_type", "")):
+        refuse(found, "prefix tuning, which brings a cache of its own")
     return found
 
 
