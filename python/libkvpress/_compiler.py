@@ -14,7 +14,9 @@ from ._scorer_identity import declares, identity, name_of, overrides, scorers_wi
 
 BUDGET = ("compression_ratio", "budget")
 # NVIDIA's package calls these, and we do not, so a press that has its own would not do what its author meant.
-UNSERVED_METHODS = ("compress", "forward_hook", "compute_window_attention")
+UNSERVED_METHODS = ("compress", "forward_hook")
+# It counts only if the scorer's own score() calls it.
+SCORING_HELPERS = ("compute_window_attention",)
 
 
 def literal(value: object) -> str:
@@ -59,7 +61,7 @@ class Compiler:
             advice = f"; call it, as in {press.__name__}()" if is_class else ", which is none of libkvpress's"
             raise InputError(f"expected a press or a spec, but got {press if is_class else type(press)}{advice}")
         is_python = isinstance(press, ScorerPress) and overrides(press, "score")
-        for method in UNSERVED_METHODS if not is_python else UNSERVED_METHODS[:2]:
+        for method in UNSERVED_METHODS if is_python else UNSERVED_METHODS + SCORING_HELPERS:
             if overrides(press, method):
                 raise InputError(f"{type(press).__name__} has its own {method}(), but only a score() can be in Python")
         if self._model is not None and overrides(press, "post_init_from_model"):

@@ -60,12 +60,12 @@ class Conversation(Compressed):
         )
 
     @classmethod
-    def load(cls, pipeline: Pipeline, file: Path, scorer: PressLike = None, **options: Unpack[CompressOptions]) -> Self:
-        """Resumes a saved chat, or starts from a saved context. `scorer` is as for `Pipeline.load_context`."""
+    def load(cls, pipeline: Pipeline, file: Path, press: PressLike = None, **options: Unpack[CompressOptions]) -> Self:
+        """Resumes a saved chat, or starts from a saved context. `press` is as for `Pipeline.load_context`."""
         settings = filled(_core.CompressOptions(), CompressOptions, options)
         refuse_settled(options)
         return cls.__new__(cls)._start(
-            reopen(functools.partial(_core.Conversation.load, pipeline._native, file, settings), scorer)
+            reopen(functools.partial(_core.Conversation.load, pipeline._native, file, settings), press)
         )
 
     @property

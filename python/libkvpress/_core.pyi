@@ -105,7 +105,12 @@ def describe_builtin_presses() -> list[dict[str, Any]]: ...
 
 class LayerInfo:
     def __init__(
-        self, frequencies: torch.Tensor, attention_factor: float, sliding_window: int, device: torch.device
+        self,
+        frequencies: torch.Tensor,
+        attention_factor: float,
+        sliding_window: int,
+        device: torch.device,
+        output_projection: Callable[[], torch.Tensor],
     ) -> None: ...
 
 class ModelInfo:
@@ -155,7 +160,6 @@ class Step:
         keys: torch.Tensor,
         values: torch.Tensor,
         hidden_states: torch.Tensor | None,
-        output_projection: torch.Tensor | None,
     ) -> torch.Tensor: ...
 
 def run_step(

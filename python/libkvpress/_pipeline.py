@@ -51,10 +51,10 @@ def native_context(context: object) -> _core.Context:
     return context._native
 
 
-def reopen(load: Callable[[_core.Registry], Saved], scorer: PressLike) -> Saved:
-    """`load` gets a registry that has the Python scorers of the press `scorer`."""
+def reopen(load: Callable[[_core.Registry], Saved], press: PressLike) -> Saved:
+    """`load` gets a registry that has the Python scorers of `press`."""
     compiler = Compiler()
-    compiler.spec_of(scorer)
+    compiler.spec_of(press)
     saved = load(compiler.registry)
     for name, marks in compiler.scorer_marks.items():
         if marks not in saved.session.spec():
@@ -161,9 +161,9 @@ class Pipeline:
         context._native = self._native.with_documents(shorter, native_documents(documents), settings)
         context._give_warnings(known)
 
-    def load_context(self, file: Path, scorer: PressLike = None) -> Context:
-        """Opens a saved context. If its press has scorers written in Python, give that press as `scorer`."""
-        return Context(reopen(functools.partial(self._native.load_context, file), scorer))
+    def load_context(self, file: Path, press: PressLike = None) -> Context:
+        """Opens a saved context. If its press has scorers written in Python, give that `press` again."""
+        return Context(reopen(functools.partial(self._native.load_context, file), press))
 
     def answer(
         self,

@@ -45,6 +45,8 @@ void check_signals();
 void warn(const std::string& message);
 /// Fetches with the `hf` client that is installed beside this Python.
 detail::Downloader downloader();
+/// AnyPress::bound_to(), which first fetches any assets that are missing.
+AnyPress bind_press(const AnyPress& press, const std::shared_ptr<const ModelInfo>& model);
 
 /// Something of the library's that Python sees during one call. Python may keep this for longer, but cannot use it.
 template <class Thing>

@@ -54,16 +54,13 @@ Pipeline load_pipeline(const std::string& name, const std::string& dtype, const 
 
 /// Makes the press that a saved cache names.
 auto saved_press(const Registry& registry, const Pipeline& pipeline) {
-  return [&](const std::string& spec) {
-    return downloader().retry([&] { return registry.make(spec).bound_to(pipeline.model().info()); });
-  };
+  return [&](const std::string& spec) { return bind_press(registry.make(spec), pipeline.model().info()); };
 }
 
 /// A new context, as other threads may be reading the old one.
 Context with_documents(const Pipeline& pipeline, const Context& context, const Documents& documents,
                        const CompressOptions& options) {
   Context longer = context.fork();
-  longer.prefill_seconds = context.prefill_seconds;
   if (options.session.cache_limit != 0) longer.session.set_cache_limit(options.session.cache_limit);
   pipeline.add_documents(longer, documents_of(documents), interruptible(options));
   return longer;

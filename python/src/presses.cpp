@@ -64,11 +64,15 @@ std::vector<std::string> check(const Registry& registry, std::string_view spec,
                                const std::shared_ptr<ModelInfo>& given) {
   const std::shared_ptr<const ModelInfo> model = given ? given : std::make_shared<ModelInfo>(contract_model());
   // Assets that do not fit the model are bad input, and no fault of their press.
-  downloader().retry([&] { return registry.make(spec).bound_to(model); });
+  bind_press(registry.make(spec), model);
   return check_contract(registry, spec, *model);
 }
 
 }  // namespace
+
+AnyPress bind_press(const AnyPress& press, const std::shared_ptr<const ModelInfo>& model) {
+  return downloader().retry([&] { return press.bound_to(model); });
+}
 
 void bind_presses(py::module_& module) {
   module.def("describe_builtin_presses", describe_builtin_presses);
@@ -83,9 +87,7 @@ void bind_presses(py::module_& module) {
                              [](const AnyPress& press) { return press && press->schedule().question; })
       .def(
           "bound_to",
-          [](const AnyPress& press, const std::shared_ptr<ModelInfo>& model) {
-            return downloader().retry([&] { return press.bound_to(model); });
-          },
+          [](const AnyPress& press, const std::shared_ptr<ModelInfo>& model) { return bind_press(press, model); },
           WithoutGil());
 
   py::class_<Registry>(module, "Registry")

@@ -19,15 +19,13 @@ using LentStep = Lent<const OpenStep>;
 
 /// Takes [1, heads, tokens, dim], as transformers has them, and returns [1, tokens, heads, dim] in the queries' type.
 at::Tensor attend(const LentStep& open, int64_t layer, const at::Tensor& queries, const at::Tensor& keys,
-                  const at::Tensor& values, const std::optional<at::Tensor>& hidden_states,
-                  const std::optional<at::Tensor>& output_projection) {
+                  const at::Tensor& values, const std::optional<at::Tensor>& hidden_states) {
   const at::ScalarType type = detail::activation_type(open->model.dtype, queries.device());
   const auto by_token = [&](const at::Tensor& heads) { return heads[0].transpose(0, 1).to(type).contiguous(); };
   const Activations activations{.queries = by_token(queries),
                                 .keys = by_token(keys),
                                 .values = by_token(values),
-                                .hidden_states = hidden_states ? (*hidden_states)[0].to(type) : at::Tensor(),
-                                .output_projection = output_projection.value_or(at::Tensor())};
+                                .hidden_states = hidden_states ? (*hidden_states)[0].to(type) : at::Tensor()};
   return open->step.attend(layer, activations).to(queries.scalar_type()).unsqueeze(0);
 }
 
@@ -90,10 +88,14 @@ py::list choices_of(const Session& session) {
 
 void bind_model_info(py::module_& module) {
   py::class_<LayerInfo>(module, "LayerInfo")
-      .def(py::init([](const at::Tensor& frequencies, double attention_factor, int64_t window, at::Device device) {
-             return LayerInfo{Rope(frequencies, attention_factor), window, device};
+      .def(py::init([](const at::Tensor& frequencies, double attention_factor, int64_t window, at::Device device,
+                       const std::function<at::Tensor()>& output_projection) {
+             const auto shared = [output_projection] {
+               return std::make_shared<const at::Tensor>(output_projection());
+             };
+             return LayerInfo{Rope(frequencies, attention_factor), window, device, shared};
            }),
-           "frequencies"_a, "attention_factor"_a, "sliding_window"_a, "device"_a);
+           "frequencies"_a, "attention_factor"_a, "sliding_window"_a, "device"_a, "output_projection"_a);
 
   py::class_<ModelInfo, std::shared_ptr<ModelInfo>>(module, "ModelInfo")
       .def(py::init())

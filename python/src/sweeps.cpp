@@ -55,9 +55,7 @@ std::string run_sweep(const Pipeline& pipeline, const std::string& dtype, const 
   evaluation.folder = folder;
   evaluation.setup = {
       .model = pipeline.model().info()->name, .dtype = dtype, .weights = weights, .prompts = pipeline.prompt_options()};
-  const auto bind = [](const AnyPress& press, const Model& model) {
-    return downloader().retry([&] { return press.bound_to(model.info()); });
-  };
+  const auto bind = [](const AnyPress& press, const Model& model) { return bind_press(press, model.info()); };
   const auto progress = [&](int64_t done, int64_t total) {
     if (options.progress) options.progress(done, total);
   };

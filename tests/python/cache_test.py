@@ -233,7 +233,14 @@ def test_an_output_projection_is_read_through_whatever_wraps_it():
     expected = kv.Cache(model, press).prefill(ids).kept()
     for layer in model.model.layers:
         layer.self_attn.o_proj = torch.nn.Sequential(layer.self_attn.o_proj)
-    assert kv.Cache(model, press).prefill(ids).kept() == expected
+    cache = kv.Cache(model, press).prefill(ids)
+    assert cache.kept() == expected
+    rows = []
+    model.model.layers[0].self_attn.o_proj.register_forward_hook(
+        lambda module, inputs, output: rows.append(len(output))
+    )
+    logits(model, ids[:, :1], cache)
+    assert rows == [1]  # Not again for a token on which the press does not act
 
 
 def test_a_model_whose_layers_get_copies_of_their_inputs():

@@ -23,7 +23,6 @@ class Host:
 
     def __init__(self, layout: Layout, needs: _core.Needs) -> None:
         self.layout = layout
-        self.needs = needs
         self.index_of = {layer.module: index for index, layer in enumerate(layout.layers)}
         self.cache_argument = cache_argument(layout.decoder) or ""
         self.takes_cache_position = "cache_position" in inspect.signature(layout.decoder.forward).parameters
@@ -31,20 +30,6 @@ class Host:
         self._wrappings = [Wrapping.of(mixer, "forward", mix_each_sequence) for mixer in mixers]
         if needs.hidden_states:
             self._wrappings += [Wrapping.of(module, "forward", note_hidden_states) for module in self.index_of]
-
-    def output_projection(self, module: torch.nn.Module, device: torch.device) -> torch.Tensor:
-        """[hidden, query heads × dim]"""
-        names = [name for name in ("o_proj", "out_proj", "dense", "c_proj") if hasattr(module, name)]
-        if not names:
-            refuse(self.layout.model, "no output projection that this press could read")
-        projection = getattr(module, names[0])
-        if type(projection) is torch.nn.Linear and type(projection.weight) is torch.nn.Parameter:
-            if projection.weight.device == device:
-                return projection.weight.detach()
-        # Quantized, offloaded or adapted weights show only in what they do.
-        width = self.layout.info.query_heads * self.layout.info.head_dim
-        images = projection(torch.eye(width + 1, width, dtype=self.layout.info.dtype, device=device))
-        return (images[:-1] - images[-1]).T
 
 
 class RowsThrough(DynamicCache):
@@ -123,10 +108,9 @@ class PackedPass:
         if keys.dtype != layout.info.dtype and not torch.is_autocast_enabled(keys.device.type):
             raise InputError(f"this cache was made for a model in {layout.info.dtype}, but got {keys.dtype}")
         rope = layout.layers[index].rope
-        projection = self.host.output_projection(module, keys.device) if self.host.needs.output_projection else None
         hidden_states, self.hidden_states = self.hidden_states, None
         return self.step.attend(
-            index, rope.in_library_order(queries), rope.in_library_order(keys), values, hidden_states, projection
+            index, rope.in_library_order(queries), rope.in_library_order(keys), values, hidden_states
         )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -187,11 +188,34 @@ def find_recurrence(model: PreTrainedModel, stock_cache: object, calls: list[Cal
     return dataclasses.replace(recurrence, goes_on_by_token=forgets)
 
 
+def output_projection(call: Call, model: str) -> torch.Tensor:
+    """[hidden, query heads × dim]. The library asks for it only in the steps in which a press reads it."""
+    names = [name for name in ("o_proj", "out_proj", "dense", "c_proj") if hasattr(call.module, name)]
+    if not names:
+        raise InputError(
+            f"libkvpress.Cache cannot serve {model}, which has no output projection that this press could read"
+        )
+    projection, device = getattr(call.module, names[0]), call.keys.device
+    if type(projection) is torch.nn.Linear and type(projection.weight) is torch.nn.Parameter:
+        if projection.weight.device == device:
+            return projection.weight.detach()
+    # Quantized, offloaded or adapted weights show only in what they do.
+    width = call.queries[0].numel()
+    images = projection(torch.eye(width + 1, width, dtype=call.keys.dtype, device=device))
+    return (images[:-1] - images[-1]).T
+
+
 def describe(model: PreTrainedModel, calls: list[Call], layers: list[Layer]) -> _core.ModelInfo:
     info = _core.ModelInfo()
     info.name = model.name_or_path
     info.layers = [
-        _core.LayerInfo(layer.rope.frequencies, layer.rope.attention_factor, call.window, call.keys.device)
+        _core.LayerInfo(
+            layer.rope.frequencies,
+            layer.rope.attention_factor,
+            call.window,
+            call.keys.device,
+            functools.partial(output_projection, call, type(model).__name__),
+        )
         for call, layer in zip(calls, layers)
     ]
     info.query_heads = calls[0].queries.shape[1]
