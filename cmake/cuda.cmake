@@ -1,5 +1,5 @@
 # Sets KVPRESS_HAS_CUDA. The kernels need only nvcc, so they are built on a CPU LibTorch too.
-set(KVPRESS_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for; the last also as PTX")
+set(KVPRESS_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for, from 80 on; the last also as PTX")
 set(KVPRESS_HAS_CUDA OFF)
 # From tensors to launches. The tests compile these against the emulated kernels too.
 set(KVPRESS_CUDA_FRONTS attention.cpp ops.cpp step_ops.cpp)

@@ -1,8 +1,8 @@
 // Attention over heads of unequal length, in any format, made for one token or a few.
 //
-// A table lists the runs of keys that each token sees. The grid is fixed, and its blocks take equal shares of all runs'
-// tiles. `Lanes` neighbouring lanes read a key, eight channels each, once for four queries. A block leaves a softmax
-// state for each run that it touches, and a second kernel merges a query's states in their order.
+// A table leads to the runs of keys that each token sees. The grid is fixed, and its blocks take equal shares of all
+// runs' tiles. `Lanes` neighbouring lanes read a key, eight channels each, once for four queries. A block leaves a
+// softmax state for each reader that it touches, and a second kernel merges a query's states in their order.
 //
 // Calibrated rows stay as they are: the query is turned into their space, and the weighted values are turned back.
 #include "row_readers.cuh"
@@ -87,24 +87,64 @@ struct Share {
   int end;
 };
 
+/// What a lane reads of a run.
+struct Reading {
+  LaneInPlane keys;
+  LaneInPlane values;
+  const float* biases;
+  Share share;
+};
+
+/// Where a block has got to among the runs of all readers.
+struct Cursor {
+  int reader;
+  int run;  ///< The reader's open run comes after its sealed ones.
+  int tile;
+};
+
+__device__ const Reader& reader_at(const AttentionTable* table, int index) {
+  return items_of(table, table->readers)[index];
+}
+
+__device__ const Run& run_of(const Reader& reader, int index) {
+  return index < reader.sealed_runs ? reader.sealed[index] : reader.open;
+}
+
+/// Of this block's share.
+__device__ int first_tile_in(const AttentionTable* table) {
+  return static_cast<int>(blockIdx.x) * table->tiles_per_block;
+}
+__device__ int end_tile_in(const AttentionTable* table) {
+  return lesser(first_tile_in(table) + table->tiles_per_block, table->tiles);
+}
+
+__device__ Cursor first_cursor(const AttentionTable* table) {
+  const int tile = first_tile_in(table);
+  const int index = items_of(table, table->first_readers)[blockIdx.x];
+  const Reader& reader = reader_at(table, index);
+  const auto first_tile_of = [&](int run) { return reader.first_tile + run_of(reader, run).first_tile; };
+  return {index, last_at_most(reader.sealed_runs + 1, tile, first_tile_of), tile};
+}
+
 /// For powers of two. Beyond the bounds, the change of base could overflow.
 __device__ float bounded(float bias) { return log2_e * fminf(fmaxf(bias, -1e38F), 1e38F); }
 
 /// The next keys are asked for as soon as the last are used, and so are the values. That overlaps loads with
 /// arithmetic, without registers for a second set. Past the end they repeat the last row, which gets no weight.
-template <class Reader, int Lanes>
-__device__ void add_share(Softmaxes<Lanes>& softmaxes, const LaneInPlane& key_lane, const LaneInPlane& value_lane,
-                          const float* biases, Share share) {
-  constexpr int count = Reader::keys_in_flight;
+template <class RowReader, int Lanes>
+__device__ void add_share(Softmaxes<Lanes>& softmaxes, const Reading& reading) {
+  constexpr int count = RowReader::keys_in_flight;
   constexpr int side_by_side = warp_lanes / Lanes;
   constexpr int stride = attention_warps * count * side_by_side;
-  const Reader keys(key_lane);
-  const Reader values(value_lane);
+  const RowReader keys(reading.keys);
+  const RowReader values(reading.values);
+  const float* const biases = reading.biases;
+  const Share share = reading.share;
   const int own = static_cast<int>(threadIdx.x) % warp_lanes / Lanes;
   const auto row = [&](int first, int k) { return lesser(first + own + k * side_by_side, share.end - 1); };
 
-  typename Reader::Stored key[count];
-  typename Reader::Stored value[count];
+  typename RowReader::Stored key[count];
+  typename RowReader::Stored value[count];
   float bias[count] = {};
   const auto ask_for_keys = [&](int first) {
     for (int k = 0; k < count; ++k) key[k] = keys.load(row(first, k));
@@ -125,40 +165,46 @@ __device__ void add_share(Softmaxes<Lanes>& softmaxes, const LaneInPlane& key_la
     float highest = no_score;
 #pragma unroll
     for (int k = 0; k < count; ++k) {
-      const float score = softmaxes.score(keys.unpack(key[k])) * Reader::scale(key[k]) + bounded(bias[k]);
+      const float score = softmaxes.score(keys.unpack(key[k])) * RowReader::scale(key[k]) + bounded(bias[k]);
       scores[k] = first + own + k * side_by_side < share.end ? score : -INFINITY;
       highest = fmaxf(highest, scores[k]);
     }
     ask_for_keys(first + stride);
     softmaxes.raise_peak(highest);
 #pragma unroll
-    for (int k = 0; k < count; ++k) softmaxes.add(scores[k], values.unpack(value[k]), Reader::scale(value[k]));
+    for (int k = 0; k < count; ++k) softmaxes.add(scores[k], values.unpack(value[k]), RowReader::scale(value[k]));
     ask_for_values(first + stride);
   }
 }
 
 /// A whole block takes one branch, so runs of all formats share a launch.
 template <int Lanes>
-__device__ void add_share_of_any_format(Softmaxes<Lanes>& softmaxes, const LaneInPlane& keys, const LaneInPlane& values,
-                                        const float* biases, Share share) {
+__device__ void add_share_of_any_format(Softmaxes<Lanes>& softmaxes, const Reading& reading) {
+  const LaneInPlane& keys = reading.keys;
+  const LaneInPlane& values = reading.values;
   const bool are_coded = keys.coding.calibrated && values.coding.calibrated;
   if (keys.has_words_of(RowType::bfloat16) && values.has_words_of(RowType::bfloat16)) {
-    add_share<WordRows<RowType::bfloat16>>(softmaxes, keys, values, biases, share);
+    add_share<WordRows<RowType::bfloat16>>(softmaxes, reading);
   } else if (keys.has_words_of(RowType::float16) && values.has_words_of(RowType::float16)) {
-    add_share<WordRows<RowType::float16>>(softmaxes, keys, values, biases, share);
+    add_share<WordRows<RowType::float16>>(softmaxes, reading);
   } else if (are_coded && keys.bits() <= 4 && values.bits() <= 4) {
-    add_share<CodedRows<4>>(softmaxes, keys, values, biases, share);
+    add_share<CodedRows<4>>(softmaxes, reading);
   } else if (are_coded) {
-    add_share<CodedRows<8>>(softmaxes, keys, values, biases, share);
+    add_share<CodedRows<8>>(softmaxes, reading);
   } else {
-    add_share<AnyRows>(softmaxes, keys, values, biases, share);
+    add_share<AnyRows>(softmaxes, reading);
   }
 }
 
-/// Positions rise, so what a window hides lies at the front.
-__device__ Share within_window(Share share, const Run& run, int window) {
-  if (window <= 0) return share;
-  const int64_t newest_hidden = int64_t{*run.query_position} - window;
+/// What this block takes of the cursor's run. Positions rise, so what a window hides lies at the front.
+__device__ Share share_at(const AttentionTable* table, Cursor at) {
+  const Reader& reader = reader_at(table, at.reader);
+  const Run& run = run_of(reader, at.run);
+  const int run_tile = reader.first_tile + run.first_tile;
+  const Share share{(at.tile - run_tile) * tile_keys,
+                    static_cast<int>(lesser<int64_t>(int64_t{end_tile_in(table) - run_tile} * tile_keys, run.length))};
+  if (table->sliding_window <= 0) return share;
+  const int64_t newest_hidden = int64_t{reader.open.positions[reader.open.length - 1]} - table->sliding_window;
   const auto position = [&](int index) { return run.positions[share.begin + index]; };
   if (position(0) > newest_hidden) return share;
   return {share.begin + 1 + last_at_most(share.end - share.begin, newest_hidden, position), share.end};
@@ -183,6 +229,15 @@ struct State {
   Eight sums;
   float peak;
   float total;
+
+  __device__ void add(const State& other) {
+    const float highest = fmaxf(peak, other.peak);
+    const float own_factor = quick_exp2(peak - highest);
+    const float other_factor = quick_exp2(other.peak - highest);
+    for (int c = 0; c < lane_channels; ++c) sums[c] = own_factor * sums[c] + other_factor * other.sums[c];
+    total = own_factor * total + other_factor * other.total;
+    peak = highest;
+  }
 };
 
 __device__ void turn_values_back(State& state, const uint16_t* calibration, int channel, int dim) {
@@ -196,11 +251,15 @@ template <int Lanes>
 struct alignas(16) Exchange {
   static constexpr int teams = attention_threads / Lanes;  ///< Of lanes that read a key together
 
-  Eight queries[block_queries][Lanes];
+  Eight queries[block_queries][Lanes];  ///< By slot
   Eight sums[teams][block_queries][Lanes];
   float peaks[teams][block_queries];
   float totals[teams][block_queries];
-  float offsets[block_queries];  ///< What the keys' centre adds to each of a query's scores
+  // Each of these has one thread.
+  float offsets[block_queries][Lanes];  ///< What the keys' centre adds to each of a query's scores
+  State so_far[block_queries][Lanes];   ///< Over this block's runs of the current reader
+
+  Cursor cursor;  ///< Kept here during the loop over keys, which has no register to spare
   Levels levels;
 
   __device__ void put(const Softmaxes<Lanes>& softmaxes) {
@@ -238,30 +297,60 @@ struct Duty {
 // These two are not inlined, or all that they could keep from run to run would take registers from the loop over keys.
 
 template <int Lanes>
-__device__ KVPRESS_NOT_INLINED void begin_run(Exchange<Lanes>& exchange, const Run& run, Shape shape, Vectors queries) {
+__device__ KVPRESS_NOT_INLINED Reading begin_run(Exchange<Lanes>& exchange, const AttentionTable* table, Cursor at,
+                                                 Shape shape, Vectors queries) {
   const Duty<Lanes> own;
-  Eight query = load_eight(queries.data, queries.type, shape.start(queries, run.reader, own.query) + own.channel,
+  const Run& run = run_of(reader_at(table, at.reader), at.run);
+  Eight query = load_eight(queries.data, queries.type, shape.start(queries, at.reader, own.query) + own.channel,
                            own.query < shape.group ? shape.dim - own.channel : 0);
   for (float& number : query.channels) number *= shape.scale;
   const float offset =
       run.calibration == nullptr ? 0 : turn_query<Lanes>(query, run.calibration, own.channel, shape.dim);
-  if (own.writes) exchange.queries[own.warp][own.place] = query;
-  if (own.writes && own.place == 0) exchange.offsets[own.warp] = offset;
+  if (own.writes) exchange.queries[own.warp ^ (own.place % block_queries)][own.place] = query;
+  if (own.writes) exchange.offsets[own.warp][own.place] = offset;
+  const Share share = share_at(table, at);
+  note_scalar_pairs(int64_t{share.end - share.begin} * lesser(block_queries, shape.group - (own.query - own.warp)));
+  // A lane beyond the row has a query of zeros, so it may read any channels.
+  const int channel = own.channel < shape.dim ? own.channel : 0;
+  return {{run.keys, run.key_coding, shape.dim, channel, nullptr},
+          {run.values, run.value_coding, shape.dim, channel, nullptr},
+          run.bias,
+          share};
 }
 
+/// Adds a run's `state` to that of its reader, in this block.
 template <int Lanes>
-__device__ KVPRESS_NOT_INLINED void end_run(const Exchange<Lanes>& exchange, const Run& run, Shape shape,
-                                            int tiles_per_block, float* states) {
+__device__ void store_state(Exchange<Lanes>& exchange, State state, const AttentionTable* table, const Shape& shape,
+                            float* states) {
   const Duty<Lanes> own;
-  State state = exchange.merged(own.warp);
-  if (run.calibration != nullptr) turn_values_back(state, run.calibration, own.channel, shape.dim);
-  if (!own.writes || own.query >= shape.group) return;
-  const int64_t index = run.first_state + (static_cast<int>(blockIdx.x) - run.first_tile / tiles_per_block);
+  const Cursor at = exchange.cursor;
+  const int block = static_cast<int>(blockIdx.x);
+  state.peak += exchange.offsets[own.warp][own.place];
+  if (at.run > 0 && at.tile > first_tile_in(table)) state.add(exchange.so_far[own.warp][own.place]);
+  exchange.so_far[own.warp][own.place] = state;
+
+  const Reader& reader = reader_at(table, at.reader);
+  const int64_t index = reader.first_state + (block - reader.first_tile / table->tiles_per_block);
   float* const stored = states + (index * shape.group + own.query) * shape.state_floats();
   store_eight(reinterpret_cast<std::byte*>(stored), RowType::float32, own.channel, shape.dim - own.channel, state.sums);
   if (own.place != 0) return;
-  stored[shape.dim] = state.peak + exchange.offsets[own.warp];
+  stored[shape.dim] = state.peak;
   stored[shape.dim + 1] = state.total;
+}
+
+/// Returns where the next run starts.
+template <int Lanes>
+__device__ KVPRESS_NOT_INLINED Cursor end_run(Exchange<Lanes>& exchange, const AttentionTable* table, Shape shape,
+                                              float* states) {
+  const Duty<Lanes> own;
+  const Cursor at = exchange.cursor;
+  const Reader& reader = reader_at(table, at.reader);
+  const Run& run = run_of(reader, at.run);
+  State state = exchange.merged(own.warp);
+  if (run.calibration != nullptr) turn_values_back(state, run.calibration, own.channel, shape.dim);
+  if (own.writes && own.query < shape.group) store_state(exchange, state, table, shape, states);
+  const int next_tile = reader.first_tile + run.first_tile + static_cast<int>(ceil_div(run.length, tile_keys));
+  return at.run < reader.sealed_runs ? Cursor{at.reader, at.run + 1, next_tile} : Cursor{at.reader + 1, 0, next_tile};
 }
 
 template <int Lanes>
@@ -269,31 +358,22 @@ __global__ void __launch_bounds__(attention_threads, resident_attention_blocks)
     attend_share(const AttentionTable* table, Shape shape, Vectors queries, const __grid_constant__ Levels levels,
                  float* states) {
   __shared__ Exchange<Lanes> exchange;
-  const int first_tile = static_cast<int>(blockIdx.x) * table->tiles_per_block;
-  const int end_tile = lesser(first_tile + table->tiles_per_block, table->tiles);
-  if (first_tile >= end_tile) return;
+  if (first_tile_in(table) >= table->tiles) return;
   if (const unsigned row = threadIdx.x / most_narrow_levels; row < narrow_widths)
     exchange.levels.of_bits[row][threadIdx.x % most_narrow_levels] =
         levels.of_bits[row][threadIdx.x % most_narrow_levels];
 
-  const int place = static_cast<int>(threadIdx.x) % Lanes;
-  // A lane beyond the row has a query of zeros, so it may read any channels.
-  const int channel = place * lane_channels < shape.dim ? place * lane_channels : 0;
-  const Run* run = items_of(table, table->runs) + items_of(table, table->first_runs)[blockIdx.x];
-  for (int tile = first_tile; tile < end_tile; ++run) {
-    begin_run(exchange, *run, shape, queries);
+  for (Cursor at = first_cursor(table); at.tile < end_tile_in(table);) {
+    Reading reading = begin_run(exchange, table, at, shape, queries);
+    reading.keys.levels = reading.values.levels = &exchange.levels;  // Here the compiler sees that they are shared.
     __syncthreads();
+    if (threadIdx.x == 0) exchange.cursor = at;
     Softmaxes<Lanes> softmaxes;
-    for (int s = 0; s < block_queries; ++s) softmaxes.queries[s] = exchange.queries[s ^ (place % block_queries)][place];
-    const Share share{(tile - run->first_tile) * tile_keys,
-                      static_cast<int>(lesser<int64_t>(int64_t{end_tile - run->first_tile} * tile_keys, run->length))};
-    add_share_of_any_format(softmaxes, {run->keys, run->key_coding, shape.dim, channel, &exchange.levels},
-                            {run->values, run->value_coding, shape.dim, channel, &exchange.levels}, run->bias,
-                            within_window(share, *run, table->sliding_window));
+    for (int s = 0; s < block_queries; ++s) softmaxes.queries[s] = exchange.queries[s][threadIdx.x % Lanes];
+    add_share_of_any_format(softmaxes, reading);
     exchange.put(softmaxes);
     __syncthreads();
-    end_run(exchange, *run, shape, table->tiles_per_block, states);
-    tile = run->first_tile + static_cast<int>(ceil_div(run->length, tile_keys));
+    at = end_run(exchange, table, shape, states);
   }
 }
 
@@ -306,16 +386,16 @@ __global__ void __launch_bounds__(attention_threads)
   const int reader = static_cast<int>(blockIdx.x);
   const int warp = static_cast<int>(threadIdx.x) / warp_lanes;
   const int lane = static_cast<int>(threadIdx.x) % warp_lanes;
-  const bool is_spare = reader >= table->readers;
-  const int first = is_spare ? 0 : items_of(table, table->first_states)[reader];
-  const int end = is_spare ? 0 : items_of(table, table->first_states)[reader + 1];
+  const bool is_spare = reader >= table->reader_count;
+  const int first = is_spare ? 0 : reader_at(table, reader).first_state;
+  const int end = is_spare ? 0 : first + reader_at(table, reader).states;
   const auto state_at = [&](int64_t index) {
     return states + (index * shape.group + blockIdx.y) * shape.state_floats();
   };
 
   float peak = no_score;
   for (int index = first + lane; index < end; index += warp_lanes) peak = fmaxf(peak, state_at(index)[shape.dim]);
-  peak = warp_max(peak);
+  peak = lane_max(peak);
   float own[per_lane] = {};
   float total = 0;
 #pragma unroll 4
@@ -342,13 +422,6 @@ __global__ void __launch_bounds__(attention_threads)
   }
 }
 
-auto attend_share_for(int64_t dim) {
-  const int64_t lanes = ceil_div(dim, lane_channels);
-  if (lanes <= 4) return attend_share<4>;
-  if (lanes <= 8) return attend_share<8>;
-  return lanes <= 16 ? attend_share<16> : attend_share<warp_lanes>;
-}
-
 }  // namespace
 
 void attention(const AttentionJob& job, Stream stream) {
@@ -357,9 +430,9 @@ void attention(const AttentionJob& job, Stream stream) {
                     .heads = static_cast<int>(job.heads),
                     .scale = job.scale * log2_e,
                     .first_reader = job.first_reader};
-  launch("attend_share", attend_share_for(job.dim),
-         grid_of(attention_blocks(job.group), ceil_div(job.group, block_queries)), attention_threads, stream, job.table,
-         shape, job.queries, narrow_levels(), job.states);
+  const auto kernel = for_row_lanes(job.dim, [](auto lanes) { return attend_share<decltype(lanes)::value>; });
+  launch("attend_share", kernel, grid_of(attention_blocks(job.group), ceil_div(job.group, block_queries)),
+         attention_threads, stream, job.table, shape, job.queries, narrow_levels(), job.states);
   launch("merge_shares", merge_shares, grid_of(job.readers, job.group), attention_threads, stream, job.table, shape,
          job.states, job.output);
 }

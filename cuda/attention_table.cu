@@ -7,10 +7,8 @@ namespace kvpress::cuda {
 namespace {
 
 /// These bound a table and its states to some tens of MiB, and keep the count of tiles within 32 bits.
-constexpr size_t most_runs = 1 << 13;
+constexpr size_t most_readers = 1 << 13;
 constexpr int32_t most_tiles = 1 << 30;
-
-int32_t tiles_of(const Run& run) { return static_cast<int32_t>(ceil_div(run.length, tile_keys)); }
 
 }  // namespace
 
@@ -22,18 +20,17 @@ void AttentionTables::start(int64_t layers, int64_t group, int64_t dim) {
   group_ = group;
   dim_ = dim;
   blocks_ = attention_blocks(group);
-  layer_ = most_states_ = readers_ = tiles_ = 0;
+  layer_ = most_states_ = tiles_ = 0;
   bytes_.resize(layers * sizeof(AttentionTable));
-  runs_.clear();
+  readers_.clear();
   fresh_rows_.clear();
   cells_.clear();
 }
 
-void AttentionTables::add(Run run) {
-  run.reader = readers_;
-  run.first_tile = tiles_;
-  tiles_ += tiles_of(run);
-  runs_.push_back(run);
+void AttentionTables::add(Reader reader) {
+  reader.first_tile = tiles_;
+  tiles_ += reader.open.end_tile();
+  readers_.push_back(reader);
 }
 
 void AttentionTables::add(FreshRow row, std::span<float* const> cells) {
@@ -43,7 +40,7 @@ void AttentionTables::add(FreshRow row, std::span<float* const> cells) {
   fresh_rows_.push_back(row);
 }
 
-bool AttentionTables::is_full() const { return runs_.size() >= most_runs || tiles_ >= most_tiles; }
+bool AttentionTables::is_full() const { return readers_.size() >= most_readers || tiles_ >= most_tiles; }
 
 template <class Item>
 TableArray<Item> AttentionTables::append(const std::vector<Item>& items) {
@@ -56,33 +53,31 @@ TableArray<Item> AttentionTables::append(const std::vector<Item>& items) {
 
 void AttentionTables::end_layer(int64_t sliding_window) {
   const auto tiles_per_block = static_cast<int32_t>(ceil_div(tiles_, blocks_));
-  std::vector<int32_t> first_runs;
-  std::vector<int32_t> first_states;
+  std::vector<int32_t> first_readers;
   int32_t states = 0;
-  for (int32_t index = 0; index < std::ssize(runs_); ++index) {
-    Run& run = runs_[index];
-    const int32_t last_block = (run.first_tile + tiles_of(run) - 1) / tiles_per_block;
-    first_runs.resize(last_block + 1, index);
-    first_states.resize(run.reader + 1, states);
-    run.first_state = states;
-    states += last_block + 1 - run.first_tile / tiles_per_block;
+  for (int32_t index = 0; index < std::ssize(readers_); ++index) {
+    Reader& reader = readers_[index];
+    const int32_t last_block = (reader.first_tile + reader.open.end_tile() - 1) / tiles_per_block;
+    first_readers.resize(last_block + 1, index);
+    reader.first_state = states;
+    reader.states = last_block + 1 - reader.first_tile / tiles_per_block;
+    states += reader.states;
   }
-  first_states.push_back(states);
+  first_readers.resize(blocks_);
   most_states_ = std::max<int64_t>(most_states_, states);
 
   const AttentionTable table{.tiles = tiles_,
                              .tiles_per_block = tiles_per_block,
-                             .readers = readers_,
+                             .reader_count = static_cast<int32_t>(readers_.size()),
                              .sliding_window = static_cast<int32_t>(std::min<int64_t>(sliding_window, INT32_MAX)),
-                             .runs = append(runs_),
-                             .first_runs = append(first_runs),
-                             .first_states = append(first_states),
+                             .readers = append(readers_),
+                             .first_readers = append(first_readers),
                              .fresh_rows = append(fresh_rows_),
                              .cells = append(cells_)};
   std::memcpy(bytes_.data() + layer_ * sizeof table, &table, sizeof table);
   ++layer_;
-  readers_ = tiles_ = 0;
-  runs_.clear();
+  tiles_ = 0;
+  readers_.clear();
   fresh_rows_.clear();
   cells_.clear();
 }

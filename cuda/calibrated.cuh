@@ -17,7 +17,7 @@ struct Levels {
   __device__ const float* of(int bits) const { return of_bits[bits - 2]; }
 };
 
-inline Levels narrow_levels() {
+constexpr Levels narrow_levels() {
   Levels levels{};
   const auto fill = [&](int bits, const auto& steps) {
     for (size_t code = 0; code < steps.size(); ++code)

@@ -103,9 +103,9 @@ __device__ T lane_sum(T value) {
   return value;
 }
 
-template <class T>
-__device__ T warp_max(T value) {
-  for (int distance = warp_lanes / 2; distance > 0; distance /= 2)
+template <int Lanes = warp_lanes, class T>
+__device__ T lane_max(T value) {
+  for (int distance = Lanes / 2; distance > 0; distance /= 2)
     value = greater(value, __shfl_xor_sync(all_lanes, value, distance));
   return value;
 }

@@ -2,9 +2,17 @@
 #include "platform.cuh"
 
 namespace kvpress::cuda {
+namespace {
+
+/// It is compiled like all the others, so a device that can load it can load them.
+__global__ void do_nothing() {}
+
+}  // namespace
+
+const char* kernel_fault() { return loading_fault(do_nothing); }
 
 int64_t free_bytes() { return free_device_bytes(); }
 
-bool has_flash_attention() { return compute_capability() >= 8; }
+int64_t multiprocessor_count() { return multiprocessors(); }
 
 }  // namespace kvpress::cuda

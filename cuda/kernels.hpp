@@ -121,6 +121,30 @@ void append(std::span<const CacheHead> heads, RowFormat format, const Vectors& k
 
 constexpr int64_t max_head_dim = 256;
 
+/// Work is shared out in tiles of this many keys.
+constexpr int tile_keys = 64;
+
+/// A RowFormat in two bytes.
+struct Coding {
+  uint8_t type;
+  bool calibrated;
+};
+
+/// Some entries of one head of one part. There is at least one.
+struct Run {
+  const std::byte* keys;
+  const std::byte* values;
+  const int32_t* positions;
+  const float* bias;            ///< Or null
+  const uint16_t* calibration;  ///< [3, dim], or null
+  int32_t length;
+  Coding key_coding;
+  Coding value_coding;
+  int32_t first_tile;  ///< The tiles of the runs before it in its list
+
+  constexpr int32_t end_tile() const { return first_tile + (length + tile_keys - 1) / tile_keys; }
+};
+
 struct AttentionTable;
 
 /// Attention as a table from AttentionTables lays it out. The launches depend on nothing that the table holds, so a
@@ -175,6 +199,38 @@ void rms_norm(const Matrix& input, const float* weight, float epsilon, const Mat
 /// Each row of `both` holds the gates, and then what they multiply. The activation is SiLU, or else GELU.
 void gate(const Matrix& both, bool silu, const Matrix& output, Stream stream);
 
+struct PlacedRun {
+  Run run;
+  int64_t first_target_row;
+};
+
+/// As ops::UnpackedRows describes it.
+struct UnpackJob {
+  const PlacedRun* runs;
+  int64_t run_count;
+  int64_t tiles;
+  int64_t dim;
+  Matrix keys;
+  Matrix values;
+  float bias_factor;
+};
+
+void unpack_runs(const UnpackJob& job, Stream stream);
+
+/// As ops::PartialAttention describes them.
+struct MergeJob {
+  Matrix own;                     ///< [heads × tokens × group, width]
+  const float* own_log_sums;      ///< [group, heads × tokens]
+  Matrix shared;                  ///< [splits × heads × tokens × group, width]
+  const float* shared_log_sums;   ///< For each of its rows
+  const int32_t* shared_lengths;  ///< [splits, heads]
+  int64_t heads;
+  int64_t group;
+  Matrix output;  ///< [tokens × heads × group, dim]
+};
+
+void merge_partial_attention(const MergeJob& job, Stream stream);
+
 /// For each of the `heads` in `vectors`: the channels' means, and their root mean squares about the means as bfloat16.
 /// `moments` is [heads, 2, dim].
 void channel_moments(const Matrix& vectors, std::span<const Rows> heads, float* moments, Stream stream);
@@ -217,6 +273,8 @@ void sample(const SamplingJob& job, Stream stream);
 
 /// As ops::received_attention, or with `peak` as ops::peak_attention.
 struct ReceivedJob {
+  /// Promises queries and keys of one 16-bit type, in aligned words of 8 channels, with a dim of up to max_head_dim.
+  bool on_tensor_cores;
   std::span<const CacheHead> heads;
   int64_t group;
   RowFormat format;
@@ -233,7 +291,9 @@ int64_t received_workspace_bytes(const ReceivedJob& job);
 void received_attention(const ReceivedJob& job, std::byte* workspace, Stream stream);
 
 // Of the current device.
+/// Why it cannot run these kernels, such as that it or its driver is too old. Null if it can; else call nothing here.
+const char* kernel_fault();
 int64_t free_bytes();
-bool has_flash_attention();
+int64_t multiprocessor_count();
 
 }  // namespace kvpress::cuda

@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(head_warps* warp_lanes) norm_rotate_append(Hea
   if (head >= job.heads) return;
 
   const int64_t reader = blockIdx.x * job.heads + head;
-  const bool appends = job.table != nullptr && reader < job.table->readers;
+  const bool appends = job.table != nullptr && reader < job.table->reader_count;
   if (!is_key && !appends) return;
   HeadVector vector = is_key ? vector_of(job.keys, head, job.key_norm) : vector_of(job.values, head, nullptr);
   if (appends) {

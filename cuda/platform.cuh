@@ -39,7 +39,16 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 }
 
 inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
-inline int compute_capability() { return device_attribute(cudaDevAttrComputeCapabilityMajor); }
+
+/// Null if the current device can load `kernel`.
+inline const char* loading_fault(void (*kernel)()) {
+  cudaFuncAttributes attributes{};
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel);
+  if (status == cudaSuccess) return nullptr;
+  cudaGetLastError();                                                             // Or the next launch would report it.
+  if (status == cudaErrorMemoryAllocation) check(status, "loading the kernels");  // That may pass.
+  return cudaGetErrorString(status);
+}
 
 inline int64_t free_device_bytes() {
   size_t free = 0;
@@ -63,6 +72,27 @@ __device__ inline void read_only(const void* address, uint32_t (&words)[4]) {
   words[2] = loaded.z;
   words[3] = loaded.w;
 }
+
+/// Adds a warp's product of a 16 × 16 and a 16 × 8 matrix of a 16-bit type to its 16 × 8 `sums`, on tensor cores. The
+/// lanes hold them as PTX's mma.m16n8k16 prescribes.
+template <RowType Type>
+__device__ void add_tensor_product(const uint32_t (&left)[4], const uint32_t (&right)[2], float (&sums)[4]) {
+#define KVPRESS_MMA(type)                                                   \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \
+               "{%0, %1, %2, %3};"                                          \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]))
+  if constexpr (Type == RowType::bfloat16) {
+    KVPRESS_MMA("bf16");
+  } else {
+    KVPRESS_MMA("f16");
+  }
+#undef KVPRESS_MMA
+}
+
+/// For the emulator to count: this block scored so many pairs of a query and a key without tensor cores.
+__device__ inline void note_scalar_pairs(int64_t /*pairs*/) {}
 
 __device__ inline float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 __device__ inline uint16_t float_to_half(float value) { return __half_as_ushort(__float2half_rn(value)); }

@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(block_threads)
 
   float peak = 0;
   for (const float number : vector.channels) peak = fmaxf(peak, fabsf(number));
-  peak = warp_max(peak);
+  peak = lane_max(peak);
   float energy = 0;
   for (float& number : vector.channels) {
     number /= peak > 0 ? peak : 1;

@@ -2,9 +2,18 @@
 
 #include "calibrated.cuh"
 
-// How a lane of the attention kernel reads its eight channels of stored rows. load() only asks for the bytes, and
+// How a lane reads its eight channels of stored rows. load() only asks for the bytes, and
 // unpack() first needs them, so other work can pass the time between the two. A row is scale() times its channels.
 namespace kvpress::cuda {
+
+/// Returns choose(the number of neighbouring lanes that read a row together), which it gets as a type.
+template <class Choose>
+auto for_row_lanes(int64_t dim, const Choose& choose) {
+  const int64_t lanes = ceil_div(dim, lane_channels);
+  if (lanes <= 4) return choose(std::integral_constant<int, 4>());
+  if (lanes <= 8) return choose(std::integral_constant<int, 8>());
+  return lanes <= 16 ? choose(std::integral_constant<int, 16>()) : choose(std::integral_constant<int, warp_lanes>());
+}
 
 /// One lane's place in a plane.
 struct LaneInPlane {
@@ -12,7 +21,7 @@ struct LaneInPlane {
   Coding coding;
   int dim;
   int channel;           ///< Less than dim
-  const Levels* levels;  ///< In shared memory
+  const Levels* levels;  ///< Where lanes can look up different ones at once
 
   __device__ RowType type() const { return static_cast<RowType>(coding.type); }
 
@@ -61,10 +70,10 @@ class CodedRows {
   };
 
   __device__ explicit CodedRows(const LaneInPlane& lane) : bits_(lane.bits()) {
-    const int first_byte = lane.channel / lane_channels * bits_;
-    row_halves_ = (lane.dim + 15) / 16 * bits_ + 1;
+    const unsigned first_byte = static_cast<unsigned>(lane.channel) / lane_channels * bits_;
+    row_halves_ = static_cast<unsigned>(lane.dim + 15) / 16 * bits_ + 1;
     start_ = reinterpret_cast<const uint16_t*>(lane.rows) + first_byte / 2;
-    scale_index_ = static_cast<int>(row_halves_) - 1 - first_byte / 2;
+    scale_index_ = row_halves_ - 1 - first_byte / 2;
     skipped_bits_ = first_byte % 2 * 8;
     levels_ = lane.levels->of(lesser(bits_, 4));
   }
@@ -103,8 +112,8 @@ class CodedRows {
   int bits_;
   unsigned row_halves_;
   const uint16_t* start_;
-  int scale_index_;
-  int skipped_bits_;
+  unsigned scale_index_;
+  unsigned skipped_bits_;
   const float* levels_;
 };
 

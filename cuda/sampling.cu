@@ -18,10 +18,10 @@ constexpr float full_weight = 0x1p41F;
 
 __device__ uint64_t block_max(uint64_t value) {
   __shared__ uint64_t of_warps[sampling_threads / warp_lanes];
-  value = warp_max(value);
+  value = lane_max(value);
   if (threadIdx.x % warp_lanes == 0) of_warps[threadIdx.x / warp_lanes] = value;
   __syncthreads();
-  return warp_max(of_warps[threadIdx.x % warp_lanes]);
+  return lane_max(of_warps[threadIdx.x % warp_lanes]);
 }
 
 template <class T>

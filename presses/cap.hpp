@@ -36,6 +36,7 @@ struct CapPress : ScorerPress<CapPress> {
     const at::Tensor values = rest.values().unsqueeze(1);
     const at::Tensor capacity = at::matmul(values.transpose(2, 3), values * (weights + epsilon).unsqueeze(-1)) +
                                 at::eye(values.size(3), view.options());
+    load_solvers(capacity.device());
     const at::Tensor inverse = std::get<0>(at::linalg_inv_ex(capacity.to(at::kDouble))).to(at::kFloat);
     return at::constant_pad_nd((weights * (at::matmul(values, inverse) * values).sum(-1)).mean(1), {n_sink, 0});
   }

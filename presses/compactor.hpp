@@ -34,6 +34,7 @@ inline at::Tensor leverage_scores(const LayerView& view, int64_t sketch_dimensio
   const at::Tensor rows = view.in_blocks(sketched).transpose(1, 2).to(at::kDouble);
   rows.sub_(rows.mean(1, /*keepdim=*/true));
   const at::Tensor gram = at::bmm(rows.transpose(1, 2), rows) + 0.01 * at::eye(sketch_dimension, rows.options());
+  load_solvers(gram.device());
   return standardized((at::bmm(rows, std::get<0>(at::linalg_inv_ex(gram))) * rows).sum(-1).clamp_min(0));
 }
 

@@ -35,6 +35,9 @@ set(threaded_areas ops cache session model engine)
 foreach(area IN LISTS areas)
   kvpress_sources(sources ${area})
   kvpress_add_test_program(${area}_tests ${sources})
+  if(area STREQUAL "gpu")
+    continue()  # They compare a GPU with the CPU, under scripts/gpu-check or on the pretend GPU.
+  endif()
   add_test(NAME ${area} COMMAND ${area}_tests)
   if(NOT area IN_LIST threaded_areas)
     set_tests_properties(${area} PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
@@ -44,6 +47,7 @@ endforeach()
 # These drive the library's own comparison of kernels and twins over all instruction sets.
 target_include_directories(ops_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ops_tests PRIVATE hwy::hwy)
+target_include_directories(gpu_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # These also call what only `auto`, `eval` and the engine do, and forge checksums.
 target_include_directories(session_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(session_tests PRIVATE ZLIB::ZLIB)

@@ -144,6 +144,7 @@ inline at::Tensor ridge_step(const at::Tensor& gram, const at::Tensor& gradient,
   const at::Tensor falling = std::get<0>(diagonal.sort(1, /*descending=*/true));
   const at::Tensor median = falling.gather(1, is_real.sum(1, true).div(2, "floor"));
   const at::Tensor system = gram + at::diag_embed(of_median * median + of_own * diagonal + least + more_ridge);
+  load_solvers(system.device());
   const at::Tensor factor = std::get<0>(at::linalg_cholesky_ex(system));
   const at::Tensor half = at::linalg_solve_triangular(factor, gradient, /*upper=*/false);
   return at::linalg_solve_triangular(factor.transpose(1, 2), half, /*upper=*/true);

@@ -6,6 +6,9 @@
 // How a press learns which queries a context will meet: the model reads it again, as answers to short requests.
 namespace kvpress::detail {
 
+/// The most that `auto` repeats and fits together. The work for a token grows with it.
+constexpr int64_t most_fitted_tokens = 1024;
+
 /// Entries [begin, end) of each head.
 struct EntryRange {
   int64_t begin = 0;

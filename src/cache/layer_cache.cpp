@@ -1,5 +1,7 @@
 #include "cache/layer_cache.hpp"
 
+#include "ops/gpu_ops.hpp"
+
 namespace kvpress::detail {
 namespace {
 
@@ -69,6 +71,30 @@ std::vector<const CachePart*> LayerCache::parts() const {
   for (const CachePart& part : rounded_) all.push_back(&part);
   all.push_back(&tail_);
   return all;
+}
+
+void LayerCache::add_sealed_rows(std::vector<ops::CachedHeads>& rows) const {
+  for (const SealedPart& part : sealed_) {
+    if (part.rows.entries() > 0) rows.push_back(part.rows.rows());
+  }
+  for (const CachePart& part : rounded_) rows.push_back(part.rows());
+}
+
+const ops::PartList& LayerCache::sealed_list() {
+  const auto identity = [&](size_t i) -> const std::shared_ptr<const void>& {
+    return (i < sealed_.size() ? sealed_[i].rows : rounded_[i - sealed_.size()]).identity();
+  };
+  const size_t count = sealed_.size() + rounded_.size();
+  bool holds = count == listed_.size();
+  for (size_t i = 0; holds && i < count; ++i) holds = identity(i) != nullptr && identity(i) == listed_[i];
+  if (holds) return sealed_list_;
+
+  std::vector<ops::CachedHeads> rows;
+  add_sealed_rows(rows);
+  sealed_list_ = ops::gpu_ops_for(tail_.device())->list_parts(rows);
+  listed_.resize(count);
+  for (size_t i = 0; i < count; ++i) listed_[i] = identity(i);
+  return sealed_list_;
 }
 
 std::vector<std::shared_ptr<const at::Tensor>> LayerCache::calibrations() const {

@@ -3,6 +3,7 @@
 #include "cache/cache_part.hpp"
 #include "cache/rounding.hpp"
 #include "ops/batch_edits.hpp"
+#include "ops/decode_table.hpp"
 
 namespace kvpress::detail {
 
@@ -56,6 +57,11 @@ class LayerCache {
   /// The sealed parts, the rounded ones, and then the tail.
   std::vector<CachePart*> parts();
   std::vector<const CachePart*> parts() const;
+  /// Appends the sealed and the rounded parts that have entries, as attention takes them.
+  void add_sealed_rows(std::vector<ops::CachedHeads>& rows) const;
+  /// The same for a GPU's decoding steps, made anew only when a part has other planes. So it may still list entries
+  /// that drop_sealed_before() has dropped, which the sliding window hides.
+  const ops::PartList& sealed_list();
 
   int64_t entries() const;
   int64_t bytes() const;
@@ -129,6 +135,8 @@ class LayerCache {
   std::vector<SealedPart> sealed_;
   std::vector<CachePart> rounded_;  ///< Those with one calibration are neighbours.
   CachePart tail_;
+  ops::PartList sealed_list_;
+  std::vector<std::shared_ptr<const void>> listed_;  ///< The identities of the parts that it was made for
   ByteMeter* meter_;
   int64_t lowest_rope_position_ = 0;
   RoundingProgress progress_;

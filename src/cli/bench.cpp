@@ -16,6 +16,10 @@ class Bench {
     app.add_option("--new-tokens", options_.new_tokens, "Decoding steps to time")
         ->transform(at_least(0))
         ->capture_default_str();
+    app.add_option("--question-tokens", options_.question_tokens,
+                   "One or more lengths of a question, to time its pass over the finished context")
+        ->delimiter(',')
+        ->transform(at_least(1));
     app.add_option("--batch-size", options_.batch_size, "Sequences that decode together")
         ->transform(at_least(1))
         ->capture_default_str();
@@ -24,7 +28,7 @@ class Bench {
         ->capture_default_str();
     sweep_.add_to(app);
     cache_.add_to(app);
-    app.add_flag("--json", json_, "Print one JSON line for each press and ratio");
+    app.add_flag("--json", json_, "Print one JSON line for each press, ratio and question");
   }
 
   void run() {
@@ -32,20 +36,35 @@ class Bench {
     const Model model = random_weights_ ? model_.random_model() : model_.load_model();
     options_.cache = cache_.options();
     const detail::Benchmark benchmark(model, options_);
-    Table table({"press", "budget", "prefill tok/s", "compress s", "decode tok/s", "cache"}, "lrrrrr");
+    std::vector<std::string> columns{"press", "budget", "prefill tok/s", "compress s", "decode tok/s", "cache"};
+    for (const int64_t tokens : options_.question_tokens) columns.push_back(fmt::format("question of {}, s", tokens));
+    Table table(columns, "l" + std::string(columns.size() - 1, 'r'));
     for (const detail::SweepPoint& point : sweep) {
       const detail::BenchmarkResult result = benchmark.measure(bind_press(point.press, model), warn);
-      OrderedJson line = point.json();
-      line.update(result.json());
-      if (json_) print_json(line);
-      table.add({point.typed, format_budget(point.budget), fmt::format("{:.1f}", result.prefill_tokens_per_second),
-                 fmt::format("{:.3f}", result.compress_seconds), fmt::format("{:.1f}", result.decode_tokens_per_second),
-                 format_bytes(result.cache_bytes)});
+      if (json_) print_lines(point, result);
+      std::vector<std::string> cells{point.typed,
+                                     format_budget(point.budget),
+                                     fmt::format("{:.1f}", result.prefill_tokens_per_second),
+                                     fmt::format("{:.3f}", result.compress_seconds),
+                                     fmt::format("{:.1f}", result.decode_tokens_per_second),
+                                     format_bytes(result.cache_bytes)};
+      for (const double seconds : result.question_seconds) cells.push_back(fmt::format("{:.4f}", seconds));
+      table.add(cells);
     }
     if (!json_) table.show();
   }
 
  private:
+  void print_lines(const detail::SweepPoint& point, const detail::BenchmarkResult& result) const {
+    OrderedJson line = point.json();
+    line.update(result.json());
+    if (result.question_seconds.empty()) print_json(line);
+    for (size_t i = 0; i < result.question_seconds.size(); ++i) {
+      line.update({{"question_tokens", options_.question_tokens[i]}, {"question_s", result.question_seconds[i]}});
+      print_json(line);
+    }
+  }
+
   ModelFlags model_;
   SweepFlags sweep_;
   CacheFlags cache_;

@@ -11,6 +11,11 @@
 namespace kvpress::cli {
 namespace {
 
+std::string state_of(at::Device gpu) {
+  if (!detail::kernel_fault(gpu).empty()) return "cannot load the kernels, so it runs the slower twins";
+  return format_bytes(detail::free_gpu_bytes(gpu)) + " free";
+}
+
 class Doctor {
  public:
   void add_flags(CLI::App& app) { app.add_option("--device", device_, "Check only this one: cpu, cuda or cuda:N"); }
@@ -25,8 +30,7 @@ class Doctor {
     build.add({"CUDA kernels",
                has_kernels ? "built in" : "not built: there was no nvcc, so a GPU would run the slower twins"});
     if (devices.empty()) build.add({"GPUs", "none: either none is visible, or this LibTorch is a CPU build"});
-    for (const at::Device gpu : devices)
-      build.add({gpu.str(), has_kernels ? format_bytes(detail::free_gpu_bytes(gpu)) + " free" : "visible"});
+    for (const at::Device gpu : devices) build.add({gpu.str(), has_kernels ? state_of(gpu) : "visible"});
     if (!has_kernels) devices.clear();
     devices.insert(devices.begin(), at::kCPU);
     if (!device_.empty()) devices = {parse_device(device_)};

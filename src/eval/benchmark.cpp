@@ -13,14 +13,27 @@ struct Timing {
   double compress_seconds = 0;
   double decode_seconds = 0;
   double step_seconds = 0;
+  std::vector<double> question_seconds;
   int64_t cache_bytes = 0;
   int64_t peak_bytes = 0;
   int64_t final_bytes = 0;
 };
 
-double median(std::vector<Timing> runs, double Timing::* field) {
+double median(std::vector<Timing> runs, const auto& field) {
   std::ranges::sort(runs, {}, field);
-  return (runs[runs.size() / 2].*field + runs[(runs.size() - 1) / 2].*field) / 2;
+  return (std::invoke(field, runs[runs.size() / 2]) + std::invoke(field, runs[(runs.size() - 1) / 2])) / 2;
+}
+
+/// The second of two passes, as the first may be the first to load a kernel.
+double time_question(const Model& model, const Session& context, std::span<const TokenId> question) {
+  double seconds = 0;
+  for (int pass = 0; pass < 2; ++pass) {
+    Session fork = context.fork();
+    const Stopwatch watch;
+    model.forward(fork, question, Phase::question);
+    seconds = watch.seconds();
+  }
+  return seconds;
 }
 
 Timing time_once(const Model& model, const AnyPress& press, const BenchmarkOptions& options, const Notify& warn) {
@@ -43,6 +56,8 @@ Timing time_once(const Model& model, const AnyPress& press, const BenchmarkOptio
     result.cache_bytes += session.stats().bytes;
     requests.push_back({std::move(session), draw(1), {.max_new_tokens = new_tokens, .ignore_stop_tokens = true}});
   }
+  for (const int64_t tokens : options.question_tokens)
+    result.question_seconds.push_back(time_question(model, requests[0].session, draw(tokens)));
   const Stopwatch watch;
   auto next = requests.begin();
   generate_batch(
@@ -72,8 +87,10 @@ OrderedJson BenchmarkResult::json() const {
 }
 
 Benchmark::Benchmark(Model model, BenchmarkOptions options) : model_(std::move(model)), options_(std::move(options)) {
-  if (options_.context_tokens + options_.new_tokens > model_.info()->max_positions) {
-    fail("{} + {} tokens are beyond the model's maximum length of {}", options_.context_tokens, options_.new_tokens,
+  int64_t later_tokens = options_.new_tokens;
+  for (const int64_t tokens : options_.question_tokens) later_tokens = std::max(later_tokens, tokens);
+  if (later_tokens > model_.info()->max_positions - options_.context_tokens) {
+    fail("{} + {} tokens are beyond the model's maximum length of {}", options_.context_tokens, later_tokens,
          model_.info()->max_positions);
   }
 }
@@ -82,6 +99,7 @@ BenchmarkResult Benchmark::measure(const AnyPress& press, const Notify& warn) co
   BenchmarkOptions warm_up = options_;
   warm_up.context_tokens = std::min<int64_t>(options_.context_tokens, 24);
   warm_up.new_tokens = std::min<int64_t>(options_.new_tokens, 2);
+  warm_up.question_tokens.clear();
   time_once(model_, press, warm_up, [](const std::string& /*warning*/) {});
 
   std::vector<Timing> runs(options_.repeats);
@@ -89,10 +107,14 @@ BenchmarkResult Benchmark::measure(const AnyPress& press, const Notify& warn) co
   const auto rate = [&](int64_t tokens, double Timing::* seconds) {
     return tokens == 0 ? 0 : static_cast<double>(options_.batch_size * tokens) / median(runs, seconds);
   };
+  std::vector<double> question_seconds;
+  for (size_t i = 0; i < options_.question_tokens.size(); ++i)
+    question_seconds.push_back(median(runs, [i](const Timing& run) { return run.question_seconds[i]; }));
   return {.prefill_tokens_per_second = rate(options_.context_tokens, &Timing::prefill_seconds),
           .compress_seconds = median(runs, &Timing::compress_seconds),
           .decode_tokens_per_second = rate(options_.new_tokens, &Timing::decode_seconds),
           .decode_step_seconds = median(runs, &Timing::step_seconds),
+          .question_seconds = question_seconds,
           .cache_bytes = runs[0].cache_bytes,
           .peak_bytes = runs[0].peak_bytes,
           .final_bytes = runs[0].final_bytes};

@@ -12,6 +12,7 @@ struct BenchmarkOptions {
   int64_t new_tokens = 64;
   int64_t batch_size = 1;
   int64_t repeats = 3;
+  std::vector<int64_t> question_tokens;  ///< A pass of each length is timed, over one sequence's finished context.
   CompressOptions cache;
 };
 
@@ -21,10 +22,12 @@ struct BenchmarkResult {
   double compress_seconds = 0;
   double decode_tokens_per_second = 0;
   double decode_step_seconds = 0;
-  int64_t cache_bytes = 0;  ///< After the prefill
+  std::vector<double> question_seconds;  ///< For each of the options' question_tokens
+  int64_t cache_bytes = 0;               ///< After the prefill
   int64_t peak_bytes = 0;
   int64_t final_bytes = 0;
 
+  /// Without the questions.
   OrderedJson json() const;
 };
 

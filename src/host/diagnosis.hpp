@@ -10,7 +10,9 @@ namespace kvpress::detail {
 
 /// False if the library was built without nvcc.
 bool has_cuda_kernels();
-/// Needs has_cuda_kernels().
+/// Why `gpu` cannot run the kernels that were built. Empty if it can.
+std::string kernel_fault(c10::Device gpu);
+/// Needs kernels that it can run.
 int64_t free_gpu_bytes(c10::Device gpu);
 
 struct KernelVerdict {

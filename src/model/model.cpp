@@ -1,4 +1,5 @@
 #include <ATen/ATen.h>
+#include <ATen/record_function.h>
 
 #include <kvpress/model/devices.hpp>
 #include <kvpress/ops/rows.hpp>
@@ -68,8 +69,7 @@ void assign_devices(detail::ModelConfig& config, std::span<const at::Device> wan
     for (const at::Device device : devices) {
       if (!device.is_cuda()) fail("a model can be spread only over GPUs, not over {}", device.str());
       // Without our kernels there is no way to ask, so the devices count as equal.
-      free_bytes.push_back(ops::cuda::backend() != nullptr ? ops::cuda::backend()->free_bytes(device)
-                                                           : int64_t{1} << 50);
+      free_bytes.push_back(ops::cuda::serves(device) ? ops::cuda::backend()->free_bytes(device) : int64_t{1} << 50);
     }
     const int64_t row_bytes = info.hidden_size * static_cast<int64_t>(c10::elementSize(info.dtype));
     std::vector<int64_t> layer_bytes;
@@ -81,6 +81,7 @@ void assign_devices(detail::ModelConfig& config, std::span<const at::Device> wan
 }
 
 detail::Decoder make_decoder(detail::Checkpoint& checkpoint, const ModelOptions& options) {
+  RECORD_USER_SCOPE("kvpress::load_weights");
   ModelInfo& info = checkpoint.config.info;
   info.dtype = options.dtype.value_or(checkpoint.dtype);
   ops::row_type(info.dtype);  // Throws for a type without kernels.

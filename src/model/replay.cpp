@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <bit>
+#include <kvpress/core/upload.hpp>
 #include <numeric>
 
 #include "core/device_stopwatch.hpp"
@@ -24,7 +25,7 @@ int64_t bucket_rows(int64_t sequences) {
 void upload_tokens(std::span<const TokenId> tokens, const at::Tensor& target) {
   const at::Tensor padded = at::zeros(target.sizes(), at::kLong);
   std::ranges::copy(tokens, padded.data_ptr<int64_t>());
-  target.copy_(padded, /*non_blocking=*/true);
+  upload_into(target, padded);
 }
 
 void catch_up(PlannedStep& planned, const Decoder& decoder, const Workspace& space, int64_t sequences) {
@@ -73,7 +74,7 @@ PlannedStep Replayer::plan_and_pass(const Decoder& decoder, Step& step, std::spa
   PlannedStep planned(step, bucket.buffers, rows);
   if (!planned.has_new_buffers()) bucket.graph = std::move(graph);
   if (const at::Tensor scales = decoder.query_scales(step.positions()); scales.defined())
-    bucket.space.query_scales.copy_(scales, /*non_blocking=*/true);
+    upload_into(bucket.space.query_scales, scales);
 
   pass(bucket, [&] {
     std::vector<int64_t> all_rows(rows);

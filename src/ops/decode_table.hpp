@@ -2,13 +2,26 @@
 
 #include <kvpress/ops/cached_heads.hpp>
 #include <kvpress/ops/detail/rowwise.hpp>
+#include <vector>
 
 namespace kvpress::ops {
+
+/// Tells a GPU where the heads of some sealed parts lie. It stays there, and holds for as long as their planes do.
+struct PartList {
+  struct Head {
+    int32_t first_run = 0;
+    int32_t runs = 0;
+    int32_t tiles = 0;
+  };
+
+  at::Tensor runs;          ///< On the device
+  std::vector<Head> heads;  ///< Empty if there are no parts
+};
 
 /// One sequence's cache in one layer, before it takes one more token.
 struct DecodingSequence {
   CachedHeads tail;  ///< Of a floating type, with room for a row after each head
-  std::span<const CachedHeads> sealed;
+  const PartList* sealed;
   std::span<const at::Tensor> columns;  ///< The tail's, in which the new entry gets 0
   int64_t position = 0;
 };

@@ -7,6 +7,7 @@
 
 #include "ops/batch_edits.hpp"
 #include "ops/calibration.hpp"
+#include "ops/cascade_ops.hpp"
 #include "ops/decode_table.hpp"
 #include "ops/row_copies.hpp"
 #include "ops/sampling.hpp"
@@ -21,8 +22,13 @@ struct GpuOps {
   void (*gate)(const at::Tensor& both, Activation activation, const at::Tensor& output);
   void (*prepare_heads)(const at::Tensor& queries, const at::Tensor& keys, const detail::HeadTransform& transform);
   std::unique_ptr<DecodeTable> (*decode_table)();
+  PartList (*list_parts)(std::span<const CachedHeads> sealed);
   /// Float32 [sequences, 2]: each token, and its log-probability, which is NaN unless all of the logits are finite.
   at::Tensor (*sample)(const at::Tensor& logits, std::span<const Draw> draws);
+
+  /// Each of `heads` has at least one row.
+  void (*unpack_heads)(std::span<const HeadRows> heads, const UnpackedRows& target);
+  void (*merge_attention)(const PartialAttention& partial, const at::Tensor& output);
 
   /// Float32 [heads, 2, dim], of packed `vectors`: the means, and the root mean squares about the means as bfloat16.
   at::Tensor (*channel_moments)(const at::Tensor& vectors, std::span<const int64_t> lengths);

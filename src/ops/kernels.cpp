@@ -43,8 +43,8 @@ bool use_kernel(std::string_view op, bool kernel_exists) {
 }
 
 const GpuOps* gpu_ops_for(at::Device device, bool fit) {
-  const bool exist = device.is_cuda() && fit && cuda::backend() != nullptr;
-  return exist && active_kernels() != Kernels::reference ? cuda::backend()->ops.gpu_only : nullptr;
+  return fit && cuda::serves(device) && active_kernels() != Kernels::reference ? cuda::backend()->ops.gpu_only
+                                                                               : nullptr;
 }
 
 const DeviceOps& ops_for(std::string_view op, const at::Tensor& input, bool fit) {

@@ -13,6 +13,13 @@ inline bool is_plain(const CachedHeads& part) {
   return !part.format.quantized() && format_of_values(part) == part.format && !part.calibration.defined();
 }
 
+/// Whether two parts are the very same entries, as forks share them.
+inline bool is_same_part(const CachedHeads& one, const CachedHeads& other) {
+  return one.keys.is_same(other.keys) && one.values.is_same(other.values) && one.bias.is_same(other.bias) &&
+         one.calibration.is_same(other.calibration) && one.format == other.format &&
+         one.value_format == other.value_format && std::ranges::equal(one.heads, other.heads);
+}
+
 bool any_part(const AttentionSequence& sequence, const auto& holds) {
   return holds(sequence.cache) || std::ranges::any_of(sequence.sealed, holds);
 }

@@ -4,6 +4,7 @@
 
 #include "ops/cuda/ops.hpp"
 #include "ops/twin_checks_attention.hpp"
+#include "ops/twin_checks_cascade.hpp"
 #include "ops/twin_checks_packed.hpp"
 #include "ops/twin_checks_step.hpp"
 #include "ops/twin_inputs.hpp"
@@ -168,6 +169,10 @@ std::span<const TwinCheck> twin_checks() {
                                 {"packed and quantized weights", check_packed_products, cpu_only},
                                 {"norms, gates and RoPE", check_layer_kernels, gpu_only},
                                 {"a batch's table", check_decode_table, gpu_only},
+                                {"received attention on tensor cores", check_tensor_core_scoring, gpu_only},
+                                {"unpacking parts", check_unpacking, gpu_only},
+                                {"merging attention", check_merging, gpu_only},
+                                {"attention in a cascade", check_cascade, gpu_only},
                                 {"sampling", check_sampling, gpu_only},
                                 {"quantizing", check_quantizing, gpu_only},
                                 {"moving rows", check_row_copies, gpu_only},

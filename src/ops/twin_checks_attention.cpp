@@ -4,8 +4,7 @@
 #include <kvpress/ops/rows.hpp>
 
 #include "core/activation_type.hpp"
-#include "ops/levels.hpp"
-#include "ops/twin_inputs.hpp"
+#include "ops/twin_parts.hpp"
 
 namespace kvpress::ops {
 namespace {
@@ -14,60 +13,6 @@ using kvpress::detail::activation_type;
 
 CachedHeads random_cache(Inputs& inputs, int64_t dim, at::ScalarType type) {
   return {inputs.plane(dim, type), inputs.plane(dim, type), inputs.positions(), inputs.heads, {row_type(type), dim}};
-}
-
-CachedHeads on(at::Device device, CachedHeads cache) {
-  for (at::Tensor* const plane : {&cache.keys, &cache.values, &cache.positions, &cache.bias, &cache.calibration}) {
-    if (plane->defined()) *plane = plane->to(device);
-  }
-  return cache;
-}
-
-struct PartCase {
-  RowType type;
-  std::vector<int64_t> lengths;
-  bool biased = false;
-  std::optional<RowType> calibrated_values;  ///< Makes the part a calibrated one, with `type` for its keys.
-};
-
-/// Its heads are those of `inputs`.
-CachedHeads random_part(Inputs& inputs, const PartCase& wanted, int64_t dim) {
-  const bool calibrated = wanted.calibrated_values.has_value();
-  const RowFormat keys{wanted.type, dim, calibrated};
-  const RowFormat values{wanted.calibrated_values.value_or(wanted.type), dim, calibrated};
-  const auto rows = [&](RowFormat format) { return ops::encode_rows(inputs.plane(dim, at::kFloat), format); };
-  CachedHeads part{rows(keys), rows(values), inputs.positions(), inputs.heads, keys};
-  if (calibrated) {
-    const at::Tensor terms = inputs.normal({std::ssize(inputs.heads), calibration_rows, dim}) / 4;
-    terms.select(1, key_balance).exp_();
-    part.calibration = terms.to(at::kBFloat16);
-    part.value_format = values;
-  }
-  if (wanted.biased) part.bias = 2 * inputs.plane(1, at::kFloat).flatten();
-  return part;
-}
-
-/// Gives an open part consecutive positions, such that its `tokens` queries come right after all of `sealed`.
-void place_after(CachedHeads& open, int64_t tokens, std::span<const CachedHeads> sealed) {
-  int64_t first_query = std::ranges::max(open.heads, {}, &Segment::length).length;
-  for (const CachedHeads& part : sealed) {
-    if (part.positions.numel() > 0) first_query = std::max(first_query, part.positions.max().item<int64_t>() + 1);
-  }
-  const int64_t end = first_query + tokens;
-  for (const Segment& head : open.heads)
-    open.positions.narrow(0, head.offset, head.length).copy_(at::arange(end - head.length, end));
-  open.consecutive = true;
-}
-
-/// Of the vectors along the last dimension, the largest error relative to the expected one's norm. NaN counts.
-double worst_row_error(const at::Tensor& got, const at::Tensor& expected) {
-  const at::Tensor errors = (got.to(at::kCPU, at::kFloat) - expected).norm(2, -1);
-  return (errors / expected.norm(2, -1).clamp_min(1e-30)).max().item<double>();
-}
-
-/// Kernels may round the scaled queries, the weights and the result to the cache's type.
-double allowed_row_error(at::ScalarType type) {
-  return type == at::kFloat ? 2e-5 : type == at::kHalf ? 0x1p-9 : 0x1p-6;
 }
 
 void check_calibrated_on_cpu(uint64_t seed) {
@@ -85,6 +30,38 @@ void check_calibrated_on_cpu(uint64_t seed) {
     const std::array<AttentionSequence, 2> batch{{{open, 9, sealed}, {open, 1, sealed}}};
     require_near_twin([&] { return attention(queries, batch, {1 / std::sqrt(dim)}); }, false,
                       "attention over a calibrated part");
+  }
+}
+
+/// With `in_16_bits`, the queries have the cache's 16-bit type, which a GPU's kernel multiplies on tensor cores.
+void check_received(const DeviceOps& kernels, at::Device device, uint64_t seed, bool in_16_bits) {
+  struct Case {
+    int64_t dim, group, tokens, first_position, window;
+    std::vector<int64_t> lengths;
+  };
+  // In the second, the first queries see nothing.
+  const std::vector<Case> cases{{128, 2, 70, 150, 0, {0, 330, 1, 64, 0}},
+                                {44, 3, 131, 0, 30, {140, 70}},
+                                {7, 1, 1, 9, 0, std::vector<int64_t>(66, 3)},
+                                {200, 1, 9, 90, 0, {70}}};
+  for (const auto& [dim, group, tokens, first_position, window, lengths] : cases) {
+    const at::ScalarType type = floating_types[in_16_bits ? 1 + ++seed % 2 : ++seed % floating_types.size()];
+    Inputs inputs(seed, lengths);
+    const CachedHeads cache = random_cache(inputs, dim, type);
+    const at::Tensor queries = inputs.normal({tokens, std::ssize(lengths) * group + 1, dim}).to(type);
+    const AttentionOptions options{2 / std::sqrt(dim), window};
+    for (const Gather gather : {Gather::sum, Gather::peak}) {
+      const at::Tensor expected =
+          reference::received_attention(queries.slice(1, 1), first_position, cache, options, gather);
+      const at::Tensor got = kernels.received_attention(queries.to(device, in_16_bits ? type : at::kFloat).slice(1, 1),
+                                                        first_position, on(device, cache), options, gather);
+      // Rounding the scaled queries to bfloat16, as some CPUs do, moves a weight by up to about 3%.
+      const bool may_round = device.is_cpu() && !in_16_bits && type == at::kBFloat16;
+      if (!at::allclose(got.cpu(), expected, may_round ? 0x1p-4 : 1e-4, 1e-7)) {
+        kvpress::detail::fail<Error>("received attention differs from the twin's for {} at dim {}", c10::toString(type),
+                                     dim);
+      }
+    }
   }
 }
 
@@ -231,33 +208,11 @@ void check_sealed_parts(const DeviceOps& kernels, at::Device device, uint64_t se
 }
 
 void check_received_attention(const DeviceOps& kernels, at::Device device, uint64_t seed) {
-  struct Case {
-    int64_t dim, group, tokens, first_position, window;
-    std::vector<int64_t> lengths;
-  };
-  // In the second, the first queries see nothing.
-  const std::vector<Case> cases{{128, 2, 70, 150, 0, {0, 330, 1, 64, 0}},
-                                {44, 3, 131, 0, 30, {140, 70}},
-                                {7, 1, 1, 9, 0, std::vector<int64_t>(66, 3)}};
-  for (const auto& [dim, group, tokens, first_position, window, lengths] : cases) {
-    const at::ScalarType type = floating_types[++seed % floating_types.size()];
-    Inputs inputs(seed, lengths);
-    const CachedHeads cache = random_cache(inputs, dim, type);
-    const at::Tensor queries = inputs.normal({tokens, std::ssize(lengths) * group + 1, dim}).to(type);
-    const AttentionOptions options{2 / std::sqrt(dim), window};
-    for (const Gather gather : {Gather::sum, Gather::peak}) {
-      const at::Tensor expected =
-          reference::received_attention(queries.slice(1, 1), first_position, cache, options, gather);
-      const at::Tensor got = kernels.received_attention(queries.to(device, activation_type(type, device)).slice(1, 1),
-                                                        first_position, on(device, cache), options, gather);
-      // Rounding the scaled queries to bfloat16, as some CPUs do, moves a weight by up to about 3%.
-      const bool may_round = device.is_cpu() && type == at::kBFloat16;
-      if (!at::allclose(got.cpu(), expected, may_round ? 0x1p-4 : 1e-4, 1e-7)) {
-        kvpress::detail::fail<Error>("received attention differs from the twin's for {} at dim {}", c10::toString(type),
-                                     dim);
-      }
-    }
-  }
+  check_received(kernels, device, seed, /*in_16_bits=*/false);
+}
+
+void check_tensor_core_scoring(const DeviceOps& kernels, at::Device device, uint64_t seed) {
+  check_received(kernels, device, seed, /*in_16_bits=*/true);
 }
 
 void check_prefill(const DeviceOps& /*kernels*/, at::Device /*device*/, uint64_t seed) {

@@ -11,6 +11,8 @@ void check_ragged_prefill(const DeviceOps& kernels, at::Device device, uint64_t 
 /// Tables of parts with their own types and biases, in batches that mix them, by each route that a GPU has.
 void check_sealed_parts(const DeviceOps& kernels, at::Device device, uint64_t seed);
 void check_received_attention(const DeviceOps& kernels, at::Device device, uint64_t seed);
+/// The same for queries of 16 bits.
+void check_tensor_core_scoring(const DeviceOps& kernels, at::Device device, uint64_t seed);
 /// The CPU's kernels, in every row format.
 void check_prefill(const DeviceOps& kernels, at::Device device, uint64_t seed);
 

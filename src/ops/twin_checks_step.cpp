@@ -123,6 +123,7 @@ void check_decode_table(const DeviceOps& kernels, at::Device device, uint64_t se
   std::deque<Inputs> inputs;
   std::deque<TwinCaches> tails;
   std::deque<TwinCaches> sealed;
+  std::deque<PartList> lists;
   const std::unique_ptr<DecodeTable> table = kernels.gpu_only->decode_table();
   table->start({.device = device, .layers = std::ssize(windows), .heads = heads, .group = group, .dim = dim});
   for (const int64_t window : windows) {
@@ -130,7 +131,8 @@ void check_decode_table(const DeviceOps& kernels, at::Device device, uint64_t se
     for (int64_t s = 0; s < sequences; ++s) {
       tails.emplace_back(inputs.emplace_back(++seed, std::vector<int64_t>{70 * s, 3}, 1), type, dim, device);
       sealed.emplace_back(inputs.emplace_back(++seed, std::vector<int64_t>{0, 130}), at::kHalf, dim, device);
-      batch.push_back({tails.back().there, {&sealed.back().there, 1}, {&tails.back().there.bias, 1}, position});
+      lists.push_back(kernels.gpu_only->list_parts({&sealed.back().there, 1}));
+      batch.push_back({tails.back().there, &lists.back(), {&tails.back().there.bias, 1}, position});
     }
     table->add_layer(batch, window);
   }

@@ -7,9 +7,6 @@
 namespace kvpress::detail {
 namespace {
 
-/// The most that are fitted together. The work for a token grows with it.
-constexpr int64_t chunk_tokens = 1024;
-
 /// Beyond 4 bits, each with the share of the entries that it must leave room for. Keys gain far more than values.
 constexpr std::array<std::pair<Widths, double>, 2> wider_choices{
     {{{RowType::int8, RowType::int8}, 0.5}, {{RowType::int8, RowType::int4}, 0.28}}};
@@ -134,7 +131,7 @@ class AutoRun {
 
   const Layer& layer() const { return trials_.layers().front(); }
   int64_t entry_count() const { return std::ssize(trials_.layers()) * layer().heads() * entries_.size(); }
-  std::vector<EntryRange> chunks() const { return entries_.split(chunk_tokens); }
+  std::vector<EntryRange> chunks() const { return entries_.split(most_fitted_tokens); }
 
   /// The widest that leave room for enough entries. From there on, evicting more loses more than rounding does.
   Widths widths_for(double shrink) const {

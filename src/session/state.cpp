@@ -5,6 +5,7 @@
 #include <kvpress/ops/rows.hpp>
 
 #include "core/fail.hpp"
+#include "ops/cuda/ops.hpp"
 #include "press/layer_parts.hpp"
 
 namespace kvpress {
@@ -55,6 +56,10 @@ Session::State::State(std::shared_ptr<const ModelInfo> info, const AnyPress& unb
     layers.push_back({detail::LayerCache(model->kv_heads, format(), layer.device, meter)});
     press_watches.emplace_back(layer.device);
     has_full_layers = has_full_layers || layer.sliding_window == 0;
+    if (const char* const fault = ops::cuda::kernel_fault(layer.device)) {
+      warn(fmt::format("{} cannot run kvpress's kernels ({}), so plain ATen calls do their work, more slowly",
+                       layer.device.str(), fault));
+    }
   }
   set_press(unbound);
 }

@@ -87,8 +87,8 @@ const Rope::Angles& Step::Run::angles(int64_t layer) {
   Rope::Angles there;
   if (planned_ != nullptr && angles_.size() < planned_->angles.size()) {
     there = planned_->angles[angles_.size()];
-    there.cos.copy_(on_host.cos, /*non_blocking=*/true);
-    there.sin.copy_(on_host.sin, /*non_blocking=*/true);
+    upload_into(there.cos, on_host.cos);
+    upload_into(there.sin, on_host.sin);
   } else {
     there = {upload(on_host.cos, info.device), upload(on_host.sin, info.device)};
     if (planned_ != nullptr) planned_->angles.push_back(there);

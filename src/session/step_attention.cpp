@@ -24,32 +24,21 @@ int64_t Step::Run::window_of(int64_t layer) const {
   return std::ranges::any_of(members_, outgrows) ? window : 0;
 }
 
-c10::SmallVector<std::span<const ops::CachedHeads>, 8> Step::Run::sealed_parts(int64_t layer) {
-  size_t most = 0;
-  for (const Member& member : members_)
-    most += member.cache(layer).sealed().size() + member.cache(layer).rounded().size();
-  sealed_rows_.clear();
-  sealed_rows_.reserve(most);  // The result points into it.
-  c10::SmallVector<std::span<const ops::CachedHeads>, 8> each;
-  for (const Member& member : members_) {
-    const size_t first = sealed_rows_.size();
-    for (const detail::SealedPart& part : member.cache(layer).sealed()) {
-      if (part.rows.entries() > 0) sealed_rows_.push_back(part.rows.rows());
-    }
-    for (const detail::CachePart& part : member.cache(layer).rounded()) sealed_rows_.push_back(part.rows());
-    each.push_back(std::span(sealed_rows_).subspan(first));
-  }
-  return each;
-}
-
 at::Tensor Step::Run::attend_by_member(int64_t layer, const Activations& all, const ByMember& parts, bool attends) {
   for (size_t i = 0; i < members_.size(); ++i)
     members_[i].cache(layer).tail().append(parts[i].keys, parts[i].values, members_[i].state->tokens_seen);
   if (!attends) return {};
-  const auto sealed = sealed_parts(layer);
+  size_t most = 0;
+  for (const Member& member : members_)
+    most += member.cache(layer).sealed().size() + member.cache(layer).rounded().size();
+  sealed_rows_.clear();
+  sealed_rows_.reserve(most);  // The sequences point into it.
   c10::SmallVector<ops::AttentionSequence, 8> sequences;
-  for (size_t i = 0; i < members_.size(); ++i)
-    sequences.push_back({members_[i].cache(layer).tail().rows(), members_[i].tokens, sealed[i]});
+  for (const Member& member : members_) {
+    const size_t first = sealed_rows_.size();
+    member.cache(layer).add_sealed_rows(sealed_rows_);
+    sequences.push_back({member.cache(layer).tail().rows(), member.tokens, std::span(sealed_rows_).subspan(first)});
+  }
   at::Tensor output = ops::attention(all.queries, sequences, {model().scale(), window_of(layer)});
   sealed_rows_.clear();  // They hold planes that the window may be about to free.
   return output;
@@ -64,18 +53,16 @@ ops::DecodeTable::Shape Step::Run::table_shape(int64_t first_layer, int64_t laye
 }
 
 void Step::Run::add_to_table(ops::DecodeTable& table, int64_t layer) {
-  const auto sealed = sealed_parts(layer);
   c10::SmallVector<ops::DecodingSequence, 8> sequences;
-  for (size_t i = 0; i < members_.size(); ++i) {
-    detail::CachePart& tail = members_[i].cache(layer).tail();
+  for (const Member& member : members_) {
+    detail::CachePart& tail = member.cache(layer).tail();
     tail.reserve(1);  // Only a member that has failed can lack the room by now.
     sequences.push_back({.tail = tail.rows(),
-                         .sealed = sealed[i],
+                         .sealed = &member.cache(layer).sealed_list(),
                          .columns = tail.planes().subspan(detail::CachePart::first_column),
-                         .position = members_[i].state->tokens_seen});
+                         .position = member.state->tokens_seen});
   }
   table.add_layer(sequences, window_of(layer));
-  sealed_rows_.clear();
 }
 
 at::Tensor Step::Run::attend_by_table(int64_t layer, const Activations& all,

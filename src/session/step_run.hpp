@@ -72,8 +72,6 @@ class Step::Run {
   /// Whether a GPU can cache and attend for all members at once.
   bool fits_table(int64_t layer) const;
   int64_t window_of(int64_t layer) const;
-  /// Each member's, until the next call.
-  c10::SmallVector<std::span<const ops::CachedHeads>, 8> sealed_parts(int64_t layer);
   ops::DecodeTable::Shape table_shape(int64_t first_layer, int64_t layers) const;
   void add_to_table(ops::DecodeTable& table, int64_t layer);
   at::Tensor attend_by_table(int64_t layer, const Activations& all, const ops::detail::HeadTransform& transform,

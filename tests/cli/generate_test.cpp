@@ -160,6 +160,23 @@ TEST_CASE("bench gives a line for each press and ratio") {
   for (const char* const key : {"prefill_tok_s", "compress_s", "decode_tok_s"}) CHECK(lines[3][key] > 0);
 }
 
+TEST_CASE("bench times a question of each given length") {
+  const std::vector<std::string> bench{"bench",     "--model", tiny_model("llama"), "--context-tokens", "90",
+                                       "--repeats", "2"};
+  const TemporaryFolder folder;
+  write_bytes(folder / "lines", output_of(bench + std::vector<std::string>{"--question-tokens", "1,40", "--json"}));
+  const std::vector<json> lines = read_json_lines(folder / "lines");
+  REQUIRE(lines.size() == 2);
+  CHECK((lines[0]["question_tokens"] == 1 && lines[1]["question_tokens"] == 40));
+  CHECK((lines[0]["question_s"] > 0 && lines[1]["question_s"] > 0));
+  const json without = json::parse(output_of(bench + std::vector<std::string>{"--json"}));
+  CHECK((!without.contains("question_s") && without["final_cache_bytes"] == lines[0]["final_cache_bytes"]));
+  CHECK_THAT(output_of(bench + std::vector<std::string>{"--question-tokens", "7"}),
+             Catch::Matchers::ContainsSubstring("question of 7"));
+  check_refused(bench + std::vector<std::string>{"--question-tokens", "0"}, "--question-tokens");
+  check_refused(bench + std::vector<std::string>{"--question-tokens", "900000"}, "90 + 900000 tokens are beyond");
+}
+
 TEST_CASE("presses lists parameters, and doctor passes") {
   CHECK_THAT(output_of({"presses"}), Catch::Matchers::ContainsSubstring("alpha_safeguard=0.2"));
   CHECK_THAT(output_of({"doctor"}), Catch::Matchers::ContainsSubstring("decode attention"));

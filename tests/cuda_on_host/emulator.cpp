@@ -41,16 +41,11 @@ struct Fiber {
 struct Machine {
   std::vector<Fiber> fibers{1024};
   const std::function<void()>* kernel = nullptr;
-  Index block;
-  unsigned current = 0;
   Context scheduler;
   std::mt19937 random{1};
 };
 
-Machine& machine() {
-  static Machine instance;
-  return instance;
-}
+Machine machine;
 
 // AddressSanitizer must be told of each change of stack.
 #ifdef __SANITIZE_ADDRESS__
@@ -76,17 +71,15 @@ void confirm_switch(Context& /*from*/) {}
 }
 
 void park(Fiber::State state) {
-  Machine& m = machine();
-  m.fibers[m.current].state = state;
-  switch_to(m.fibers[m.current].context, m.scheduler);
+  machine.fibers[thread_index.x].state = state;
+  switch_to(machine.fibers[thread_index.x].context, machine.scheduler);
 }
 
 /// A fiber lives for good, and runs one thread of each block.
 void run_threads() {
-  Machine& m = machine();
-  confirm_switch(m.scheduler);
+  confirm_switch(machine.scheduler);
   for (;;) {
-    (*m.kernel)();
+    (*machine.kernel)();
     park(Fiber::done);
   }
 }
@@ -106,17 +99,16 @@ std::vector<unsigned> in_order(unsigned count) {
   std::vector<unsigned> indices(count);
   std::iota(indices.begin(), indices.end(), 0U);
   if (settings().order == Order::reverse) std::ranges::reverse(indices);
-  if (settings().order == Order::shuffled) std::ranges::shuffle(indices, machine().random);
+  if (settings().order == Order::shuffled) std::ranges::shuffle(indices, machine.random);
   return indices;
 }
 
 void run_warp(unsigned first) {
-  Machine& m = machine();
-  const std::span warp = std::span(m.fibers).subspan(first, warp_lanes);
+  const std::span warp = std::span(machine.fibers).subspan(first, warp_lanes);
   for (const std::vector<unsigned> lanes = in_order(warp_lanes);;) {
     for (const unsigned lane : lanes) {
-      m.current = first + lane;
-      if (warp[lane].state == Fiber::ready) switch_to(m.scheduler, warp[lane].context);
+      thread_index.x = first + lane;
+      if (warp[lane].state == Fiber::ready) switch_to(machine.scheduler, warp[lane].context);
     }
     const auto shuffling = std::ranges::count(warp, Fiber::at_shuffle, &Fiber::state);
     if (shuffling == 0) return;
@@ -160,40 +152,35 @@ void launch(const char* name, Index grid, unsigned threads, const std::function<
     throw std::runtime_error("emulator: invalid launch geometry");
   }
   device().run(name, [=] {
-    Machine& m = machine();
-    m.kernel = &kernel;
+    machine.kernel = &kernel;
     for (const unsigned block : in_order(grid.x * grid.y)) {
-      m.block = {block % grid.x, block / grid.x, 0};
-      run_block(std::span(m.fibers).first(threads));
+      block_index = {block % grid.x, block / grid.x, 0};
+      run_block(std::span(machine.fibers).first(threads));
     }
   });
 }
 
-Index thread_index() { return {machine().current, 0, 0}; }
-Index block_index() { return machine().block; }
-
 void barrier(const char* file, int line) {
-  if (machine().current == 0 || !settings().skipped_barrier.empty()) {
+  if (thread_index.x == 0 || !settings().skipped_barrier.empty()) {
     const std::string place = file + (":" + std::to_string(line));
     if (place == settings().skipped_barrier) return;
     settings().barriers_reached.insert(place);
   }
-  machine().fibers[machine().current].barrier_line = line;
+  machine.fibers[thread_index.x].barrier_line = line;
   park(Fiber::at_barrier);
 }
 
 uint64_t shuffle(uint64_t value, int source) {
-  Machine& m = machine();
-  m.fibers[m.current].sent = value;
+  machine.fibers[thread_index.x].sent = value;
   park(Fiber::at_shuffle);
-  if (source < 0 || source >= static_cast<int>(warp_lanes)) return value;
-  return m.fibers[m.current / warp_lanes * warp_lanes + source].published;
+  return source < 0 || source >= static_cast<int>(warp_lanes) ? value : shuffled_by(source);
 }
+
+uint64_t shuffled_by(int lane) { return machine.fibers[thread_index.x / warp_lanes * warp_lanes + lane].published; }
 
 bool any_lane(bool holds) {
   shuffle(holds ? 1 : 0, 0);
-  Machine& m = machine();
-  const std::span warp = std::span(m.fibers).subspan(m.current - m.current % warp_lanes, warp_lanes);
+  const std::span warp = std::span(machine.fibers).subspan(thread_index.x - thread_index.x % warp_lanes, warp_lanes);
   return std::ranges::any_of(warp, &Fiber::published);
 }
 

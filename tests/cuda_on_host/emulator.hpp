@@ -34,6 +34,9 @@ struct Device {
     blocks();
   };
   int64_t (*free_bytes)() = [] { return int64_t{0}; };
+  /// Null if it can run kernels.
+  const char* (*loading_fault)() = []() -> const char* { return nullptr; };
+  void (*note_scalar_pairs)(int64_t pairs) = [](int64_t) {};
 };
 
 Device& device();
@@ -42,11 +45,13 @@ Device& device();
 void launch(const char* name, Index grid, unsigned threads, const std::function<void()>& kernel);
 
 // For kernels.
-Index thread_index();
-Index block_index();
+inline Index thread_index{0, 0, 0};
+inline Index block_index{0, 0, 0};
 void barrier(const char* file, int line);
 /// Waits for the whole warp, and returns the value of lane `source`, or its own if there is no such lane.
 uint64_t shuffle(uint64_t value, int source);
+/// What a lane of this warp gave to its last shuffle.
+uint64_t shuffled_by(int lane);
 /// Waits for the whole warp, and returns whether it holds in any lane.
 bool any_lane(bool holds);
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <kvpress/ops/row_format.hpp>
 #include <utility>
 
 #include "cuda_on_host/emulator.hpp"
@@ -19,8 +20,8 @@
 #define __launch_bounds__(...)
 #define __shared__ static
 #define __syncthreads() ::kvpress::emulator::barrier(__FILE__, __LINE__)
-#define threadIdx ::kvpress::emulator::thread_index()
-#define blockIdx ::kvpress::emulator::block_index()
+#define threadIdx ::kvpress::emulator::thread_index
+#define blockIdx ::kvpress::emulator::block_index
 
 namespace kvpress::cuda {
 
@@ -55,6 +56,7 @@ T __ldg(const T* address) {
 }
 
 inline unsigned atomicAdd(unsigned* sum, unsigned value) { return std::exchange(*sum, *sum + value); }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
@@ -73,9 +75,51 @@ inline void read_only(const void* address, uint32_t (&words)[4]) {
 inline float half_to_float(uint16_t bits) { return c10::Half(bits, c10::Half::from_bits()); }
 inline uint16_t float_to_half(float value) { return c10::Half(value).x; }
 
+/// Where the numbers lie is from the PTX manual, "Matrix Fragments for mma.m16n8k16 with floating point type". The
+/// first lane to go on does the work of all.
+template <RowType Type>
+void add_tensor_product(const uint32_t (&left)[4], const uint32_t (&right)[2], float (&sums)[4]) {
+  struct Fragments {
+    const uint32_t* left;
+    const uint32_t* right;
+    float* sums;
+    bool is_done;
+  };
+  Fragments own{left, right, sums, false};
+  shuffle(&own, 0);
+  if (own.is_done) return;
+  const auto of_lane = [](int lane) { return std::bit_cast<Fragments*>(emulator::shuffled_by(lane)); };
+  const auto element = [](const uint32_t* words, int i) {
+    const auto bits = static_cast<uint16_t>(words[i / 2] >> (i % 2 * 16));
+    return Type == RowType::bfloat16 ? __uint_as_float(uint32_t{bits} << 16) : half_to_float(bits);
+  };
+  float a[16][16];
+  float b[16][8];
+  for (int lane = 0; lane < 32; ++lane) {
+    const Fragments& held = *of_lane(lane);
+    const int pair = lane % 4 * 2;
+    for (int i = 0; i < 8; ++i) a[lane / 4 + (i & 2) * 4][pair + i % 2 + (i & 4) * 2] = element(held.left, i);
+    for (int i = 0; i < 4; ++i) b[pair + i % 2 + (i & 2) * 4][lane / 4] = element(held.right, i);
+  }
+  float c[16][8] = {};
+  for (int row = 0; row < 16; ++row) {
+    for (int k = 0; k < 16; ++k) {
+      for (int column = 0; column < 8; ++column) c[row][column] += a[row][k] * b[k][column];
+    }
+  }
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 4; ++i) of_lane(lane)->sums[i] += c[lane / 4 + (i & 2) * 4][lane % 4 * 2 + i % 2];
+    of_lane(lane)->is_done = true;
+  }
+}
+
+inline void note_scalar_pairs(int64_t pairs) {
+  if (threadIdx.x == 0) emulator::device().note_scalar_pairs(pairs);
+}
+
 /// Few, so that small inputs also get shares above the least size.
 inline int multiprocessors() { return 1; }
-inline int compute_capability() { return 9; }
+inline const char* loading_fault(void (* /*kernel*/)()) { return emulator::device().loading_fault(); }
 inline int64_t free_device_bytes() { return emulator::device().free_bytes(); }
 
 template <class... Parameters, class... Arguments>

@@ -58,6 +58,25 @@ TEST_CASE("graphs give the eager step's bits and the CPU's results, as batches c
   CHECK(max_difference(replayed, run(at::kCPU, false)) < (type ? 0.05 : 2e-3));
 }
 
+TEST_CASE("decoding sees sealed parts as they are after every kind of edit", "[gpu-routes]") {
+  const auto [family, spec, type] = GENERATE(table<std::string, std::string, std::optional<RowType>>(
+      {{"mistral", "none", std::nullopt},  // The window drops their entries, and then themselves.
+       {"qwen3", "none", RowType::int8},   // A rounded part grows.
+       {"qwen3", "decoding(key_rerotation(knorm), target_size=50, compression_interval=9)", std::nullopt},
+       {"qwen3", "decoding(streaming_llm, target_size=70, compression_interval=9)", RowType::int8}}));
+  CAPTURE(family, spec);
+  const auto run = [&, family = family, spec = spec, type = type](at::Device where) {
+    const Model model = loaded_on(where, family);
+    Session session(model.info(), make_press(spec), {type});
+    model.prefill(session, random_tokens(7), {.protect = true});
+    model.prefill(session, random_tokens(85, 1));
+    const at::Tensor first = logits_of_steps(model, {&session, 1}, std::vector<int64_t>(66, 1));
+    session.seal();
+    return at::cat({first, logits_of_steps(model, {&session, 1}, {1, 1, 1})});
+  };
+  CHECK(max_difference(run(device()), run(at::kCPU)) < (type ? 0.05 : 2e-3));
+}
+
 TEST_CASE("presses that act on a batch together keep what each would keep alone", "[gpu-routes]") {
   const std::string kvzap = "kvzap(path=" + asset("kvzap-mlp") + ")";
   const AnyPress press =

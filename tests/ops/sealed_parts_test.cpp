@@ -36,9 +36,10 @@ class RandomBatch {
   }
 
   std::vector<AttentionSequence> on(at::Device device) {
+    std::map<const c10::TensorImpl*, at::Tensor> copies;  // What was shared stays so.
     const auto move = [&](CachedHeads& part) {
       for (at::Tensor* const plane : {&part.keys, &part.values, &part.positions, &part.bias}) {
-        if (plane->defined()) *plane = plane->to(device);
+        if (plane->defined()) *plane = copies.emplace(plane->unsafeGetTensorImpl(), plane->to(device)).first->second;
       }
     };
     std::vector<AttentionSequence> moved = sequences;
@@ -152,7 +153,7 @@ TEST_CASE("attention over random sealed parts equals a dense softmax under the t
   const at::Device device = test::device();
   const Kernels kernels = GENERATE(Kernels::tuned, Kernels::reference);
   const bool small = !device.is_cpu();  // The GPU may be emulated.
-  for (uint64_t seed = 0; seed < (small ? 12 : 120); ++seed) {
+  for (uint64_t seed = 0; seed < (small ? 45 : 120); ++seed) {
     CAPTURE(kernels, seed);
     RandomBatch batch(seed, small ? 70 : 700);
     const at::ScalarType type =

@@ -23,7 +23,13 @@ kvpress_add_test_program(pretend_gpu_tests ${sources})
 get_target_property(libraries pretend_gpu_tests LINK_LIBRARIES)
 set_target_properties(pretend_gpu_tests PROPERTIES LINK_LIBRARIES "pretend_gpu;${libraries}")
 add_dependencies(pretend_gpu_tests kvpress_cli)
-kvpress_add_pretend_test(own "PRETEND_GPUS=2;KVPRESS_TEST_DEVICE=cuda" pretend_gpu_tests "~[program]")
+target_include_directories(pretend_gpu_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+kvpress_add_pretend_test(own "PRETEND_GPUS=2;KVPRESS_TEST_DEVICE=cuda" pretend_gpu_tests "~[program]~[alone]")
+# Each of these needs a process in which nothing has happened yet.
+kvpress_add_pretend_test(solvers "KVPRESS_TEST_DEVICE=cuda" pretend_gpu_tests "[solvers]")
+foreach(fault too_old no_nvrtc)
+  kvpress_add_pretend_test(${fault} "KVPRESS_TEST_DEVICE=cuda;PRETEND_GPU_FAULT=${fault}" pretend_gpu_tests "[${fault}]")
+endforeach()
 # These go through scripts/pretend-gpu, which would configure a build anew that the scripts did not set up.
 if(CMAKE_MAKE_PROGRAM STREQUAL "${CMAKE_PREFIX_PATH}/bin/ninja")
   kvpress_add_pretend_test(program
@@ -35,6 +41,7 @@ endif()
 set(on_gpu LD_PRELOAD=$<TARGET_FILE_NAME:pretend_gpu> LD_LIBRARY_PATH=$<TARGET_FILE_DIR:pretend_gpu>
   KVPRESS_TEST_DEVICE=cuda)
 kvpress_add_pretend_test(ops "${on_gpu}" ops_tests)
+kvpress_add_pretend_test(against_cpu "${on_gpu}" gpu_tests)
 kvpress_add_pretend_test(routes "${on_gpu}" model_tests "[gpu-routes]")
 foreach(area cache press session model engine pipeline eval reasoning)
   if(TARGET ${area}_tests)

@@ -44,7 +44,7 @@ Counts counts_of_forks(std::span<const ops::CachedHeads> sealed, int64_t forks, 
 
 }  // namespace
 
-TEST_CASE("a question over heads of unequal length is one fused call a layer or a part, with no copy of the cache") {
+TEST_CASE("a question over heads of unequal length is two fused calls a layer at most, with no copy of the cache") {
   const auto [type, tokens, kernel] =
       GENERATE(table<at::ScalarType, int64_t, std::string>({{at::kBFloat16, 20, flash},
                                                             {at::kHalf, 16, flash},
@@ -130,30 +130,93 @@ TEST_CASE("a decoding step reads parts of every quantized format where they lie"
 }
 
 TEST_CASE("tokens that are too many for one table take several, and give the twin's result") {
-  constexpr int64_t tokens = 60;
-  ops::CachedHeads few = part_on_gpu(RowType::float32, 0);
-  const std::array<ops::Segment, 2> one_entry{{{0, 1}, {60, 1}}};
-  few.heads = one_entry;
-  const std::vector sealed(70, few);
-  const std::array batch{ops::AttentionSequence{part_on_gpu(RowType::float32, 60), tokens, sealed}};
-  const at::Tensor queries = at::randn({tokens, 2, 32}).to(device());
+  constexpr int64_t heads = 130;
+  constexpr int64_t tokens = 65;
+  std::vector<ops::Segment> segments;
+  for (int64_t h = 0; h < heads; ++h) segments.push_back({h * tokens, tokens});
+  const at::Tensor rows = at::randn({heads * tokens, 4}).to(device());
+  const ops::CachedHeads open{
+      rows, rows, at::arange(heads * tokens, at::kInt).to(device()), segments, {RowType::float32, 4}};
+  const std::array batch{ops::AttentionSequence{open, tokens}};
+  const at::Tensor queries = at::randn({tokens, heads, 4}).to(device());
   take_counts();
-  const at::Tensor got = ops::attention(queries, batch, {0.2});
+  const at::Tensor got = ops::attention(queries, batch, {0.2, /*sliding_window=*/2});
   CHECK(take_counts().launches[own_kernel] == 2);
   const ops::KernelScope twins(ops::Kernels::reference);
-  CHECK(max_difference(got.cpu(), ops::attention(queries, batch, {0.2}).cpu()) < 1e-5);
+  CHECK(max_difference(got.cpu(), ops::attention(queries, batch, {0.2, 2}).cpu()) < 1e-5);
 }
 
-TEST_CASE("many tokens take flash attention for each part, unless a bias or a window reaches one") {
+TEST_CASE("many tokens take two calls of flash attention, unless a window reaches a sealed part") {
   std::array sealed{part_on_gpu(RowType::bfloat16, 0), part_on_gpu(RowType::int8, 0)};
-  const auto calls = [&](int64_t tokens, int64_t window) {
-    Counts counts = counts_of_forks(sealed, 1, tokens, window);
-    return std::pair{counts.launches[flash], counts.launches[own_kernel]};
+  const auto calls = [&](int64_t forks, int64_t tokens, int64_t window) {
+    Counts counts = counts_of_forks(sealed, forks, tokens, window);
+    return std::pair{counts.flash_calls, counts.launches[own_kernel]};
   };
   using Calls = std::pair<int64_t, int64_t>;
-  CHECK(calls(16, 0) == Calls{3, 0});
-  CHECK(calls(20, 70) == Calls{0, 1});
-  CHECK(calls(30, 10) == Calls{1, 1});  // Only the first 10 tokens can see anything sealed.
+  CHECK(calls(1, 16, 0) == Calls{2, 0});
+  CHECK(calls(3, 5, 0) == Calls{0, 1});
+  CHECK(calls(4, 4, 0) == Calls{2, 0});
+  CHECK(calls(16, 1, 0) == Calls{0, 1});
+  CHECK(calls(1, 20, 70) == Calls{0, 1});
+  CHECK(calls(1, 30, 10) == Calls{1, 1});  // Only the first 10 tokens can see anything sealed.
   sealed[0].bias = at::ones({120}).to(device());
-  CHECK(calls(16, 0) == Calls{0, 1});
+  CHECK(calls(1, 16, 0) == Calls{2, 0});
+}
+
+TEST_CASE("the flash calls grow neither with the sequences that share a context nor with its parts") {
+  const auto [forks, parts] = GENERATE(table<int64_t, size_t>({{1, 1}, {9, 1}, {1, 30}, {9, 30}}));
+  std::vector<ops::CachedHeads> sealed;
+  while (sealed.size() < parts)
+    sealed.push_back(part_on_gpu(sealed.size() % 2 == 0 ? RowType::bfloat16 : RowType::int4, 0));
+  Counts counts = counts_of_forks(sealed, forks, 16);
+  CHECK(counts.flash_calls == 2);
+  CHECK(counts.launches["unpack_tile"] == (forks > 1 ? 1 : 0) + (parts > 1 ? 1 : 0));
+  CHECK(pretend_gpu::total(counts.launches) <= 6);
+}
+
+TEST_CASE("sequences find their context wherever they stand in a batch") {
+  const std::array contexts{part_on_gpu(RowType::int4, 0), part_on_gpu(RowType::bfloat16, 0)};
+  std::vector<ops::AttentionSequence> batch;
+  for (const int64_t i : {0, 1, 2, 3, 4, 5, 6, 7})
+    batch.push_back({part_on_gpu(RowType::bfloat16, 60), i % 3 == 2 ? 1 : 6 + i, {&contexts[i % 2], 1}});
+  const at::Tensor queries = at::randn({59, 4, 32}).to(device(), at::kBFloat16);
+  take_counts();
+  const at::Tensor got = ops::attention(queries, batch, {0.3});
+  Counts counts = take_counts();
+  CHECK((counts.flash_calls == 4 && counts.launches[own_kernel] == 1 && counts.syncs.empty()));
+  const ops::KernelScope twins(ops::Kernels::reference);
+  CHECK(relative_error(got.cpu(), ops::attention(queries.to(at::kFloat), batch, {0.3}).cpu()) < 0x1p-7);
+}
+
+TEST_CASE("a short question cuts long heads into several tasks, wherever they lie") {
+  const std::array<ops::Segment, 2> heads{{{0, 5000}, {5000, 3000}}};
+  const at::Tensor rows = at::randn({8000, 32}).to(device(), at::kBFloat16);
+  const ops::CachedHeads part{rows, rows, at::arange(8000, at::kInt).to(device()), heads, {RowType::bfloat16, 32}};
+  const ops::AttentionSequence sequence =
+      GENERATE(true, false) ? ops::AttentionSequence{part, 16}
+                            : ops::AttentionSequence{part_on_gpu(RowType::bfloat16, 8000), 16, {&part, 1}};
+  const at::Tensor queries = at::randn({16, 4, 32}).to(device(), at::kBFloat16);
+  take_counts();
+  ops::attention(queries, {&sequence, 1}, {0.3});
+  const Counts counts = take_counts();
+  CHECK((counts.flash_calls == 2 && !counts.launches.contains("unpack_tile")));
+  CHECK(counts.largest_allocation == 4 * static_cast<int64_t>(queries.nbytes()));  // A copy of them for each split
+}
+
+TEST_CASE("a bias keeps all its bits in flash attention, at any scale, and the lowest float hides an entry") {
+  const auto [type, scale] = GENERATE(
+      table<at::ScalarType, double>({{at::kBFloat16, 0.3}, {at::kHalf, 0.3}, {at::kHalf, 1e-4}, {at::kBFloat16, 3}}));
+  CAPTURE(type, scale);
+  std::array sealed{part_on_gpu(RowType::int4, 0), part_on_gpu(RowType::float32, 0)};
+  ops::CachedHeads open = part_on_gpu(ops::row_type(type), 60);
+  const at::Tensor queries = (at::randn({16, 4, 32}) * 0.3 / scale).to(device(), type);
+  const auto with_biases = [&](float of_all, float of_last_part, size_t parts) {
+    open.bias = sealed[0].bias = at::full({120}, of_all).to(device());
+    sealed[1].bias = at::full({120}, of_last_part).to(device());
+    const ops::AttentionSequence sequence{open, 16, std::span(sealed).first(parts)};
+    return ops::attention(queries, {&sequence, 1}, {scale}).cpu();
+  };
+  const double allowed = type == at::kHalf ? 0x1p-9 : 0x1p-7;
+  CHECK(relative_error(with_biases(1000.25F, 1001.5F, 2), with_biases(0, 1.25F, 2)) < allowed);
+  CHECK(relative_error(with_biases(0, std::numeric_limits<float>::lowest(), 2), with_biases(0, 0, 1)) < allowed);
 }

@@ -41,10 +41,11 @@ struct Flash {
   at::Tensor lengths = at::tensor({5, 3}).to(first);
   int64_t max_q = 3;
   int64_t max_k = 5;
+  std::optional<double> scale;
 
   at::Tensor run() const {
     return std::get<0>(at::_flash_attention_forward(queries, keys, keys, query_offsets, key_offsets, max_q, max_k, 0,
-                                                    true, false, {}, {}, {}, lengths));
+                                                    true, false, scale, {}, {}, lengths));
   }
 };
 
@@ -143,12 +144,33 @@ TEST_CASE("flash attention's preconditions are checked") {
   refused("within their tensors", [](Flash& call) { call.keys = call.keys.slice(0, 0, 9); });
   refused("max_q and max_k", [](Flash& call) { call.max_q = 2; });
   refused("max_q and max_k", [](Flash& call) { call.max_k = 4; });
+  refused("a max_q above 1", [](Flash& call) { call.max_q = 1; });
+  refused("a positive scale", [](Flash& call) { call.scale = 0; });
+  refused("at most 65535", [](Flash& call) { call.query_offsets = at::zeros({65537}, call.lengths.options()); });
+}
+
+TEST_CASE("a copy waits unless it is non-blocking and of pinned memory") {
+  const at::Tensor pageable = at::ones({50});
+  const at::Tensor pinned = at::empty({50}, at::TensorOptions().pinned_memory(true)).fill_(1);
+  take_counts();
+  const at::Tensor there = pinned.to(first, /*non_blocking=*/true);
+  upload_into(there, pageable);
+  upload(pageable.slice(0, 0, 10), first);
+  pretend_gpu::Counts counts = take_counts();
+  CHECK((counts.syncs.empty() && counts.to_device_bytes == 440));
+  there.copy_(pageable, /*non_blocking=*/true);
+  there.copy_(pinned);
+  pageable.copy_(there, /*non_blocking=*/true);
+  CHECK(take_counts().syncs == Tally{{"blocking upload", 2}, {"download", 1}});
+  Model::load(tiny_model("llama"), {.devices = {first}});
+  counts = take_counts();
+  CHECK((counts.syncs["blocking upload"] > 0 && counts.to_device_bytes == 0));
 }
 
 TEST_CASE("launches, waits, allocations, downloads and attention shapes are counted") {
   const at::Tensor on_host = at::ones({2, 50});
   take_counts();
-  const at::Tensor scores = on_host.to(first, /*non_blocking=*/true);
+  const at::Tensor scores = upload(on_host, first);
   const at::Tensor halved = scores.t().view({50, 2}).exp();
   ops::rank_of_last(scores[0], std::array{ops::Segment{0, 50}});
   pretend_gpu::Counts counts = take_counts();

@@ -43,6 +43,24 @@ TEST_CASE("the real model answers the README's question through the emulated ker
   CHECK_THAT(got["text"], Catch::Matchers::ContainsSubstring("Biscuit"));
 }
 
+TEST_CASE("the real model answers it from a fitted cache in bfloat16, through flash attention", "[program]") {
+  const TemporaryFolder folder;
+  write_bytes(folder / "context", read_bytes(handbook).substr(0, 2100));  // The emulator is slow.
+  const std::string answer =
+      pretending({"--counts", folder / "counts", "generate", "--model", real_model_folder(), "--context",
+                  folder / "context", "--press", "auto(shrink=8)", "--question", "What is the cat called?",
+                  "--max-new-tokens", "20", "--dtype", "bfloat16", "--device", "cuda"});
+  CHECK_THAT(answer, Catch::Matchers::ContainsSubstring("Biscuit"));
+  CHECK(read_json(folder / "counts")["flash_calls"] > 0);
+}
+
+TEST_CASE("doctor names a GPU that cannot load the kernels", "[program]") {
+  const Outcome outcome =
+      run_program({"doctor", "--device", "cuda"}, "", "export PRETEND_GPU_FAULT=too_old; " + through_script());
+  CHECK(outcome.status == 1);
+  CHECK_THAT(outcome.out, Catch::Matchers::ContainsSubstring("FAILED: no kernel image"));
+}
+
 TEST_CASE("--device-map auto spreads a model over two GPUs, and --counts gets the totals", "[program]") {
   const TemporaryFolder folder;
   write_bytes(folder / "context", read_bytes(handbook).substr(0, 300));
@@ -63,7 +81,8 @@ TEST_CASE("--device-map auto spreads a model over two GPUs, and --counts gets th
   CHECK(pretending(Words{"--gpus=2", "--counts", folder / "two.json"} + command) == on_one);
 
   const json one = read_json(folder / "new/one.json");
-  CHECK(one.size() == 6);
+  CHECK(one.size() == 9);
+  CHECK((one["to_device_bytes"] > 0 && one["scalar_attention_pairs"] > 0 && one.contains("flash_calls")));
   CHECK((one["syncs"] > 6 && one["allocations"] > 100 && one["to_host_bytes"] >= 1536 * 4 && one["replays"] > 0));
   CHECK(one["attention_shapes"] == 0);
   CHECK(read_json(folder / "two.json")["replays"] == 0);  // A graph stays on one device.

@@ -75,6 +75,25 @@ TEST_CASE("a quantized cache, with biases too, adds no launch and no allocation 
   }
 }
 
+TEST_CASE("a decoding step uploads no more for 30 sealed parts than for one") {
+  const Model model = with_layers("qwen3", 1);
+  const auto uploaded = [&](int64_t parts) {
+    const Session context = prefilled(model, make_press("auto(shrink=4)"), 64 * parts, {}, 64);
+    REQUIRE(std::ssize(context.choices()) == parts);  // Fitted parts are never joined.
+    return counts_of_decoding(model, context, 2).to_device_bytes;
+  };
+  const int64_t for_one = uploaded(1);
+  CHECK(for_one > 0);
+  CHECK(uploaded(30) <= for_one);
+}
+
+TEST_CASE("a window that slides over a sealed part does not upload it anew in each step") {
+  const Model& model = tiny("mistral", at::kBFloat16).model();  // Its window has 96 positions.
+  const Counts within = counts_of_decoding(model, prefilled(model, {}, 50), 2);
+  const Counts sliding = counts_of_decoding(model, prefilled(model, {}, 120), 2);
+  CHECK((sliding.to_device_bytes == within.to_device_bytes && sliding.allocations == within.allocations));
+}
+
 TEST_CASE("tails that grow and entries that are quantized cost a few launches in 64 steps, and no wait") {
   constexpr int64_t steps = 64;
   const Model model = with_layers("qwen3", 1);

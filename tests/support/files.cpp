@@ -6,9 +6,18 @@
 #include <stdexcept>
 
 namespace kvpress::test {
+namespace {
 
-std::filesystem::path source_dir() { return KVPRESS_SOURCE_DIR; }
-std::filesystem::path binary_dir() { return KVPRESS_BINARY_DIR; }
+/// Tests may be built on one machine and run on another.
+std::filesystem::path folder_from(const char* variable, const char* when_built) {
+  const char* const moved = std::getenv(variable);
+  return moved != nullptr ? moved : when_built;
+}
+
+}  // namespace
+
+std::filesystem::path source_dir() { return folder_from("KVPRESS_TEST_SOURCE_DIR", KVPRESS_SOURCE_DIR); }
+std::filesystem::path binary_dir() { return folder_from("KVPRESS_TEST_BUILD_DIR", KVPRESS_BINARY_DIR); }
 
 std::filesystem::path tiny_model(std::string_view family) { return source_dir() / "tests/conformance/models" / family; }
 

@@ -13,6 +13,8 @@ at::Device device() {
   return parse_device(name != nullptr ? name : "cpu");
 }
 
+bool is_pretend_gpu() { return device().is_cuda() && !at::Context::hasCUDART(); }
+
 const Pipeline& tiny(const std::string& family, at::ScalarType dtype) {
   static std::map<std::pair<std::string, at::ScalarType>, Pipeline> loaded;
   if (!loaded.contains({family, dtype}))
@@ -144,6 +146,23 @@ at::Tensor all_logits(const Model& model, std::span<const TokenId> tokens) {
 
 std::vector<TokenId> token_list(const at::Tensor& tokens) {
   return {tokens.const_data_ptr<TokenId>(), tokens.const_data_ptr<TokenId>() + tokens.numel()};
+}
+
+double mean_divergence(const Pipeline& pipeline, const Context& whole, const Context& compressed,
+                       const std::vector<std::string>& questions) {
+  double sum = 0;
+  for (const std::string& question : questions) {
+    const std::vector<TokenId> answer = pipeline.answer(whole, question, {{.max_new_tokens = 16}}).tokens;
+    const auto logprobs = [&](const Context& context) {
+      GenerationRequest request = pipeline.request(context.fork(), question);
+      const std::vector<TokenId> tokens = joined(request.question, {answer.begin(), answer.end() - 1});
+      const at::Tensor logits = pipeline.model().forward(request.session, tokens, Phase::question, Logits::all);
+      return logits.slice(0, -std::ssize(answer)).log_softmax(1);
+    };
+    const at::Tensor reference = logprobs(whole);
+    sum += (reference.exp() * (reference - logprobs(compressed))).sum(1).mean().item<double>();
+  }
+  return sum / static_cast<double>(questions.size());
 }
 
 double relative_error(const at::Tensor& got, const at::Tensor& exact) {

@@ -16,6 +16,8 @@ constexpr const char* real_model_name = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// The CPU, or what KVPRESS_TEST_DEVICE names.
 at::Device device();
+/// Whether that is the pretend GPU, which is slow.
+bool is_pretend_gpu();
 
 /// A tiny checkpoint, loaded once for each type.
 const Pipeline& tiny(const std::string& family = "qwen3", at::ScalarType dtype = at::kFloat);
@@ -50,6 +52,10 @@ at::Tensor logits_of_steps(const Model& model, std::span<Session> sessions, cons
 at::Tensor all_logits(const Model& model, std::span<const TokenId> tokens);
 /// Of an int32 tensor.
 std::vector<TokenId> token_list(const at::Tensor& tokens);
+
+/// The KL divergence of `compressed` from `whole`, over the tokens of the answers that `whole` gives.
+double mean_divergence(const Pipeline& pipeline, const Context& whole, const Context& compressed,
+                       const std::vector<std::string>& questions);
 
 double relative_error(const at::Tensor& got, const at::Tensor& exact);
 double max_difference(const at::Tensor& a, const at::Tensor& b);

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <kvpress/core/linalg.hpp>
 #include <kvpress/core/model_info.hpp>
 #include <kvpress/core/upload.hpp>
 #include <kvpress/press/activations.hpp>

@@ -10,6 +10,8 @@ namespace kvpress::ops::cuda {
 at::Tensor attend(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
                   const AttentionOptions& options);
 std::unique_ptr<DecodeTable> make_decode_table();
+PartList list_parts(std::span<const CachedHeads> sealed);
+void launch_unpacking(std::span<const HeadRows> heads, const UnpackedRows& target);
 
 // step_ops.cpp
 const GpuOps& gpu_only_ops();

@@ -1,7 +1,10 @@
 // The fronts of the ops that a CPU has too.
 #include "ops/cuda/ops.hpp"
 
+#include <c10/util/CallOnce.h>
+
 #include "ops/cuda/fronts.hpp"
+#include "ops/tensor_cores.hpp"
 
 namespace kvpress::ops::cuda {
 namespace {
@@ -98,14 +101,25 @@ void append_rows(const CachedHeads& cache, const at::Tensor& keys, const at::Ten
   launcher::append(heads, cache.format, vectors(keys), vectors(values), keys.size(0), first_position, scope.stream);
 }
 
-at::Tensor receive(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
-                   const AttentionOptions& options, Gather gather) {
+/// `vectors` as tensor cores read them: of `type`, in aligned words. Those of a real model are so already.
+at::Tensor in_words(const at::Tensor& vectors, at::ScalarType type) {
+  if (vectors.scalar_type() == type && has_aligned_words(vectors)) return vectors;
+  at::DimVector shape(vectors.sizes());
+  shape.back() = in_whole_words(shape.back());
+  at::Tensor padded = at::zeros(shape, vectors.options().dtype(type));
+  padded.slice(-1, 0, vectors.size(-1)).copy_(vectors);
+  return padded;
+}
+
+at::Tensor launch_received(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
+                           const AttentionOptions& options, Gather gather, bool on_tensor_cores) {
   const Scope scope(queries);
   std::vector<launcher::CacheHead> heads;
   for (const Segment& head : cache.heads) heads.push_back(from_row(cache, head.offset, head.length));
   const int64_t group = queries.size(1) / std::ssize(heads);
   at::Tensor output = scope.empty({group, total_length(cache.heads)}, at::kFloat);
-  const launcher::ReceivedJob job{.heads = heads,
+  const launcher::ReceivedJob job{.on_tensor_cores = on_tensor_cores,
+                                  .heads = heads,
                                   .group = group,
                                   .format = cache.format,
                                   .queries = vectors(queries),
@@ -120,14 +134,41 @@ at::Tensor receive(const at::Tensor& queries, int64_t first_position, const Cach
   return output;
 }
 
+at::Tensor receive(const at::Tensor& queries, int64_t first_position, const CachedHeads& cache,
+                   const AttentionOptions& options, Gather gather) {
+  if (queries.element_size() != 2 || cache.format.dim > launcher::max_head_dim)
+    return launch_received(queries, first_position, cache, options, gather, /*on_tensor_cores=*/false);
+  const at::ScalarType type = product_type(queries.scalar_type(), cache);
+  CachedHeads keys = cache;
+  keys.keys = keys.values = in_words(cache.keys, type);
+  keys.format = {row_type(type), keys.keys.size(1)};
+  return launch_received(in_words(queries, type), first_position, keys, options, gather, /*on_tensor_cores=*/true);
+}
+
 int64_t free_bytes_on(c10::Device device) {
   const c10::DeviceGuard guard(device);
   return launcher::free_bytes();
 }
 
-bool has_flash_attention_on(c10::Device device) {
+int64_t multiprocessors_of(c10::Device device) {
   const c10::DeviceGuard guard(device);
-  return launcher::has_flash_attention();
+  return launcher::multiprocessor_count();
+}
+
+/// Every op asks, so each device is probed once.
+const char* kernel_fault_on(c10::Device device) {
+  struct Probe {
+    c10::once_flag done;
+    const char* fault = nullptr;
+  };
+  static std::array<Probe, std::numeric_limits<c10::DeviceIndex>::max() + 1> probes;
+  if (!device.has_index()) device = c10::impl::getDeviceGuardImpl(device.type())->getDevice();
+  Probe& probe = probes[device.index()];
+  c10::call_once(probe.done, [&] {
+    const c10::DeviceGuard guard(device);
+    probe.fault = launcher::kernel_fault();
+  });
+  return probe.fault;
 }
 
 }  // namespace
@@ -137,8 +178,9 @@ const Backend* backend() {
                                        rank_last, append_rows, attend, receive, &gpu_only_ops()},
                                .max_head_dim = launcher::max_head_dim,
                                .max_sampled_vocabulary = launcher::max_sampled_vocabulary,
+                               .kernel_fault = kernel_fault_on,
                                .free_bytes = free_bytes_on,
-                               .has_flash_attention = has_flash_attention_on,
+                               .multiprocessors = multiprocessors_of,
                                .graph_recorder = graph_recorder};
   return &kernels;
 }

@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include <cstring>
+#include <kvpress/core/upload.hpp>
 #include <kvpress/ops/rows.hpp>
 
 #include "kernels.hpp"
@@ -23,12 +23,10 @@ struct Scope {
     return at::empty(shape, at::TensorOptions(device).dtype(type));
   }
 
-  /// To the start of `target` (uint8), without a wait. LibTorch keeps the pinned copy until the device has read it.
-  void copy(std::span<const std::byte> source, const at::Tensor& target) const {
-    const at::Tensor staged =
-        at::empty({std::ssize(source)}, at::TensorOptions(at::kByte).pinned_memory(device.is_cuda()));
-    std::ranges::copy(source, bytes(staged));
-    target.narrow(0, 0, std::ssize(source)).copy_(staged, /*non_blocking=*/true);
+  /// To the start of `target` (uint8), without a wait.
+  static void copy(std::span<const std::byte> source, const at::Tensor& target) {
+    upload_into(target.narrow(0, 0, std::ssize(source)),
+                at::from_blob(const_cast<std::byte*>(source.data()), {std::ssize(source)}, at::kByte));
   }
 
   template <class Item>

@@ -56,6 +56,22 @@ at::Tensor launch_sampling(const at::Tensor& logits, std::span<const Draw> draws
   return choices;
 }
 
+void launch_merge(const PartialAttention& partial, const at::Tensor& output) {
+  const Scope scope(output);
+  const auto by_query = [](const at::Tensor& outputs) { return matrix(outputs.view({-1, outputs.size(-1)})); };
+  launcher::MergeJob job{.own = by_query(partial.own),
+                         .own_log_sums = partial.own_log_sums.const_data_ptr<float>(),
+                         .heads = partial.own.size(0),
+                         .group = partial.own.size(2),
+                         .output = by_query(output)};
+  if (partial.shared.defined()) {
+    job.shared = by_query(partial.shared);
+    job.shared_log_sums = partial.shared_log_sums.const_data_ptr<float>();
+    job.shared_lengths = partial.shared_lengths.const_data_ptr<int32_t>();
+  }
+  launcher::merge_partial_attention(job, scope.stream);
+}
+
 std::vector<launcher::Rows> packed_rows(std::span<const int64_t> lengths) {
   std::vector<launcher::Rows> heads;
   for (const int64_t length : lengths)
@@ -172,7 +188,10 @@ const GpuOps& gpu_only_ops() {
                                   .gate = launch_gate,
                                   .prepare_heads = launch_heads,
                                   .decode_table = make_decode_table,
+                                  .list_parts = list_parts,
                                   .sample = launch_sampling,
+                                  .unpack_heads = launch_unpacking,
+                                  .merge_attention = launch_merge,
                                   .channel_moments = launch_moments,
                                   .encode_heads = launch_encoding,
                                   .copy_rows = launch_copies,

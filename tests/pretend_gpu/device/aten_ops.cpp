@@ -5,9 +5,11 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <set>
+#include <thread>
 
-#include "pretend_gpu/device/flash_attention.hpp"
+#include "pretend_gpu/device/fused_attention.hpp"
 #include "pretend_gpu/device/graphs.hpp"
 #include "pretend_gpu/device/host_call.hpp"
 #include "pretend_gpu/device/memory.hpp"
@@ -20,8 +22,15 @@ using Op = c10::OperatorHandle;
 using torch::jit::Stack;
 
 /// Made of other ops on the CPU, or missing there, but one kernel on CUDA.
-const std::set<std::string> fused_on_cuda{"aten::copy_", "aten::_foreach_copy_", "aten::rms_norm",
-                                          "aten::scaled_dot_product_attention", "aten::_flash_attention_forward"};
+const std::set<std::string> fused_on_cuda{"aten::copy_",
+                                          "aten::_foreach_copy_",
+                                          "aten::rms_norm",
+                                          "aten::scaled_dot_product_attention",
+                                          "aten::_flash_attention_forward",
+                                          "aten::_efficient_attention_forward"};
+
+/// The first of these loads a library.
+const std::set<std::string> solvers{"aten::linalg_cholesky_ex", "aten::linalg_inv_ex", "aten::linalg_solve_triangular"};
 
 /// The host needs their result, or its size.
 const std::set<std::string> waiting_ops{"aten::nonzero",  "aten::masked_select", "aten::equal",
@@ -34,8 +43,11 @@ std::span<c10::IValue> arguments_of(const Op& op, Stack& stack) {
 void count_copy(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   if (to.numel() == 0) return;
   if (to.is_cuda() && from.is_cuda()) return note_launch("aten::copy_");
-  if (to.is_cpu()) note_download(static_cast<int64_t>(to.numel() * from.element_size()));
-  if (!non_blocking) note_sync(to.is_cpu() ? "download" : "blocking upload");
+  const auto bytes = static_cast<int64_t>(to.numel() * from.element_size());
+  const bool is_pageable = (to.is_cpu() ? to : from).storage().allocator() != &pinned_allocator();
+  to.is_cpu() ? note_download(bytes) : note_upload(bytes);
+  if (non_blocking && !is_pageable) return;
+  note_sync(to.is_cpu() ? "download" : "blocking upload");
 }
 
 /// `arguments` are still the device's.
@@ -48,7 +60,10 @@ void count(const std::string& name, std::span<const c10::IValue> arguments) {
   }
   note_launch(name);
   if (waiting_ops.contains(name)) note_sync(name);
+  if (name == "aten::_flash_attention_forward") note_flash_call();
   if (name == "aten::scaled_dot_product_attention") {
+    TORCH_CHECK(!has_fault("no_nvrtc") || arguments[0].toTensor().scalar_type() == at::kFloat,
+                "pretend GPU: cuDNN Frontend error: No valid execution plans built.");
     const bool has_mask = !arguments[3].isNone();
     note_attention_shape(c10::str(arguments[0].toTensor().sizes(), arguments[1].toTensor().sizes(), has_mask));
   }
@@ -102,8 +117,19 @@ void capture(const Op& op, Stack& stack) {
   stack.push_back(result);
 }
 
+/// That takes a while, and LibTorch throws in another thread that comes meanwhile.
+void load_solvers() {
+  static std::atomic<bool> has_begun = false;
+  static std::atomic<bool> has_ended = false;
+  if (has_ended) return;
+  TORCH_CHECK(!has_begun.exchange(true), "pretend GPU: lazy wrapper should be called at most once");
+  std::this_thread::sleep_for(std::chrono::milliseconds(300));
+  has_ended = true;
+}
+
 void run_on_host(const Op& op, Stack* stack) {
   if (is_capturing()) return capture(op, *stack);
+  if (solvers.contains(op.schema().name())) load_solvers();
   const auto lock = exclusive();
   const std::string& name = op.schema().name();
   count(name, arguments_of(op, *stack));
@@ -111,6 +137,8 @@ void run_on_host(const Op& op, Stack* stack) {
   if (name == "aten::index_add" || name == "aten::index_add_") shuffle_index_add(call.values());
   if (name == "aten::_flash_attention_forward") {
     flash_attention(op, *stack);
+  } else if (name == "aten::_efficient_attention_forward") {
+    efficient_attention(op, *stack);
   } else if (name == "aten::_index_put_impl_") {
     index_put_in_order(op, *stack);
   } else {

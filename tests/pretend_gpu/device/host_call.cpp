@@ -72,7 +72,10 @@ void HostCall::lend(c10::IValue& argument, bool is_written) {
     c10::List<std::optional<at::Tensor>> indices;
     for (const std::optional<at::Tensor>& index : argument.toOptionalTensorVector()) {
       const bool is_given = index && index->defined();
-      if (is_given && index->is_cpu()) note_sync("blocking upload");
+      if (is_given && index->is_cpu()) {
+        note_upload(static_cast<int64_t>(index->nbytes()));
+        note_sync("blocking upload");
+      }
       if (is_given && index->is_cuda() && index->scalar_type() == at::kBool) note_sync(name_);
       indices.push_back(is_given ? lend(*index, true) : index);
     }

@@ -1,5 +1,6 @@
 #include "pretend_gpu/device/memory.hpp"
 
+#include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -110,6 +111,12 @@ class Memory final : public c10::Allocator {
   std::unordered_map<char*, size_t> sizes_;
 };
 
+/// Ordinary memory, which a tensor's storage tells from the rest by this allocator.
+struct PinnedMemory final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override { return c10::GetCPUAllocator()->allocate(bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+};
+
 /// Runs once. The access is then tried again, and ends the process as usual.
 void explain_fault(int /*signal*/, siginfo_t* fault, void* /*context*/) {
   const Memory& memory = Memory::get();
@@ -130,6 +137,11 @@ void explain_fault(int /*signal*/, siginfo_t* fault, void* /*context*/) {
 }  // namespace
 
 c10::Allocator& allocator() { return Memory::get(); }
+
+c10::Allocator& pinned_allocator() {
+  static PinnedMemory instance;
+  return instance;
+}
 
 int64_t free_bytes() {
   const auto lock = exclusive();

@@ -10,6 +10,9 @@ namespace kvpress::pretend_gpu {
 c10::Allocator& allocator();
 int64_t free_bytes();
 
+/// Host memory that a copy need not wait for.
+c10::Allocator& pinned_allocator();
+
 /// Where the host can reach a device's address. Null stays null.
 void* host_address(const void* device_address);
 

@@ -1,6 +1,5 @@
 // What LibTorch asks of the CUDA runtime: devices, streams and events. And what the emulator asks of a device.
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "cuda_on_host/emulator.hpp"
@@ -56,7 +55,12 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
   }
 };
 
+const char* loading_fault() {
+  return has_fault("too_old") ? "no kernel image is available for execution on the device" : nullptr;
+}
+
 void run_kernel(const char* name, const std::function<void()>& blocks) {
+  TORCH_CHECK(loading_fault() == nullptr, "pretend GPU: ", loading_fault());
   if (is_capturing()) return add_to_graph([name, blocks] { run_kernel(name, blocks); });
   const auto lock = exclusive();
   note_launch(name);
@@ -67,7 +71,7 @@ void run_kernel(const char* name, const std::function<void()>& blocks) {
 [[maybe_unused]] const bool installed = [] {
   c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, new Runtime);
   c10::SetAllocator(c10::kCUDA, &allocator());
-  emulator::device() = {run_kernel, free_bytes};
+  emulator::device() = {run_kernel, free_bytes, loading_fault, note_scalar_pairs};
   return true;
 }();
 
@@ -85,7 +89,7 @@ struct CUDAHooks final : CUDAHooksInterface {
   bool hasPrimaryContext(DeviceIndex /*device*/) const override { return true; }
   DeviceIndex deviceCount() const override { return kvpress::pretend_gpu::device_count(); }
   DeviceIndex getCurrentDevice() const override { return kvpress::pretend_gpu::current_device(); }
-  Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  Allocator* getPinnedMemoryAllocator() const override { return &kvpress::pretend_gpu::pinned_allocator(); }
 };
 
 REGISTER_CUDA_HOOKS(CUDAHooks)

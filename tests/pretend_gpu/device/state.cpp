@@ -1,5 +1,7 @@
 #include "pretend_gpu/device/state.hpp"
 
+#include <ATen/record_function.h>
+
 #include <chrono>
 #include <cstdlib>
 #include <fstream>
@@ -34,6 +36,9 @@ void write_counts() {
                                                        {"syncs", total(counts.syncs)},
                                                        {"allocations", counts.allocations},
                                                        {"to_host_bytes", counts.to_host_bytes},
+                                                       {"to_device_bytes", counts.to_device_bytes},
+                                                       {"flash_calls", counts.flash_calls},
+                                                       {"scalar_attention_pairs", counts.scalar_attention_pairs},
                                                        {"attention_shapes", counts.attention_shapes},
                                                        {"replays", counts.replays}}
                              << '\n';
@@ -47,6 +52,21 @@ void write_counts() {
   return counts_file.empty() || std::atexit(write_counts) == 0;
 }();
 
+thread_local bool is_loading_weights = false;
+
+/// The library marks that work for profilers.
+[[maybe_unused]] const at::CallbackHandle sees_loading = [] {
+  static constexpr auto mark = [](const at::RecordFunction& range, bool begins) {
+    if (std::string_view(range.name()) == "kvpress::load_weights") is_loading_weights = begins;
+  };
+  const auto begin = [](const at::RecordFunction& range) {
+    mark(range, true);
+    return std::unique_ptr<at::ObserverContext>();
+  };
+  const auto end = [](const at::RecordFunction& range, at::ObserverContext* /*context*/) { mark(range, false); };
+  return at::addGlobalCallback(at::RecordFunctionCallback(begin, end).scopes({at::RecordScope::USER_SCOPE}));
+}();
+
 }  // namespace
 
 std::unique_lock<std::recursive_mutex> exclusive() { return std::unique_lock(state().mutex); }
@@ -54,6 +74,11 @@ std::unique_lock<std::recursive_mutex> exclusive() { return std::unique_lock(sta
 c10::DeviceIndex device_count() {
   static const char* const wanted = std::getenv("PRETEND_GPUS");
   return static_cast<c10::DeviceIndex>(wanted != nullptr ? std::stoi(wanted) : 1);
+}
+
+bool has_fault(std::string_view name) {
+  static const char* const fault = std::getenv("PRETEND_GPU_FAULT");
+  return fault != nullptr && name == fault;
 }
 
 c10::DeviceIndex& current_device() {
@@ -104,6 +129,21 @@ void note_float32_tensor(int64_t bytes) {
 void note_download(int64_t bytes) {
   const auto lock = exclusive();
   state().counts.to_host_bytes += bytes;
+}
+
+void note_upload(int64_t bytes) {
+  const auto lock = exclusive();
+  if (!is_loading_weights) state().counts.to_device_bytes += bytes;
+}
+
+void note_flash_call() {
+  const auto lock = exclusive();
+  ++state().counts.flash_calls;
+}
+
+void note_scalar_pairs(int64_t pairs) {
+  const auto lock = exclusive();
+  state().counts.scalar_attention_pairs += pairs;
 }
 
 void note_attention_shape(const std::string& shape) {

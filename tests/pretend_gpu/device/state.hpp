@@ -12,6 +12,8 @@ namespace kvpress::pretend_gpu {
 std::unique_lock<std::recursive_mutex> exclusive();
 
 c10::DeviceIndex device_count();
+/// Whether PRETEND_GPU_FAULT names it.
+bool has_fault(std::string_view name);
 /// This thread's, as with cudaSetDevice.
 c10::DeviceIndex& current_device();
 
@@ -31,6 +33,9 @@ void note_replay();
 void note_allocation(int64_t bytes);
 void note_float32_tensor(int64_t bytes);
 void note_download(int64_t bytes);
+void note_upload(int64_t bytes);
+void note_flash_call();
+void note_scalar_pairs(int64_t pairs);
 void note_attention_shape(const std::string& shape);
 
 }  // namespace kvpress::pretend_gpu

@@ -1,0 +1,77 @@
+// SmolLM2's first layers have real sinks, outliers and uneven heads, and are small enough to take anywhere.
+#include <cstdlib>
+
+#include "support/models.hpp"
+
+using namespace kvpress;
+using namespace kvpress::test;
+
+namespace {
+
+/// The folder that KVPRESS_CUT_MODEL names, or else one that is cut into `scratch`.
+std::filesystem::path cut_model(const TemporaryFolder& scratch, const std::filesystem::path& text) {
+  if (const char* const given = std::getenv("KVPRESS_CUT_MODEL")) return given;
+  const std::string command = fmt::format("python3 '{}' '{}' '{}' '{}'", (source_dir() / "tools/cut_model.py").string(),
+                                          real_model_folder().string(), text.string(), scratch.path().string());
+  REQUIRE(std::system(command.c_str()) == 0);  // NOLINT(bugprone-command-processor): the paths are our own.
+  return scratch.path();
+}
+
+struct Findings {
+  at::Tensor logits;  ///< Of a question on the whole document
+  KeptTokens kept;
+  double expected_loss;
+  double loss;
+};
+
+Findings findings_on(at::Device where, const std::filesystem::path& model, const std::string& document,
+                     const char* press) {
+  const std::vector<std::string> questions{"\n\nWhat is the cat called?", "\n\nWhat does the stove burn?",
+                                           "\n\nWhen does the boat come, and what does it bring to the island?"};
+  const Pipeline pipeline = Pipeline::load(model, {at::kBFloat16, {where}});
+  const Context whole = pipeline.compress(document);
+  const Context small = pipeline.compress(document, make_press(press));
+  CHECK(small.session.warnings() == std::vector<std::string>());
+  GenerationRequest request = pipeline.request(whole.fork(), questions.back());
+  return {pipeline.model().forward(request.session, request.question, Phase::question, Logits::all),
+          small.session.kept(), small.session.choices().at(0).expected_kl.value(),
+          mean_divergence(pipeline, whole, small, questions)};
+}
+
+double share_in_both(const KeptTokens& one, const KeptTokens& other) {
+  std::vector<int32_t> in_both;
+  size_t all = 0;
+  for (size_t layer = 0; layer < one.size(); ++layer) {
+    for (size_t head = 0; head < one[layer].size(); ++head) {
+      std::ranges::set_intersection(one[layer][head], other[layer][head], std::back_inserter(in_both));
+      all += one[layer][head].size();
+    }
+  }
+  return static_cast<double>(in_both.size()) / static_cast<double>(all);
+}
+
+}  // namespace
+
+TEST_CASE("on real layers, a GPU has the CPU's logits, and auto keeps the same entries at the same loss", "[auto]") {
+  const std::filesystem::path text = source_dir() / "examples/data/handbook.txt";
+  const char* const press = GENERATE("auto(shrink=8)", "auto(shrink=20)");
+  const TemporaryFolder scratch;
+  const std::filesystem::path model = cut_model(scratch, text);
+  const Findings got = findings_on(device(), model, read_text_file(text), press);
+  const Findings expected = findings_on(at::kCPU, model, read_text_file(text), press);
+  const double logit_error = relative_error(got.logits, expected.logits);
+  const double same_entries = share_in_both(expected.kept, got.kept);
+  // A GPU rounds its activations and logits to bfloat16, and the CPU does not. A loss compares two such results.
+  const at::Tensor exact = expected.logits.log_softmax(1);
+  const double rounding = 2 * (exact.exp() * (exact - got.logits.log_softmax(1))).sum(1).mean().item<double>();
+  fmt::print(
+      "{}: logits off by {:.4f}, and {:.4f} of the entries the same. Loss {:.5f} against {:.5f}, and in the exam "
+      "{:.5f} "
+      "against {:.5f}; rounding explains {:.5f}\n",
+      press, logit_error, same_entries, got.loss, expected.loss, got.expected_loss, expected.expected_loss, rounding);
+  CHECK(logit_error < 0x1p-6);
+  CHECK(same_entries > 0.95);
+  // Each device is judged on its own answers.
+  CHECK(got.loss < 1.5 * (expected.loss + rounding));
+  CHECK(got.expected_loss < 1.5 * (expected.expected_loss + rounding));
+}
