@@ -79,28 +79,6 @@ class KeyLists {
   Segment current_;
 };
 
-/// For each of `sequences`, and each of its sealed parts: whether all of them have it. Forks keep their parts' order,
-/// so this looks for each only after the last that was found.
-std::vector<std::vector<bool>> find_shared_parts(std::span<const AttentionSequence> sequences) {
-  std::vector<std::vector<bool>> is_shared;
-  for (const AttentionSequence& sequence : sequences) is_shared.emplace_back(sequence.sealed.size());
-  std::vector<size_t> next(sequences.size());
-  for (const CachedHeads& part : sequences[0].sealed) {
-    std::vector<size_t> places;
-    for (size_t s = 0; s < sequences.size(); ++s) {
-      const std::span<const CachedHeads> sealed = sequences[s].sealed;
-      size_t place = next[s];
-      while (place < sealed.size() && !is_same_part(sealed[place], part)) ++place;
-      if (place < sealed.size()) places.push_back(place);
-    }
-    for (size_t s = 0; s < sequences.size() && places.size() == sequences.size(); ++s) {
-      is_shared[s][places[s]] = true;
-      next[s] = places[s] + 1;
-    }
-  }
-  return is_shared;
-}
-
 class Cascade {
  public:
   Cascade(const at::Tensor& queries, std::span<const AttentionSequence> sequences, const AttentionOptions& options)
@@ -140,19 +118,22 @@ class Cascade {
 
   /// A list for each head in shared_, and for each head and sequence in own_.
   void list_keys() {
-    const std::vector<std::vector<bool>> is_shared = find_shared_parts(sequences_);
+    PartRefs in_all = refs_to(sequences_[0].sealed);
+    for (const AttentionSequence& sequence : sequences_.subspan(1))
+      in_all = divide_parts(sequence.sealed, in_all).shared;
+    std::vector<PartRefs> own_parts;
+    for (const AttentionSequence& sequence : sequences_) own_parts.push_back(divide_parts(sequence.sealed, in_all).own);
     // A causal task cannot be split. So a lone sequence treats the older entries of a long open part as shared.
     const bool shares_open = sequences_.size() == 1 && options_.sliding_window == 0 &&
                              longest_of(sequences_[0].cache.heads) > tokens() + least_split_keys &&
                              splits_for(sequences_[0].cache.heads) > 1;
     for (int64_t h = 0; h < heads_; ++h) {
+      for (const CachedHeads* const part : in_all) shared_.add(*part, h, part->heads[h]);
       for (size_t s = 0; s < sequences_.size(); ++s) {
-        const auto& [open, own_tokens, sealed] = sequences_[s];
-        for (size_t p = 0; p < sealed.size(); ++p) {
-          if (!is_shared[s][p] || s == 0) (is_shared[s][p] ? shared_ : own_).add(sealed[p], h, sealed[p].heads[h]);
-        }
+        for (const CachedHeads* const part : own_parts[s]) own_.add(*part, h, part->heads[h]);
+        const CachedHeads& open = sequences_[s].cache;
         const Segment all = open.heads[h];
-        const int64_t older = shares_open ? all.length - own_tokens : 0;
+        const int64_t older = shares_open ? all.length - tokens() : 0;
         shared_.add(open, h, {all.offset, older});
         own_.add(open, h, {all.offset + older, all.length - older});
         own_.end_list();

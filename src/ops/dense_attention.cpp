@@ -10,6 +10,9 @@
 namespace kvpress::ops {
 namespace {
 
+/// The libraries that a process can load do not change.
+std::atomic<bool> cudnn_has_failed = false;
+
 /// The rows from one head to the next, if they are evenly spaced.
 int64_t head_spacing(const CachedHeads& cache) {
   return cache.heads.size() > 1 ? cache.heads[1].offset - cache.heads[0].offset : cache.heads[0].length;
@@ -49,16 +52,17 @@ at::Tensor attend_densely(const at::Tensor& queries, const CachedHeads& cache, d
 }
 
 at::Tensor try_to_attend_densely(const at::Tensor& queries, const CachedHeads& cache, double scale) {
-  static std::atomic<bool> has_failed = false;  // The libraries that a process can load do not change.
-  if (has_failed) return {};
+  if (cudnn_has_failed) return {};
   try {
     return attend_densely(queries, cache, scale);
   } catch (const c10::OutOfMemoryError&) {
     throw;
   } catch (const c10::Error&) {
-    has_failed = true;
+    cudnn_has_failed = true;
     return {};
   }
 }
+
+bool has_cudnn_failed() { return cudnn_has_failed; }
 
 }  // namespace kvpress::ops

@@ -17,8 +17,9 @@ namespace {
 
 /// Fewer tokens than this do not earn back the copies and the launches of a cascade.
 constexpr int64_t least_cascade_tokens = 16;
-/// cuDNN is the quickest on an H100, but plans for about 0.4 s for each new shape. Only a long prefill earns that back.
-constexpr int64_t least_cudnn_tokens = 32768;
+/// A cascade copies the sealed entries that not all its sequences have, once for each. So of a head, they may be this
+/// many.
+constexpr int64_t most_unshared_entries = 2048;
 
 enum class Route {
   own_kernel,  ///< Takes anything, but uses no tensor cores.
@@ -67,32 +68,53 @@ std::optional<AttentionSequence> late_queries(const AttentionSequence& sequence,
   return late;
 }
 
-/// What a sequence could share with others in a cascade: its largest sealed part. Null if nothing. A token that is
-/// being decoded shares nothing, so that its bits do not depend on its batch.
-const CachedHeads* context_of(const AttentionSequence& sequence, at::ScalarType type, const AttentionOptions& options) {
-  if (sequence.tokens == 1 || sequence.sealed.empty() || options.sliding_window > 0 || !has_16_bits(sequence, type))
-    return nullptr;
-  return &*std::ranges::max_element(sequence.sealed, {},
-                                    [](const CachedHeads& part) { return total_length(part.heads); });
+int64_t entries_in(const PartRefs& parts) {
+  int64_t entries = 0;
+  for (const CachedHeads* const part : parts) entries += total_length(part->heads);
+  return entries;
 }
+
+/// The sealed parts that some sequences have in common.
+class SharedContext {
+ public:
+  SharedContext(const AttentionSequence& first, at::ScalarType of_queries)
+      : parts_(refs_to(first.sealed)),
+        first_entries_(entries_in(parts_)),
+        type_(product_type(of_queries, first.cache)) {}
+
+  /// Returns whether `sequence` has nearly the same parts, and then counts it among them.
+  bool admit(const AttentionSequence& sequence, at::ScalarType of_queries) {
+    const int64_t heads = std::ssize(sequence.cache.heads);
+    if (product_type(of_queries, sequence.cache) != type_ || (sequences_ + 1) * heads > most_fused_tasks) return false;
+    auto [shared, own] = divide_parts(sequence.sealed, parts_);
+    if (shared.empty() ||
+        std::max(entries_in(own), first_entries_ - entries_in(shared)) > heads * most_unshared_entries)
+      return false;
+    parts_ = std::move(shared);
+    ++sequences_;
+    return true;
+  }
+
+ private:
+  PartRefs parts_;
+  int64_t first_entries_;
+  at::ScalarType type_;
+  int64_t sequences_ = 1;
+};
 
 std::vector<Call> calls_by_context(std::span<const AttentionSequence> sequences, at::ScalarType type,
                                    const AttentionOptions& options) {
-  const size_t most_in_a_call = most_fused_tasks / sequences[0].cache.heads.size();
   std::vector<Call> calls;
-  std::vector<const CachedHeads*> contexts;
+  std::vector<std::pair<SharedContext, size_t>> contexts;  // Each with its call
   for (int64_t first_row = 0; const AttentionSequence& sequence : sequences) {
-    const CachedHeads* const context = context_of(sequence, type, options);
-    const auto joins = [&](size_t i) {
-      return contexts[i] != nullptr && is_same_part(*contexts[i], *context) &&
-             calls[i].sequences.size() < most_in_a_call &&
-             product_type(type, calls[i].sequences[0].cache) == product_type(type, sequence.cache);
-    };
-    size_t index = context != nullptr ? 0 : calls.size();
-    while (index < calls.size() && !joins(index)) ++index;
+    // A single token is being decoded, which our own kernel is made for.
+    const bool may_share = sequence.tokens > 1 && options.sliding_window == 0 && has_16_bits(sequence, type);
+    auto context = may_share ? contexts.begin() : contexts.end();
+    while (context != contexts.end() && !context->first.admit(sequence, type)) ++context;
+    const size_t index = context != contexts.end() ? context->second : calls.size();
     if (index == calls.size()) {
       calls.emplace_back();
-      contexts.push_back(context);
+      if (may_share) contexts.emplace_back(SharedContext(sequence, type), index);
     }
     calls[index].add(sequence, {first_row, sequence.tokens});
     first_row += sequence.tokens;

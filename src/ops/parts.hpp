@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <kvpress/ops/attention.hpp>
+#include <vector>
 
 // Walks over the parts of a sequence, sealed and open.
 namespace kvpress::ops {
@@ -18,6 +19,35 @@ inline bool is_same_part(const CachedHeads& one, const CachedHeads& other) {
   return one.keys.is_same(other.keys) && one.values.is_same(other.values) && one.bias.is_same(other.bias) &&
          one.calibration.is_same(other.calibration) && one.format == other.format &&
          one.value_format == other.value_format && std::ranges::equal(one.heads, other.heads);
+}
+
+using PartRefs = std::vector<const CachedHeads*>;
+
+inline PartRefs refs_to(std::span<const CachedHeads> parts) {
+  PartRefs refs;
+  for (const CachedHeads& part : parts) refs.push_back(&part);
+  return refs;
+}
+
+struct DividedParts {
+  PartRefs shared;
+  PartRefs own;
+};
+
+/// Divides `parts` into those that are among `others` and the rest. Forks keep their parts' order, so it looks for each
+/// only after the last that it found.
+inline DividedParts divide_parts(std::span<const CachedHeads> parts, const PartRefs& others) {
+  DividedParts divided;
+  auto next = parts.begin();
+  for (const CachedHeads* const other : others) {
+    const auto found =
+        std::find_if(next, parts.end(), [&](const CachedHeads& part) { return is_same_part(part, *other); });
+    if (found == parts.end()) continue;
+    while (next != found) divided.own.push_back(&*next++);
+    divided.shared.push_back(&*next++);
+  }
+  while (next != parts.end()) divided.own.push_back(&*next++);
+  return divided;
 }
 
 bool any_part(const AttentionSequence& sequence, const auto& holds) {

@@ -5,6 +5,7 @@
 #include "core/no_autograd.hpp"
 #include "ops/checks.hpp"
 #include "ops/cuda/ops.hpp"
+#include "ops/dense_attention.hpp"
 #include "session/step_run.hpp"
 
 namespace kvpress {
@@ -40,6 +41,8 @@ at::Tensor Step::Run::attend_by_member(int64_t layer, const Activations& all, co
     sequences.push_back({member.cache(layer).tail().rows(), member.tokens, std::span(sealed_rows_).subspan(first)});
   }
   at::Tensor output = ops::attention(all.queries, sequences, {model().scale(), window_of(layer)});
+  if (tokens() >= ops::least_cudnn_tokens && ops::has_cudnn_failed())
+    warn("cuDNN's attention failed, perhaps for want of NVRTC, so long prefills go on without it, more slowly");
   sealed_rows_.clear();  // They hold planes that the window may be about to free.
   return output;
 }

@@ -14,6 +14,13 @@ namespace {
 
 bool is_real_gpu() { return device().is_cuda() && !is_pretend_gpu(); }
 
+/// Than cuDNN, in scaled_dot_product_attention.
+void allow_other_back_ends(bool allowed) {
+  at::globalContext().setSDPUseFlash(allowed);
+  at::globalContext().setSDPUseMemEfficient(allowed);
+  at::globalContext().setSDPUseMath(allowed);
+}
+
 }  // namespace
 
 TEST_CASE("bfloat16 graphs give the bits of the plain step, without a warning", "[graphs]") {
@@ -69,7 +76,11 @@ TEST_CASE("cuDNN's attention equals flash attention's", "[cudnn]") {
   const ops::AttentionOptions options{2 / std::sqrt(dim)};
 
   // It throws where a model would go on with flash attention.
-  const at::Tensor dense = ops::attend_densely(queries, cache, options.scale).to(at::kFloat);
+  if (is_real_gpu()) allow_other_back_ends(false);
+  at::Tensor dense;
+  CHECK_NOTHROW(dense = ops::attend_densely(queries, cache, options.scale).to(at::kFloat));
+  allow_other_back_ends(true);
+  REQUIRE(dense.defined());
   const at::Tensor other = device().is_cuda() ? ops::attend_in_cascade(queries, sequence, options)
                                               : ops::attention(queries.to(at::kFloat), sequence, options);
   CHECK(((dense - other).norm(2, 2) / dense.norm(2, 2)).max().item<double>() < 0x1p-6);
@@ -77,5 +88,5 @@ TEST_CASE("cuDNN's attention equals flash attention's", "[cudnn]") {
   const at::Tensor keys = random({1, heads, tokens, dim});
   const auto chosen = static_cast<at::SDPBackend>(
       at::_fused_sdp_choice(queries.transpose(0, 1).unsqueeze(0), keys, keys, {}, 0, true, options.scale, true));
-  if (chosen != at::SDPBackend::cudnn_attention) WARN("LibTorch does not choose cuDNN on this GPU");
+  if (chosen != at::SDPBackend::cudnn_attention) WARN("LibTorch does not choose cuDNN by itself on this GPU");
 }

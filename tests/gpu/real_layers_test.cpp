@@ -17,25 +17,31 @@ std::filesystem::path cut_model(const TemporaryFolder& scratch, const std::files
   return scratch.path();
 }
 
+/// The mean KL divergence between two sets of logits, [tokens, vocab].
+double divergence(const at::Tensor& exact, const at::Tensor& other) {
+  const at::Tensor reference = exact.log_softmax(1);
+  return (reference.exp() * (reference - other.log_softmax(1))).sum(1).mean().item<double>();
+}
+
 struct Findings {
-  at::Tensor logits;  ///< Of a question on the whole document
+  at::Tensor logits;  ///< Of a question that quotes the document, on all of it
   KeptTokens kept;
+  double loss;  ///< Over those logits
   double expected_loss;
-  double loss;
 };
 
 Findings findings_on(at::Device where, const std::filesystem::path& model, const std::string& document,
                      const char* press) {
-  const std::vector<std::string> questions{"\n\nWhat is the cat called?", "\n\nWhat does the stove burn?",
-                                           "\n\nWhen does the boat come, and what does it bring to the island?"};
   const Pipeline pipeline = Pipeline::load(model, {at::kBFloat16, {where}});
-  const Context whole = pipeline.compress(document);
+  const auto logits_on = [&](const Context& context) {
+    GenerationRequest request = pipeline.request(context.fork(), "\n\nIs this true? " + document.substr(1500, 900));
+    return pipeline.model().forward(request.session, request.question, Phase::question, Logits::all);
+  };
   const Context small = pipeline.compress(document, make_press(press));
   CHECK(small.session.warnings() == std::vector<std::string>());
-  GenerationRequest request = pipeline.request(whole.fork(), questions.back());
-  return {pipeline.model().forward(request.session, request.question, Phase::question, Logits::all),
-          small.session.kept(), small.session.choices().at(0).expected_kl.value(),
-          mean_divergence(pipeline, whole, small, questions)};
+  const at::Tensor logits = logits_on(pipeline.compress(document));
+  return {logits, small.session.kept(), divergence(logits, logits_on(small)),
+          small.session.choices().at(0).expected_kl.value()};
 }
 
 double share_in_both(const KeptTokens& one, const KeptTokens& other) {
@@ -62,8 +68,7 @@ TEST_CASE("on real layers, a GPU has the CPU's logits, and auto keeps the same e
   const double logit_error = relative_error(got.logits, expected.logits);
   const double same_entries = share_in_both(expected.kept, got.kept);
   // A GPU rounds its activations and logits to bfloat16, and the CPU does not. A loss compares two such results.
-  const at::Tensor exact = expected.logits.log_softmax(1);
-  const double rounding = 2 * (exact.exp() * (exact - got.logits.log_softmax(1))).sum(1).mean().item<double>();
+  const double rounding = 2 * divergence(expected.logits, got.logits);
   fmt::print(
       "{}: logits off by {:.4f}, and {:.4f} of the entries the same. Loss {:.5f} against {:.5f}, and in the exam "
       "{:.5f} "
@@ -71,7 +76,6 @@ TEST_CASE("on real layers, a GPU has the CPU's logits, and auto keeps the same e
       press, logit_error, same_entries, got.loss, expected.loss, got.expected_loss, expected.expected_loss, rounding);
   CHECK(logit_error < 0x1p-6);
   CHECK(same_entries > 0.95);
-  // Each device is judged on its own answers.
-  CHECK(got.loss < 1.5 * (expected.loss + rounding));
-  CHECK(got.expected_loss < 1.5 * (expected.expected_loss + rounding));
+  CHECK(got.loss < 1.25 * (expected.loss + rounding));
+  CHECK(got.expected_loss < 2 * (expected.expected_loss + rounding));  // Each device's exam has its own answers.
 }

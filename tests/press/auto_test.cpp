@@ -12,6 +12,24 @@ std::string handbook_start(size_t size) {
   return read_text_file(source_dir() / "examples/data/handbook.txt").substr(0, size);
 }
 
+/// Over the tokens of the answers that `whole` gives.
+double mean_divergence(const Pipeline& pipeline, const Context& whole, const Context& compressed,
+                       const std::vector<std::string>& questions) {
+  double sum = 0;
+  for (const std::string& question : questions) {
+    const std::vector<TokenId> answer = pipeline.answer(whole, question, {{.max_new_tokens = 16}}).tokens;
+    const auto logprobs = [&](const Context& context) {
+      GenerationRequest request = pipeline.request(context.fork(), question);
+      const std::vector<TokenId> tokens = joined(request.question, {answer.begin(), answer.end() - 1});
+      const at::Tensor logits = pipeline.model().forward(request.session, tokens, Phase::question, Logits::all);
+      return logits.slice(0, -std::ssize(answer)).log_softmax(1);
+    };
+    const at::Tensor reference = logprobs(whole);
+    sum += (reference.exp() * (reference - logprobs(compressed))).sum(1).mean().item<double>();
+  }
+  return sum / static_cast<double>(questions.size());
+}
+
 }  // namespace
 
 TEST_CASE("auto takes the bytes that it is given, and says what it did with them") {

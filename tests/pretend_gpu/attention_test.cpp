@@ -188,6 +188,25 @@ TEST_CASE("sequences find their context wherever they stand in a batch") {
   CHECK(relative_error(got.cpu(), ops::attention(queries.to(at::kFloat), batch, {0.3}).cpu()) < 0x1p-7);
 }
 
+TEST_CASE("a question on another document after the same preamble does not multiply the copies of the first") {
+  const std::array<ops::Segment, 2> heads{{{0, 2100}, {2100, 2100}}};
+  const auto long_part = [&] {
+    const at::Tensor rows = at::randn({4200, 32}).to(device(), at::kBFloat16);
+    return ops::CachedHeads{rows, rows, at::arange(4200, at::kInt).to(device()), heads, {RowType::bfloat16, 32}};
+  };
+  const ops::CachedHeads preamble = long_part();
+  const std::array<std::array<ops::CachedHeads, 2>, 2> documents{{{preamble, long_part()}, {preamble, long_part()}}};
+  const int outlier = GENERATE(0, 3, 6);
+  std::vector<ops::AttentionSequence> batch;
+  for (int i = 0; i < 7; ++i) batch.push_back({part_on_gpu(RowType::bfloat16, 4200), 16, documents[i == outlier]});
+  const at::Tensor queries = at::randn({112, 4, 32}).to(device(), at::kBFloat16);
+  take_counts();
+  ops::attention(queries, batch, {0.3});
+  const Counts counts = take_counts();
+  CHECK(counts.flash_calls == 4);
+  CHECK(counts.largest_allocation <= 2 * static_cast<int64_t>(preamble.keys.nbytes()));
+}
+
 TEST_CASE("a short question cuts long heads into several tasks, wherever they lie") {
   const std::array<ops::Segment, 2> heads{{{0, 5000}, {5000, 3000}}};
   const at::Tensor rows = at::randn({8000, 32}).to(device(), at::kBFloat16);

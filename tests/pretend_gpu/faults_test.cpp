@@ -42,18 +42,28 @@ TEST_CASE("a GPU that cannot load the kernels runs the twins, and says so", "[al
 
 TEST_CASE("flash attention takes over a long prefill where cuDNN fails, which is tried only once",
           "[alone][no_nvrtc]") {
-  constexpr int64_t tokens = 32768;
+  constexpr int64_t tokens = ops::least_cudnn_tokens;
+  ModelInfo info = *tiny("qwen3", at::kBFloat16).model().info();
+  info.layers.resize(1, info.layers[0]);
+  info.query_heads = info.kv_heads = 1;
+  info.max_positions = tokens;
+  Session session(std::make_shared<const ModelInfo>(info));
+  const at::Tensor rows = at::randn({tokens, 1, info.head_dim}).to(device(), at::kBFloat16);
+  Step step(session, tokens, Phase::context);
+  const at::Tensor got = step.attend(0, {rows, rows, rows});
+  step.finish();
+  REQUIRE(session.warnings().size() == 1);
+  CHECK_THAT(session.warnings()[0], Catch::Matchers::ContainsSubstring("cuDNN's attention failed"));
+
   const ops::Segment head{0, tokens};
-  const at::Tensor rows = at::randn({tokens, 8}).to(device(), at::kBFloat16);
+  const at::Tensor plane = rows.squeeze(1);
   const ops::CachedHeads cache{
-      rows, rows, at::arange(tokens, at::kInt).to(device()), {&head, 1}, {RowType::bfloat16, 8}};
-  const at::Tensor queries = rows.unsqueeze(1);
-  pretend_gpu::take_counts();
-  const at::Tensor got = ops::attention(queries, std::array{ops::AttentionSequence{cache, tokens}}, {0.3});
-  CHECK_FALSE(ops::try_to_attend_densely(queries, cache, 0.3).defined());
+      plane, plane, at::arange(tokens, at::kInt).to(device()), {&head, 1}, {RowType::bfloat16, info.head_dim}};
+  CHECK_FALSE(ops::try_to_attend_densely(rows, cache, info.scale()).defined());
   pretend_gpu::Counts counts = pretend_gpu::take_counts();
   CHECK((counts.flash_calls == 1 && counts.launches["aten::scaled_dot_product_attention"] == 1));
   const ops::KernelScope twins(ops::Kernels::reference);
-  const at::Tensor expected = ops::attention(queries.slice(0, -9), std::array{ops::AttentionSequence{cache, 9}}, {0.3});
+  const at::Tensor expected =
+      ops::attention(rows.slice(0, -9), std::array{ops::AttentionSequence{cache, 9}}, {info.scale()});
   CHECK(relative_error(got.slice(0, -9).cpu(), expected.cpu()) < 0x1p-7);
 }

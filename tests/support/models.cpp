@@ -148,23 +148,6 @@ std::vector<TokenId> token_list(const at::Tensor& tokens) {
   return {tokens.const_data_ptr<TokenId>(), tokens.const_data_ptr<TokenId>() + tokens.numel()};
 }
 
-double mean_divergence(const Pipeline& pipeline, const Context& whole, const Context& compressed,
-                       const std::vector<std::string>& questions) {
-  double sum = 0;
-  for (const std::string& question : questions) {
-    const std::vector<TokenId> answer = pipeline.answer(whole, question, {{.max_new_tokens = 16}}).tokens;
-    const auto logprobs = [&](const Context& context) {
-      GenerationRequest request = pipeline.request(context.fork(), question);
-      const std::vector<TokenId> tokens = joined(request.question, {answer.begin(), answer.end() - 1});
-      const at::Tensor logits = pipeline.model().forward(request.session, tokens, Phase::question, Logits::all);
-      return logits.slice(0, -std::ssize(answer)).log_softmax(1);
-    };
-    const at::Tensor reference = logprobs(whole);
-    sum += (reference.exp() * (reference - logprobs(compressed))).sum(1).mean().item<double>();
-  }
-  return sum / static_cast<double>(questions.size());
-}
-
 double relative_error(const at::Tensor& got, const at::Tensor& exact) {
   const at::Tensor wide = exact.to(at::kCPU, at::kDouble);
   return ((got.to(at::kCPU, at::kDouble) - wide).norm() / wide.norm().clamp_min(1e-300)).item<double>();

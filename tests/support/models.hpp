@@ -53,10 +53,6 @@ at::Tensor all_logits(const Model& model, std::span<const TokenId> tokens);
 /// Of an int32 tensor.
 std::vector<TokenId> token_list(const at::Tensor& tokens);
 
-/// The KL divergence of `compressed` from `whole`, over the tokens of the answers that `whole` gives.
-double mean_divergence(const Pipeline& pipeline, const Context& whole, const Context& compressed,
-                       const std::vector<std::string>& questions);
-
 double relative_error(const at::Tensor& got, const at::Tensor& exact);
 double max_difference(const at::Tensor& a, const at::Tensor& b);
 double max_difference(const std::vector<float>& a, const std::vector<float>& b);

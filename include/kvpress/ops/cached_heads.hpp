@@ -19,7 +19,8 @@ struct CachedHeads {
   /// Promises that no head's positions have gaps. A GPU then has a quicker kernel for sliding windows.
   bool consecutive = false;
   /// Optional: [rows], float32, finite. attention() adds it to an entry's scaled logit for every query, so log(2)
-  /// counts an entry twice. append(), received_attention() and peak_attention() ignore it.
+  /// counts an entry twice. A GPU may clamp it to ±65504. append(), received_attention() and peak_attention() ignore
+  /// it.
   at::Tensor bias;
   /// Optional: [heads, 3, dim], bfloat16: each head's key centre, key balance and value centre. The rows then hold
   /// hadamard((key − centre) × balance) and hadamard(value − centre), where the transform is orthonormal, in blocks of

@@ -100,7 +100,9 @@ class StreamRecorder final : public GraphRecorder {
     const c10::Device device = lane_.stream.device();
     const c10::cuda::CUDAGuard guard(device);
     cudaGraphExec_t made = nullptr;
-    const cudaError_t status = cudaGraphInstantiateWithFlags(&made, capture(lane_, work).get(), 0);
+    // Under LibTorch's cudaMallocAsync back end the graph itself allocates the workspace, at each launch.
+    const cudaError_t status =
+        cudaGraphInstantiateWithFlags(&made, capture(lane_, work).get(), cudaGraphInstantiateFlagAutoFreeOnLaunch);
     if (status != cudaSuccess) cudaGetLastError();
     C10_CUDA_CHECK(status);
     return [device, graph = std::shared_ptr<CUgraphExec_st>(made, cudaGraphExecDestroy)] {
