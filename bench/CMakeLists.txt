@@ -4,6 +4,10 @@ add_executable(kernel_bench kernels.cpp)
 kvpress_configure_like_library(kernel_bench -O1)
 target_link_libraries(kernel_bench PRIVATE kvpress::kvpress benchmark::benchmark)
 
+add_library(repeat_pass MODULE repeat_pass.cpp)
+kvpress_configure_like_library(repeat_pass -O1)
+target_link_libraries(repeat_pass PRIVATE kvpress::kvpress)
+
 add_executable(ceilings ceilings.cpp)
 kvpress_configure(ceilings)
 target_compile_options(ceilings PRIVATE -O3 -march=native -ffp-contract=fast)

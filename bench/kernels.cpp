@@ -103,7 +103,7 @@ void attention(benchmark::State& state, at::Device device, RowType type, int64_t
 }
 
 /// Over a sealed, calibrated part, beside the same entries in bfloat16 and in uncalibrated int4.
-void calibrated_attention(benchmark::State& state, at::Device device, RowType type) {
+void calibrated_attention(benchmark::State& state, at::Device device, RowType type, RowType value_type) {
   constexpr int64_t heads = 8;
   const std::vector lengths(heads, state.range(0));
   const int64_t dim = state.range(1);
@@ -119,13 +119,15 @@ void calibrated_attention(benchmark::State& state, at::Device device, RowType ty
     };
   };
   Cache calibrated(lengths, {type, dim, /*calibrated=*/true}, device);
+  calibrated.rows.value_format = {value_type, dim, /*calibrated=*/true};
+  calibrated.rows.values = Cache(lengths, *calibrated.rows.value_format, device).rows.values;
   calibrated.rows.calibration = (0.5 + at::rand({heads, 3, dim}, device)).to(at::kBFloat16);
   const Cache bfloat16(lengths, {RowType::bfloat16, dim}, device);
   const Cache int4(lengths, {RowType::int4, dim}, device);
   measure(state, device, over(calibrated), {{"vs_bfloat16", over(bfloat16)}, {"vs_plain_int4", over(int4)}});
 }
 
-/// The scoring pass of snapkv, with 64 queries, or of observed_attention, with all.
+/// The scoring pass of snapkv, with 64 queries, of kvzip, with half, or of observed_attention, with all.
 void received_attention(benchmark::State& state, at::Device device) {
   const int64_t length = state.range(0);
   const int64_t tokens = state.range(1);
@@ -166,7 +168,7 @@ int main(int argc, char** argv) {
   const std::map<std::string, RowType> widths{
       {"int8", RowType::int8}, {"int4", RowType::int4}, {"int3", RowType::int3}, {"int2", RowType::int2}};
   for (const auto& [name, type] : widths) {
-    add("cpu/calibrated_attention/" + name, calibrated_attention, cpu, type)
+    add("cpu/calibrated_attention/" + name, calibrated_attention, cpu, type, type)
         ->ArgNames({"entries", "dim", "group", "tokens"})
         ->Args({4096, 64, 3, 1})
         ->Args({16'384, 128, 4, 1})
@@ -180,8 +182,14 @@ int main(int argc, char** argv) {
     add(gpu.str() + "/attention/bfloat16", attention, gpu, RowType::bfloat16, 1)->Args({4096, 1});
     // Either side of where flash attention takes over from our kernel, and a chunk of a prefill.
     add(gpu.str() + "/attention/bfloat16", attention, gpu, RowType::bfloat16, 1)->ArgsProduct({{8192}, {15, 16, 512}});
-    add(gpu.str() + "/calibrated_attention/int4", calibrated_attention, gpu, RowType::int4)->Args({16'384, 128, 4, 1});
-    add(gpu.str() + "/received_attention", received_attention, gpu)->Args({32'768, 64})->Args({4096, 4096});
+    add(gpu.str() + "/calibrated_attention/int4", calibrated_attention, gpu, RowType::int4, RowType::int4)
+        ->Args({16'384, 128, 4, 1});
+    add(gpu.str() + "/calibrated_attention/k8v4", calibrated_attention, gpu, RowType::int8, RowType::int4)
+        ->ArgsProduct({{16'384}, {128}, {4}, {1, 15, 16, 512}});
+    add(gpu.str() + "/received_attention", received_attention, gpu)
+        ->Args({32'768, 64})
+        ->Args({4096, 2048})
+        ->Args({4096, 4096});
   }
   benchmark::Initialize(&argc, argv);
   benchmark::RunSpecifiedBenchmarks();
