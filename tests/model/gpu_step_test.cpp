@@ -74,7 +74,8 @@ TEST_CASE("decoding sees sealed parts as they are after every kind of edit", "[g
     session.seal();
     return at::cat({first, logits_of_steps(model, {&session, 1}, {1, 1, 1})});
   };
-  CHECK(max_difference(run(device()), run(at::kCPU)) < (type ? 0.05 : 2e-3));
+  const at::Tensor got = run(device());
+  CHECK(max_difference(got, run(at::kCPU)) < (type ? 0.05 : 2e-3));
 }
 
 TEST_CASE("presses that act on a batch together keep what each would keep alone", "[gpu-routes]") {
