@@ -86,7 +86,7 @@ void add_tensor_product(const uint32_t (&left)[4], const uint32_t (&right)[2], f
     bool is_done;
   };
   Fragments own{left, right, sums, false};
-  shuffle(&own, 0);
+  emulator::shuffle(std::bit_cast<uint64_t>(&own), 0);
   if (own.is_done) return;
   const auto of_lane = [](int lane) { return std::bit_cast<Fragments*>(emulator::shuffled_by(lane)); };
   const auto element = [](const uint32_t* words, int i) {

@@ -39,7 +39,7 @@ TEST_CASE("bfloat16 graphs give the bits of the plain step, without a warning", 
     sessions.push_back(prefilled(model, {}, 100, {RowType::int4}));
     sessions.push_back(prefilled(model, {}, 20));
     at::Tensor logits = logits_of_steps(model, sessions, {3, 3, 3, 3, 1, 1, 1, 1, 3});
-    for (const Session& session : sessions) CHECK(session.warnings() == std::vector<std::string>());
+    for (const Session& session : sessions) CHECK_THAT(session.warnings(), Catch::Matchers::IsEmpty());
     return logits;
   };
   CHECK(run(true).equal(run(false)));

@@ -38,7 +38,7 @@ Findings findings_on(at::Device where, const std::filesystem::path& model, const
     return pipeline.model().forward(request.session, request.question, Phase::question, Logits::all);
   };
   const Context small = pipeline.compress(document, make_press(press));
-  CHECK(small.session.warnings() == std::vector<std::string>());
+  CHECK_THAT(small.session.warnings(), Catch::Matchers::IsEmpty());
   const at::Tensor logits = logits_on(pipeline.compress(document));
   return {logits, small.session.kept(), divergence(logits, logits_on(small)),
           small.session.choices().at(0).expected_kl.value()};
