@@ -1,6 +1,7 @@
 #include "ops/cascade.hpp"
 
 #include <ATen/ATen.h>
+#include <ATen/ceil_div.h>
 
 #include "ops/cuda/ops.hpp"
 #include "ops/fused_attention.hpp"
@@ -16,8 +17,6 @@ constexpr int64_t block_queries = 128;
 constexpr int64_t blocks_per_multiprocessor = 8;
 /// Each split has its own copy of the queries and its own results, which cost as much as some 200 keys.
 constexpr int64_t least_split_keys = 1024;
-
-constexpr int64_t divided_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 int64_t longest_of(Heads heads) { return std::ranges::max(heads, {}, &Segment::length).length; }
 
@@ -97,7 +96,7 @@ class Cascade {
     const at::Tensor staged = staged_queries(splits);
     PartialAttention partial;
     attend_to_own(staged[0], partial);
-    if (!shared_.empty()) attend_to_shared(staged, divided_up(longest_of(shared_.lists()), splits), partial);
+    if (!shared_.empty()) attend_to_shared(staged, at::ceil_div(longest_of(shared_.lists()), splits), partial);
     at::Tensor output = at::empty(queries_.sizes(), queries_.options());
     cuda::backend()->ops.gpu_only->merge_attention(partial, output);
     return output;
@@ -111,7 +110,7 @@ class Cascade {
   /// Into how many pieces the longest of `heads` must be cut for a GPU to have enough blocks.
   int64_t splits_for(Heads heads) const {
     const int64_t blocks = blocks_per_multiprocessor * cuda::backend()->multiprocessors(queries_.device());
-    const int64_t work = total_length(heads) * divided_up(tokens() * group_, block_queries);
+    const int64_t work = total_length(heads) * at::ceil_div(tokens() * group_, block_queries);
     return std::clamp<int64_t>(longest_of(heads) / std::max(least_split_keys, work / blocks), 1,
                                most_fused_tasks / heads_);
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/ceil_div.h>
+
 #include <algorithm>
 #include <kvpress/ops/cached_heads.hpp>
 
@@ -8,7 +10,7 @@ namespace kvpress::ops {
 
 /// They read a row in words of this many channels.
 constexpr int64_t word_channels = 8;
-constexpr int64_t in_whole_words(int64_t dim) { return (dim + word_channels - 1) / word_channels * word_channels; }
+inline int64_t in_whole_words(int64_t dim) { return at::round_up(dim, word_channels); }
 
 /// Of a 16-bit tensor whose last dimension is contiguous.
 inline bool has_aligned_words(const at::Tensor& vectors) {
