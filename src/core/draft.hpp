@@ -10,8 +10,9 @@ namespace kvpress::detail {
 /// name until then, so that a killed process leaves nothing. Elsewhere the next draft of that file clears up.
 class Draft {
  public:
-  /// Throws if `target` cannot be written.
-  explicit Draft(std::filesystem::path target);
+  /// Throws if `target` cannot be written. A file that is there passes its mode on; otherwise a private one is for its
+  /// owner alone.
+  explicit Draft(std::filesystem::path target, bool is_private = false);
   Draft(const Draft&) = delete;
   Draft& operator=(const Draft&) = delete;
   ~Draft();

@@ -19,6 +19,11 @@ std::string last_reason() { return std::generic_category().message(errno); }
 
 }  // namespace
 
+void fail_to_write(const std::filesystem::path& file) {
+  if (errno == ENOSPC || errno == EDQUOT) fail<DiskFull>("cannot write {}: {}", file.string(), last_reason());
+  fail<Error>("cannot write {}: {}", file.string(), last_reason());
+}
+
 File::File(std::filesystem::path path, int flags) : path_(std::move(path)) {
   const bool creating = (flags & O_CREAT) != 0;
   std::error_code reported_by_open;
@@ -62,17 +67,17 @@ void File::write(std::string_view bytes) const {
   while (!bytes.empty()) {
     const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
     if (count < 0 && errno == EINTR) continue;
-    if (count < 0) fail<Error>("cannot write {}: {}", path_.string(), last_reason());
+    if (count < 0) fail_to_write(path_);
     bytes.remove_prefix(count);
   }
 }
 
 void File::truncate(int64_t size) const {
-  if (::ftruncate(descriptor_, size) != 0) fail<Error>("cannot write {}: {}", path_.string(), last_reason());
+  if (::ftruncate(descriptor_, size) != 0) fail_to_write(path_);
 }
 
 void File::sync() const {
-  if (::fsync(descriptor_) != 0) fail<Error>("cannot write {}: {}", path_.string(), last_reason());
+  if (::fsync(descriptor_) != 0) fail_to_write(path_);
 }
 
 std::string read_bytes(const std::filesystem::path& file, int64_t max_bytes) {
@@ -83,9 +88,9 @@ void refuse_git_lfs_pointer(std::string_view bytes, const std::string& name) {
   if (bytes.starts_with("version https://git-lfs")) fail("{} is a Git LFS pointer; `git lfs pull` gets the file", name);
 }
 
-void write_atomically(const std::filesystem::path& file, std::span<const std::string_view> pieces) {
+void write_atomically(const std::filesystem::path& file, std::string_view bytes) {
   const Draft draft(file);
-  for (const std::string_view piece : pieces) draft.write(piece);
+  draft.write(bytes);
   draft.publish();
 }
 

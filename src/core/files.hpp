@@ -2,12 +2,21 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <kvpress/core/error.hpp>
 #include <memory>
-#include <span>
 #include <string>
 #include <string_view>
 
 namespace kvpress::detail {
+
+/// The disk, or the user's quota on it, has no room.
+class DiskFull : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Throws for what errno says.
+[[noreturn]] void fail_to_write(const std::filesystem::path& file);
 
 /// An open file, closed with this object. Errors name the path and the system's reason.
 class File {
@@ -42,10 +51,7 @@ std::string read_bytes(const std::filesystem::path& file, int64_t max_bytes);
 /// Throws if `bytes` are what a clone without Git LFS holds in place of a large file.
 void refuse_git_lfs_pointer(std::string_view bytes, const std::string& name);
 
-/// Afterwards `file` is either whole and new, or as it was.
-void write_atomically(const std::filesystem::path& file, std::span<const std::string_view> pieces);
-inline void write_atomically(const std::filesystem::path& file, std::string_view bytes) {
-  write_atomically(file, std::span(&bytes, 1));
-}
+/// Afterwards `file` is either whole and new, or as it was. A file that it replaces keeps its mode.
+void write_atomically(const std::filesystem::path& file, std::string_view bytes);
 
 }  // namespace kvpress::detail

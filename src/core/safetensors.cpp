@@ -7,6 +7,7 @@
 #include <cstring>
 #include <kvpress/core/safetensors.hpp>
 
+#include "core/draft.hpp"
 #include "core/fail.hpp"
 #include "core/files.hpp"
 #include "core/json.hpp"
@@ -117,7 +118,7 @@ Safetensors read_safetensors(const std::filesystem::path& file) {
   return result;
 }
 
-void write_safetensors(const std::filesystem::path& file, const Safetensors& contents) {
+void write_safetensors(const std::filesystem::path& file, const Safetensors& contents, bool is_private) {
   std::vector<std::pair<std::string, at::Tensor>> tensors;
   for (const auto& [name, tensor] : contents.tensors) tensors.emplace_back(name, tensor.cpu().contiguous());
   // Wide types first, so that every tensor is aligned.
@@ -140,7 +141,9 @@ void write_safetensors(const std::filesystem::path& file, const Safetensors& con
   const auto length = std::bit_cast<std::array<char, 8>>(uint64_t{text.size()});
   pieces[0] = {length.data(), length.size()};
   pieces[1] = text;
-  detail::write_atomically(file, pieces);
+  const detail::Draft draft(file, is_private);
+  for (const std::string_view piece : pieces) draft.write(piece);
+  draft.publish();
 }
 
 }  // namespace kvpress

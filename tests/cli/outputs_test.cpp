@@ -73,9 +73,28 @@ TEST_CASE("an unwritable output and an over-long question are noticed before the
   check_refused(Words{"inspect", "--question", long_question} + common, "maximum length", "Text");
 }
 
+TEST_CASE("a new cache is for its owner alone, and a file that is replaced keeps its mode") {
+  using std::filesystem::perms;
+  const TemporaryFolder folder;
+  const Words model{"--model", tiny_model("qwen3"), "--max-new-tokens", "1"};
+  for (const Words& command :
+       {Words{"generate", "--save-cache"}, Words{"chat", "--save-cache"}, Words{"inspect", "--html"}}) {
+    const std::filesystem::path file = folder / command[0];
+    const Words arguments = command + Words{file} +
+                            (command[0] == "inspect" ? Words{"--model", tiny_model("qwen3"), "--context", "-"} : model);
+    output_of(arguments, "Text\n", "umask 022");
+    if (command[0] != "inspect") CHECK(status(file).permissions() == static_cast<perms>(0600));
+    for (const int mode : {0600, 0660}) {
+      permissions(file, static_cast<perms>(mode));
+      output_of(arguments, "Text\n", "umask 022");
+      CHECK(status(file).permissions() == static_cast<perms>(mode));
+    }
+  }
+}
+
 TEST_CASE("saving clears the drafts of killed writers, but not that of a live one") {
   const TemporaryFolder folder;
-  for (const char* const name : {"cache.0123abcd.partial", "cache.89abcdef.partial", "cache.mine.partial"})
+  for (const char* const name : {"cache", "cache.0123abcd.partial", "cache.89abcdef.partial", "cache.mine.partial"})
     write_bytes(folder / name, "some");
   const int live = ::open((folder / "cache.89abcdef.partial").c_str(), O_WRONLY | O_CLOEXEC);
   REQUIRE(::flock(live, LOCK_EX) == 0);

@@ -18,7 +18,8 @@ struct Safetensors {
 /// to them never changes the file.
 Safetensors read_safetensors(const std::filesystem::path& file);
 
-/// Creates missing folders and replaces `file` atomically: it is either whole and new, or as it was.
-void write_safetensors(const std::filesystem::path& file, const Safetensors& contents);
+/// Creates missing folders and replaces `file` atomically: it is either whole and new, or as it was. A file that is
+/// replaced keeps its mode, and a new one that `is_private` is for its owner alone.
+void write_safetensors(const std::filesystem::path& file, const Safetensors& contents, bool is_private = false);
 
 }  // namespace kvpress
