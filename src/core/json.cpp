@@ -8,29 +8,71 @@
 namespace kvpress::detail {
 namespace {
 
+/// Calls `visit` with the offset of each byte of `text` that is no part of a string.
+void outside_strings(std::string_view text, const auto& visit) {
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      i += text[i] == '\\' ? 1 : 0;
+    } else {
+      visit(i);
+    }
+  }
+}
+
 // The parser itself does not recurse, but copying and printing a value do.
 void check_shape(std::string_view text, std::string_view source, int64_t most_keys) {
   std::vector<int64_t> keys_by_level;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      i += c == '\\' ? 1 : 0;
-    } else if (c == '[' || c == '{') {
+  outside_strings(text, [&](size_t at) {
+    const char c = text[at];
+    if (c == '[' || c == '{') {
       keys_by_level.push_back(0);
       if (keys_by_level.size() > max_json_depth)
         fail("{}: JSON is nested deeper than {} levels", source, max_json_depth);
     } else if (keys_by_level.empty()) {
-      continue;
+      return;
     } else if (c == ']' || c == '}') {
       keys_by_level.pop_back();
     } else if (c == ':' && ++keys_by_level.back() > most_keys) {
       fail("{}: a JSON object has more than {} keys", source, most_keys);
     }
-  }
+  });
 }
+
+/// The parser would round long whole numbers. So they are taken out, and it sees numbers that only they could be.
+class LongIntegers {
+ public:
+  std::string take_out_of(std::string_view text) {
+    std::string rest(text);
+    size_t end = 0;
+    outside_strings(text, [&](size_t at) {
+      if (at < end || (text[at] != '-' && (text[at] < '0' || text[at] > '9'))) return;
+      end = std::min(text.find_first_not_of("0123456789+-.eE", at), text.size());
+      const std::string_view number = text.substr(at, end - at);
+      const std::string_view digits = number.substr(number[0] == '-' ? 1 : 0);
+      if (digits.size() <= 18 || digits[0] == '0' || digits.find_first_of("+-.eE") != digits.npos) return;
+      rest.replace(at, number.size(), fmt::format("{:<{}}", first_stand_in + taken_.size(), number.size()));
+      taken_.push_back(number);
+    });
+    return rest;
+  }
+
+  void put_back(OrderedJson& value) const {
+    if (value.is_structured()) {
+      for (OrderedJson& member : value) put_back(member);
+    } else if (value.is_number_unsigned() && value.get<uint64_t>() >= first_stand_in) {
+      const std::string_view number = taken_.at(value.get<uint64_t>() - first_stand_in);
+      value = OrderedJson::binary({number.begin(), number.end()});
+    }
+  }
+
+ private:
+  static constexpr uint64_t first_stand_in = 1'000'000'000'000'000'000;
+
+  std::vector<std::string_view> taken_;
+};
 
 template <class Document>
 Document parse_document(std::string_view text, std::string_view source, int64_t most_keys) {
@@ -53,7 +95,29 @@ Json parse_json(std::string_view text, std::string_view source) {
 }
 
 OrderedJson parse_ordered_json(std::string_view text, std::string_view source) {
-  return parse_document<OrderedJson>(text, source, max_ordered_keys);
+  LongIntegers numbers;
+  auto document = parse_document<OrderedJson>(numbers.take_out_of(text), source, max_ordered_keys);
+  numbers.put_back(document);
+  return document;
+}
+
+std::string_view member_as_written(std::string_view object, std::string_view key) {
+  std::string_view found;
+  int depth = 0;
+  size_t start = 0;  // Of the key or the value that is being passed
+  bool is_wanted = false;
+  outside_strings(object, [&](size_t at) {
+    const char c = object[at];
+    if (depth == 1 && (c == ':' || c == ',' || c == '}')) {
+      const std::string_view passed = object.substr(start, at - start);
+      if (is_wanted) found = passed;
+      is_wanted = c == ':' && Json::parse(passed).get_ref<const std::string&>() == key;
+      start = at + 1;
+    }
+    if ((c == '{' || c == '[') && ++depth == 1) start = at + 1;
+    if (c == '}' || c == ']') --depth;
+  });
+  return found;
 }
 
 Json read_json(const std::filesystem::path& file) {

@@ -20,8 +20,11 @@ constexpr int64_t max_ordered_keys = 512;
 
 /// Errors name `source`.
 Json parse_json(std::string_view text, std::string_view source);
-/// The same with keys in their order. That makes wide objects slow, so each may have `max_ordered_keys`.
+/// The same for JSON that is passed on. Keys keep their order, which makes wide objects slow, so each may have
+/// `max_ordered_keys`. A whole number of more than 18 digits becomes a binary value that holds its text.
 OrderedJson parse_ordered_json(std::string_view text, std::string_view source);
+/// The value of `key` as it is written in `object`, which is valid JSON. Empty if there is none.
+std::string_view member_as_written(std::string_view object, std::string_view key);
 /// A file of at most 1 GiB that holds one object.
 Json read_json(const std::filesystem::path& file);
 /// One line, with invalid UTF-8 replaced.

@@ -307,8 +307,8 @@ bool apply_test(Context& context, std::string_view name, const Value& input, con
   if (name == "none") return input.is_none();
   if (name == "boolean") return input.is_flag();
   if (name == "number") return input.is_number();
-  if (name == "integer") return input.is_integer() && !input.is_flag();
-  if (name == "float") return input.is_real();
+  if (name == "integer") return input.is_digits() || (input.is_integer() && !input.is_flag());
+  if (name == "float") return input.is_real() && !input.is_digits();
   if (name == "string") return input.is_text();
   if (name == "mapping") return input.is_map();
   const bool has_indices = !input.is_defined() || input.is_text() || input.is_list() || input.is_map();

@@ -85,7 +85,7 @@ class JsonWriter {
   std::string scalar(const Value& value) const {
     if (value.is_none()) return "null";
     if (value.is_flag()) return value.truth() ? "true" : "false";
-    if (value.is_number() && std::isfinite(value.real())) return to_text(value);
+    if (value.is_digits() || (value.is_number() && std::isfinite(value.real()))) return to_text(value);
     if (!value.is_text()) value.refuse("something that JSON can hold");
     return quoted(value.text(), '"', [&](uint32_t code) -> std::string {
       if (code == '\b' || code == '\f') return code == '\b' ? "\\b" : "\\f";
@@ -156,6 +156,7 @@ std::string to_text(const Value& value) {
   if (!value.is_given()) return value.is_none() ? "None" : "";
   if (value.is_flag()) return value.truth() ? "True" : "False";
   if (value.is_integer()) return fmt::to_string(value.integer());
+  if (value.is_digits()) return value.digits();
   if (value.is_real()) {
     const std::string digits = fmt::to_string(value.real());
     return digits.find_first_of(".en") == digits.npos ? digits + ".0" : digits;

@@ -82,6 +82,7 @@ int64_t Value::integer() const {
 
 double Value::real() const {
   if (!is_number()) refuse("a number");
+  if (is_digits()) return std::strtod(digits().c_str(), nullptr);
   return is_real() ? std::get<double>(data_) : static_cast<double>(integer());
 }
 
@@ -140,7 +141,10 @@ const Value* Value::find(const Value& key) const {
   return found == mapping().places.end() ? nullptr : &entries()[found->second].second;
 }
 
-int64_t Value::weight() const { return 16 + (is_text() ? std::ssize(text()) : members_weight_); }
+int64_t Value::weight() const {
+  if (is_digits()) return 16 + std::ssize(digits());
+  return 16 + (is_text() ? std::ssize(text()) : members_weight_);
+}
 
 bool Value::truth() const {
   if (is_number()) return real() != 0;

@@ -30,11 +30,17 @@ class Value {
     generator,  ///< What `select` and `map` give. It is true even when empty, and can be read once.
   };
 
+  /// A whole number from outside that may not fit 64 bits. It prints in full, and otherwise counts as a float.
+  struct Digits {
+    std::string text;
+  };
+
   Value() = default;  ///< Undefined
   Value(std::nullptr_t) : data_(nullptr) {}
   Value(bool flag) : data_(flag) {}
   Value(int64_t integer) : data_(integer) {}
   Value(double real) : data_(real) {}
+  Value(Digits digits) : data_(std::make_shared<const Digits>(std::move(digits))) {}
   Value(std::string text, Flavor flavor = Flavor::plain);
   Value(const char* text) : Value(std::string(text)) {}
   Value(List items, Flavor flavor = Flavor::plain);
@@ -47,7 +53,8 @@ class Value {
   bool is_given() const { return is_defined() && !is_none(); }
   bool is_flag() const { return holds<bool>(); }
   bool is_integer() const { return holds<int64_t>() || is_flag(); }
-  bool is_real() const { return holds<double>(); }
+  bool is_digits() const { return holds<std::shared_ptr<const Digits>>(); }
+  bool is_real() const { return holds<double>() || is_digits(); }
   bool is_number() const { return is_integer() || is_real(); }
   bool is_text() const { return holds<std::shared_ptr<const std::string>>(); }
   bool is_sequence() const { return holds<std::shared_ptr<const Sequence>>(); }
@@ -59,6 +66,7 @@ class Value {
 
   int64_t integer() const;
   double real() const;
+  const std::string& digits() const { return std::get<std::shared_ptr<const Digits>>(data_)->text; }
   const std::string& text() const;
   const List& list() const;
   const Entries& entries() const;
@@ -92,8 +100,9 @@ class Value {
   const Mapping& mapping() const;
   void account_for(const Value& member);
 
-  std::variant<std::monostate, std::nullptr_t, bool, int64_t, double, std::shared_ptr<const std::string>,
-               std::shared_ptr<const Sequence>, std::shared_ptr<const Mapping>, std::shared_ptr<Object>>
+  std::variant<std::monostate, std::nullptr_t, bool, int64_t, double, std::shared_ptr<const Digits>,
+               std::shared_ptr<const std::string>, std::shared_ptr<const Sequence>, std::shared_ptr<const Mapping>,
+               std::shared_ptr<Object>>
       data_;
   Flavor flavor_ = Flavor::plain;
   int depth_ = 0;
