@@ -13,11 +13,12 @@ install(DIRECTORY include/kvpress DESTINATION include)
 install(DIRECTORY presses DESTINATION include/kvpress)
 install(EXPORT kvpress NAMESPACE kvpress:: FILE kvpressTargets.cmake DESTINATION lib/cmake/kvpress)
 configure_file(cmake/kvpressConfig.cmake.in kvpressConfig.cmake @ONLY)
-write_basic_package_version_file(kvpressConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+# Before 1.0, each minor version may break programs.
+write_basic_package_version_file(kvpressConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/kvpressConfig.cmake ${PROJECT_BINARY_DIR}/kvpressConfigVersion.cmake
   DESTINATION lib/cmake/kvpress)
 install(DIRECTORY docs DESTINATION share/doc/kvpress)
-install(FILES README.md environment.yml DESTINATION share/doc/kvpress)
+install(FILES README.md CHANGELOG.md environment.yml DESTINATION share/doc/kvpress)
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR TGZ)

@@ -7,7 +7,7 @@ if(KVPRESS_GIT)
   FetchContent_Declare(kvpress GIT_REPOSITORY ${KVPRESS_GIT} GIT_TAG snapshot)
   FetchContent_MakeAvailable(kvpress)
 else()
-  find_package(kvpress 0.1 REQUIRED)
+  find_package(kvpress ${KVPRESS_WANTED} REQUIRED)
 endif()
 
 add_executable(quickstart ../../examples/quickstart.cpp)

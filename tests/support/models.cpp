@@ -26,6 +26,7 @@ std::filesystem::path real_model_folder() {
   try {
     return find_checkpoint(real_model_name);
   } catch (const NotDownloaded& missing) {
+    if (std::getenv("KVPRESS_REQUIRE_MODEL") != nullptr) throw;
     SKIP(missing.what());
   }
   return {};

@@ -21,7 +21,7 @@ bool is_pretend_gpu();
 
 /// A tiny checkpoint, loaded once for each type.
 const Pipeline& tiny(const std::string& family = "qwen3", at::ScalarType dtype = at::kFloat);
-/// Skips the test if the real model is not downloaded.
+/// Skips the test if the real model is not downloaded, or under KVPRESS_REQUIRE_MODEL fails it.
 std::filesystem::path real_model_folder();
 
 /// Copies a tiny checkpoint to `folder`, and merges `config_patch` into its config.json.
