@@ -47,7 +47,11 @@ std::vector<Document> AnswerFlags::read_documents() const {
   if (std::ranges::count(context_files, "-", &ContextFile::name) > 1)
     throw InputError("standard input can be only one of the documents");
   std::vector<Document> documents;
-  for (const auto& [name, protect] : context_files) documents.push_back({read_input(name, encoding), protect});
+  for (const auto& [name, protect] : context_files) {
+    documents.push_back({read_input(name, encoding), protect});
+    if (detail::trim(documents.back().text).empty())
+      warn(fmt::format("{} is empty, so the model learns nothing from it", name == "-" ? "standard input" : name));
+  }
   return documents;
 }
 

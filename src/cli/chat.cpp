@@ -34,6 +34,7 @@ class Chat {
     warn_all(conversation.session());
 
     const CaughtSignals signals;
+    if (!documents.empty()) try_to_save(conversation);
     std::signal(SIGPIPE, SIG_IGN);  // A reader that leaves is then an error, after which the chat is saved.
     try {
       take_turns(conversation, saved_turns ? *saved_turns : std::cin);
@@ -90,7 +91,20 @@ class Chat {
   void take_turn(Conversation& conversation, const std::string& text) {
     if (text.find_first_not_of(" \t") == std::string::npos) return;
     turn_stop_ = {};
-    const Answer answer = conversation.say(text, streamed({flags_.generate}, !json_, turn_stop_));
+    AnswerOptions options = streamed({flags_.generate}, !json_, turn_stop_);
+    // If no one can read the reply any more, it ends there, and stays in the chat.
+    std::exception_ptr output_error;
+    options.on_text = [&, show = options.on_text](std::string_view piece) {
+      try {
+        show(piece);
+      } catch (const Error&) {
+        output_error = std::current_exception();
+        turn_stop_.request_stop();
+      }
+    };
+    const Answer answer = conversation.say(text, options);
+    try_to_save(conversation);
+    if (output_error) std::rethrow_exception(output_error);
     if (json_) {
       print_json(describe_answer(answer, show_kept_));
     } else {
@@ -100,8 +114,20 @@ class Chat {
     warn_all(conversation.session());
   }
 
+  /// A failure does not end the chat, whose turns would then be lost for certain.
+  void try_to_save(const Conversation& conversation) {
+    if (flags_.save_file.empty()) return;
+    try {
+      is_saved_ = false;
+      conversation.save(flags_.save_file);
+      is_saved_ = true;
+    } catch (const Error& error) {
+      note(fmt::format("warning: the chat is not saved yet: {}", error.what()));
+    }
+  }
+
   void leave(const Conversation& conversation) const {
-    if (!flags_.save_file.empty()) conversation.save(flags_.save_file);
+    if (!flags_.save_file.empty() && !is_saved_) conversation.save(flags_.save_file);
     if (json_ || !conversation.session().press()) return;
     summarize_choices(conversation.session().choices());
     summarize_cache("conversation", conversation.session().stats());
@@ -109,6 +135,7 @@ class Chat {
 
   AnswerFlags flags_;
   std::stop_source turn_stop_;
+  bool is_saved_ = false;
   bool json_ = false;
   bool show_kept_ = false;
 };

@@ -12,7 +12,8 @@ namespace {
 std::atomic<int> caught_signal = 0;  // A handler has no other way to tell.
 
 void note_signal(int number) {
-  if (caught_signal.exchange(number) != number) return;
+  // A terminal that closes sends two hang-ups.
+  if (caught_signal.exchange(number) != number || number == SIGHUP) return;
   std::signal(number, SIG_DFL);
   std::raise(number);
 }

@@ -5,8 +5,8 @@
 
 namespace kvpress::cli {
 
-/// While it lives, Ctrl-C, SIGTERM and SIGHUP are noted and break off a read, in place of ending the program. The
-/// same signal again before it is taken does end it.
+/// While it lives, Ctrl-C, SIGTERM and SIGHUP are noted and break off a read, in place of ending the program. Either
+/// of the first two again before it is taken does end it.
 class CaughtSignals {
  public:
   CaughtSignals();

@@ -106,7 +106,9 @@ TEST_CASE("chat takes a turn from each line however it is saved, and resumes whe
 TEST_CASE("a signal ends chat's reply, keeps its text, and saves") {
   const Desk desk;
   // The prelude runs in the process that becomes the program. Its first output shows that the reply has begun.
-  const std::string signal_when_it_talks = "(while [ ! -s \"$0/out\" ]; do sleep 0.01; done; kill -TERM $$) &";
+  // A terminal that closes sends more than one hang-up.
+  const std::string signals = GENERATE("kill -TERM $$", "for i in 1 2 3; do kill -HUP $$; sleep 0.002; done");
+  const std::string signal_when_it_talks = "(while [ ! -s \"$0/out\" ]; do sleep 0.01; done; " + signals + ") &";
   const Outcome outcome =
       run_program({"chat", "--model", real_model_folder(), "--max-new-tokens", "4000", "--save-cache", desk.cache},
                   "Write a very long story.\nAnother.\n", signal_when_it_talks);
@@ -119,8 +121,28 @@ TEST_CASE("a signal ends chat's reply, keeps its text, and saves") {
 TEST_CASE("chat saves when the reader of its output leaves") {
   const Desk desk;
   const std::string closed_pipe = R"(mkfifo "$0/pipe"; true <"$0/pipe" & exec >"$0/pipe"; wait)";
-  const Outcome outcome =
-      run_program(Words{"chat", "--save-cache", desk.cache} + desk.model, "Why?\nHow?\n", closed_pipe);
+  Words arguments = Words{"chat", "--save-cache", desk.cache} + desk.model;
+  if (GENERATE(false, true)) arguments.pop_back();  // Without --json, it leaves in the middle of the reply.
+  const Outcome outcome = run_program(arguments, "Why?\nHow?\n", closed_pipe);
   CHECK(outcome.status == 1);
   CHECK(Conversation::load(tiny(), desk.cache).messages().size() == 2);
+}
+
+TEST_CASE("every turn that chat has answered is saved, even if it is then killed") {
+  const Desk desk;
+  // It waits for a third turn that never comes.
+  const std::string two_turns =
+      R"sh(mkfifo "$0/turns"; (printf 'Why?\nHow?\n'; until [ $(wc -l <"$0/out") = 2 ]; do sleep 0.01; done; )sh"
+      R"sh(kill -KILL $$) >"$0/turns" & exec <"$0/turns")sh";
+  const Outcome outcome = run_program(Words{"chat", "--save-cache", desk.cache} + desk.model, "", two_turns);
+  CHECK(outcome.status == -1);
+  CHECK(Conversation::load(tiny(), desk.cache).messages().size() == 4);
+}
+
+TEST_CASE("an empty document gets a warning that names it") {
+  const Desk desk;
+  write_bytes(desk.second, GENERATE("", "\xEF\xBB\xBF\r\n"));
+  const Outcome outcome =
+      run_program(Words{"generate", "--context", desk.first, "--context", desk.second} + desk.model);
+  CHECK_THAT(outcome.err, Catch::Matchers::ContainsSubstring("second.txt is empty"));
 }
