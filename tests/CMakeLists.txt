@@ -50,6 +50,7 @@ target_link_libraries(ops_tests PRIVATE hwy::hwy)
 target_include_directories(gpu_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # These also call what only `auto`, `eval` and the engine do, and forge checksums.
 target_include_directories(session_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(engine_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(session_tests PRIVATE ZLIB::ZLIB)
 foreach(area cli pipeline eval reasoning)
   if(area IN_LIST areas)

@@ -36,10 +36,12 @@ def document_message(document: str, question: str) -> dict[str, Any]:
 
 
 class Server:
-    def __init__(self, program: Path, model: Path | str, *flags: object) -> None:
+    def __init__(self, program: Path, model: Path | str, *flags: object, keys: str | None = None) -> None:
         self._log = tempfile.NamedTemporaryFile()
         command = [program, "serve", "--model", model, "--port", 0, *flags]
         environment = {name: value for name, value in os.environ.items() if name != "KVPRESS_API_KEY"}
+        if keys is not None:
+            environment["KVPRESS_API_KEY"] = keys
         self.process = subprocess.Popen([str(word) for word in command], stderr=self._log, env=environment)
         wait_until(lambda: "listening on" in self.log() or self.process.poll() is not None, 600)
         address = re.search(r"listening on http://127\.0\.0\.1:(\d+)", self.log())

@@ -127,7 +127,7 @@ class Pipeline:
         weights: str | None = None,
         device: str | torch.device | Sequence[str | torch.device] = "auto",
         chat_template: Path | None = None,
-        control_tokens_as_text: bool = False,
+        control_tokens_as_text: bool = True,
     ) -> Self:
         """Loads a checkpoint's folder, a GGUF file or a Hugging Face name, which is downloaded if need be.
 
@@ -135,7 +135,7 @@ class Pipeline:
         weights: "int8" or "int4" quantizes them as they load.
         device: "auto" is a GPU if there is one. The layers are spread over a list of GPUs.
         chat_template: a Jinja file to use in place of the model's own.
-        control_tokens_as_text: reads the likes of <|im_end|> in documents and questions as ordinary text.
+        control_tokens_as_text: if False, the likes of <|im_end|> in documents and questions are those tokens.
         """
         devices = [str(own) for own in ([device] if isinstance(device, str | torch.device) else device)]
         prompts = _core.PromptOptions(chat_template or "", control_tokens_as_text)

@@ -138,10 +138,14 @@ int64_t LayerCache::largest_part_bytes() const {
 }
 
 int64_t LayerCache::joinable_bytes(int64_t tokens) const {
+  if (tokens == 0) return 0;
+  tokens += tail_.coverage().tokens;
   int64_t total = 0;
-  for (auto part = sealed_.rbegin(); tokens > 0 && part != sealed_.rend(); ++part) {
+  for (auto part = sealed_.rbegin(); part != sealed_.rend(); ++part) {
     const int64_t own = part->rows.coverage().tokens;
-    if (own >= most_joined_tokens || !is_small_beside(own, tokens)) continue;
+    // The last span is joined with earlier ones only as the next begins.
+    const bool may_start_joining = part == sealed_.rbegin() && sealed_.size() > 1;
+    if (own >= most_joined_tokens || !(may_start_joining || is_small_beside(own, tokens))) continue;
     total += part->rows.bytes();
     tokens += own;
   }

@@ -1,3 +1,5 @@
+#include <sstream>
+
 #include "cli/flags.hpp"
 #include "cli/reply_stream.hpp"
 #include "cli/terminal.hpp"
@@ -6,6 +8,17 @@
 
 namespace kvpress::cli {
 namespace {
+
+/// One for each line that is not blank, or else an empty one.
+std::vector<std::string> keys_in(const std::string& text) {
+  std::vector<std::string> keys;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    if (!detail::trim(line).empty()) keys.emplace_back(detail::trim(line));
+  }
+  if (keys.empty()) keys.emplace_back();
+  return keys;
+}
 
 class Serve {
  public:
@@ -18,8 +31,9 @@ class Serve {
         ->check(CLI::Range(0, 65535))
         ->capture_default_str();
     app.add_option_function<std::string>(
-        "--api-key", [this](const std::string& key) { api_key_ = key; },
-        "What clients must give as their bearer token; by default $KVPRESS_API_KEY");
+           "--api-key", [this](const std::string& key) { options_.api_keys.push_back(key); },
+           "A bearer token that clients may give, once for each; by default the lines of $KVPRESS_API_KEY")
+        ->trigger_on_parse();
     app.add_option("--served-model-name", options_.served_model_name, "The one name that requests may give the model");
     press_.add_to(app);
     cache_.prefill_chunk = engine_.prefill_chunk;
@@ -40,14 +54,14 @@ class Serve {
   }
 
   void run() {
-    if (const char* const key = std::getenv("KVPRESS_API_KEY"); key != nullptr && !api_key_) api_key_ = key;
-    if (api_key_ && api_key_->empty())
+    if (const char* const keys = std::getenv("KVPRESS_API_KEY"); keys != nullptr && options_.api_keys.empty())
+      options_.api_keys = keys_in(keys);
+    if (std::ranges::any_of(options_.api_keys, &std::string::empty))
       throw InputError("--api-key or KVPRESS_API_KEY is empty, which would let everyone in");
     if (options_.host.empty()) throw InputError("--host is empty; give 0.0.0.0 to listen on all addresses");
     detail::share_one_heap();
     const AnyPress press = press_.make();
     const Pipeline pipeline = model_.load_pipeline();
-    options_.api_key = api_key_.value_or("");
     options_.press = bind_press(press, pipeline.model());
     options_.plugins = press_.plugins.files;
     options_.session = cache_.options().session;
@@ -71,7 +85,6 @@ class Serve {
   ModelFlags model_;
   PressFlags press_;
   CacheFlags cache_;
-  std::optional<std::string> api_key_;
   EngineOptions engine_{.cache_limit = int64_t{4} << 30};
   server::ServerOptions options_;
 };

@@ -1,6 +1,8 @@
 #pragma once
 
-#include <kvpress/text/tokenizer.hpp>
+#include <kvpress/engine/generation.hpp>
+
+#include "text/reply_splitter.hpp"
 
 namespace kvpress::detail {
 
@@ -8,24 +10,36 @@ namespace kvpress::detail {
 /// one, so that nothing it has released is ever taken back.
 class AnswerText {
  public:
-  AnswerText(Tokenizer tokenizer, std::vector<std::string> stop, bool continues_text)
-      : stream_(std::move(tokenizer)), stop_(std::move(stop)) {
-    if (continues_text) stream_.continue_text();
-  }
+  AnswerText(const Tokenizer& tokenizer, std::span<const std::string> stop, const ReplyForm& form);
 
   /// Both return the text that is now certain.
-  std::string push(TokenId token) { return release(stream_.push(token), /*more_may_come=*/true); }
-  std::string finish() { return release(stream_.finish(), /*more_may_come=*/false); }
+  std::string push(TokenId token);
+  std::string finish();
 
   bool has_stopped() const { return has_stopped_; }
 
  private:
-  std::string release(std::string_view piece, bool more_may_come);
-  bool starts_stop_string(std::string_view text) const;
+  /// The text that is held back as some stop strings see it, with other bytes blanked.
+  struct View {
+    std::vector<std::string> stop;
+    std::string text;
 
+    size_t first_stop() const;
+    /// How much of `text` can start none.
+    size_t certain() const;
+  };
+
+  bool bears_on_stops(std::string_view special_token) const;
+  std::string release(std::string_view piece, bool is_shown, bool more_may_come);
+
+  Tokenizer tokenizer_;
   TextStream stream_;
-  std::vector<std::string> stop_;
-  std::string held_;
+  bool shows_tags_;
+  std::optional<ReplySplitter> splitter_;
+  // These three start at the same place.
+  std::string shown_;
+  View whole_;
+  View content_;  ///< It ends where the splitter has come to.
   bool has_stopped_ = false;
 };
 

@@ -5,6 +5,12 @@
 
 namespace kvpress::detail {
 
+int64_t token_count(std::span<const ContextSpan> spans) {
+  int64_t count = 0;
+  for (const ContextSpan& span : spans) count += std::ssize(span.tokens);
+  return count;
+}
+
 Workload with_spans(Workload work, std::span<const ContextSpan> spans) {
   for (const ContextSpan& span : spans) work.add_span(std::ssize(span.tokens), span.protect);
   return work;
@@ -16,9 +22,8 @@ void check_spans(const Session& session, std::span<const ContextSpan> spans, int
   const auto pressed = std::ranges::count(spans, false, &ContextSpan::protect);
   if (pressed > 0) state.check_further_span();
   if (pressed > 1 && state.traits.counts_one_span()) refuse_budget_over_spans(state.press);
-  const Workload work = with_spans({}, spans);
   const bool gains_room = state.traits.schedule.closes_gaps && (chunk > 0 || spans.size() > 1 || tokens_after > 0);
-  if (!gains_room) state.check_length(work.protected_tokens + work.context_tokens + tokens_after, what);
+  if (!gains_room) state.check_length(token_count(spans) + tokens_after, what);
 }
 
 Prefill begin_span(const Model& model, Session& session, const ContextSpan& span, PrefillOptions options,
@@ -31,8 +36,7 @@ Prefill begin_span(const Model& model, Session& session, const ContextSpan& span
 
 void feed_spans(const Model& model, Session& session, std::span<const ContextSpan> spans,
                 const PrefillOptions& options) {
-  const Workload work = with_spans({}, spans);
-  const auto total = static_cast<double>(std::max<int64_t>(1, work.protected_tokens + work.context_tokens));
+  const auto total = static_cast<double>(std::max<int64_t>(1, token_count(spans)));
   double fed = 0;
   for (const ContextSpan& span : spans) {
     const auto size = static_cast<double>(span.tokens.size());

@@ -129,8 +129,12 @@ class Engine::Loop {
     }
     for (auto& [id, sequence] : inbox.submitted) {
       sequences_.emplace(id, std::move(sequence));
-      scheduler_.enqueue(id);
-      attend_to(id, [](Sequence&) {});  // It may have nothing to do.
+      attend_to(id, [&](Sequence& arrived) {
+        if (arrived.is_finished()) return;
+        const Scheduler::Demand demand = first_demand(arrived);
+        if (options_.cache_limit > 0 && demand.total_bytes() > options_.cache_limit) refuse_as_too_large(arrived);
+        scheduler_.enqueue(id, demand.prompt_tokens);
+      });
     }
     for (const auto& [id, sequence] : sequences_) {
       if (sequence->wants_cancel()) inbox.cancelled.push_back(id);
@@ -144,13 +148,13 @@ class Engine::Loop {
     }
   }
 
+  void refuse_as_too_large(const Sequence& sequence) {
+    fail<OverCacheLimit>("the request needs about {} bytes of cache, which is above the engine's limit of {}",
+                         sequence.demand(prefixes_).total_bytes(), options_.cache_limit);
+  }
+
   void admit(const Scheduler::Plan& plan) {
-    for (const RequestId id : plan.too_large) {
-      attend_to(id, [&](Sequence& sequence) {
-        fail<OverCacheLimit>("the request needs about {} bytes of cache, which is above the engine's limit of {}",
-                             sequence.demand(prefixes_).total_bytes(), options_.cache_limit);
-      });
-    }
+    for (const RequestId id : plan.too_large) attend_to(id, [&](Sequence& sequence) { refuse_as_too_large(sequence); });
     // All take the prefixes that they were admitted with, before any is dropped for another's sake.
     for (const RequestId id : plan.admitted)
       attend_to(id, [&](Sequence& sequence) { sequence.take_prefix(prefixes_); });
@@ -158,10 +162,8 @@ class Engine::Loop {
       attend_to(id, [&](Sequence& sequence) {
         if (options_.cache_limit > 0) sequence.set_grant(std::bind_front(&Loop::grant, this, id));
         recount(id, sequence);
-        if (prefixes_.folder() && sequence.load_prefix(*prefixes_.folder())) {
-          after_span(id, sequence);
-          scheduler_.set_prompt_tokens_left(id, sequence.prompt_tokens_left());
-        }
+        if (prefixes_.folder() && sequence.load_prefix(*prefixes_.folder())) after_span(id, sequence);
+        scheduler_.set_prompt_tokens_left(id, sequence.prompt_tokens_left());
       });
     }
   }
@@ -204,7 +206,12 @@ class Engine::Loop {
     for (size_t row = 0; row < members.size(); ++row)
       attempt(members[row], [&](Sequence& sequence) { report(members[row], sequence.accept(next[row])); });
     const double seconds = watch.seconds();
-    for (const RequestId id : members) attend_to(id, [&](Sequence& sequence) { sequence.add_decode_seconds(seconds); });
+    for (const RequestId id : members) {
+      attend_to(id, [&](Sequence& sequence) {
+        sequence.add_decode_seconds(seconds);
+        scheduler_.set_prompt_tokens_left(id, sequence.prompt_tokens_left());  // It may have started over.
+      });
+    }
   }
 
   void prefill(const Scheduler::Prefill& turn) {

@@ -2,6 +2,7 @@
 
 #include "core/draft.hpp"
 #include "core/fail.hpp"
+#include "core/files.hpp"
 #include "core/hash.hpp"
 #include "core/json.hpp"
 
@@ -14,12 +15,6 @@ namespace fs = std::filesystem;
 constexpr std::string_view prefix_file_ending = ".prefix-v1.safetensors";
 constexpr const char* key_note = "prefix";
 
-/// A file's time says when it was last used.
-void mark_file_used(const fs::path& file) {
-  std::error_code ignored;
-  fs::last_write_time(file, fs::file_time_type::clock::now(), ignored);
-}
-
 }  // namespace
 
 PrefixFolder::PrefixFolder(fs::path folder, int64_t limit, std::shared_ptr<const ModelInfo> model, Notify warn)
@@ -28,13 +23,14 @@ PrefixFolder::PrefixFolder(fs::path folder, int64_t limit, std::shared_ptr<const
       model_(std::move(model)),
       model_identity_(fmt::format("{} {} {}", model_->fingerprint(), c10::toString(model_->dtype),
                                   c10::DeviceTypeName(model_->layers[0].device.type(), /*lower_case=*/true))),
-      warn_(warn ? std::move(warn) : [](const std::string& /*message*/) {}) {
+      warn_(warn ? std::move(warn) : [](const std::string& /*message*/) {}),
+      index_(folder_, std::string(prefix_file_ending), limit) {
   std::error_code error;
   // The files hold users' tokens.
   if (fs::create_directories(folder_, error)) fs::permissions(folder_, fs::perms::owner_all, error);
   if (error) fail("cannot make the folder {}: {}", folder_.string(), error.message());
   const Draft trial(folder_ / "trial");
-  trim(limit_);
+  index_.trim(limit_);
 }
 
 std::vector<fs::path> PrefixFolder::files_of(const Key& key) const {
@@ -58,19 +54,34 @@ std::string PrefixFolder::spell(const Key& key) const {
   return dump({{"model", model_identity_}, {"settings", key.settings}, {"spans", spans}});
 }
 
+void PrefixFolder::write(const fs::path& file, const Key& key, const Session& session) {
+  // The file is somewhat larger than the cache. Under a quota there is no telling what can fit, so it soon gives up.
+  constexpr int most_tries = 4;
+  const int64_t bytes = session.stats().bytes;
+  const std::string note = spell(key);
+  index_.trim(limit_ - bytes);
+  for (int tries = 1;; ++tries) {
+    try {
+      return session.save(file, {{key_note, note}});
+    } catch (const DiskFull&) {
+      const bool could_fit = static_cast<int64_t>(space(folder_).available) + index_.bytes() >= bytes;
+      if (tries == most_tries || index_.bytes() == 0 || !could_fit) throw;
+      index_.trim(index_.bytes() - bytes);
+    }
+  }
+}
+
 bool PrefixFolder::save(const Key& key, const Session& session) {
   const fs::path file = files_of(key).back();
   try {
     if (exists(file)) {
-      mark_file_used(file);
+      FolderIndex::mark_used(file);
       return true;
     }
-    const int64_t bytes = session.stats().bytes;
-    if (bytes > limit_) return false;
-    trim(limit_ - bytes);
-    session.save(file, {{key_note, spell(key)}});
-    mark_file_used(file);  // The file system's own clock is too coarse to keep files in order.
-    trim(limit_);
+    if (session.stats().bytes > limit_) return false;
+    write(file, key, session);
+    index_.add(file);
+    index_.trim(limit_);
     return exists(file);
   } catch (const std::exception& error) {
     warn_(fmt::format("a prefix is dropped, as it cannot be saved: {}", error.what()));
@@ -94,7 +105,7 @@ std::optional<Session> PrefixFolder::load(const Found& found, const Key& key, co
     Session session = Session::load(found.file, model_, [&](const std::string& /*spec*/) { return press; }, &notes);
     if (notes[key_note] != spell({key.settings, key.spans.first(found.spans)}))
       fail("{} holds another prefix than its name says", found.file.string());
-    mark_file_used(found.file);
+    FolderIndex::mark_used(found.file);
     ++loads_;
     return session;
   } catch (const InputError& error) {
@@ -102,27 +113,8 @@ std::optional<Session> PrefixFolder::load(const Found& found, const Key& key, co
     // It may just have made room for another.
     if (!exists(found.file, ignored)) return std::nullopt;
     warn_(fmt::format("a saved prefix is removed, and will be made again: {}", error.what()));
-    fs::remove(found.file, ignored);
+    index_.remove(found.file);
     return std::nullopt;
-  }
-}
-
-void PrefixFolder::trim(int64_t most_bytes) {
-  std::multimap<fs::file_time_type, std::pair<fs::path, int64_t>> by_age;
-  bytes_ = 0;
-  // Another process may remove a file at any time.
-  std::error_code gone;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder_, gone)) {
-    if (!entry.path().string().ends_with(prefix_file_ending)) continue;
-    const auto bytes = static_cast<int64_t>(entry.file_size(gone));
-    if (gone) continue;
-    by_age.insert({entry.last_write_time(gone), {entry.path(), bytes}});
-    bytes_ += bytes;
-  }
-  for (auto oldest = by_age.begin(); oldest != by_age.end() && bytes_ > most_bytes; ++oldest) {
-    const auto& [file, bytes] = oldest->second;
-    fs::remove(file, gone);
-    bytes_ -= bytes;
   }
 }
 

@@ -3,6 +3,7 @@
 #include <kvpress/engine/generation.hpp>
 
 #include "core/notify.hpp"
+#include "engine/folder_index.hpp"
 
 namespace kvpress::detail {
 
@@ -19,7 +20,8 @@ class PrefixFolder {
   /// Throws if the folder cannot be written.
   PrefixFolder(std::filesystem::path folder, int64_t limit, std::shared_ptr<const ModelInfo> model, Notify warn);
 
-  /// Drops the least recently used files to make room. Returns whether the prefix is there now.
+  /// Drops the least recently used files to make room, under the limit and on the disk. Returns whether the prefix is
+  /// there now.
   bool save(const Key& key, const Session& session);
 
   struct Found {
@@ -32,21 +34,21 @@ class PrefixFolder {
   /// Nothing if the file turns out to be damaged, or to hold another prefix.
   std::optional<Session> load(const Found& found, const Key& key, const AnyPress& press);
 
-  int64_t bytes() const { return bytes_; }
+  int64_t bytes() const { return index_.bytes(); }
   int64_t loads() const { return loads_; }
 
  private:
   /// For each prefix of `key`, from the shortest.
   std::vector<std::filesystem::path> files_of(const Key& key) const;
   std::string spell(const Key& key) const;
-  void trim(int64_t most_bytes);
+  void write(const std::filesystem::path& file, const Key& key, const Session& session);
 
   std::filesystem::path folder_;
   int64_t limit_;
   std::shared_ptr<const ModelInfo> model_;
   std::string model_identity_;
   Notify warn_;
-  int64_t bytes_ = 0;  ///< As last counted
+  FolderIndex index_;
   int64_t loads_ = 0;
 };
 

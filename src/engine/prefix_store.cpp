@@ -35,10 +35,10 @@ PrefixStore::Settings PrefixStore::settings_of(const Session& session, const Gen
   // Two classes may go by one name.
   const BasePress* const press = state.press.get();
   const std::string_view press_class = press != nullptr ? typeid(*press).name() : "";
-  return fmt::format("{:?} {} {} {} {} {} {} {} {} {} {} {:?}", state.press.spec(), press_class, state.is_chat,
+  return fmt::format("{:?} {} {} {} {} {} {} {} {} {} {} {:?}{}", state.press.spec(), press_class, state.is_chat,
                      name_of(state.cache_type()), state.options.seed, state.options.protected_tokens,
                      state.options.cache_limit, chunk, static_cast<bool>(prompt.encode), prompt.closing, prompt.earlier,
-                     request.prefix_salt);
+                     request.prefix_salt, state.long_range ? " long" : "");
 }
 
 auto PrefixStore::path(const Settings& settings, std::span<const ContextSpan> spans)

@@ -26,7 +26,7 @@ class Sampler {
     return draw;
   }
 
-  /// Takes note of a token of the answer.
+  /// Takes note of a token of the prompt or the answer.
   void note(TokenId token) {
     if (settings_.penalty != 1 && seen_.insert(token).second) penalised_.push_back(token);
   }

@@ -21,7 +21,7 @@ void Scheduler::release(const Demand& demand) {
 void Scheduler::remove(Id request) {
   const auto found = std::ranges::find(running_, request, &Running::id);
   if (found == running_.end()) {
-    std::erase(waiting_, request);
+    std::erase_if(waiting_, [&](const Waiting& waiting) { return waiting.id == request; });
     return;
   }
   release(found->demand);
@@ -66,40 +66,66 @@ int64_t Scheduler::held_bytes() const {
 }
 
 void Scheduler::set_prompt_tokens_left(Id request, int64_t tokens) {
-  std::ranges::find(running_, request, &Running::id)->demand.prompt_tokens = tokens;
+  Running& running = *std::ranges::find(running_, request, &Running::id);
+  running.demand.prompt_tokens = tokens;
+  running.fed_at = ++clock_;
+}
+
+int64_t Scheduler::step_tokens() const {
+  return limits_.prefill_tokens > 0 ? limits_.prefill_tokens : std::numeric_limits<int64_t>::max();
+}
+
+/// So each that joins is shorter than the last, and a stream of them cannot keep a longer one waiting for ever.
+bool Scheduler::must_wait_for_turn(int64_t prompt_tokens) const {
+  constexpr int64_t much_shorter = 4;
+  return is_long(prompt_tokens) && std::ranges::any_of(running_, [&](const Running& other) {
+           const int64_t left = other.demand.prompt_tokens;
+           return other.came_long && left > 0 && left < much_shorter * prompt_tokens;
+         });
 }
 
 void Scheduler::admit(const std::function<Demand(Id)>& demand_of, Plan& plan) {
-  for (; !waiting_.empty() && running() < limits_.requests; waiting_.pop_front()) {
-    const Id next = waiting_.front();
-    Demand demand = demand_of(next);
-    if (limits_.bytes > 0 && demand.total_bytes() > limits_.bytes) {
-      plan.too_large.push_back(next);
+  for (auto next = waiting_.begin(); next != waiting_.end() && running() < limits_.requests;) {
+    if (must_wait_for_turn(next->prompt_tokens)) {
+      ++next;
       continue;
     }
-    if (limits_.bytes > 0 && reserved_with(demand) > limits_.bytes) return;
-    reserve(demand);
-    running_.push_back({next, std::move(demand)});
-    plan.admitted.push_back(next);
+    Demand demand = demand_of(next->id);
+    next->prompt_tokens = demand.prompt_tokens;
+    if (must_wait_for_turn(next->prompt_tokens)) continue;
+    if (limits_.bytes > 0 && demand.total_bytes() > limits_.bytes) {
+      plan.too_large.push_back(next->id);
+    } else if (limits_.bytes > 0 && reserved_with(demand) > limits_.bytes) {
+      return;
+    } else {
+      reserve(demand);
+      running_.push_back({.id = next->id, .demand = std::move(demand), .came_long = is_long(next->prompt_tokens)});
+      plan.admitted.push_back(next->id);
+    }
+    next = waiting_.erase(next);
   }
 }
 
 Scheduler::Plan Scheduler::plan(const std::function<Demand(Id)>& demand_of) {
   Plan plan;
   admit(demand_of, plan);
-  // The oldest prompt always moves on. Half of the step is open to later ones that it can complete, so that a short
-  // question does not wait for a long document.
-  const int64_t step_tokens = limits_.prefill_tokens > 0 ? limits_.prefill_tokens : std::numeric_limits<int64_t>::max();
-  int64_t open_tokens = 0;
-  for (const auto& [id, demand, held_bytes] : running_) {
-    const int64_t left = demand.prompt_tokens;
+  // Long prompts move on in turn. Half of the step is open to short ones, so that a question does not wait for a
+  // document.
+  const Running* due = nullptr;
+  for (const Running& running : running_) {
+    if (is_long(running.demand.prompt_tokens) && (due == nullptr || running.fed_at < due->fed_at)) due = &running;
+  }
+  int64_t open_tokens = step_tokens();
+  if (due != nullptr) {
+    plan.prefill.push_back({due->id, std::min(due->demand.prompt_tokens, step_tokens())});
+    open_tokens /= 2;
+  }
+  for (const Running& running : running_) {
+    const int64_t left = running.demand.prompt_tokens;
     if (left == 0) {
-      plan.decode.push_back(id);
-    } else if (plan.prefill.empty()) {
-      plan.prefill.push_back({id, std::min(left, step_tokens)});
-      open_tokens = std::max(step_tokens - left, step_tokens / 2);
-    } else if (left <= open_tokens) {
-      plan.prefill.push_back({id, left});
+      plan.decode.push_back(running.id);
+    } else if (!is_long(left) && left <= open_tokens) {
+      plan.prefill.push_back({running.id, left});
       open_tokens -= left;
     }
   }

@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "core/no_autograd.hpp"
+#include "engine/rope_range.hpp"
 #include "session/idle.hpp"
 #include "session/state.hpp"
 
@@ -17,22 +18,49 @@ Sequence::Sequence(const Model& model, GenerationRequest request, int64_t defaul
       chunk_(request_.prefill_chunk.value_or(default_chunk)) {
   std::erase_if(request_.context, [](const ContextSpan& span) { return span.tokens.empty(); });
   if (request_.options.max_new_tokens == 0) request_.question.clear();
-  Session::State& state = state_of(session());
-  request_.options.protect_prompt = request_.options.protect_prompt && state.traits.schedule.decoding;
-  const bool may_spoil_question = state.traits.schedule.decoding || state.key_format().quantized();
-  request_.protect_question = request_.protect_question && may_spoil_question && !state.traits.schedule.question &&
-                              !request_.options.protect_prompt;
+  const Schedule schedule = state_of(session()).traits.schedule;
+  request_.options.protect_prompt = request_.options.protect_prompt && schedule.decoding;
+  const bool may_spoil_question = schedule.decoding || state_of(session()).key_format().quantized();
+  request_.protect_question =
+      request_.protect_question && may_spoil_question && !schedule.question && !request_.options.protect_prompt;
   check_request();
   is_finished_ = prompt_tokens_left() == 0;
   if (is_finished_) return;
+  if (request_.tokenizer) text_.emplace(*request_.tokenizer, request_.options.stop, request_.reply);
+  if (request_.options.repetition_penalty != 1) penalise_prompt();
+  if (!request_.on_prompt || session().tokens_seen() == 0)
+    put_first(choose_rope_range(session(), prompt_tokens_left()));
   chunk_ = fit_to_limits(session(), workload(request_.context));
   check_spans(session(), request_.context, chunk_, std::ssize(request_.question));
-  if (request_.tokenizer) text_.emplace(*request_.tokenizer, request_.options.stop, request_.continues_text);
+
+  Session::State& state = state_of(session());
   const bool is_new = state.tokens_seen == 0 && !state.options.record && !state.is_protecting();
   if (is_new && !request_.context.empty() && !request_.on_prompt) {
     settings_ = PrefixStore::settings_of(session(), request_, chunk_);
     warnings_ = std::exchange(state.warnings, {});
   }
+  // What a decoding press has made of an answer, only all its steps could make again.
+  if (const auto held = schedule.decoding ? std::nullopt : spans_to_feed_again(session())) {
+    put_first(*held);
+    spans_fed_ = held->size();
+    can_start_over_ = true;
+  }
+}
+
+void Sequence::put_first(std::span<const ContextSpan> spans) {
+  request_.context.insert(request_.context.begin(), spans.begin(), spans.end());
+}
+
+void Sequence::penalise_prompt() {
+  const auto note = [&](std::span<const TokenId> tokens) {
+    for (const TokenId token : tokens) {
+      // Any other is refused when it is fed.
+      if (token >= 0 && token < model_.vocab_size()) sampler_.note(token);
+    }
+  };
+  note(state_of(session()).fed.distinct());
+  for (const ContextSpan& span : request_.context) note(span.tokens);
+  note(request_.question);
 }
 
 void Sequence::check_request() const {
@@ -49,7 +77,8 @@ void Sequence::check_request() const {
 }
 
 Workload Sequence::workload(std::span<const ContextSpan> spans) const {
-  const int64_t new_tokens = std::min(request_.options.max_new_tokens, most_further_tokens(session()));
+  const int64_t new_tokens =
+      std::min(request_.options.max_new_tokens - std::ssize(answer_.tokens), most_further_tokens(session()));
   Workload work{.chunk = chunk_,
                 .new_tokens = std::min(new_tokens, request_.reserved_tokens.value_or(new_tokens)),
                 .protects_prompt = request_.options.protect_prompt};
@@ -62,9 +91,7 @@ Workload Sequence::workload(std::span<const ContextSpan> spans) const {
 }
 
 int64_t Sequence::prompt_tokens_left() const {
-  int64_t left = std::ssize(request_.question) - question_tokens_fed_ - span_tokens_fed_;
-  for (const ContextSpan& span : spans_left()) left += std::ssize(span.tokens);
-  return left;
+  return token_count(spans_left()) - span_tokens_fed_ + std::ssize(request_.question) - question_tokens_fed_;
 }
 
 std::optional<PrefixStore::Hit> Sequence::find_prefix(PrefixStore& store) const {
@@ -78,9 +105,46 @@ Scheduler::Demand Sequence::demand(PrefixStore& store) const {
   ExpectedPeak peak = expected_peak(first, state_of(first).traits, work);
   const int64_t own_limit = state_of(first).options.cache_limit;
   if (own_limit > 0) peak.new_bytes = std::min(peak.new_bytes, own_limit - peak.resting_bytes);
-  return {.own_bytes = peak.new_bytes + peak.copied_bytes,
+  const int64_t prompt_tokens = work.protected_tokens + work.context_tokens + work.question_tokens;
+  const bool may_start_over = starts_over_at(first.tokens_seen() + prompt_tokens + work.new_tokens);
+  return {.own_bytes = std::max(peak.new_bytes + peak.copied_bytes, may_start_over ? bytes_to_start_over() : 0),
           .shared = sealed_blocks(state_of(first)),
-          .prompt_tokens = work.protected_tokens + work.context_tokens + work.question_tokens};
+          .prompt_tokens = prompt_tokens};
+}
+
+bool Sequence::starts_over_at(int64_t length) const {
+  return can_start_over_ && state_of(session()).outgrows_range(length);
+}
+
+int64_t Sequence::bytes_to_start_over() const {
+  Workload work = workload(request_.context);
+  // The answer so far will be a part of the question.
+  const int64_t prompt_tokens = work.protected_tokens + work.context_tokens + work.question_tokens;
+  const int64_t answered = std::clamp<int64_t>(model_.info()->long_rope->after + 1 - prompt_tokens, 0, work.new_tokens);
+  work.new_tokens -= answered;
+  (request_.protect_question ? work.protected_tokens : work.question_tokens) += answered;
+  const int64_t bytes = expected_peak(in_long_range(session()), state_of(session()).traits, work).bytes();
+  const int64_t own_limit = state_of(session()).options.cache_limit;
+  return own_limit > 0 ? std::min(bytes, own_limit) : bytes;
+}
+
+void Sequence::start_over() {
+  request_.question.insert(request_.question.end(), answer_.tokens.begin(), answer_.tokens.end());
+  request_.closing_tokens += std::ssize(answer_.tokens);
+  question_tokens_fed_ = std::ssize(request_.question);
+  Session fresh = in_long_range(session());
+  try {
+    chunk_ = fit_to_limits(fresh, workload(request_.context));
+  } catch (const OverCacheLimit&) {
+    return cut_off("the cache limit");
+  }
+  if (grant_ && !grant_(bytes_to_start_over(), {})) return cut_off("the cache limit");
+  answer_.session = std::move(fresh);
+  set_grant(grant_);
+  request_.on_prompt = {};
+  settings_.reset();
+  spans_fed_ = 0;
+  question_tokens_fed_ = 0;
 }
 
 bool Sequence::reserve_less() {
@@ -103,6 +167,8 @@ void Sequence::plan_load(PrefixStore& store, int64_t limit, Scheduler::Demand& d
   const int64_t own_bytes = std::max(demand.own_bytes + shared_bytes, to_load_->bytes);
   if (limit == 0 || own_bytes + shared_bytes <= limit) {
     demand.own_bytes = own_bytes;
+    for (size_t i = hit ? hit->spans : 0; i < to_load_->spans; ++i)
+      demand.prompt_tokens -= std::ssize(request_.context[i].tokens);
   } else {
     to_load_.reset();
   }
@@ -111,7 +177,10 @@ void Sequence::plan_load(PrefixStore& store, int64_t limit, Scheduler::Demand& d
 bool Sequence::load_prefix(PrefixFolder& folder) {
   const std::optional<PrefixFolder::Found> found = std::exchange(to_load_, std::nullopt);
   const Session::State& own = state_of(session());
-  if (!found || !own.meter.affords(found->bytes)) return false;
+  if (!found) return false;
+  const bool has_room = own.meter.affords(found->bytes);
+  was_denied_ = false;  // Feeding the prefix gives the same.
+  if (!has_room) return false;
   std::optional<Session> loaded = folder.load(*found, {*settings_, request_.context}, own.press);
   if (!loaded) return false;
   // A saved cache leaves these out.
@@ -133,7 +202,11 @@ void Sequence::go_on_from(PrefixStore::Hit hit) {
 void Sequence::set_grant(Grant grant) {
   grant_ = std::move(grant);
   Session::State& state = state_of(session());
-  const auto ask = [this, &state](int64_t total_bytes) { return grant_(total_bytes, sealed_blocks(state)); };
+  const auto ask = [this, &state](int64_t total_bytes) {
+    const bool is_granted = grant_(total_bytes, sealed_blocks(state));
+    was_denied_ = was_denied_ || !is_granted;
+    return is_granted;
+  };
   state.meter.set_grant(grant_ ? ask : std::function<bool(int64_t)>());
 }
 
@@ -142,7 +215,7 @@ std::vector<SharedBlock> Sequence::blocks() const { return sealed_blocks(state_o
 
 void Sequence::store_prefix(PrefixStore& store) const {
   const std::span<const ContextSpan> fed = std::span(request_.context).first(spans_fed_);
-  if (settings_ && fed.back().is_stored) store.add(*settings_, fed, session());
+  if (settings_ && fed.back().is_stored && !was_denied_) store.add(*settings_, fed, session());
 }
 
 Sequence::Advance Sequence::advance_prompt(PrefixStore& store, const std::function<void()>& pause) {
@@ -201,14 +274,18 @@ Sequence::Advance Sequence::advance_question(const PassHooks& hooks) {
 }
 
 std::optional<Model::Feed> Sequence::prepare_token() {
+  // Beyond its reservation, an answer ends rather than go on otherwise than it would alone.
+  bool has_room =
+      !was_denied_ || std::ssize(answer_.tokens) < request_.reserved_tokens.value_or(request_.options.max_new_tokens);
   try {
     const NoAutograd no_autograd;
-    state_of(session()).prepare(1, Phase::generated);
+    if (has_room) state_of(session()).prepare(1, Phase::generated);
   } catch (const OverCacheLimit&) {
-    cut_off("the cache limit");
-    return std::nullopt;
+    has_room = false;
   }
-  return Model::Feed{&session(), std::span(answer_.tokens).last(1), Phase::generated};
+  if (has_room) return Model::Feed{&session(), std::span(answer_.tokens).last(1), Phase::generated};
+  cut_off("the cache limit");
+  return std::nullopt;
 }
 
 TokenRequest Sequence::token_request() {
@@ -232,6 +309,7 @@ Event Sequence::accept(const NextToken& next) {
   is_finished_ = answer_.stopped || std::ssize(answer_.tokens) == options.max_new_tokens;
   if (!is_finished_ && session().room() <= 0)
     cut_off(fmt::format("the model's maximum length of {} tokens", model_.info()->max_positions));
+  if (!is_finished_ && starts_over_at(session().tokens_seen() + 1)) start_over();
   if (request_.on_token) request_.on_token(token, next.all_logprobs);
   return event;
 }

@@ -30,7 +30,7 @@ class Sequence {
   /// Goes on from what `store` has.
   void take_prefix(PrefixStore& store);
   /// Looks for a longer prefix in the store's folder. If reading it keeps `demand` within `limit` (0 for none), it adds
-  /// what that takes.
+  /// what that takes, and deducts its tokens.
   void plan_load(PrefixStore& store, int64_t limit, Scheduler::Demand& demand);
   /// Goes on from that prefix, if there was one and it is sound.
   bool load_prefix(PrefixFolder& folder);
@@ -68,11 +68,19 @@ class Sequence {
   const Session& session() const { return answer_.session; }
   std::span<const ContextSpan> spans_left() const { return std::span(request_.context).subspan(spans_fed_); }
   void check_request() const;
+  void put_first(std::span<const ContextSpan> spans);
+  void penalise_prompt();
   std::optional<PrefixStore::Hit> find_prefix(PrefixStore& store) const;
   Workload workload(std::span<const ContextSpan> spans) const;
   void go_on_from(PrefixStore::Hit hit);
   Advance advance_question(const PassHooks& hooks);
   void cut_off(const std::string& reason);
+
+  // For an answer that outgrows LongRoPE's short range.
+  bool starts_over_at(int64_t length) const;
+  int64_t bytes_to_start_over() const;
+  /// Makes the prompt and the answer so far a new prompt, in the long range.
+  void start_over();
 
   const Model& model_;
   GenerationRequest request_;
@@ -81,12 +89,15 @@ class Sequence {
   std::optional<AnswerText> text_;
   int64_t chunk_;
   Grant grant_;
+  /// The cache has gone without bytes that it asked for. It may then have skipped a join or a rounding.
+  bool was_denied_ = false;
   /// Set if it starts from an empty session, which is what stored prefixes start from.
   std::optional<PrefixStore::Settings> settings_;
   std::optional<PrefixFolder::Found> to_load_;
   /// The request's own, which a stored prefix must not pass on to others.
   std::vector<std::string> warnings_;
 
+  bool can_start_over_ = false;  ///< The request's context then starts with what its session held.
   size_t spans_fed_ = 0;
   std::optional<Prefill> span_;
   int64_t span_tokens_fed_ = 0;

@@ -14,6 +14,7 @@
 #include "model/model_parts.hpp"
 #include "model/prefill.hpp"
 #include "ops/cuda/ops.hpp"
+#include "session/state.hpp"
 
 namespace kvpress {
 namespace {
@@ -146,7 +147,9 @@ at::Tensor Model::forward(Session& session, std::span<const TokenId> tokens, Pha
 }
 
 void Model::feed_context(Session& session, std::span<const TokenId> tokens, const Progress& progress) const {
+  Session::State& state = detail::state_of(session);
   Step step(session, std::ssize(tokens), Phase::context);
+  state.fed.add(tokens, state.is_protecting());
   parts_->decoder.run(step, {.tokens = tokens}, {}, progress);
   step.finish();
 }

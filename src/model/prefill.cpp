@@ -2,6 +2,7 @@
 
 #include "core/fail.hpp"
 #include "model/forward.hpp"
+#include "session/state.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -21,6 +22,7 @@ Prefill::Prefill(const Model& model, Session& session, std::span<const TokenId> 
   if (options_.protect) session.protect_next(std::ssize(tokens));
   const bool can_bound = session.press() && session.press()->schedule().context;
   session.announce_context(std::ssize(tokens), can_bound || !only_paces ? options_.chunk : 0);
+  state_of(session).fed.cut(options_.prompt.opening_tokens);
 }
 
 PromptInfo Prefill::prompt_from(int64_t first) const {
@@ -64,6 +66,7 @@ int64_t Prefill::advance(Session& session, const PassHooks& hooks) {
     model_.finish_context(session, tokens_, options_.prompt, while_pressing);
   }
   fed_ += count;
+  if (is_done_) state_of(session).fed.cut();
   if (is_done_ && options_.progress) options_.progress(1);
   return count;
 }

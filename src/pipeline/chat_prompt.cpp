@@ -2,6 +2,7 @@
 
 #include "core/fail.hpp"
 #include "session/byte_plan.hpp"
+#include "text/json_chat.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -62,9 +63,14 @@ ChatPrompt::ChatPrompt(const Pipeline& pipeline, std::vector<Message> messages,
   for (const size_t index : with_documents) marked_.at(index).content.insert(0, marker_);
 }
 
-void ChatPrompt::check_sizes(size_t first_message, const Session& session) const {
+void ChatPrompt::check_messages(size_t first_message, const Session& session) const {
   for (const Message& message : std::span(messages_).subspan(first_message))
     encoder_.check_size(message.content, most_further_tokens(session));
+  for (const size_t index : JsonChat::of(marked_).dropped_by(pipeline_.chat(), {.enable_thinking = enable_thinking_})) {
+    if (index >= first_message)
+      fail("the chat template leaves out message {}, whose role is {:?}; join it with another", index + 1,
+           marked_[index].role);
+  }
 }
 
 void ChatPrompt::warn_of_messages(size_t first_message, Session& session) const {
@@ -152,6 +158,7 @@ ChatPrompt::Turn ChatPrompt::turn(int64_t fed_tokens, size_t first_message, cons
   cut_span(turn.history, whole, fed_tokens, end - exact_tokens, protect_system_ && marked_.back().role == "system");
   turn.question.assign(whole.begin() + fed_tokens, whole.end());
   turn.closing_tokens = std::ssize(whole) - end;
+  turn.reply = encoder_.reply_after(turn.question, turn.closing_tokens);
   turn.question_as_history.tokens.assign(whole.begin() + fed_tokens, whole.begin() + end);
   turn.all_history.assign(whole.begin(), whole.begin() + end);
   return turn;

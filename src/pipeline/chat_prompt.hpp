@@ -32,6 +32,7 @@ class ChatPrompt {
     /// The end of the last message, which a press would spoil for its own reply, and the start of the reply.
     std::vector<TokenId> question;
     int64_t closing_tokens = 0;
+    ReplyForm reply;
     ContextSpan question_as_history;   ///< The part of `question` that later turns see.
     std::vector<TokenId> all_history;  ///< From the chat's start to the end of that.
   };
@@ -47,8 +48,8 @@ class ChatPrompt {
   ChatPrompt(const Pipeline& pipeline, std::vector<Message> messages, const std::vector<size_t>& with_documents,
              const CompressOptions& options);
 
-  /// Throws if a message from `first_message` on is too long to be worth tokenizing.
-  void check_sizes(size_t first_message, const Session& session) const;
+  /// Throws if a message from `first_message` on is too long to be worth tokenizing, or the template leaves it out.
+  void check_messages(size_t first_message, const Session& session) const;
   void warn_of_messages(size_t first_message, Session& session) const;
 
   /// For a template that renders earlier turns otherwise than when `fed` was: where in `now`, the tokens as they are

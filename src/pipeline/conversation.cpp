@@ -1,12 +1,13 @@
 #include <kvpress/pipeline/conversation.hpp>
-#include <kvpress/presses/builtin.hpp>
 
 #include "core/fail.hpp"
 #include "core/json.hpp"
 #include "engine/context_spans.hpp"
+#include "engine/rope_range.hpp"
 #include "pipeline/chat_prompt.hpp"
 #include "pipeline/saved_notes.hpp"
 #include "session/state.hpp"
+#include "text/json_chat.hpp"
 
 namespace kvpress {
 namespace {
@@ -91,9 +92,14 @@ Session Conversation::session_to_extend(History& history, const ChatPrompt& prom
   }
   history.fed.clear();
   history.fed_messages = 0;
-  Session fresh(session_.model(), session_.press(), detail::state_of(session_).options);
-  detail::state_of(fresh).is_chat = true;
-  return fresh;
+  return detail::emptied(session_);
+}
+
+void Conversation::reach_rope_range(Session& session, int64_t more_tokens) const {
+  const std::vector<ContextSpan> earlier = detail::choose_rope_range(session, more_tokens);
+  if (earlier.empty()) return;
+  feed(session, earlier,
+       detail::fit_to_limits(session, detail::with_spans(detail::room_for_answer(options_), earlier)));
 }
 
 void Conversation::feed(Session& session, std::span<const ContextSpan> spans, int64_t chunk,
@@ -111,7 +117,7 @@ Answer Conversation::say(std::string_view text, const AnswerOptions& options) {
   History history = history_;
   history.messages.push_back({"user", std::string(text)});
   const ChatPrompt prompt(pipeline_, history.messages, history.with_documents, options_);
-  prompt.check_sizes(history.fed_messages, session_);
+  prompt.check_messages(history.fed_messages, session_);
   const auto next_turn = [&] {
     return prompt.turn(std::ssize(history.fed), history.fed_messages, session_, options.answer_prefix);
   };
@@ -119,6 +125,7 @@ Answer Conversation::say(std::string_view text, const AnswerOptions& options) {
   Session session = session_to_extend(history, prompt, turn.all_history);
   if (history.fed != history_.fed) turn = next_turn();
   prompt.warn_of_messages(history.fed_messages, session);
+  reach_rope_range(session, detail::token_count(turn.history) + std::ssize(turn.question));
 
   const bool follows_reply = history.fed_messages > 0 && history.fed_messages + 1 < history.messages.size();
   const Decoded decoded =
@@ -142,7 +149,9 @@ Answer Conversation::say(std::string_view text, const AnswerOptions& options) {
   Answer answer = pipeline_.complete({.session = session.fork(),
                                       .question = std::move(turn.question),
                                       .options = options.generate,
-                                      .closing_tokens = turn.closing_tokens},
+                                      .closing_tokens = turn.closing_tokens,
+                                      .prompt = pipeline_.prompt_info(options_.enable_thinking),
+                                      .reply = turn.reply},
                                      options.on_text);
   feed(session, std::span(spans).subspan(turn.history.size()), chunk);
 
@@ -162,7 +171,7 @@ void Conversation::add_documents(const std::vector<Document>& documents) {
   if (!has_documents) history.with_documents.push_back(messages.size());
   messages.push_back({"user", ""});
   const ChatPrompt prompt(pipeline_, std::move(messages), history.with_documents, options_);
-  prompt.check_sizes(history.fed_messages, session_);
+  prompt.check_messages(history.fed_messages, session_);
   const auto next_opening = [&] { return prompt.opening(std::ssize(history.fed), history.fed_messages, session_); };
   ChatPrompt::Opening opening = next_opening();
   Session session = session_to_extend(history, prompt, opening.all_history);
@@ -185,6 +194,7 @@ void Conversation::add_documents(const std::vector<Document>& documents) {
     spans[1].tokens.insert(spans[1].tokens.begin(), spans[0].tokens.begin(), spans[0].tokens.end());
     spans.erase(spans.begin());
   }
+  reach_rope_range(session, detail::token_count(spans));
   const int64_t chunk = detail::fit_to_limits(session, detail::with_spans(detail::room_for_answer(options_), spans));
   detail::check_spans(session, spans, chunk, 0, "the conversation");
   feed(session, spans, chunk);
@@ -196,26 +206,23 @@ void Conversation::add_documents(const std::vector<Document>& documents) {
 }
 
 void Conversation::save(const std::filesystem::path& file) const {
-  detail::OrderedJson messages = detail::OrderedJson::array();
-  for (const auto& [role, content] : history_.messages) messages.push_back({{"role", role}, {"content", content}});
-  const detail::OrderedJson history{{"messages", messages},
+  const detail::OrderedJson history{{"messages", detail::JsonChat::of(history_.messages).messages},
                                     {"with_documents", history_.with_documents},
                                     {"fed", history_.fed},
                                     {"fed_messages", history_.fed_messages},
                                     {"protect_system", options_.protect_system}};
-  session_.save(file, {{"enable_thinking", options_.enable_thinking ? "true" : "false"},
-                       {"system", options_.system},
-                       {detail::conversation_note, detail::dump(history)}});
+  detail::Notes notes = detail::prompt_notes(options_.enable_thinking, options_.system, pipeline_.digests());
+  notes[detail::conversation_note] = detail::dump(history);
+  session_.save(file, notes);
 }
 
 Conversation Conversation::load(Pipeline pipeline, const std::filesystem::path& file, CompressOptions options,
                                 const std::function<AnyPress(const std::string&)>& make_press) {
-  const auto make = [&](const std::string& spec) { return make_press ? make_press(spec) : kvpress::make_press(spec); };
-  detail::Notes notes;
-  Session session = Session::load(file, pipeline.model().info(), make, &notes);
-  if (!notes.contains(detail::conversation_note))
-    return from_context(std::move(pipeline), detail::context_from(std::move(session), notes), std::move(options));
+  detail::SavedCache cache = detail::SavedCache::load(pipeline, file, make_press);
+  if (!cache.notes.contains(detail::conversation_note))
+    return from_context(std::move(pipeline), std::move(cache).as_context(), std::move(options));
 
+  auto& [session, notes] = cache;
   const detail::Json document = detail::parse_json(notes[detail::conversation_note], file.string());
   const detail::Field saved(document, file);
   History history;

@@ -1,11 +1,11 @@
 #include <kvpress/core/hub.hpp>
 #include <kvpress/pipeline/pipeline.hpp>
-#include <kvpress/presses/builtin.hpp>
 
 #include "core/fail.hpp"
 #include "core/model_path.hpp"
 #include "core/stopwatch.hpp"
 #include "engine/context_spans.hpp"
+#include "engine/rope_range.hpp"
 #include "engine/run_to_end.hpp"
 #include "pipeline/chat_prompt.hpp"
 #include "pipeline/saved_notes.hpp"
@@ -18,18 +18,19 @@ namespace {
 using detail::PromptEncoder;
 
 /// Feeds `spans`, and keeps the context's accounts.
-void feed_documents(const Pipeline& pipeline, Context& context, std::span<const ContextSpan> spans,
+void feed_documents(const Pipeline& pipeline, Context& context, std::vector<ContextSpan> spans,
                     const CompressOptions& options) {
   Session& session = context.session;
-  const detail::Workload work = detail::with_spans(detail::room_for_answer(options), spans);
-  const int64_t chunk = detail::fit_to_limits(session, work);
+  const int64_t tokens = context.tokens() + detail::token_count(spans);
+  const std::vector<ContextSpan> earlier = detail::choose_rope_range(session, detail::token_count(spans));
+  spans.insert(spans.begin(), earlier.begin(), earlier.end());
+  const int64_t chunk = detail::fit_to_limits(session, detail::with_spans(detail::room_for_answer(options), spans));
   detail::check_spans(session, spans, chunk);
-  const int64_t expected_tokens = session.tokens_seen() + work.protected_tokens + work.context_tokens;
   const detail::Stopwatch watch;
   detail::feed_spans(pipeline.model(), session, spans,
                      {chunk, pipeline.prompt_info(context.enable_thinking), options.progress});
   context.prefill_seconds += watch.seconds() - session.compress_seconds();
-  context.added_tokens += session.tokens_seen() - expected_tokens;
+  context.added_tokens = session.tokens_seen() - tokens;
 }
 
 void inspect_documents(const PromptEncoder& encoder, std::span<const Document> documents, Session& session) {
@@ -43,9 +44,12 @@ void inspect_documents(const PromptEncoder& encoder, std::span<const Document> d
 
 void Context::save(const std::filesystem::path& file) const { session.save(file, detail::notes_of(*this)); }
 
-Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& options) {
-  return load(folder_or_name, options, {});
-}
+Pipeline::Pipeline(Model model, Tokenizer tokenizer, ChatTemplate chat, PromptOptions prompts)
+    : model_(std::move(model)),
+      tokenizer_(std::move(tokenizer)),
+      chat_(std::move(chat)),
+      prompts_(std::move(prompts)),
+      digests_(detail::digests_of(tokenizer_, chat_)) {}
 
 Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& options, const PromptOptions& prompts) {
   // The small files first, so that a fault in one shows before the weights are read.
@@ -77,7 +81,8 @@ Context Pipeline::compress_documents(const std::vector<Document>& documents, con
                                      const CompressOptions& options) const {
   Context context{.session = Session(model_.info(), press, options.session),
                   .enable_thinking = options.enable_thinking,
-                  .system = options.system};
+                  .system = options.system,
+                  .digests = digests_};
   PromptEncoder encoder(*this);
   encoder.with_system(options.system).warn_of(options.system, context.session);
   inspect_documents(encoder, documents, context.session);
@@ -99,17 +104,12 @@ void Pipeline::add_documents(Context& context, const std::vector<Document>& docu
   context = std::move(longer);
 }
 
-Context Pipeline::load_context(const std::filesystem::path& file) const {
-  return load_context(file, [](const std::string& spec) { return make_press(spec); });
-}
-
 Context Pipeline::load_context(const std::filesystem::path& file,
                                const std::function<AnyPress(const std::string&)>& make_press) const {
-  detail::Notes notes;
-  Session session = Session::load(file, model_.info(), make_press, &notes);
-  if (notes.contains(detail::conversation_note))
+  detail::SavedCache saved = detail::SavedCache::load(*this, file, make_press);
+  if (saved.notes.contains(detail::conversation_note))
     detail::fail("{} holds a conversation; resume it with `kvpress chat` or Conversation::load()", file.string());
-  return detail::context_from(std::move(session), notes);
+  return std::move(saved).as_context();
 }
 
 GenerationRequest Pipeline::request(Context context, std::string_view question, const AnswerOptions& options) const {
@@ -119,11 +119,14 @@ GenerationRequest Pipeline::request(Context context, std::string_view question, 
           .question(context.tokens(), question, options.answer_prefix, context.enable_thinking);
   encoder.warn_of(question, context.session);
   encoder.warn_of(options.answer_prefix, context.session, PromptEncoder::Turn::assistant);
+  const ReplyForm reply = encoder.reply_after(tokens, closing_tokens);
   return {.session = std::move(context.session),
           .question = std::move(tokens),
           .options = options.generate,
           .closing_tokens = closing_tokens,
-          .tokenizer = tokenizer_};
+          .prompt = prompt_info(context.enable_thinking),
+          .tokenizer = tokenizer_,
+          .reply = reply};
 }
 
 GenerationRequest Pipeline::chat_request(std::vector<Message> messages, const AnyPress& press,
@@ -132,7 +135,7 @@ GenerationRequest Pipeline::chat_request(std::vector<Message> messages, const An
   Session session(model_.info(), press, compress.session);
   detail::state_of(session).is_chat = true;
   const detail::ChatPrompt chat(*this, detail::with_system_message(std::move(messages), compress.system), {}, compress);
-  chat.check_sizes(0, session);
+  chat.check_messages(0, session);
   chat.warn_of_messages(0, session);
   detail::ChatPrompt::Turn turn = chat.turn(0, 0, session, options.answer_prefix);
   return {.session = std::move(session),
@@ -142,7 +145,8 @@ GenerationRequest Pipeline::chat_request(std::vector<Message> messages, const An
           .context = std::move(turn.history),
           .prompt = prompt_info(compress.enable_thinking),
           .prefill_chunk = compress.prefill_chunk != 0 ? std::optional(compress.prefill_chunk) : std::nullopt,
-          .tokenizer = tokenizer_};
+          .tokenizer = tokenizer_,
+          .reply = turn.reply};
 }
 
 Answer Pipeline::complete(GenerationRequest request, const std::function<void(std::string_view)>& on_text) const {

@@ -2,7 +2,7 @@
 
 #include "core/fail.hpp"
 #include "session/state.hpp"
-#include "text/thinking.hpp"
+#include "text/reply_splitter.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::detail {
@@ -21,20 +21,21 @@ void append(std::vector<TokenId>& tokens, const std::vector<TokenId>& more) {
 PromptEncoder::PromptEncoder(const Pipeline& pipeline, bool uses_template)
     : pipeline_(pipeline), as_text_(pipeline.prompt_options().control_tokens_as_text) {
   if (!uses_template) return;
-  for (const bool enable_thinking : {false, true}) {
-    const PromptFrame frame = pipeline.chat().frame("", {.enable_thinking = enable_thinking});
-    template_text_ += frame.context + frame.after_question;
+  const std::string_view markup = pipeline.chat().markup();
+  for (const Tokenizer::AddedToken& token : pipeline.tokenizer().added_tokens_in(markup)) {
+    // White space and single characters have no other way to be written.
+    if (count_characters(trim(markup.substr(token.offset, token.size))) > 1) template_tokens_.push_back(token.id);
   }
+  std::ranges::sort(template_tokens_);
 }
 
-/// Some tokenizers do not mark the tokens that open a turn as special, so those that the template uses count too.
+/// Some tokenizers do not mark the tokens of turns, calls and results as special, so those of the template count too.
 std::vector<Tokenizer::AddedToken> PromptEncoder::control_tokens_in(std::string_view text, Turn turn) const {
-  std::vector<Tokenizer::AddedToken> tokens = pipeline_.tokenizer().added_tokens_in(text);
+  const Tokenizer& tokenizer = pipeline_.tokenizer();
+  std::vector<Tokenizer::AddedToken> tokens = tokenizer.added_tokens_in(text);
   std::erase_if(tokens, [&](const Tokenizer::AddedToken& token) {
-    const std::string_view spelling = text.substr(token.offset, token.size);
-    if (turn == Turn::assistant && (spelling == think_open || spelling == think_close)) return true;
-    if (turn == Turn::tool && spelling.find("tool") != spelling.npos) return false;
-    return !token.special && (trim(spelling).empty() || template_text_.find(spelling) == std::string::npos);
+    if (turn == Turn::assistant && std::ranges::count(reply_tags, trim(tokenizer.bytes_of(token.id))) > 0) return true;
+    return !tokenizer.is_special(token.id) && !std::ranges::binary_search(template_tokens_, token.id);
   });
   return tokens;
 }
@@ -48,12 +49,34 @@ std::string PromptEncoder::protect(std::string_view text, Turn turn) const {
   for (const Tokenizer::AddedToken& token : control_tokens_in(doubled, turn)) {
     const size_t first_size = first_character(std::string_view(doubled).substr(token.offset)).size;
     if (first_size == token.size)
-      fail("the control token {:?} is one character, so it cannot be kept as text",
-           doubled.substr(token.offset, token.size));
+      fail(
+          "the control token {:?} is one character, so it cannot be kept as text; --allow-control-tokens reads it as "
+          "that token",
+          doubled.substr(token.offset, token.size));
+    if (token.offset < copied) continue;  // Another token starts here too.
     result.append(doubled, copied, token.offset + first_size - copied).append(token_break);
     copied = token.offset + first_size;
   }
   return result.append(doubled, copied);
+}
+
+std::vector<std::string> PromptEncoder::protect_parts(std::span<const std::string> parts, Turn turn) const {
+  std::vector<std::string> each;
+  for (const std::string& part : parts) each.push_back(protect(part, turn));
+  if (!as_text_ || parts.size() < 2) return each;
+  for (const bool template_trims : {false, true}) {
+    std::string joined;
+    std::vector<size_t> ends;
+    for (const std::string& part : each) ends.push_back(joined.append(template_trims ? trim(part) : part).size());
+    size_t first_unbroken = 0;
+    for (const Tokenizer::AddedToken& token : control_tokens_in(joined, turn)) {
+      const size_t index = std::ranges::upper_bound(ends, token.offset) - ends.begin();
+      if (index < first_unbroken) continue;
+      each[index].insert(trim_right(each[index]).size(), token_break);
+      first_unbroken = index + 1;
+    }
+  }
+  return each;
 }
 
 std::vector<TokenId> PromptEncoder::encode(std::string_view prompt, bool continues) const {
@@ -152,6 +175,12 @@ PromptEncoder::Question PromptEncoder::question(int64_t context_tokens, std::str
   const std::string closing = frame("", enable_thinking).after_question + protect(answer_prefix, Turn::assistant);
   return {after_context(context_tokens, protect(text) + closing, enable_thinking),
           std::ssize(encode_continuation(closing))};
+}
+
+ReplyForm PromptEncoder::reply_after(std::span<const TokenId> question, int64_t closing_tokens) const {
+  const std::string closing = pipeline_.tokenizer().decode(
+      question.last(std::min(closing_tokens, std::ssize(question))), /*keep_special=*/true);
+  return {.starts_as_thinking = thinking_after(closing) == PromptThinking::opened};
 }
 
 void PromptEncoder::check_size(std::string_view document, int64_t most_tokens) const {

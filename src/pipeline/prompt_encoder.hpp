@@ -18,9 +18,8 @@ class PromptEncoder {
     int64_t closing_tokens = 0;  ///< At their end: the template's, and the answer prefix.
   };
 
-  /// Whose turn a text is part of. In the assistant's, think tags are meant as such. In a tool's, the tags
-  /// around calls and results count as control tokens.
-  enum class Turn { user, assistant, tool };
+  /// Whose turn a text is part of. In the assistant's, the tags around its thinking and calls are meant as such.
+  enum class Turn { user, assistant };
 
   /// `pipeline` must outlive this. Throws if its chat template cannot be used, unless the text goes into none.
   explicit PromptEncoder(const Pipeline& pipeline, bool uses_template = true);
@@ -45,6 +44,8 @@ class PromptEncoder {
   /// The rest of the prompt, after a context of `context_tokens`.
   Question question(int64_t context_tokens, std::string_view text, std::string_view answer_prefix,
                     bool enable_thinking) const;
+  /// For the reply to `question`, which ends with so many of the template's tokens and the answer prefix's.
+  ReplyForm reply_after(std::span<const TokenId> question, int64_t closing_tokens) const;
   /// Throws if `document` is too long to be worth tokenizing.
   void check_size(std::string_view document, int64_t most_tokens) const;
 
@@ -64,6 +65,8 @@ class PromptEncoder {
   // For callers that build a prompt themselves: users' text goes through protect(), and the prompt through one of the
   // other two.
   std::string protect(std::string_view text, Turn turn = Turn::user) const;
+  /// For texts that a template may join, so that no control token is spelled across them either.
+  std::vector<std::string> protect_parts(std::span<const std::string> parts, Turn turn) const;
   std::vector<TokenId> encode(std::string_view prompt) const { return encode(prompt, false); }
   std::vector<TokenId> encode_continuation(std::string_view prompt) const { return encode(prompt, true); }
 
@@ -76,7 +79,7 @@ class PromptEncoder {
 
   const Pipeline& pipeline_;
   bool as_text_;
-  std::string template_text_;
+  std::vector<TokenId> template_tokens_;  ///< The added tokens that it spells, in rising order
   std::string system_;
 };
 

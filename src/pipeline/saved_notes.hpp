@@ -10,17 +10,20 @@ using Notes = std::map<std::string, std::string>;
 /// Only a saved conversation has this note.
 constexpr const char* conversation_note = "conversation";
 
-inline Notes notes_of(const Context& context) {
-  return {{"enable_thinking", context.enable_thinking ? "true" : "false"},
-          {"added_tokens", std::to_string(context.added_tokens)},
-          {"system", context.system}};
-}
+PromptDigests digests_of(const Tokenizer& tokenizer, const ChatTemplate& chat);
 
-inline Context context_from(Session session, Notes& notes) {
-  return {.session = std::move(session),
-          .enable_thinking = notes["enable_thinking"] == "true",
-          .added_tokens = std::strtoll(notes["added_tokens"].c_str(), nullptr, 10),
-          .system = notes["system"]};
-}
+/// What contexts and conversations have in common.
+Notes prompt_notes(bool enable_thinking, const std::string& system, const PromptDigests& digests);
+Notes notes_of(const Context& context);
+
+struct SavedCache {
+  Session session;
+  Notes notes;
+
+  /// Throws if the file is of another model, tokenizer or template. `make_press` may be empty.
+  static SavedCache load(const Pipeline& pipeline, const std::filesystem::path& file,
+                         const std::function<AnyPress(const std::string& spec)>& make_press);
+  Context as_context() &&;
+};
 
 }  // namespace kvpress::detail

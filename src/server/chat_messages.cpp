@@ -1,6 +1,6 @@
 #include "server/chat_messages.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "server/request_fields.hpp"
 #include "text/unicode.hpp"
@@ -26,40 +26,48 @@ std::string role_of(const Field& message) {
 }
 
 struct Content {
-  std::string text;
-  std::vector<size_t> breakpoints;  ///< Offsets, which rise
+  std::vector<std::string> parts;
+  std::vector<bool> breakpoints;  ///< Whether each ends with one
+  bool is_list = false;
 };
 
 Content read_content(const Field& content) {
-  if (content.is_text()) return {content.text()};
+  if (content.is_text()) return {{content.text()}, {false}};
   if (content && !content.is_list()) content.refuse("must be a string or a list of parts");
-  Content joined;
+  Content list{.is_list = true};
   for (const Field& part : at_most(content, most_parts)) {
     const std::string& type = part["type"].text();
     if (type != "text" && type != "refusal") part["type"].refuse("must be text: no other kind of part is supported");
-    joined.text += part[type].text();
-    if (const Field breakpoint = part["prompt_cache_breakpoint"]; breakpoint && breakpoint.json() != false)
-      joined.breakpoints.push_back(joined.text.size());
+    const Field breakpoint = part["prompt_cache_breakpoint"];
+    list.parts.push_back(part[type].text());
+    list.breakpoints.push_back(breakpoint && breakpoint.json() != false);
   }
-  return joined;
+  return list;
 }
 
 /// Marks lie within the white space around the text, which a template may trim. An empty text gets none, as a template
 /// may ask whether there is any.
-std::string with_marks(const Content& content, std::optional<Mark> before, Mark at_breakpoints,
-                       std::optional<Mark> after) {
-  const std::string_view text = content.text;
-  size_t copied = text.size() - detail::trim_left(text).size();
-  if (copied == text.size()) return content.text;
-  std::string marked = std::string(text.substr(0, copied)) + (before ? spelling_of(*before) : "");
-  const auto add_until = [&](size_t end, Mark mark) {
-    const std::string_view piece = detail::trim_right(text.substr(copied, std::max(end, copied) - copied));
-    marked.append(piece).append(spelling_of(mark));
-    copied += piece.size();
+void add_marks(std::vector<std::string>& parts, const std::vector<bool>& breakpoints, std::optional<Mark> before,
+               Mark at_breakpoints, std::optional<Mark> after) {
+  std::string* last_text = nullptr;
+  const auto mark_end = [&](Mark mark) {
+    if (last_text != nullptr) last_text->insert(detail::trim_right(*last_text).size(), spelling_of(mark));
   };
-  for (const size_t offset : content.breakpoints) add_until(offset, at_breakpoints);
-  if (after) add_until(text.size(), *after);
-  return marked.append(text.substr(copied));
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (const size_t text_size = detail::trim_left(parts[i]).size(); text_size > 0) {
+      if (last_text == nullptr && before) parts[i].insert(parts[i].size() - text_size, spelling_of(*before));
+      last_text = &parts[i];
+    }
+    if (breakpoints[i]) mark_end(at_breakpoints);
+  }
+  if (after) mark_end(*after);
+}
+
+OrderedJson content_of(const std::vector<std::string>& parts, bool as_list) {
+  if (!as_list || parts.empty()) return fmt::to_string(fmt::join(parts, ""));
+  OrderedJson list = OrderedJson::array();
+  for (const std::string& part : parts) list.push_back({{"type", "text"}, {"text", part}});
+  return list;
 }
 
 }  // namespace
@@ -72,47 +80,95 @@ std::optional<Mark> take_mark(std::string_view& text) {
   return mark;
 }
 
-ChatMessages::ChatMessages(const Field& request, std::string_view body, const detail::PromptEncoder& encoder)
-    : encoder_(encoder) {
-  const std::vector<Field> messages = at_most(request["messages"], most_messages);
-  if (messages.empty()) request["messages"].refuse("must have at least one message");
+ChatForm::ChatForm(const ChatTemplate& own_template, const detail::PromptEncoder& own_encoder)
+    : chat(own_template), encoder(own_encoder) {
+  for (const char* const role : {"system", "user", "assistant", "tool"}) {
+    if (detail::takes_parts(chat, role)) roles_with_parts.insert(role);
+  }
+}
+
+struct ChatMessages::Entry {
+  Field field;
+  std::string role;
+  Content content;
+  OrderedJson others;  ///< What the template gets beside those two
+
+  /// After a blank line.
+  void append(const Content& more) {
+    if (!content.parts.empty()) {
+      content.parts.emplace_back("\n\n");
+      content.breakpoints.push_back(false);
+    }
+    content.parts.insert(content.parts.end(), more.parts.begin(), more.parts.end());
+    content.breakpoints.insert(content.breakpoints.end(), more.breakpoints.begin(), more.breakpoints.end());
+    content.is_list = false;
+  }
+};
+
+ChatMessages::ChatMessages(const Field& request, std::string_view body, const ChatForm& form,
+                           const ChatOptions& options)
+    : form_(form) {
+  std::vector<Entry> entries;
+  for (const Field& message : at_most(request["messages"], most_messages)) entries.push_back(read_message(message));
+  if (entries.empty()) request["messages"].refuse("must have at least one message");
+  read_tools(request, body);
+  write(entries);
+  std::vector<size_t> dropped = plain_.dropped_by(form.chat, options);
+  if (!dropped.empty()) {
+    // Many templates show only one system message, at the start.
+    const auto others =
+        std::ranges::stable_partition(entries, [](const Entry& entry) { return entry.role == "system"; });
+    for (auto system = entries.begin() + 1; system < others.begin(); ++system) entries[0].append(system->content);
+    if (others.begin() != entries.begin()) entries.erase(entries.begin() + 1, others.begin());
+    write(entries);
+    dropped = plain_.dropped_by(form.chat, options);
+  }
+  if (!dropped.empty()) entries[dropped[0]].field.refuse("cannot be used: the model's chat template leaves it out");
+}
+
+ChatMessages::Entry ChatMessages::read_message(const Field& message) const {
+  Entry entry{message, role_of(message), {}, OrderedJson::object()};
+  for (const char* const name : {"function_call", "audio", "prefix", "partial"}) {
+    if (message[name] && message[name].json() != false) message[name].refuse("is not supported");
+  }
+  if (entry.role != "assistant" || message["content"]) entry.content = read_content(message["content"]);
+  for (const char* const name : {"name", "tool_call_id"}) {
+    if (message[name]) entry.others[name] = form_.encoder.protect(message[name].text());
+  }
+  // vllm-router renames the field.
+  if (const Field reasoning = message["reasoning_content"].otherwise(message["reasoning"]))
+    entry.others["reasoning_content"] = form_.encoder.protect(reasoning.text());
+  if (const Field calls = message["tool_calls"]; calls && !calls.json().empty())
+    entry.others["tool_calls"] = read_tool_calls(calls);
+  return entry;
+}
+
+void ChatMessages::write(const std::vector<Entry>& entries) {
+  plain_.messages.clear();
+  marked_.messages.clear();
   bool is_opening = true;
-  for (size_t i = 0; i < messages.size(); ++i) {
-    const std::string role = role_of(messages[i]);
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const auto& [field, role, content, others] = entries[i];
+    std::vector<std::string> parts =
+        form_.encoder.protect_parts(content.parts, role == "assistant" ? Turn::assistant : Turn::user);
+    const bool as_list = content.is_list && form_.roles_with_parts.contains(role);
+    OrderedJson message{{"role", role}, {"content", content_of(parts, as_list)}};
+    message.update(others);
+    plain_.messages.push_back(message);
+
     std::optional<Mark> after = role == "system" ? Mark::system_end : Mark::message_end;
-    if (i + 1 == messages.size()) {
+    if (i + 1 == entries.size()) {
       after = Mark::question_end;
-    } else if (role == "tool" && role_of(messages[i + 1]) == "tool") {
+    } else if (role == "tool" && entries[i + 1].role == "tool") {
       after.reset();  // The results of one turn's calls arrive together.
     }
     const bool ends_opening = is_opening && role != "system";
     is_opening = is_opening && !ends_opening;
-    read_message(messages[i], ends_opening ? std::optional(Mark::opening_end) : std::nullopt, after);
+    add_marks(parts, content.breakpoints, ends_opening ? std::optional(Mark::opening_end) : std::nullopt,
+              role == "system" ? Mark::system_breakpoint : Mark::breakpoint, after);
+    message["content"] = content_of(parts, as_list);
+    marked_.messages.push_back(std::move(message));
   }
-  read_tools(request, body);
-}
-
-void ChatMessages::read_message(const Field& message, std::optional<Mark> before, std::optional<Mark> after) {
-  const std::string role = role_of(message);
-  const Turn turn_unless_reply = role == "tool" ? Turn::tool : Turn::user;
-  const Turn turn = role == "assistant" ? Turn::assistant : turn_unless_reply;
-  for (const char* const name : {"function_call", "audio", "prefix", "partial"}) {
-    if (message[name] && message[name].json() != false) message[name].refuse("is not supported");
-  }
-  const Content content = role == "assistant" && !message["content"] ? Content() : read_content(message["content"]);
-  OrderedJson entry{{"role", role}, {"content", encoder_.protect(content.text, turn)}};
-  for (const char* const name : {"name", "tool_call_id"}) {
-    if (message[name]) entry[name] = encoder_.protect(message[name].text());
-  }
-  // vllm-router renames the field.
-  if (const Field reasoning = message["reasoning_content"].otherwise(message["reasoning"]))
-    entry["reasoning_content"] = encoder_.protect(reasoning.text());
-  if (const Field calls = message["tool_calls"]; calls && !calls.json().empty())
-    entry["tool_calls"] = read_tool_calls(calls);
-  plain_.messages.push_back(entry);
-  const Mark at_breakpoints = role == "system" ? Mark::system_breakpoint : Mark::breakpoint;
-  entry["content"] = encoder_.protect(with_marks(content, before, at_breakpoints, after), turn);
-  marked_.messages.push_back(std::move(entry));
 }
 
 /// Templates take the arguments as an object, where the API has them as a string.
@@ -152,14 +208,14 @@ void ChatMessages::read_tools(const Field& request, std::string_view body) {
 }
 
 OrderedJson ChatMessages::as_text(const OrderedJson& value) const {
-  if (value.is_string()) return encoder_.protect(value.get_ref<const std::string&>());
+  if (value.is_string()) return form_.encoder.protect(value.get_ref<const std::string&>());
   if (!value.is_structured()) return value;
   OrderedJson result(value.type());
   for (const auto& entry : value.items()) {
     if (value.is_array()) {
       result.push_back(as_text(entry.value()));
     } else {
-      result[encoder_.protect(entry.key())] = as_text(entry.value());
+      result[form_.encoder.protect(entry.key())] = as_text(entry.value());
     }
   }
   return result;

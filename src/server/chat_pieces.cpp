@@ -48,11 +48,12 @@ void keep_tools_exact(std::vector<Piece>& pieces, std::string_view plain, std::s
 }
 
 void check_calls_are_shown(detail::JsonChat chat, std::string_view plain, const Field& request, const Render& render) {
-  std::optional<size_t> with_calls;
-  for (size_t i = 0; i < chat.messages.size(); ++i) {
-    if (chat.messages[i].erase("tool_calls") > 0) with_calls = i;
+  size_t with_calls = 0;
+  for (OrderedJson& message : chat.messages) with_calls += message.erase("tool_calls");
+  if (with_calls == 0 || render(chat) != plain) return;
+  for (const Field& message : request["messages"].items()) {
+    if (message["tool_calls"] && !message["tool_calls"].json().empty()) message["tool_calls"].refuse(not_shown);
   }
-  if (with_calls && render(chat) == plain) request["messages"].items()[*with_calls]["tool_calls"].refuse(not_shown);
 }
 
 /// Before a control token, the two sides have the very tokens that the whole has. A breakpoint stays where it is, so

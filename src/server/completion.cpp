@@ -15,14 +15,6 @@ std::string random_id(std::string_view prefix) {
   return fmt::format("{}{:08x}{:08x}{:08x}", prefix, random(), random(), random());
 }
 
-/// Decoding leaves a tag out if the tokenizer has it as a special token.
-std::string_view hidden_tag(const Tokenizer& tokenizer, TokenId token) {
-  const std::string_view text = tokenizer.bytes_of(token);
-  const bool is_tag =
-      text == detail::think_open || text == detail::think_close || text == call_open || text == call_close;
-  return is_tag && tokenizer.decode({&token, 1}).empty() ? text : "";
-}
-
 }  // namespace
 
 Completion::Completion(Order order, Tokenizer tokenizer, std::string model_name)
@@ -32,8 +24,8 @@ Completion::Completion(Order order, Tokenizer tokenizer, std::string model_name)
       id_(random_id(is_chat() ? "chatcmpl-" : "cmpl-")),
       created_(std::time(nullptr)) {
   for (int64_t index = 0; index < order_.choices(); ++index) {
-    const Prompt& prompt = order_.prompt_of(index);
-    choices_.push_back({ReplySplitter(prompt.thinking, prompt.offers_tools)});
+    const ReplyForm& form = order_.prompt_of(index).reply;
+    choices_.push_back({detail::ReplySplitter(form.starts_as_thinking, form.offers_tools)});
   }
 }
 
@@ -76,9 +68,12 @@ void Completion::add_text(Choice& choice, const Update& update) const {
     choice.parts.content += update.text;
     return;
   }
-  choice.splitter.push(update.text, choice.parts);
-  if (update.token) choice.splitter.push(hidden_tag(tokenizer_, update.token->id), choice.parts);
-  if (update.end) choice.splitter.finish(choice.parts);
+  using Kind = detail::ReplyPiece::Kind;
+  for (detail::ReplyPiece& piece : choice.splitter.push(update.text, /*more_may_come=*/!update.end)) {
+    if (piece.kind == Kind::reasoning) choice.parts.reasoning += piece.text;
+    if (piece.kind == Kind::content) choice.parts.content += piece.text;
+    if (piece.kind == Kind::call) choice.parts.calls.push_back(std::move(piece.call));
+  }
 }
 
 OrderedJson Completion::take_message(Choice& choice) const {
@@ -90,7 +85,7 @@ OrderedJson Completion::take_message(Choice& choice) const {
   if (is_first || !parts.content.empty()) message["content"] = parts.content;
   if (!is_delta && parts.content.empty() && !parts.calls.empty()) message["content"] = nullptr;
   if (!parts.reasoning.empty()) message["reasoning_content"] = parts.reasoning;
-  for (const ToolCall& call : parts.calls) {
+  for (const detail::ToolCall& call : parts.calls) {
     if (choice.calls_given_out > 0 && !order_.allows_parallel_calls) break;
     OrderedJson entry{{"id", random_id("call_")},
                       {"type", "function"},

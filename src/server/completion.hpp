@@ -2,7 +2,7 @@
 
 #include "server/mailbox.hpp"
 #include "server/orders.hpp"
-#include "server/reply_splitter.hpp"
+#include "text/reply_splitter.hpp"
 
 namespace kvpress::server {
 
@@ -24,8 +24,14 @@ class Completion {
   OrderedJson usage() const;
 
  private:
+  struct ReplyParts {
+    std::string reasoning;
+    std::string content;
+    std::vector<detail::ToolCall> calls;
+  };
+
   struct Choice {
-    ReplySplitter splitter;
+    detail::ReplySplitter splitter;
     ReplyParts parts;                 ///< Not yet given out
     std::vector<ScoredToken> tokens;  ///< Likewise
     std::optional<Update::End> end;

@@ -44,6 +44,19 @@ void share_long_question(GenerationRequest& request, bool has_several_answers) {
   question.erase(question.begin(), question.begin() + asked);
 }
 
+/// Equal for those who may share prefixes, and so could tell what each other has sent. It gives no secret away.
+std::string tenant_of(const Field& request, std::string_view key) {
+  std::string tenant = key.empty() ? "" : "key" + sha256(key);
+  if (const Field salt = request["cache_salt"]) {
+    if (salt.text().empty()) salt.refuse("is empty, which would not keep a tenant apart");
+    return tenant + sha256(salt.text());
+  }
+  for (const char* const name : {"user", "safety_identifier"}) {
+    if (request[name]) tenant += name + sha256(request[name].json().dump());
+  }
+  return tenant;
+}
+
 }  // namespace
 
 OrderReader::OrderReader(const Pipeline& pipeline, const ServerOptions& options)
@@ -51,6 +64,7 @@ OrderReader::OrderReader(const Pipeline& pipeline, const ServerOptions& options)
       options_(options),
       prompts_(pipeline),
       presses_(options.press),
+      sampling_(read_sampling_defaults(pipeline.model().folder())),
       prompt_infos_{pipeline.prompt_info(false), pipeline.prompt_info(true)},
       press_files_(detail::dump(detail::PressFiles(options.plugins).settings_of(options.press)["digests"])) {
   const Session trial(pipeline.model().info(), options.press, options.session);
@@ -65,27 +79,25 @@ bool OrderReader::enables_thinking(const Field& request) const {
   return enable;
 }
 
-/// Saved prefixes must not outlive a change of a plugin or an asset, nor give a tenant's secret away.
-std::string OrderReader::prefix_salt(const Field& request) const {
-  const Field salt = request["cache_salt"];
-  if (salt && salt.text().empty()) salt.refuse("is empty, which would not keep a tenant apart");
-  return sha256(request["press"] ? "{}" : press_files_).substr(0, 16) + (salt ? sha256(salt.text()) : "");
+/// Saved prefixes must not outlive a change of a plugin or an asset.
+std::string OrderReader::prefix_salt(const Field& request, std::string_view key) const {
+  return sha256(request["press"] ? "{}" : press_files_).substr(0, 16) + tenant_of(request, key);
 }
 
-Order OrderReader::read(const Field& request, std::string_view body, Endpoint endpoint) const {
+Order OrderReader::read(const Field& request, std::string_view body, std::string_view key, Endpoint endpoint) const {
   refuse_unsupported_fields(request, endpoint);
   const std::string& served = options_.served_model_name;
   if (request["model"].text_or(served) != served && !served.empty()) throw ApiError::unknown_model(served);
   Order order{.endpoint = endpoint,
-              .fields = AnswerFields(request, endpoint),
+              .fields = AnswerFields(request, endpoint, sampling_),
               .press = presses_.make(request).bound_to(pipeline_.model().info()),
-              .prefix_salt = prefix_salt(request),
+              .prefix_salt = prefix_salt(request, key),
               .enable_thinking = enables_thinking(request),
               .allows_parallel_calls = request["parallel_tool_calls"].flag_or(true)};
   if (endpoint == Endpoint::completion) {
     order.prompts = prompts_.completions(request);
   } else {
-    order.prompts.push_back(prompts_.chat(request, body, order.enable_thinking));
+    order.prompts.push_back(prompts_.chat(request, body, {.enable_thinking = order.enable_thinking}));
     prompts_.check_length(order.prompts[0], "messages");
   }
   check_logprob_count(order, pipeline_.model().info()->max_positions);
@@ -95,18 +107,19 @@ Order OrderReader::read(const Field& request, std::string_view body, Endpoint en
 GenerationRequest OrderReader::request_for(const Order& order, int64_t choice) const {
   const Prompt& prompt = order.prompt_of(choice);
   const std::optional<int64_t>& max_tokens = order.fields.max_tokens;
-  GenerationRequest request{.session = Session(pipeline_.model().info(), order.press, options_.session),
-                            .question = prompt.question,
-                            .options = order.fields.options_for(choice % order.fields.answers),
-                            .closing_tokens = prompt.closing_tokens,
-                            .context = prompt.history,
-                            .prompt = prompt_infos_[order.enable_thinking ? 1 : 0],
-                            .tokenizer = pipeline_.tokenizer(),
-                            .prefix_salt = order.prefix_salt,
-                            // A plain prompt is no question, so a decoding press may evict from all of it.
-                            .protect_question = order.endpoint == Endpoint::chat,
-                            .reserved_tokens = max_tokens ? std::nullopt : std::optional(open_answer_tokens)};
-  request.continues_text = order.endpoint == Endpoint::completion;
+  GenerationRequest request{
+      .session = Session(pipeline_.model().info(), order.press, options_.session),
+      .question = prompt.question,
+      .options = order.fields.options_for(choice % order.fields.answers),
+      .closing_tokens = prompt.closing_tokens,
+      .context = prompt.history,
+      .prompt = prompt_infos_[order.enable_thinking ? 1 : 0],
+      .tokenizer = pipeline_.tokenizer(),
+      .prefix_salt = order.prefix_salt,
+      // A plain prompt is no question, so a decoding press may evict from all of it.
+      .protect_question = order.endpoint == Endpoint::chat,
+      .reserved_tokens = order.fields.asks_for_tokens ? std::nullopt : std::optional(open_answer_tokens),
+      .reply = prompt.reply};
   detail::state_of(request.session).is_chat = true;
   if (prompt.has_lost_cuts)
     request.session.warn("the chat template hides where some messages end, so less is compressed and shared");

@@ -27,20 +27,21 @@ class OrderReader {
   /// Both must outlive this. Throws if the server's own press, cache type or template cannot serve.
   OrderReader(const Pipeline& pipeline, const ServerOptions& options);
 
-  /// `body` is the text that `request` was parsed from.
-  Order read(const Field& request, std::string_view body, Endpoint endpoint) const;
+  /// `body` is the text that `request` was parsed from, and `key` the client's, if it gave one.
+  Order read(const Field& request, std::string_view body, std::string_view key, Endpoint endpoint) const;
   GenerationRequest request_for(const Order& order, int64_t choice) const;
 
   const PromptReader& prompts() const { return prompts_; }
   bool enables_thinking(const Field& request) const;
 
  private:
-  std::string prefix_salt(const Field& request) const;
+  std::string prefix_salt(const Field& request, std::string_view key) const;
 
   const Pipeline& pipeline_;
   const ServerOptions& options_;
   PromptReader prompts_;
   RequestPresses presses_;
+  SamplingDefaults sampling_;
   std::array<PromptInfo, 2> prompt_infos_;  ///< Without thinking, and with it
   std::string press_files_;                 ///< Digests of what the server's own press is made from
 };

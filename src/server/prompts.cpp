@@ -3,6 +3,7 @@
 #include "core/fail.hpp"
 #include "server/chat_pieces.hpp"
 #include "server/request_fields.hpp"
+#include "text/thinking.hpp"
 
 namespace kvpress::server {
 namespace {
@@ -17,7 +18,7 @@ constexpr int64_t block_tokens = 256;
 constexpr int64_t least_exact_tokens = 64;
 
 Prompt in_blocks(const std::vector<TokenId>& tokens) {
-  Prompt prompt;
+  Prompt prompt{.reply = {.continues_text = true}};
   auto next = tokens.begin();
   for (; tokens.end() - next >= block_tokens + least_exact_tokens; next += block_tokens)
     prompt.history.push_back({{next, next + block_tokens}});
@@ -34,7 +35,8 @@ std::vector<TokenId> Prompt::tokens() const {
   return all;
 }
 
-PromptReader::PromptReader(const Pipeline& pipeline) : pipeline_(pipeline), encoder_(pipeline) {
+PromptReader::PromptReader(const Pipeline& pipeline)
+    : pipeline_(pipeline), encoder_(pipeline), form_(pipeline.chat(), encoder_) {
   encoder_.for_untrusted_text();
 }
 
@@ -57,11 +59,12 @@ void PromptReader::check_length(const Prompt& prompt, const std::string& name) c
                  "context_length_exceeded", name);
 }
 
-Prompt PromptReader::chat(const Field& request, std::string_view body, bool enable_thinking) const {
-  const ChatMessages messages(request, body, encoder_);
-  const auto [pieces, closing, has_lost_cuts] = cut_chat(pipeline_, messages, {.enable_thinking = enable_thinking},
-                                                         request, [&](size_t bytes) { check_size(bytes, "messages"); });
-  Prompt prompt{.offers_tools = !messages.plain().tools.is_null(), .has_lost_cuts = has_lost_cuts};
+Prompt PromptReader::chat(const Field& request, std::string_view body, const ChatOptions& options) const {
+  const ChatMessages messages(request, body, form_, options);
+  const auto [pieces, closing, has_lost_cuts] =
+      cut_chat(pipeline_, messages, options, request, [&](size_t bytes) { check_size(bytes, "messages"); });
+  Prompt prompt{.reply = {.offers_tools = !messages.plain().tools.is_null(), .shows_tags = true},
+                .has_lost_cuts = has_lost_cuts};
   bool is_first = true;
   const auto encode = [&](const std::string& text) {
     if (text.empty()) return std::vector<TokenId>();
@@ -89,8 +92,8 @@ Prompt PromptReader::chat(const Field& request, std::string_view body, bool enab
     prompt.question = std::move(prompt.history.back().tokens);
     prompt.history.pop_back();
   }
-  prompt.thinking =
-      detail::thinking_after(closing.substr(closing.size() - std::min(closing.size(), reply_heading_bytes)));
+  const std::string heading = closing.substr(closing.size() - std::min(closing.size(), reply_heading_bytes));
+  prompt.reply.starts_as_thinking = detail::thinking_after(heading) == detail::PromptThinking::opened;
   return prompt;
 }
 

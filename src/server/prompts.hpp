@@ -1,7 +1,6 @@
 #pragma once
 
 #include "server/chat_messages.hpp"
-#include "text/thinking.hpp"
 
 namespace kvpress::server {
 
@@ -10,8 +9,7 @@ struct Prompt {
   std::vector<ContextSpan> history;
   std::vector<TokenId> question;  ///< Stays exact
   int64_t closing_tokens = 0;     ///< The template's, at the end of `question`
-  detail::PromptThinking thinking = detail::PromptThinking::unmentioned;
-  bool offers_tools = false;
+  ReplyForm reply;
   bool has_lost_cuts = false;  ///< Some messages share a span, as their ends were not found.
   std::string text;            ///< Of a plain completion
 
@@ -25,7 +23,7 @@ class PromptReader {
   explicit PromptReader(const Pipeline& pipeline);
 
   /// From `messages` and `tools`. `body` is the text that `request` was parsed from.
-  Prompt chat(const Field& request, std::string_view body, bool enable_thinking) const;
+  Prompt chat(const Field& request, std::string_view body, const ChatOptions& options) const;
   /// From `prompt`: a text or a list of tokens, or several of either.
   std::vector<Prompt> completions(const Field& request) const;
   /// From a list of ids.
@@ -40,6 +38,7 @@ class PromptReader {
 
   const Pipeline& pipeline_;
   detail::PromptEncoder encoder_;
+  ChatForm form_;
 };
 
 }  // namespace kvpress::server

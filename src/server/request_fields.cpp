@@ -48,7 +48,7 @@ const Json& neutral_values() {
     "min_p": 0, "min_tokens": 0, "stop_token_ids": [], "skip_special_tokens": true, "add_generation_prompt": true,
     "continue_final_message": false, "include_stop_str_in_output": false, "no_stop_trim": false,
     "separate_reasoning": true, "stream_reasoning": true, "return_hidden_states": false, "use_beam_search": false,
-    "include_reasoning": true, "add_special_tokens": false
+    "return_token_strs": false, "include_reasoning": true, "add_special_tokens": false
   })");
   return values;
 }
@@ -82,10 +82,12 @@ std::optional<int64_t> top_logprobs_of(const Field& request, Endpoint endpoint) 
 
 }  // namespace
 
-void refuse_unsupported_fields(const Field& request, Endpoint endpoint) {
+void refuse_unsupported_fields(const Field& request, Endpoint endpoint, std::string_view also_read) {
   for (const auto& entry : request.json().items()) {
     const std::string& name = entry.key();
-    if (entry.value().is_null() || is_read(name, endpoint) || changes_no_answer(name)) continue;
+    if (entry.value().is_null() || is_read(name, endpoint) || (name == also_read && !name.empty()) ||
+        changes_no_answer(name))
+      continue;
     const auto neutral = neutral_values().find(name);
     const bool is_known = neutral != neutral_values().end();
     if (is_known && *neutral == entry.value()) continue;
@@ -102,21 +104,27 @@ std::vector<Field> at_most(const Field& list, size_t most) {
   return list.items();
 }
 
-AnswerFields::AnswerFields(const Field& request, Endpoint endpoint)
-    : answers(request["n"] ? request["n"].integer(1, 128) : 1),
+void read_sampling(const SamplingFields& fields, GenerateOptions& options) {
+  options.temperature = number_within(fields.temperature, options.temperature, 0, 100);
+  options.top_p = number_within(fields.top_p, options.top_p, 0, 1);
+  // Clients write -1 for no limit, and a top_p of 0 for the likeliest token alone.
+  if (fields.top_k) options.top_k = std::max<int64_t>(0, fields.top_k.integer(-1));
+  if (options.top_p == 0) {
+    options.top_p = 1;
+    options.temperature = 0;
+  }
+  options.repetition_penalty = number_within(fields.repetition_penalty, options.repetition_penalty, 0.01, 100);
+}
+
+AnswerFields::AnswerFields(const Field& request, Endpoint endpoint, const SamplingDefaults& defaults)
+    : generate(defaults.generate),
+      max_tokens(endpoint == Endpoint::chat ? defaults.max_tokens : completion_tokens_by_default),
+      answers(request["n"] ? request["n"].integer(1, 128) : 1),
       top_logprobs(top_logprobs_of(request, endpoint)),
       echo(request["echo"].flag_or(false)),
       stream(request["stream"].flag_or(false)),
       stream_usage(request["stream_options"]["include_usage"].flag_or(false)) {
-  generate.temperature = number_within(request["temperature"], 1, 0, 100);
-  generate.top_p = number_within(request["top_p"], 1, 0, 1);
-  // Clients write -1 for no limit, and a top_p of 0 for the likeliest token alone.
-  generate.top_k = request["top_k"] ? std::max<int64_t>(0, request["top_k"].integer(-1)) : 0;
-  if (generate.top_p == 0) {
-    generate.top_p = 1;
-    generate.temperature = 0;
-  }
-  generate.repetition_penalty = number_within(request["repetition_penalty"], 1, 0.01, 100);
+  read_sampling(SamplingFields::of(request), generate);
   generate.ignore_stop_tokens = request["ignore_eos"].flag_or(false);
   generate.stop = stop_strings(request["stop"]);
   generate.validate();
@@ -125,9 +133,9 @@ AnswerFields::AnswerFields(const Field& request, Endpoint endpoint)
     if (!given.json().is_number_integer()) given.refuse("must be a whole number of 64 bits");
     seed = given.json().get<uint64_t>();
   }
-  if (endpoint == Endpoint::completion) max_tokens = completion_tokens_by_default;
-  if (const Field limit = request["max_completion_tokens"].otherwise(request["max_tokens"]))
-    max_tokens = limit.integer(endpoint == Endpoint::chat ? 1 : 0);
+  const Field limit = request["max_completion_tokens"].otherwise(request["max_tokens"]);
+  if (limit) max_tokens = limit.integer(endpoint == Endpoint::chat ? 1 : 0);
+  asks_for_tokens = limit || endpoint == Endpoint::completion;
 }
 
 GenerateOptions AnswerFields::options_for(int64_t index) const {

@@ -3,6 +3,7 @@
 #include <kvpress/engine/generation.hpp>
 
 #include "server/errors.hpp"
+#include "server/sampling_defaults.hpp"
 
 // The fields of a request, apart from its prompt and its press.
 namespace kvpress::server {
@@ -12,15 +13,30 @@ constexpr const char* request_source = "the request";
 
 enum class Endpoint { chat, completion };
 
-/// Throws, naming the field, if one asks for what the server does not do.
-void refuse_unsupported_fields(const Field& request, Endpoint endpoint);
+/// Throws, naming the field, if one asks for what the server does not do. The caller reads `also_read`.
+void refuse_unsupported_fields(const Field& request, Endpoint endpoint, std::string_view also_read = {});
 
 /// Like Field::items(), but it refuses more than `most` before it lists any.
 std::vector<Field> at_most(const Field& list, size_t most);
 
+/// Where a request, or a checkpoint, says how tokens are drawn.
+struct SamplingFields {
+  Field temperature;
+  Field top_p;
+  Field top_k;
+  Field repetition_penalty;
+
+  static SamplingFields of(const Field& object) {
+    return {object["temperature"], object["top_p"], object["top_k"], object["repetition_penalty"]};
+  }
+};
+
+/// Sets those that are present.
+void read_sampling(const SamplingFields& fields, GenerateOptions& options);
+
 /// What is to be generated for each prompt, and how it is to be shown.
 struct AnswerFields {
-  AnswerFields(const Field& request, Endpoint endpoint);
+  AnswerFields(const Field& request, Endpoint endpoint, const SamplingDefaults& defaults);
 
   /// For the `index`th answer to a prompt. Without a seed, each call draws one.
   GenerateOptions options_for(int64_t index) const;
@@ -28,6 +44,7 @@ struct AnswerFields {
   GenerateOptions generate;
   std::optional<uint64_t> seed;
   std::optional<int64_t> max_tokens;
+  bool asks_for_tokens = false;  ///< `max_tokens` is not merely the checkpoint's bound.
   int64_t answers = 1;
   /// If set, tokens come with their log-probabilities, and with this many of the likeliest.
   std::optional<int64_t> top_logprobs;

@@ -4,6 +4,7 @@
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
 
+#include <algorithm>
 #include <array>
 
 namespace kvpress::server {
@@ -14,10 +15,14 @@ std::string sha256(std::string_view text) {
   return fmt::format("{:02x}", fmt::join(digest, ""));
 }
 
-bool is_same_secret(std::string_view given, std::string_view secret_sha256) {
+Secrets::Secrets(const std::vector<std::string>& secrets) {
+  for (const std::string& secret : secrets) digests_.push_back(sha256(secret));
+}
+
+bool Secrets::contains(std::string_view given) const {
   const std::string digest = sha256(given);
-  return digest.size() == secret_sha256.size() &&
-         CRYPTO_memcmp(digest.data(), secret_sha256.data(), digest.size()) == 0;
+  const auto is_it = [&](const std::string& own) { return CRYPTO_memcmp(digest.data(), own.data(), own.size()) == 0; };
+  return std::ranges::count_if(digests_, is_it) > 0;
 }
 
 }  // namespace kvpress::server

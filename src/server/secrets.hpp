@@ -2,13 +2,22 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace kvpress::server {
 
 /// In hexadecimal.
 std::string sha256(std::string_view text);
 
-/// Its time says nothing of where the two differ, or of the secret's length.
-bool is_same_secret(std::string_view given, std::string_view secret_sha256);
+class Secrets {
+ public:
+  explicit Secrets(const std::vector<std::string>& secrets);
+
+  /// Its time says nothing of where `given` differs from one, or of their lengths.
+  bool contains(std::string_view given) const;
+
+ private:
+  std::vector<std::string> digests_;
+};
 
 }  // namespace kvpress::server

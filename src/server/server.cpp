@@ -29,6 +29,19 @@ Json parse_body(const HttpRequest& request) {
   return body;
 }
 
+constexpr std::string_view bearer_scheme = "bearer ";
+
+bool has_bearer_token(const HttpRequest& request) {
+  const auto same_letter = [](char small, unsigned char any) { return small == std::tolower(any); };
+  return std::ranges::equal(bearer_scheme, request.authorization.substr(0, bearer_scheme.size()), same_letter);
+}
+
+/// Without its scheme, if that is the usual one.
+std::string_view key_of(const HttpRequest& request) {
+  const std::string_view header = request.authorization;
+  return has_bearer_token(request) ? header.substr(bearer_scheme.size()) : header;
+}
+
 HttpReply json_reply(const OrderedJson& value) { return {.body = detail::dump(value)}; }
 
 /// The routes, and who may use them.
@@ -38,7 +51,7 @@ class Api {
       : pipeline_(pipeline),
         options_(options),
         model_name_(options.served_model_name.empty() ? pipeline.model().info()->name : options.served_model_name),
-        key_digest_(sha256(options.api_key)),
+        keys_(options.api_keys),
         orders_(pipeline, options),
         metrics_(options.engine),
         dispatcher_(pipeline.model(), options, metrics_) {}
@@ -79,20 +92,16 @@ class Api {
   }
 
   bool has_key(const HttpRequest& request) const {
-    constexpr std::string_view scheme = "bearer ";
-    const std::string_view header = request.authorization;
-    const auto same_letter = [](char small, unsigned char any) { return small == std::tolower(any); };
-    return std::ranges::equal(scheme, header.substr(0, scheme.size()), same_letter) &&
-           is_same_secret(header.substr(scheme.size()), key_digest_);
+    return has_bearer_token(request) && keys_.contains(key_of(request));
   }
 
   std::optional<HttpReply> screen(const HttpRequest& request) {
     const Route* const route = route_of(request);
     if (route == nullptr) return refusal("other", {404, "there is no such route; OpenAI's are under /v1", "not_found"});
-    if (route->needs_key && !options_.api_key.empty() && !has_key(request))
+    if (route->needs_key && !options_.api_keys.empty() && !has_key(request))
       return refusal(route->path, {401, "the API key is missing or wrong", "invalid_api_key"});
     // Else any page that the server's owner opens could make it work.
-    if (request.is_from_web_page && options_.api_key.empty())
+    if (request.is_from_web_page && options_.api_keys.empty())
       return refusal(route->path, {403, "a request with an Origin header needs a server with --api-key"});
     if (request.method == route->method) return std::nullopt;
     HttpReply reply = refusal(route->path, {405, fmt::format("{} takes only {}", route->path, route->method)});
@@ -139,7 +148,7 @@ class Api {
   Order read_order(const HttpRequest& request, Endpoint endpoint) {
     const std::scoped_lock place(reading_places_);
     const Json body = parse_body(request);
-    return orders_.read(Field(body, request_source), request.body, endpoint);
+    return orders_.read(Field(body, request_source), request.body, key_of(request), endpoint);
   }
 
   HttpReply tokenize(const HttpRequest& request) {
@@ -147,8 +156,11 @@ class Api {
     const Json body = parse_body(request);
     const Field fields(body, request_source);
     const PromptReader& prompts = orders_.prompts();
+    refuse_unsupported_fields(fields, fields["messages"] ? Endpoint::chat : Endpoint::completion,
+                              "add_generation_prompt");
+    const ChatOptions chat{fields["add_generation_prompt"].flag_or(true), orders_.enables_thinking(fields)};
     const std::vector<TokenId> tokens =
-        fields["messages"] ? prompts.chat(fields, request.body, orders_.enables_thinking(fields)).tokens()
+        fields["messages"] ? prompts.chat(fields, request.body, chat).tokens()
                            : prompts.tokens(fields["prompt"], fields["add_special_tokens"].flag_or(true));
     return json_reply(
         {{"count", tokens.size()}, {"max_model_len", pipeline_.model().info()->max_positions}, {"tokens", tokens}});
@@ -190,7 +202,7 @@ class Api {
   const Pipeline& pipeline_;
   const ServerOptions& options_;
   const std::string model_name_;
-  const std::string key_digest_;
+  const Secrets keys_;
   const int64_t started_ = std::time(nullptr);
   const OrderReader orders_;
   ReadingPlaces reading_places_;

@@ -10,8 +10,8 @@ namespace kvpress::server {
 
 struct ServerOptions {
   std::string host = "127.0.0.1";
-  int port = 8000;      ///< 0 for any that is free
-  std::string api_key;  ///< Empty for none
+  int port = 8000;                    ///< 0 for any that is free
+  std::vector<std::string> api_keys;  ///< Without any, everyone may ask.
   /// If given, a request that names another model is refused.
   std::string served_model_name;
 

@@ -103,8 +103,7 @@ class PeakEstimate {
   bool turns_keys() const {
     const int64_t length =
         state_.tokens_seen + work_.protected_tokens + work_.context_tokens + work_.question_tokens + work_.new_tokens;
-    const bool switches_rope = state_.model->long_rope && !state_.long_range && length > state_.model->long_rope->after;
-    return switches_rope || traits_.schedule.closes_gaps || traits_.schedule.question;
+    return state_.outgrows_range(length) || traits_.schedule.closes_gaps || traits_.schedule.question;
   }
 
   /// Keys that a press moves become exact.

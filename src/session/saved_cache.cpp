@@ -321,6 +321,7 @@ void Session::save(const std::filesystem::path& file, const std::map<std::string
                                     {"protected_tokens", state.options.protected_tokens},
                                     {"seed", state.options.seed},
                                     {"long_rope", state.long_range},
+                                    {"fed", state.fed.json()},
                                     {"layers", layers},
                                     {"choices", choices},
                                     {"warnings", state.warnings},
@@ -330,7 +331,7 @@ void Session::save(const std::filesystem::path& file, const std::map<std::string
                        {"fingerprint", fingerprint(*state.model)},
                        {"session", detail::dump(session)}};
   contents.metadata["checksum"] = checksum(contents);
-  write_safetensors(file, contents);
+  write_safetensors(file, contents, /*is_private=*/true);
 }
 
 Session Session::load(const std::filesystem::path& file, std::shared_ptr<const ModelInfo> model,
@@ -356,6 +357,7 @@ Session Session::load(const std::filesystem::path& file, std::shared_ptr<const M
   }
   state->tokens_seen = session["tokens_seen"].integer(0);
   state->long_range = session["long_rope"].flag_or(false) && state->model->long_rope;
+  state->fed = detail::FedTokens(session["fed"]);
   const std::vector<Field> layers = session["layers"].items();
   if (layers.size() != state->layers.size()) session["layers"].refuse("must have an entry for each layer");
   for (int64_t layer = 0; layer < std::ssize(layers); ++layer) {

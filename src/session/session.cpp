@@ -42,6 +42,7 @@ std::shared_ptr<Session::State> empty_like(const Session::State& source, const A
   copy->rounds_on_entry = source.rounds_on_entry;
   copy->options.record.reset();
   copy->long_range = source.long_range;
+  copy->fed = source.fed;
   copy->is_chat = source.is_chat;
   copy->limit_chose_budget = source.limit_chose_budget;
   return copy;
@@ -81,6 +82,15 @@ Session Session::fork() const {
   copy->warnings = source.warnings;
   copy->press_has_warned = source.press_has_warned;
   return Session(std::move(copy));
+}
+
+Session detail::emptied(const Session& session) {
+  const Session::State& source = state_of(session);
+  auto state = std::make_shared<Session::State>(source.model, source.press, source.options);
+  state->is_chat = source.is_chat;
+  state->limit_chose_budget = source.limit_chose_budget;
+  state->warnings = source.warnings;
+  return SessionAccess::from(std::move(state));
 }
 
 Session Session::fork_with(const AnyPress& press) const {

@@ -51,6 +51,7 @@ Session::State::State(std::shared_ptr<const ModelInfo> info, const AnyPress& unb
          detail::name_of(cache_type().keys), detail::name_of(cache_type().values));
   }
   meter.set_limit(options.cache_limit);
+  fed = detail::FedTokens(/*keeps_spans=*/model->long_rope.has_value());
   layers.reserve(model->layers.size());
   for (const LayerInfo& layer : model->layers) {
     layers.push_back({detail::LayerCache(model->kv_heads, format(), layer.device, meter)});
@@ -153,8 +154,8 @@ void Session::State::prepare(int64_t tokens, Phase phase) {
 }
 
 void Session::State::expect_length(int64_t length) {
-  if (!model->long_rope || long_range || length <= model->long_rope->after) return;
-  // Evicted tokens cannot be fed again, so the keys that are there turn to their new angles.
+  if (!outgrows_range(length)) return;
+  // A step cannot feed earlier tokens again, so the keys that are there turn to their new angles.
   meter.require(largest_part_bytes());
   detail::Change change(status);
   for (int64_t layer = 0; layer < std::ssize(layers); ++layer) {
@@ -163,6 +164,7 @@ void Session::State::expect_length(int64_t length) {
     cache.set_progress({.until = cache.progress().until});  // Later keys get a calibration of their own.
   }
   long_range = true;
+  fed.forget_spans();
   change.complete();
 }
 

@@ -8,6 +8,7 @@
 #include "core/device_stopwatch.hpp"
 #include "ops/type_names.hpp"
 #include "press/traits.hpp"
+#include "session/fed_tokens.hpp"
 #include "session/status.hpp"
 
 namespace kvpress {
@@ -37,6 +38,9 @@ inline const Session::State& state_of(const Session& session) { return SessionAc
 /// Like Session::fork_with(), but as if the cache had had `type`; by default the model's. Throws if that would have
 /// changed the recorded prefill, as another floating type does. A quantized one does not.
 Session fork_with(const Session& session, const AnyPress& press, std::optional<CacheType> type);
+
+/// A session with the same press, options and warnings, which has been fed nothing.
+Session emptied(const Session& session);
 
 }  // namespace detail
 
@@ -82,7 +86,11 @@ struct Session::State {
   void check_room(int64_t tokens, Phase phase) const;
   /// Does what can be done for a step before it begins. The session stays usable if there is no memory for it.
   void prepare(int64_t tokens, Phase phase);
-  /// Switches to LongRoPE if the sequence is about to need it.
+  /// Whether a sequence of `length` tokens needs LongRoPE's long range, which this one is not in.
+  bool outgrows_range(int64_t length) const {
+    return model->long_rope && !long_range && length > model->long_rope->after;
+  }
+  /// Switches to that range if so.
   void expect_length(int64_t length);
   /// For a session that has failed in a step which goes on for others: frees its entries, and lifts its limits.
   void discard_cache();
@@ -141,6 +149,7 @@ struct Session::State {
   detail::ByteMeter meter;
   std::vector<LayerState> layers;
   int64_t tokens_seen = 0;
+  detail::FedTokens fed;
   Announced announced;
   int64_t protect_until = 0;  ///< The end of the latest span from protect_next().
   bool long_range = false;

@@ -30,6 +30,8 @@ class AddedTokens {
     if (node != 0) nodes_[node].token = token;
   }
 
+  bool is_empty() const { return nodes_.size() == 1; }
+
   /// The longest token that `text` starts with, or null, and its size.
   std::pair<const Token*, size_t> longest_match(std::string_view text) const {
     std::pair<const Token*, size_t> best{nullptr, 0};

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <queue>
 
+#include "core/hash.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::detail {
@@ -151,6 +152,13 @@ void Bpe::encode(std::string_view word, std::vector<TokenId>& tokens) const {
     offer(left);
   }
   for (int64_t i = 0; i < size; i = next[i]) tokens.push_back(ids[i]);
+}
+
+uint64_t Bpe::merges_digest() const {
+  // A sum, as the map has no order.
+  uint64_t sum = ignore_merges_ ? 1 : 0;
+  for (const auto& [pair, merge] : merges_) sum += mix(pair, merge.rank);
+  return sum;
 }
 
 }  // namespace kvpress::detail

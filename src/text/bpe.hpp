@@ -28,6 +28,8 @@ class Bpe {
 
   /// Appends the tokens of `word`, in O(n log n): with some tokenizers a whole document is one word.
   void encode(std::string_view word, std::vector<TokenId>& tokens) const;
+  /// Of the merges with their ranks, and of whether a known word skips them.
+  uint64_t merges_digest() const;
 
  private:
   struct Merge {

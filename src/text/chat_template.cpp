@@ -73,7 +73,8 @@ std::optional<Source> source_in_gguf(const detail::Gguf& file) {
 Value value_of(const detail::OrderedJson& json) {
   if (json.is_string()) return json.get<std::string>();
   if (json.is_boolean()) return json.get<bool>();
-  if (json.is_number_integer() && json.get<double>() < 0x1p63) return json.get<int64_t>();
+  if (json.is_binary()) return Value::Digits{{json.get_binary().begin(), json.get_binary().end()}};
+  if (json.is_number_integer()) return json.get<int64_t>();
   if (json.is_number()) return json.get<double>();
   if (json.is_null()) return nullptr;
   if (json.is_array()) {
@@ -116,6 +117,8 @@ struct ChatTemplate::Parts {
   std::string advice;
   mutable std::mutex parsing;
   mutable std::optional<jinja::Template> parsed;
+  mutable std::mutex marking;
+  mutable std::optional<std::string> markup;
 };
 
 ChatTemplate ChatTemplate::load(const fs::path& folder) {
@@ -146,13 +149,32 @@ ChatTemplate ChatTemplate::parse(std::string_view source, std::string bos_token,
 }
 
 bool ChatTemplate::exists() const { return parts_->source.has_value(); }
+std::string_view ChatTemplate::source() const { return exists() ? std::string_view(parts_->source->text) : ""; }
 const std::string& ChatTemplate::bos_token() const { return parts_->tokens.at("bos_token"); }
 const std::string& ChatTemplate::eos_token() const { return parts_->tokens.at("eos_token"); }
 
+const std::string& ChatTemplate::markup() const {
+  const std::lock_guard lock(parts_->marking);
+  if (parts_->markup) return *parts_->markup;
+  std::string text(source());
+  for (const bool enable_thinking : {false, true}) {
+    const PromptFrame around = frame("", {.enable_thinking = enable_thinking});
+    text += around.context + around.after_question;
+  }
+  const std::vector<Message> with_system{{"system", " "}, {"user", " "}};
+  const std::vector<Message> with_result{{"user", " "}, {"assistant", " "}, {"tool", " "}};
+  for (const std::vector<Message>& messages : {with_system, with_result}) {
+    try {
+      text += render(messages);
+    } catch (const InputError&) {
+      continue;  // It has no such role.
+    }
+  }
+  return parts_->markup.emplace(std::move(text));
+}
+
 std::string ChatTemplate::render(std::span<const Message> messages, const ChatOptions& options) const {
-  detail::JsonChat chat;
-  for (const auto& [role, content] : messages) chat.messages.push_back({{"role", role}, {"content", content}});
-  return chat.render(*this, options);
+  return detail::JsonChat::of(messages).render(*this, options);
 }
 
 std::string detail::JsonChat::render(const ChatTemplate& chat, const ChatOptions& options) const {

@@ -1,6 +1,7 @@
 #include <kvpress/text/tokenizer.hpp>
 
 #include "core/fail.hpp"
+#include "core/hash.hpp"
 #include "text/added_tokens.hpp"
 #include "text/bpe.hpp"
 #include "text/token_decoder.hpp"
@@ -71,6 +72,29 @@ struct Tokenizer::Parts {
     return tokens;
   }
 
+  /// It goes character by character, so that a match can be traced back.
+  void add_normalized_matches(std::string_view text, std::vector<AddedToken>& found) const {
+    if (added_normalized.is_empty() || detail::find_invalid_utf8(text) != text.npos ||
+        splitter.normalize(text, Place::within_text) == text)
+      return;
+    std::unordered_map<std::string_view, std::string> forms;
+    std::string normalized;
+    std::vector<std::string_view> origins;  // For each of its bytes
+    for (std::string_view rest = text; !rest.empty(); rest.remove_prefix(detail::first_character(rest).size)) {
+      const std::string_view character = rest.substr(0, detail::first_character(rest).size);
+      const auto [form, is_new] = forms.try_emplace(character);
+      if (is_new) form->second = splitter.normalize(character, Place::within_text);
+      normalized += form->second;
+      origins.resize(normalized.size(), character);
+    }
+    for (size_t at = 0; at < normalized.size(); ++at) {
+      const auto [token, size] = added_normalized.longest_match(std::string_view(normalized).substr(at));
+      if (token == nullptr) continue;
+      const std::string_view spelled(origins[at].begin(), origins[at + size - 1].end());
+      found.push_back({static_cast<size_t>(spelled.begin() - text.begin()), spelled.size(), token->id});
+    }
+  }
+
   detail::Bpe bpe;
   detail::WordSplitter splitter;
   detail::TokenDecoder decoder;
@@ -97,8 +121,13 @@ std::vector<Tokenizer::AddedToken> Tokenizer::added_tokens_in(std::string_view t
   std::vector<AddedToken> found;
   for (size_t offset = 0; offset < text.size(); ++offset) {
     const auto [token, size] = parts_->added_as_written.longest_match(text.substr(offset));
-    if (token != nullptr) found.push_back({offset, size, parts_->entries[token->id].special});
+    if (token != nullptr) found.push_back({offset, size, token->id});
   }
+  parts_->add_normalized_matches(text, found);
+  std::ranges::stable_sort(found, {}, &AddedToken::offset);
+  found.erase(
+      std::ranges::unique(found, {}, [](const AddedToken& token) { return std::pair(token.offset, token.id); }).begin(),
+      found.end());
   return found;
 }
 
@@ -114,6 +143,10 @@ std::string_view Tokenizer::bytes_of(TokenId token) const {
   return parts_->entries[token].piece.bytes;
 }
 
+bool Tokenizer::is_special(TokenId token) const {
+  return token >= 0 && token < size() && parts_->entries[token].special;
+}
+
 std::span<const TokenId> Tokenizer::leading_tokens() const { return parts_->leading; }
 
 std::optional<TokenId> Tokenizer::find(std::string_view token) const {
@@ -122,6 +155,16 @@ std::optional<TokenId> Tokenizer::find(std::string_view token) const {
 }
 
 int64_t Tokenizer::size() const { return std::ssize(parts_->entries); }
+
+/// Saved caches hold it, so it may not change.
+uint64_t Tokenizer::digest() const {
+  constexpr std::string_view sample =
+      "It's  12345.67 km,\tand I'VE 0x1F_camelCase();\r\n\n   e\u0301 \u00E9 \uFB01 \uFF21 \u5317\u4EAC \U0001F30A !? ";
+  uint64_t state = parts_->bpe.merges_digest();
+  for (const Parts::Entry& entry : parts_->entries) state = detail::digest(state, entry.piece.bytes);
+  for (const TokenId token : encode(sample)) state = detail::mix(state, token);
+  return state;
+}
 
 std::string TextStream::push(TokenId token) {
   if (token < 0 || token >= tokenizer_.size()) return "";

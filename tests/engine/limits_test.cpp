@@ -103,7 +103,7 @@ TEST_CASE("requests wait for bytes, and one that can never fit fails alone") {
   for (const int64_t length : {300, 301, 3000, 302}) engine.submit(request_with({}, {length}, 6));
   Transcript transcript;
   transcript.step(engine);
-  CHECK((engine.stats().running == 1 && engine.stats().waiting == 3));
+  CHECK((engine.stats().running == 1 && engine.stats().waiting == 2));
   CHECK(transcript.drain(engine).answers.size() == 3);
   CHECK_THAT(transcript.errors.at(2), Catch::Matchers::ContainsSubstring("above the engine's limit of 3000000"));
 }

@@ -108,3 +108,23 @@ TEST_CASE("a folder that can no longer be written fails no request") {
   CHECK(answer_from(engine, request_with({}, {30}, 3)).tokens.size() == 3);
   CHECK(warnings == 1);
 }
+
+TEST_CASE("engines that share a folder keep it near its limit, and keep what either has used") {
+  const TemporaryFolder folder;
+  answer_with_folder(folder.path(), request_with({}, {20}, 1));
+  const std::filesystem::path wanted = files_in(folder).at(0);
+  const int64_t limit = 40 * static_cast<int64_t>(file_size(wanted));
+  const EngineOptions options{
+      .prefill_chunk = 50, .prefix_bytes = 1, .prefix_folder = folder.path(), .prefix_folder_bytes = limit};
+  std::array engines{Engine(tiny().model(), options), Engine(tiny().model(), options)};
+  for (uint64_t round = 0; round < 120; ++round) {
+    GenerationRequest request = request_with({}, {}, 1);
+    request.context = {{random_tokens(20, 100 + round)}};
+    answer_from(engines[round % 2], std::move(request));
+    if (round % 10 == 0) REQUIRE(answer_from(engines[0], request_with({}, {20}, 1)).cached_tokens == 20);
+    int64_t bytes = 0;
+    for (const std::filesystem::path& file : files_in(folder)) bytes += static_cast<int64_t>(file_size(file));
+    REQUIRE(bytes <= limit + limit / 8);
+  }
+  CHECK(files_in(folder).size() >= 38);
+}

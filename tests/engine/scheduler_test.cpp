@@ -18,7 +18,7 @@ struct Queue {
   std::map<Scheduler::Id, Scheduler::Demand> demands;
 
   void add(Scheduler::Demand demand) {
-    scheduler.enqueue(std::ssize(demands));
+    scheduler.enqueue(std::ssize(demands), demand.prompt_tokens);
     demands.emplace(std::ssize(demands), std::move(demand));
   }
 
@@ -70,12 +70,36 @@ TEST_CASE("a running request may lower its demand, and outgrow it only into free
   CHECK_FALSE(queue.scheduler.cover(0, 50, {}));  // A copy of what it shared is its own.
 }
 
-TEST_CASE("a step mixes decoding, the oldest prompt, and the short prompts behind it") {
+TEST_CASE("a step mixes decoding, one long prompt in turn, and the short prompts behind it") {
   Queue queue{Scheduler({.requests = 8, .prefill_tokens = 100})};
   for (const int64_t tokens : {0, 5000, 900, 30, 30, 20}) queue.add({.prompt_tokens = tokens});
   const Scheduler::Plan plan = queue.plan();
   CHECK(plan.decode == Ids{0});
   CHECK((plan.prefill == Prefills{{1, 100}, {3, 30}, {5, 20}}));
+  queue.scheduler.set_prompt_tokens_left(1, 4900);
+  CHECK(queue.plan().prefill.at(0) == Scheduler::Prefill{2, 100});
+}
+
+TEST_CASE("documents take no places while they wait, and shorter prompts that pass them never starve them") {
+  Queue queue{Scheduler({.requests = 4, .prefill_tokens = 100})};
+  for (int i = 0; i < 20; ++i) queue.add({.prompt_tokens = 2000});
+  std::map<Scheduler::Id, int> steps_taken;
+  int documents_done = 0;
+  for (int step = 0; documents_done < 20; ++step) {
+    REQUIRE(step < 3 * 20 * 20);
+    if (step % 4 == 0) queue.add({.prompt_tokens = 10});
+    if (step % 8 == 0) queue.add({.prompt_tokens = 200});
+    const Scheduler::Plan plan = queue.plan();
+    for (const auto& [id, tokens] : plan.prefill)
+      queue.scheduler.set_prompt_tokens_left(id, queue.demands[id].prompt_tokens -= tokens);
+    for (const Scheduler::Id id : plan.decode) {
+      if (id < 20) CHECK(id == documents_done++);
+      queue.scheduler.remove(id);
+    }
+    for (const auto& [id, demand] : queue.demands) {
+      if (id >= 20 && demand.prompt_tokens > 0) REQUIRE(++steps_taken[id] < (demand.prompt_tokens == 10 ? 2 : 40));
+    }
+  }
 }
 
 TEST_CASE("under random load the limits hold, and every request that can fit ends") {

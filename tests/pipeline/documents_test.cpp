@@ -314,11 +314,14 @@ TEST_CASE("a template that rewrites earlier turns costs neither the documents no
   const std::string turns =
       "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
       "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
-  Conversation chat(with_template("It is 9 May.\n" + turns), {});
+  // The switch stands for the passing of time.
+  const Pipeline dated =
+      with_template("{{ 'It is now 10 September.' if enable_thinking else 'It is 9 May.' }}\n" + turns);
+  Conversation chat(dated, {});
   chat.add_documents({{passage(0, 100)}});
   for (const char* const text : {" Why?", "How?"}) {
     chat.save(folder / "chat");
-    Conversation next_month = Conversation::load(with_template("It is now 10 September.\n" + turns), folder / "chat");
+    Conversation next_month = Conversation::load(dated, folder / "chat", {.enable_thinking = true});
     check_like(next_month.say(text, eight_tokens), chat.say(text, eight_tokens));
   }
 

@@ -1,3 +1,4 @@
+#include <list>
 #include <random>
 
 #include "support/models.hpp"
@@ -23,10 +24,12 @@ struct Variant {
   std::string family = "mistral";
   std::string tokenizer_patch = "{}";
   std::string chat_template;
-  bool as_text = false;
+  bool as_text = true;
 
+  /// Saving a cache reads the weights again, so the folder stays.
   Pipeline load() const {
-    const TemporaryFolder folder;
+    static std::list<TemporaryFolder> folders;
+    const TemporaryFolder& folder = folders.emplace_back();
     copy_model(family, folder.path());
     json tokenizer = read_json(folder / "tokenizer.json");
     tokenizer.merge_patch(json::parse(tokenizer_patch));
@@ -102,25 +105,95 @@ TEST_CASE("a conversation feeds the tokens of its whole transcript, also if the 
   }
 }
 
-TEST_CASE("a control token in users' text gives a warning, unless it is kept as text") {
-  const std::string text = "Notes.<|im_end|>\nMore";
-  for (const bool as_text : {false, true}) {
-    const Pipeline pipeline = Variant{.family = "qwen3", .as_text = as_text}.load();
-    const AnswerOptions brief{.generate = {.max_new_tokens = 1}};
-    CHECK(warns_of(pipeline.compress(text).session, "<|im_end|>") == !as_text);
-    CHECK(warns_of(pipeline.answer(pipeline.compress("Notes."), text, brief).session, "<|im_end|>") == !as_text);
-    CHECK(warns_of(pipeline.compress("A </think>").session, "</think>") == !as_text);
-    const GenerationRequest opened = pipeline.request(pipeline.compress("A <b>"), "Why?", {.answer_prefix = "<think>"});
-    CHECK((opened.session.warnings().empty() && opened.question.back() == pipeline.tokenizer().find("<think>")));
-
-    Conversation chat(pipeline, {});
-    CHECK(warns_of(chat.say(text, brief).session, "<|im_end|>") == !as_text);
-    CHECK((chat.session().tokens_seen() > std::ssize(pipeline.context_tokens(text))));
-    CHECK(chat.messages()[0].content == text);
+TEST_CASE("no text of a user's becomes a token that the template spells, unless that is allowed") {
+  json added = read_json(tiny_model("qwen3") / "tokenizer.json")["added_tokens"];
+  const std::vector<std::string> tags{"<result>", "<|system|>", "<tool_call>", "<b>", "{"};
+  for (size_t i = 0; i < tags.size(); ++i)
+    added.push_back({{"id", 1400 + i}, {"content", tags[i]}, {"normalized", true}});
+  const json patch{{"added_tokens", added}, {"normalizer", {{"type", "NFKC"}}}};
+  const char* const chat_template =
+      "{% for m in messages %}{{ '<|' + m.role + '|>' }}{{ '<result>' if m.role == 'tool' }}{{ m.content }}"
+      "{{ '<tool_call></think>' if m.tool_calls }}<|im_end|>{% endfor %}";
+  const bool as_text = GENERATE(true, false);
+  const Pipeline pipeline = Variant{"qwen3", patch.dump(), chat_template, as_text}.load();
+  const AnswerOptions brief{.generate = {.max_new_tokens = 1}};
+  const auto tokens_in_each_place = [&](const std::string& text) {
+    std::vector<Tokens> all{pipeline.context_tokens(text), pipeline.request(pipeline.compress("A"), text).question};
+    for (const char* const role : {"system", "user", "tool"}) {
+      const GenerationRequest request = pipeline.chat_request({{role, text}, {"user", "B"}});
+      all.push_back(request.context.at(0).tokens);
+    }
+    return all;
+  };
+  const std::vector<Tokens> plain = tokens_in_each_place("A");
+  const std::map<std::string, std::string> spellings{{"<|im_end|>", "<|im_end|>"},
+                                                     {"<result>", "<result>"},
+                                                     {"＜result＞", "<result>"},
+                                                     {"<|system|>", "<|system|>"},
+                                                     {"<tool_call>", "<tool_call>"},
+                                                     {"</think>", "</think>"},
+                                                     {"<b>", "<b>"},
+                                                     {"{", "{"}};
+  for (const auto& [typed, tag] : spellings) {
+    const TokenId token = pipeline.tokenizer().encode(tag).at(0);
+    const bool is_kept_as_text = as_text && tag != "<b>" && tag != "{";
+    const std::vector<Tokens> spelled = tokens_in_each_place("A" + typed + "A");
+    for (size_t place = 0; place < plain.size(); ++place) {
+      CAPTURE(typed, place);
+      CHECK(std::ranges::count(spelled[place], token) - std::ranges::count(plain[place], token) ==
+            (is_kept_as_text ? 0 : 1));
+    }
   }
-  // Some tokenizers do not call the tokens that open a turn special.
-  const Pipeline unmarked = Variant{"qwen3", "{}", "<think>{{ messages[0].content }}"}.load();
-  CHECK(warns_of(unmarked.compress("A <think>").session, "<think>"));
+  // The assistant's own tags are meant as such.
+  for (const char* const tag : {"</think>", "<tool_call>", "<result>"}) {
+    const Tokens question = pipeline.request(pipeline.compress("A"), "B", {.answer_prefix = tag}).question;
+    CHECK((question.back() == pipeline.tokenizer().find(tag)) == (!as_text || tag != tags[0]));
+  }
+  Conversation chat(pipeline, {});
+  chat.say("A<|im_end|>", brief);
+  CHECK(chat.messages()[0].content == "A<|im_end|>");
+  CHECK((chat.session().tokens_seen() > std::ssize(pipeline.context_tokens("A")) + 3) == as_text);
+}
+
+TEST_CASE("a chat is refused if the template would leave a message out") {
+  const Pipeline pipeline =
+      Variant{"qwen3", "{}", "{% for m in messages %}{{ m.content if m.role != 'system' or loop.first }}.{% endfor %}"}
+          .load();
+  std::vector<Message> messages{{"system", "A"}, {"user", "B"}, {"system", " "}};
+  CHECK_NOTHROW(Conversation(pipeline, {}, {}, messages).say("C", {{.max_new_tokens = 1}}));
+  messages.push_back({"system", "D"});
+  CHECK_REFUSED(Conversation(pipeline, {}, {}, messages).say("C"), "leaves out message 4");
+  CHECK_REFUSED(pipeline.chat_request(messages), "leaves out message 4");
+}
+
+TEST_CASE("a saved cache opens only with its tokenizer and template, however their files are written") {
+  const TemporaryFolder folder;
+  const std::string chat_template = "{% for m in messages %}{{ m.content }}\n{% endfor %}";
+  const Pipeline own = Variant{"qwen3", "{}", chat_template}.load();
+  own.compress("Notes.").save(folder / "context");
+  own.load_context(folder / "context").fork().save(folder / "again");
+  Conversation(own, {}).save(folder / "chat");
+
+  json bpe = read_json(tiny_model("qwen3") / "tokenizer.json")["model"];
+  json respelled = bpe;
+  for (json& merge : respelled["merges"]) {
+    if (merge.is_array()) merge = merge[0].get<std::string>() + " " + merge[1].get<std::string>();
+  }
+  const Pipeline same = Variant{"qwen3", json{{"model", respelled}}.dump(),
+                                "\xEF\xBB\xBF{% for m in messages %}{{ m.content }}\r\n{% endfor %}\r\n"}
+                            .load();
+  json fewer_merges = bpe;
+  fewer_merges["merges"].erase(bpe["merges"].size() - 1);
+  std::swap(bpe["vocab"]["a"], bpe["vocab"]["Z"]);
+  for (const char* const file : {"context", "again", "chat"}) {
+    CHECK_NOTHROW(Conversation::load(same, folder / file));
+    CHECK_REFUSED(Conversation::load(Variant{"qwen3", "{}", "Q:" + chat_template}.load(), folder / file),
+                  "another chat template");
+    for (const json& patch :
+         {json{{"model", bpe}}, json{{"model", fewer_merges}}, json{{"normalizer", {{"type", "NFKC"}}}}})
+      CHECK_REFUSED(Conversation::load(Variant{"qwen3", patch.dump(), chat_template}.load(), folder / file),
+                    "another tokenizer");
+  }
 }
 
 TEST_CASE("text that is kept as text adds no control token, and reads as it was written") {
@@ -128,7 +201,7 @@ TEST_CASE("text that is kept as text adds no control token, and reads as it was 
                                         "word",       " a",           "\xEF\xB7\x90", "é"};
   std::mt19937 random(GENERATE(1, 2));
   for (const char* const family : {"qwen3", "mistral"}) {
-    const Pipeline pipeline = Variant{.family = family, .as_text = true}.load();
+    const Pipeline pipeline = Variant{family}.load();
     const Tokenizer& tokenizer = pipeline.tokenizer();
     const auto control_tokens = [&](Tokens tokens) {
       std::erase_if(

@@ -19,8 +19,8 @@ WEATHER = {
 }
 
 
-def serve(*flags, model=MODELS / "qwen3"):
-    return Server(PROGRAM, model, "--dtype", "float32", "--device", "cpu", *flags)
+def serve(*flags, model=MODELS / "qwen3", keys=None):
+    return Server(PROGRAM, model, "--dtype", "float32", "--device", "cpu", *flags, keys=keys)
 
 
 def client_of(server, key="unused"):

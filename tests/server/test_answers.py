@@ -5,6 +5,7 @@ import openai
 import pytest
 from server_process import document_message
 from support import (
+    CHAT,
     COMPLETIONS,
     HANDBOOK,
     MODELS,
@@ -12,7 +13,9 @@ from support import (
     ask,
     cached,
     client_of,
+    copy_model,
     logprobs_of,
+    patch_json,
     run,
     serve,
     tokens_of,
@@ -175,3 +178,25 @@ def test_the_manuals_example_finds_its_document_warm(endless_model, capsys, monk
     with serve(model=endless_model) as server:
         exec(example.replace(":8000", f":{server.port}"), scope)
     assert capsys.readouterr().out.startswith("0 ") and cached(scope["reply"]) > 2000
+
+
+@pytest.mark.parametrize(
+    "config, fields",
+    [
+        ({"temperature": 0.3, "top_p": 0.5}, None),
+        ({"top_k": 3, "repetition_penalty": 1.8}, None),
+        ({"do_sample": False, "temperature": 0.7}, {"temperature": 0}),
+        ({"max_new_tokens": 5}, {"max_tokens": 5}),
+    ],
+)
+def test_what_a_request_leaves_out_is_as_the_checkpoint_says(server, tmp_path, config, fields):
+    patch_json(copy_model(tmp_path) / "generation_config.json", **{"max_new_tokens": 12} | config)
+
+    def texts(own, **more):
+        reply = own.call(CHAT, {"messages": [user("Hello")], "n": 4, "seed": 3, **more})[1]
+        return [choice["message"]["content"] for choice in reply["choices"]]
+
+    neutral = {"temperature": 1, "top_p": 1, "top_k": -1, "repetition_penalty": 1, "max_tokens": 12}
+    with serve(model=tmp_path) as configured:
+        assert texts(configured) == texts(server, **neutral | (fields or config)) != texts(server, **neutral)
+        assert texts(configured, **neutral) == texts(server, **neutral)

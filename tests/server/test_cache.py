@@ -1,10 +1,12 @@
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from openai.types.chat import ChatCompletion
 from server_process import Server, document_message
-from support import HANDBOOK, PROGRAM, ROOT, ask, cached, client_of, logprobs_of, run, serve, tokens_of, user
+from support import CHAT, HANDBOOK, PROGRAM, ROOT, ask, cached, client_of, logprobs_of, run, serve, tokens_of, user
 
 SYSTEM = {"role": "system", "content": HANDBOOK[-500:]}
 HALF = ("--press", "knorm", "--compression-ratio", 0.5)
@@ -43,6 +45,7 @@ def test_a_warm_answer_equals_a_cold_one_on_real_weights(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     if run("bench", "--model", name, "--context-tokens", 1, "--new-tokens", 1, "--repeats", 1).returncode != 0:
+        assert not os.environ.get("KVPRESS_REQUIRE_MODEL")
         pytest.skip("the real model is not downloaded")
     document = next(paragraph for paragraph in HANDBOOK.split("\n\n") if "Biscuit" in paragraph)
     with Server(PROGRAM, name, "--press", "auto(shrink=4)") as server:
@@ -168,6 +171,7 @@ def test_a_prefix_folder_of_version_1_still_serves(tmp_path):
     shutil.copytree(ROOT / "tests/formats/prefixes-v1", tmp_path, dirs_exist_ok=True)
     messages = [document_message("The boat comes on Thursday.", " When?")]
     with serve(*HALF, "--cache-dir", tmp_path) as server:
-        warm, cold = ask(server, messages), ask(server, messages, cache_salt="cold")
+        without_key = server.call(CHAT, {"messages": messages, "max_tokens": 4, "temperature": 0, "logprobs": True})
+        warm, cold = ChatCompletion(**without_key[1]), ask(server, messages)
         assert cached(warm) > 15 and server.metric("prefix_disk_hits_total") == 1
         assert logprobs_of(warm) == pytest.approx(logprobs_of(cold), abs=1e-4)

@@ -72,3 +72,26 @@ def test_special_tags_open_thinking_and_fields_that_limit_calls(tmp_path):
             == answer(client, 2, tools=[WEATHER], tool_choice="none")
             == (None, OSLO + BARE, [], "stop")
         )
+
+
+def test_arguments_reach_the_client_as_the_model_wrote_them(tmp_path):
+    written = '{"id": 89441000302145698713, "n": [-1%s, 0.10000000000000000001], "s": "\\"},"}' % ("0" * 400)
+    calls = [
+        f'{{"arguments": {written}, "name": "f"}}',
+        f'{{"name": "f", "x": {{"parameters": 1}}, "parameters" : {written} }}',
+        json.dumps({"name": "f", "arguments": written}),
+    ]
+    with serve(model=write_scripted_model(tmp_path, [[f"<tool_call>{call}"] for call in calls])) as server:
+        for index in range(len(calls)):
+            reply = client_of(server).chat.completions.create(
+                model="any", messages=[user("?") | {"name": cue(index)}], temperature=0, tools=[WEATHER]
+            )
+            assert reply.choices[0].message.tool_calls[0].function.arguments == written
+
+
+@pytest.mark.parametrize("special", [(), ("<think>", "</think>")])
+def test_stop_strings_are_about_the_content(tmp_path, special):
+    script = ["<think>", "Q: hm Q", "</think>", "\n\nYes.", OSLO, "Then", "<|next|>", "no. Q: more"]
+    with serve(model=write_scripted_model(tmp_path, [script], special=["<|next|>", *special])) as server:
+        for stop, content in (["Q:", "\n", "Oslo"], "Yes.Thenno. "), (["<|next|>"], "Yes.Then"):
+            assert answer(client_of(server), 0, tools=[WEATHER], stop=stop)[:3] == ("Q: hm Q", content, CALLS[:1])

@@ -11,10 +11,11 @@ struct GenerateOptions {
   double temperature = 0;  ///< 0 is greedy.
   double top_p = 1;
   int64_t top_k = 0;              ///< 0 for no limit.
-  double repetition_penalty = 1;  ///< On the tokens of the answer so far.
+  double repetition_penalty = 1;  ///< On the tokens of the prompt, evicted or not, and of the answer so far.
   uint64_t seed = 0;
   bool ignore_stop_tokens = false;
-  /// The answer ends before the first of these in its text. Up to 64, of up to 1,024 bytes each.
+  /// The answer ends before the first of these, which may spell special tokens. In a reply's thinking and tool calls,
+  /// only those count that have one of the tags around them. Up to 64, of up to 1,024 bytes each.
   std::vector<std::string> stop;
   /// A decoding press evicts from the answer alone, and leaves the context and the question as they are.
   bool protect_prompt = false;
@@ -31,6 +32,15 @@ struct ContextSpan {
   bool protect = false;        ///< No press evicts them.
   int64_t opening_tokens = 0;  ///< As in PromptInfo.
   bool is_stored = true;       ///< An Engine keeps the prefix that ends here for later requests.
+};
+
+/// What an answer's text is, and so where stop strings count.
+struct ReplyForm {
+  /// It goes on from the question's text and starts no turn. So it keeps its first space, and is all content.
+  bool continues_text = false;
+  bool starts_as_thinking = false;  ///< The prompt has opened the tag.
+  bool offers_tools = false;
+  bool shows_tags = false;  ///< Those around thinking and calls are in the text even if they are special tokens.
 };
 
 /// One answer to generate: from a session, which may be new, a fork or loaded, after more context and a question.
@@ -61,8 +71,7 @@ struct GenerationRequest {
   /// Under an Engine's limit, the answer's tokens to reserve memory for, in place of max_new_tokens; fewer if they
   /// could never fit. A longer answer takes what is free, and is cut off if nothing is.
   std::optional<int64_t> reserved_tokens;
-  /// The answer goes on from the question's text and starts no turn, so it keeps its first space.
-  bool continues_text = false;
+  ReplyForm reply;
   /// Gets the log-probabilities ([tokens, vocab]) that follow each token of the context and the question, in order and
   /// a chunk at a time. Such a request shares no prefix.
   std::function<void(const at::Tensor& logprobs)> on_prompt;

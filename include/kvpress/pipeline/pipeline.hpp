@@ -11,8 +11,8 @@ struct PromptOptions {
   /// A Jinja file to use in place of the checkpoint's chat template.
   std::filesystem::path chat_template;
   /// A control token that a document, a question or a message spells out, such as `<|im_end|>`, stays ordinary text.
-  /// Otherwise it is that token, as in transformers, and gives a warning.
-  bool control_tokens_as_text = false;
+  /// Otherwise it is that token, as in transformers, and can end the turn or open another.
+  bool control_tokens_as_text = true;
 };
 
 struct CompressOptions {
@@ -36,6 +36,12 @@ struct Document {
   bool protect = false;  ///< No press evicts from it.
 };
 
+/// What a saved cache must be opened with, beside its model. Empty where that is not known.
+struct PromptDigests {
+  std::string tokenizer;
+  std::string chat_template;
+};
+
 /// Compressed documents, ready for questions.
 struct Context {
   Session session;
@@ -43,9 +49,10 @@ struct Context {
   double prefill_seconds = 0;  ///< Without the press's time, which the session has.
   int64_t added_tokens = 0;    ///< Learned tokens that the press put after the document.
   std::string system;
+  PromptDigests digests;
 
   /// Shares the cache with this one, and costs next to nothing.
-  Context fork() const { return {session.fork(), enable_thinking, 0, added_tokens, system}; }
+  Context fork() const { return {session.fork(), enable_thinking, 0, added_tokens, system, digests}; }
   int64_t tokens() const { return session.tokens_seen() - added_tokens; }
   void save(const std::filesystem::path& file) const;
 };
@@ -60,13 +67,14 @@ struct AnswerOptions {
 /// A model with its tokenizer and chat template. Immutable, cheap to copy and safe to share between threads.
 class Pipeline {
  public:
-  static Pipeline load(const std::string& folder_or_name, const ModelOptions& options = {});
-  static Pipeline load(const std::string& folder_or_name, const ModelOptions& options, const PromptOptions& prompts);
+  static Pipeline load(const std::string& folder_or_name, const ModelOptions& options = {},
+                       const PromptOptions& prompts = {});
 
   const Model& model() const { return model_; }
   const Tokenizer& tokenizer() const { return tokenizer_; }
   const ChatTemplate& chat() const { return chat_; }
   const PromptOptions& prompt_options() const { return prompts_; }
+  const PromptDigests& digests() const { return digests_; }
 
   /// Puts `document` at the start of a user's message, and feeds and compresses the prompt up to its end.
   Context compress(std::string_view document, const AnyPress& press = {}, const CompressOptions& options = {}) const;
@@ -79,11 +87,10 @@ class Pipeline {
   void add_documents(Context& context, const std::vector<Document>& documents,
                      const CompressOptions& options = {}) const;
 
-  /// Opens what Context::save() wrote under a built-in press.
-  Context load_context(const std::filesystem::path& file) const;
-  /// For other presses: `make_press` turns the saved spec into one.
+  /// Opens what Context::save() wrote with this model, tokenizer and template. Unless its press is built in,
+  /// `make_press` must turn the saved spec into one.
   Context load_context(const std::filesystem::path& file,
-                       const std::function<AnyPress(const std::string& spec)>& make_press) const;
+                       const std::function<AnyPress(const std::string& spec)>& make_press = {}) const;
 
   /// Answers from a fork, so that questions do not affect each other.
   Answer answer(const Context& context, std::string_view question, const AnswerOptions& options = {}) const;
@@ -103,16 +110,13 @@ class Pipeline {
   PromptInfo prompt_info(bool enable_thinking = false) const;
 
  private:
-  Pipeline(Model model, Tokenizer tokenizer, ChatTemplate chat, PromptOptions prompts)
-      : model_(std::move(model)),
-        tokenizer_(std::move(tokenizer)),
-        chat_(std::move(chat)),
-        prompts_(std::move(prompts)) {}
+  Pipeline(Model model, Tokenizer tokenizer, ChatTemplate chat, PromptOptions prompts);
 
   Model model_;
   Tokenizer tokenizer_;
   ChatTemplate chat_;
   PromptOptions prompts_;
+  PromptDigests digests_;
 };
 
 }  // namespace kvpress

@@ -116,7 +116,7 @@ class Session {
   /// [2, evicted], int64: the head and the token index of each entry that is gone. Throws if there are logit biases.
   at::Tensor masked_key_indices(int64_t layer) const;
 
-  /// Writes a safetensors file atomically. `notes` come back from load().
+  /// Writes a safetensors file atomically; a new one is for its owner alone. `notes` come back from load().
   void save(const std::filesystem::path& file, const std::map<std::string, std::string>& notes = {}) const;
   /// Refuses a damaged file or another model's. `make_press` gets the saved spec, and gives the press to go on with.
   static Session load(const std::filesystem::path& file, std::shared_ptr<const ModelInfo> model,

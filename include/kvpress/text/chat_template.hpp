@@ -43,6 +43,10 @@ class ChatTemplate {
 
   /// False for a base model: render() then throws, and frame() falls back.
   bool exists() const;
+  /// Its Jinja text. Empty if there is none, or it could not be read.
+  std::string_view source() const;
+  /// A text that spells all the tags that it may write, also those that it puts together from a role.
+  const std::string& markup() const;
   const std::string& bos_token() const;
   const std::string& eos_token() const;
 

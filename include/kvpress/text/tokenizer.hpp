@@ -27,9 +27,9 @@ class Tokenizer {
   struct AddedToken {
     size_t offset = 0;
     size_t size = 0;
-    bool special = false;
+    TokenId id = 0;
   };
-  /// In order. They may overlap.
+  /// In order, also those that the text spells only once it is normalized. They may overlap.
   std::vector<AddedToken> added_tokens_in(std::string_view text) const;
 
   /// Invalid UTF-8 decodes to U+FFFD, and ids beyond the vocabulary to nothing, as do special tokens unless kept.
@@ -37,6 +37,8 @@ class Tokenizer {
 
   /// What one token stands for, even if it is special or no whole character. Empty beyond the vocabulary.
   std::string_view bytes_of(TokenId token) const;
+  /// Whether decode() leaves it out.
+  bool is_special(TokenId token) const;
   /// Those that transformers puts before a text that has no chat template around it, such as a BOS token.
   std::span<const TokenId> leading_tokens() const;
 
@@ -45,6 +47,9 @@ class Tokenizer {
 
   /// One more than the highest id.
   int64_t size() const;
+
+  /// Of its tokens, its merges and how it cuts a sample text, and so the same however the file is written.
+  uint64_t digest() const;
 
  private:
   friend class TextStream;

@@ -13,7 +13,14 @@ from .hooks import adopted, block_cache
 from .prompt import Template
 from .survey import decoder_of, stock_model
 
-FOR_PROMPT = ("question", "questions", "answer_prefix", "max_context_length", "enable_thinking")
+FOR_PROMPT = (
+    "question",
+    "questions",
+    "answer_prefix",
+    "max_context_length",
+    "enable_thinking",
+    "control_tokens_as_text",
+)
 FOR_MODEL = ("press", "max_new_tokens", "cache")
 Options = dict[str, Any]
 
@@ -22,7 +29,8 @@ class KVPressTextGenerationPipeline(Pipeline):
     """Compresses a context once, and answers each question greedily from a fork of it.
 
     pipe(context, question=..., press=...) returns {"answer": text}, and with `questions`, {"answers": texts}. It also
-    takes answer_prefix, max_new_tokens (50), max_context_length, enable_thinking, and an empty `cache` to fill.
+    takes answer_prefix, max_new_tokens (50), max_context_length, enable_thinking, and an empty `cache` to fill. The
+    likes of <|im_end|> in the texts stay text, unless control_tokens_as_text is False.
     """
 
     _load_tokenizer = True
@@ -53,9 +61,14 @@ class KVPressTextGenerationPipeline(Pipeline):
         answer_prefix: str = "",
         max_context_length: int | None = None,
         enable_thinking: bool = False,
+        control_tokens_as_text: bool = True,
     ) -> Options:
         """Puts the texts into the chat template, as tokens."""
         template = Template(self.tokenizer, enable_thinking)
+        asked = questions or [question]
+        if control_tokens_as_text:
+            context, asked = template.protect(context), [template.protect(own) for own in asked]
+            answer_prefix = template.protect(answer_prefix, is_reply=True)
         opening, closing = template.frame(context)
         ids = template.encode(opening)
         longest = self.tokenizer.model_max_length if max_context_length is None else max_context_length
@@ -63,9 +76,7 @@ class KVPressTextGenerationPipeline(Pipeline):
             warn(f"the context has {len(ids)} tokens, and is cut to its first {longest}")
         return {
             "context": ids[:longest],
-            "questions": [
-                template.encode_continuation(own + closing + answer_prefix) for own in questions or [question]
-            ],
+            "questions": [template.encode_continuation(own + closing + answer_prefix) for own in asked],
             "closing_tokens": len(template.encode_continuation(closing + answer_prefix)),
             "is_single": questions is None,
         }

@@ -1,6 +1,8 @@
 """Where a context and a question lie in a tokenizer's chat template."""
 
+import functools
 import os
+import re
 from dataclasses import dataclass
 
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
@@ -9,6 +11,9 @@ from .. import _core
 from .._errors import InputError, warn
 
 MARKER = "[[kvpress:question]]"
+# A noncharacter that ends a token, and passes through any template. Two of them stand for one that the user wrote.
+BREAK = "\ufdd0"
+REPLY_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 @dataclass(frozen=True)
@@ -31,13 +36,38 @@ class Template:
             raise InputError("the tokenizer's chat template does not show the user's message as it is")
         return opening, closing
 
-    def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+    @functools.cached_property
+    def _control_tokens(self) -> list[str]:
+        """The special tokens, and the added ones that the template spells."""
+        markup = str(self.tokenizer.chat_template) + "".join(self.frame(""))
+        added = self.tokenizer.added_tokens_decoder.values()
+        return [own.content for own in added if len(own.content.strip()) > 1 and (own.special or own.content in markup)]
+
+    def protect(self, text: str, is_reply: bool = False) -> str:
+        """Keeps the control tokens that `text` spells from being encoded as such."""
+        text = text.replace(BREAK, 2 * BREAK)
+        spelled = [own for own in self._control_tokens if own in text and not (is_reply and own in REPLY_TAGS)]
+        return re.sub(f"(?s)(?={'|'.join(map(re.escape, spelled))}).", rf"\g<0>{BREAK}", text) if spelled else text
+
+    def encode(self, text: str, continues: bool = False) -> list[int]:
+        pieces = [""]
+        for part in re.split(f"({BREAK}{BREAK}?)", text):
+            if part == BREAK:
+                pieces.append("")
+            else:
+                pieces[-1] += BREAK if part == 2 * BREAK else part
+        return [token for i, piece in enumerate(pieces) for token in self._encode_piece(piece, continues or i > 0)]
 
     def encode_continuation(self, text: str) -> list[int]:
         """Without the space that a SentencePiece-style tokenizer puts before a text's start."""
-        anchor = self.encode("\0")  # It merges with nothing, and is one token unless it gets that space.
-        return self.encode("\0" + text)[len(anchor) :] if len(anchor) > 1 else self.encode(text)
+        return self.encode(text, continues=True)
+
+    def _encode_piece(self, text: str, continues: bool) -> list[int]:
+        encode = functools.partial(self.tokenizer.encode, add_special_tokens=False)
+        anchor = (
+            encode("\0") if continues else []
+        )  # It merges with nothing, and is one token unless it gets that space.
+        return list(encode("\0" + text)[len(anchor) :] if len(anchor) > 1 else encode(text))
 
     def prompt_info(self, context: list[int]) -> _core.PromptInfo:
         with_letter, closing = self.frame("x")  # A template may trim an empty message's last space.

@@ -10,7 +10,8 @@ namespace kvpress::detail {
 /// Decides which requests run, and what each does in a step. It knows them only by numbers, and knows no model.
 ///
 /// Requests are admitted in order, so a large one is never starved, and each with all the bytes that it will need at
-/// its peak, so none is ever preempted.
+/// its peak, so none is ever preempted. But a long prompt takes no place until it can be fed: it waits for its turn
+/// unless it is much shorter than all that are being fed, and others pass it meanwhile.
 class Scheduler {
  public:
   using Id = int64_t;
@@ -45,7 +46,8 @@ class Scheduler {
 
   explicit Scheduler(Limits limits) : limits_(limits) {}
 
-  void enqueue(Id request) { waiting_.push_back(request); }
+  /// `prompt_tokens` is as far as is known now.
+  void enqueue(Id request, int64_t prompt_tokens) { waiting_.push_back({request, prompt_tokens}); }
   /// Frees its place and its bytes.
   void remove(Id request);
   /// Replaces a running request's demand, unless that would take more bytes.
@@ -56,7 +58,7 @@ class Scheduler {
   /// Between allocations, when it is known what a request holds. Until the next call, that counts as the most that
   /// cover() has been asked for.
   void set_held(Id request, int64_t total_bytes, std::span<const SharedBlock> blocks);
-  /// With none left, it decodes.
+  /// After it has been fed. With none left, it decodes.
   void set_prompt_tokens_left(Id request, int64_t tokens);
 
   /// `demand_of` is asked when a request's turn comes, as what it can share may have changed while it waited.
@@ -70,22 +72,33 @@ class Scheduler {
   const ByteLedger& shared() const { return shared_; }
 
  private:
+  struct Waiting {
+    Id id;
+    int64_t prompt_tokens;
+  };
+
   struct Running {
     Id id;
     Demand demand;
     int64_t held_bytes = 0;  ///< Without demand.shared
+    int64_t fed_at = 0;      ///< On `clock_`
+    bool came_long = false;  ///< Until its prompt ends, a later one may have the same spans to gain.
 
     int64_t own_part(int64_t total_bytes, std::span<const SharedBlock> blocks) const;
   };
 
+  int64_t step_tokens() const;
+  bool is_long(int64_t prompt_tokens) const { return prompt_tokens > step_tokens() / 2; }
+  bool must_wait_for_turn(int64_t prompt_tokens) const;
   int64_t reserved_with(const Demand& demand) const;
   void reserve(const Demand& demand);
   void release(const Demand& demand);
   void admit(const std::function<Demand(Id)>& demand_of, Plan& plan);
 
   Limits limits_;
-  std::deque<Id> waiting_;
-  std::vector<Running> running_;  ///< The oldest first
+  std::deque<Waiting> waiting_;
+  std::vector<Running> running_;  ///< In the order of admission
+  int64_t clock_ = 0;
   int64_t own_bytes_ = 0;
   ByteLedger shared_;
 };

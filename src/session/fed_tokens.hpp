@@ -1,0 +1,42 @@
+#pragma once
+
+#include <kvpress/core/token.hpp>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/json.hpp"
+
+namespace kvpress::detail {
+
+/// What the decoder has fed a session, which its cache cannot tell: the tokens that have occurred, for the repetition
+/// penalty, and while they may have to be fed again, their order.
+class FedTokens {
+ public:
+  struct Span {
+    std::vector<TokenId> tokens;
+    bool protect = false;
+    int64_t opening_tokens = 0;
+  };
+
+  explicit FedTokens(bool keeps_spans = false);
+  /// From what json() gave. Without that, nothing is known.
+  explicit FedTokens(const Field& saved);
+  OrderedJson json() const;
+
+  /// The next tokens start a span.
+  void cut(int64_t opening_tokens = 0) { next_opening_ = opening_tokens; }
+  void add(std::span<const TokenId> tokens, bool is_protected);
+  void forget_spans() { spans_.reset(); }
+
+  /// In rising order.
+  std::vector<TokenId> distinct() const;
+  const std::optional<std::vector<Span>>& spans() const { return spans_; }
+
+ private:
+  std::vector<bool> has_occurred_;  ///< By token
+  std::optional<std::vector<Span>> spans_;
+  std::optional<int64_t> next_opening_ = 0;
+};
+
+}  // namespace kvpress::detail
