@@ -4,8 +4,8 @@
 
 #include "core/fail.hpp"
 #include "core/no_autograd.hpp"
-#include "engine/rope_range.hpp"
 #include "session/idle.hpp"
+#include "session/rope_range.hpp"
 #include "session/state.hpp"
 
 namespace kvpress::detail {
@@ -47,8 +47,9 @@ Sequence::Sequence(const Model& model, GenerationRequest request, int64_t defaul
   }
 }
 
-void Sequence::put_first(std::span<const ContextSpan> spans) {
-  request_.context.insert(request_.context.begin(), spans.begin(), spans.end());
+void Sequence::put_first(std::span<const FedTokens::Span> spans) {
+  const std::vector<ContextSpan> earlier = as_context(spans);
+  request_.context.insert(request_.context.begin(), earlier.begin(), earlier.end());
 }
 
 void Sequence::penalise_prompt() {

@@ -68,7 +68,7 @@ class Sequence {
   const Session& session() const { return answer_.session; }
   std::span<const ContextSpan> spans_left() const { return std::span(request_.context).subspan(spans_fed_); }
   void check_request() const;
-  void put_first(std::span<const ContextSpan> spans);
+  void put_first(std::span<const FedTokens::Span> spans);
   void penalise_prompt();
   std::optional<PrefixStore::Hit> find_prefix(PrefixStore& store) const;
   Workload workload(std::span<const ContextSpan> spans) const;

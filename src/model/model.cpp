@@ -14,6 +14,8 @@
 #include "model/model_parts.hpp"
 #include "model/prefill.hpp"
 #include "ops/cuda/ops.hpp"
+#include "session/byte_plan.hpp"
+#include "session/rope_range.hpp"
 #include "session/state.hpp"
 
 namespace kvpress {
@@ -155,8 +157,20 @@ void Model::feed_context(Session& session, std::span<const TokenId> tokens, cons
 }
 
 void Model::prefill(Session& session, std::span<const TokenId> tokens, const PrefillOptions& options) const {
-  detail::Prefill prefill(*this, session, tokens, options);
-  while (!prefill.is_done()) prefill.advance(session);
+  const auto feed = [&](std::span<const TokenId> span, const PrefillOptions& own) {
+    detail::Prefill prefill(*this, session, span, own);
+    while (!prefill.is_done()) prefill.advance(session);
+  };
+  check(session, tokens);
+  // What would be refused must not empty the session first.
+  const int64_t coming = std::ssize(tokens) <= detail::most_further_tokens(session) ? std::ssize(tokens) : 0;
+  for (const auto& [earlier, protect, opening_tokens] : detail::choose_rope_range(session, coming)) {
+    PrefillOptions again{.chunk = options.chunk, .prompt = options.prompt, .protect = protect};
+    again.prompt.opening_tokens = opening_tokens;
+    feed(earlier, again);
+    session.seal();
+  }
+  feed(tokens, options);
 }
 
 void Model::finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt) const {

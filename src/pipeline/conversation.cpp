@@ -3,9 +3,9 @@
 #include "core/fail.hpp"
 #include "core/json.hpp"
 #include "engine/context_spans.hpp"
-#include "engine/rope_range.hpp"
 #include "pipeline/chat_prompt.hpp"
 #include "pipeline/saved_notes.hpp"
+#include "session/rope_range.hpp"
 #include "session/state.hpp"
 #include "text/json_chat.hpp"
 
@@ -96,7 +96,7 @@ Session Conversation::session_to_extend(History& history, const ChatPrompt& prom
 }
 
 void Conversation::reach_rope_range(Session& session, int64_t more_tokens) const {
-  const std::vector<ContextSpan> earlier = detail::choose_rope_range(session, more_tokens);
+  const std::vector<ContextSpan> earlier = detail::as_context(detail::choose_rope_range(session, more_tokens));
   if (earlier.empty()) return;
   feed(session, earlier,
        detail::fit_to_limits(session, detail::with_spans(detail::room_for_answer(options_), earlier)));

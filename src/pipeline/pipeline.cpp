@@ -5,10 +5,10 @@
 #include "core/model_path.hpp"
 #include "core/stopwatch.hpp"
 #include "engine/context_spans.hpp"
-#include "engine/rope_range.hpp"
 #include "engine/run_to_end.hpp"
 #include "pipeline/chat_prompt.hpp"
 #include "pipeline/saved_notes.hpp"
+#include "session/rope_range.hpp"
 #include "session/state.hpp"
 #include "text/tokenizer_document.hpp"
 
@@ -22,7 +22,8 @@ void feed_documents(const Pipeline& pipeline, Context& context, std::vector<Cont
                     const CompressOptions& options) {
   Session& session = context.session;
   const int64_t tokens = context.tokens() + detail::token_count(spans);
-  const std::vector<ContextSpan> earlier = detail::choose_rope_range(session, detail::token_count(spans));
+  const std::vector<ContextSpan> earlier =
+      detail::as_context(detail::choose_rope_range(session, detail::token_count(spans)));
   spans.insert(spans.begin(), earlier.begin(), earlier.end());
   const int64_t chunk = detail::fit_to_limits(session, detail::with_spans(detail::room_for_answer(options), spans));
   detail::check_spans(session, spans, chunk);
@@ -54,8 +55,7 @@ Pipeline::Pipeline(Model model, Tokenizer tokenizer, ChatTemplate chat, PromptOp
 Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& options, const PromptOptions& prompts) {
   // The small files first, so that a fault in one shows before the weights are read.
   const std::filesystem::path folder = detail::find_model(folder_or_name);
-  ChatTemplate chat =
-      prompts.chat_template.empty() ? ChatTemplate::load(folder) : ChatTemplate::load(folder, prompts.chat_template);
+  ChatTemplate chat = ChatTemplate::load(folder, prompts.chat_template);
   const Model model = Model::load(folder_or_name, options);
   return {model, Tokenizer::load(detail::tokenizer_file(folder)), std::move(chat), prompts};
 }

@@ -109,7 +109,7 @@ PromptEncoder& PromptEncoder::with_system(std::string_view system) {
 }
 
 PromptFrame PromptEncoder::frame(std::string_view document, bool enable_thinking) const {
-  return pipeline_.chat().frame_with_system(system_, protect(document), {.enable_thinking = enable_thinking});
+  return pipeline_.chat().frame(protect(document), {.enable_thinking = enable_thinking}, system_);
 }
 
 std::vector<TokenId> PromptEncoder::context(std::string_view document, bool enable_thinking) const {

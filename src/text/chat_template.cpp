@@ -121,20 +121,17 @@ struct ChatTemplate::Parts {
   mutable std::optional<std::string> markup;
 };
 
-ChatTemplate ChatTemplate::load(const fs::path& folder) {
-  const char* const advice = "; --chat-template FILE gives the model another template";
-  if (!is_regular_file(folder))
-    return ChatTemplate(
-        std::make_shared<const Parts>(find_source(folder), detail::read_special_tokens(folder), advice));
-  const detail::Gguf file(folder);
-  return ChatTemplate(std::make_shared<const Parts>(source_in_gguf(file), detail::read_special_tokens(file), advice));
-}
-
 ChatTemplate ChatTemplate::load(const fs::path& folder, const fs::path& template_file) {
+  std::optional<detail::Gguf> gguf;
+  if (is_regular_file(folder)) gguf.emplace(folder);
+  detail::SpecialTokens tokens = gguf ? detail::read_special_tokens(*gguf) : detail::read_special_tokens(folder);
+  if (template_file.empty()) {
+    return ChatTemplate(std::make_shared<const Parts>(gguf ? source_in_gguf(*gguf) : find_source(folder),
+                                                      std::move(tokens),
+                                                      "; --chat-template FILE gives the model another template"));
+  }
   std::optional<Source> source = read_source(template_file);
   if (!source) detail::fail("{} has no \"chat_template\"", template_file.string());
-  detail::SpecialTokens tokens =
-      is_regular_file(folder) ? detail::read_special_tokens(detail::Gguf(folder)) : detail::read_special_tokens(folder);
   auto parts = std::make_shared<const Parts>(std::move(source), std::move(tokens));
   parts->program();
   return ChatTemplate(std::move(parts));
@@ -192,12 +189,7 @@ std::string detail::JsonChat::render(const ChatTemplate& chat, const ChatOptions
   return parts.naming_errors([&] { return program.render(std::move(variables)); });
 }
 
-PromptFrame ChatTemplate::frame(std::string_view context, const ChatOptions& options) const {
-  return frame_with_system("", context, options);
-}
-
-PromptFrame ChatTemplate::frame_with_system(std::string_view system, std::string_view context,
-                                            const ChatOptions& options) const {
+PromptFrame ChatTemplate::frame(std::string_view context, const ChatOptions& options, std::string_view system) const {
   if (!exists()) return {fmt::format("{}{}{}{}", bos_token(), system, system.empty() ? "" : "\n\n", context), "\n"};
   // The marker's last occurrence is ours, whatever the context holds.
   const std::string marker = "[[kvpress:question]]";

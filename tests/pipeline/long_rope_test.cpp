@@ -53,6 +53,15 @@ TEST_CASE("LongRoPE's range is that of the whole sequence, wherever its spans en
   }
 }
 
+TEST_CASE("a second prefill that outgrows LongRoPE's short range computes the first again") {
+  const Model& model = tiny("phi3").model();
+  const std::vector<TokenId> tokens = random_tokens(1100);
+  Session session(model.info());
+  model.prefill(session, std::span(tokens).first(600), {.protect = true});
+  model.prefill(session, std::span(tokens).subspan(600, 499));
+  check_as_one_pass(generate(model, {std::move(session), {tokens.back()}, few_tokens}), tokens);
+}
+
 TEST_CASE("a context in LongRoPE's short range is computed again for what takes it beyond, also after saving") {
   const Pipeline& pipeline = tiny("phi3");
   const TemporaryFolder folder;

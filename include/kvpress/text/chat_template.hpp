@@ -34,11 +34,8 @@ class ChatTemplate {
  public:
   /// The first template among chat_template.jinja, tokenizer_config.json and chat_template.json in a checkpoint's
   /// folder, or that of the GGUF file `folder`. A model may have none. One that cannot be read or parsed throws only
-  /// when it is used.
-  static ChatTemplate load(const std::filesystem::path& folder);
-  /// The template in `template_file`, which is Jinja or JSON with a "chat_template", and the special tokens of the
-  /// checkpoint in `folder`. Throws at once if it cannot be read or parsed.
-  static ChatTemplate load(const std::filesystem::path& folder, const std::filesystem::path& template_file);
+  /// when it is used. A `template_file`, of Jinja or of JSON with a "chat_template", replaces it, and throws at once.
+  static ChatTemplate load(const std::filesystem::path& folder, const std::filesystem::path& template_file = {});
   static ChatTemplate parse(std::string_view source, std::string bos_token = "", std::string eos_token = "");
 
   /// False for a base model: render() then throws, and frame() falls back.
@@ -52,12 +49,9 @@ class ChatTemplate {
 
   std::string render(std::span<const Message> messages, const ChatOptions& options = {}) const;
 
-  /// Renders one user message, `context` and then a question. Without a template, the context follows the BOS token
-  /// and a newline follows the question.
-  PromptFrame frame(std::string_view context, const ChatOptions& options = {}) const;
-  /// The same after a system message, unless `system` is empty. Without a template, a blank line follows it.
-  PromptFrame frame_with_system(std::string_view system, std::string_view context,
-                                const ChatOptions& options = {}) const;
+  /// Renders one user message, `context` and then a question, after a `system` message if there is one. Without a
+  /// template they follow the BOS token, with a blank line after the system's text and a newline after the question.
+  PromptFrame frame(std::string_view context, const ChatOptions& options = {}, std::string_view system = {}) const;
 
  private:
   friend struct detail::JsonChat;

@@ -1,17 +1,15 @@
-#include "engine/rope_range.hpp"
+#include "session/rope_range.hpp"
 
 #include "session/state.hpp"
 
 namespace kvpress::detail {
 
-std::optional<std::vector<ContextSpan>> spans_to_feed_again(const Session& session) {
+std::optional<std::vector<FedTokens::Span>> spans_to_feed_again(const Session& session) {
   const Session::State& state = state_of(session);
   if (!state.fed.spans() || state.is_protecting()) return std::nullopt;
-  std::vector<ContextSpan> spans;
-  for (const auto& [tokens, protect, opening_tokens] : *state.fed.spans())
-    spans.push_back({tokens, protect, opening_tokens});
+  const std::vector<FedTokens::Span>& spans = *state.fed.spans();
   const bool is_too_many =
-      state.traits.counts_one_span() && std::ranges::count(spans, false, &ContextSpan::protect) > 1;
+      state.traits.counts_one_span() && std::ranges::count(spans, false, &FedTokens::Span::protect) > 1;
   // A model of the user's own does not say what it feeds.
   if (is_too_many || (spans.empty() && state.tokens_seen > 0)) return std::nullopt;
   return spans;
@@ -24,9 +22,9 @@ Session in_long_range(const Session& session) {
   return fresh;
 }
 
-std::vector<ContextSpan> choose_rope_range(Session& session, int64_t more_tokens) {
+std::vector<FedTokens::Span> choose_rope_range(Session& session, int64_t more_tokens) {
   if (!state_of(session).outgrows_range(session.tokens_seen() + more_tokens)) return {};
-  std::optional<std::vector<ContextSpan>> spans = spans_to_feed_again(session);
+  std::optional<std::vector<FedTokens::Span>> spans = spans_to_feed_again(session);
   if (!spans) return {};
   session = in_long_range(session);
   return std::move(*spans);

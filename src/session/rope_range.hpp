@@ -1,19 +1,21 @@
 #pragma once
 
-#include <kvpress/engine/generation.hpp>
+#include <kvpress/session/session.hpp>
+
+#include "session/fed_tokens.hpp"
 
 // LongRoPE gives all tokens of a long sequence other angles than those of a short one. So the whole prompt chooses the
 // range, and a sequence that outgrows the short one is computed again, as in transformers.
 namespace kvpress::detail {
 
 /// What `session` holds, if that could be fed again in the long range.
-std::optional<std::vector<ContextSpan>> spans_to_feed_again(const Session& session);
+std::optional<std::vector<FedTokens::Span>> spans_to_feed_again(const Session& session);
 
 /// Like `session`, but empty and in the long range.
 Session in_long_range(const Session& session);
 
 /// For a session whose prompt has `more_tokens` to come. If they take it into the long range, it starts over there, and
 /// the result is what it held, to be fed first.
-std::vector<ContextSpan> choose_rope_range(Session& session, int64_t more_tokens);
+std::vector<FedTokens::Span> choose_rope_range(Session& session, int64_t more_tokens);
 
 }  // namespace kvpress::detail
