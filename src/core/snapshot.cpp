@@ -170,7 +170,7 @@ std::optional<std::string> Snapshot::missing_file() const {
     if (published ? *published : is_language_model()) return file;
   }
   std::vector<std::string> optional_files{"generation_config.json", "special_tokens_map.json", "adapter_config.json",
-                                          "chat_template.jinja"};
+                                          "added_tokens.json", "chat_template.jinja"};
   if (!has_template()) optional_files.emplace_back("chat_template.json");
   for (const std::string& file : optional_files) {
     if (!has(file) && is_published(file).value_or(false)) return file;

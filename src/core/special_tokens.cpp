@@ -1,14 +1,14 @@
 #include "core/special_tokens.hpp"
 
+#include <algorithm>
+#include <charconv>
 #include <fstream>
 
-#include "core/gguf.hpp"
+#include "core/gguf_tokens.hpp"
 #include "core/json.hpp"
 
 namespace kvpress::detail {
 namespace {
-
-Json read_optional(const std::filesystem::path& file) { return exists(file) ? read_json(file) : Json::object(); }
 
 /// A token is a string, or an object with a "content". Flags such as "add_bos_token" are neither.
 void add_tokens(const Json& settings, SpecialTokens& tokens) {
@@ -16,6 +16,20 @@ void add_tokens(const Json& settings, SpecialTokens& tokens) {
     const Json& text = entry.value().contains("content") ? entry.value()["content"] : entry.value();
     if (entry.key().ends_with("_token") && text.is_string()) tokens[entry.key()] = text.get<std::string>();
   }
+}
+
+ListedToken read_listed_token(const Field& listed, const std::string& id) {
+  const Field entry = listed[id];
+  ListedToken token{.content = entry["content"].text()};
+  const auto [end, error] = std::from_chars(id.data(), id.data() + id.size(), token.id);
+  if (error != std::errc() || end != id.data() + id.size() || token.id < 0) entry.refuse("must have an id as its key");
+  if (entry["single_word"].flag_or(false)) entry["single_word"].refuse("is not supported");
+  const bool special = entry["special"].flag_or(false);
+  token.flags = {{"special", special},
+                 {"normalized", entry["normalized"].flag_or(!special)},
+                 {"lstrip", entry["lstrip"].flag_or(false)},
+                 {"rstrip", entry["rstrip"].flag_or(false)}};
+  return token;
 }
 
 /// Reads tokenizer.json only as far as one token's id. The file may have 30 MB, but its added tokens come first.
@@ -75,6 +89,8 @@ class TokenSearch : public nlohmann::json_sax<Json> {
 
 }  // namespace
 
+Json read_optional(const std::filesystem::path& file) { return exists(file) ? read_json(file) : Json::object(); }
+
 SpecialTokens read_special_tokens(const std::filesystem::path& folder) {
   const Json config = read_optional(folder / "tokenizer_config.json");
   const Json map = read_optional(folder / "special_tokens_map.json");
@@ -89,17 +105,32 @@ SpecialTokens read_special_tokens(const std::filesystem::path& folder) {
 
 SpecialTokens read_special_tokens(const Gguf& file) {
   const Field list = file["tokenizer.ggml.tokens"];
+  const GgufTokens roles(file);
   SpecialTokens tokens;
   for (const auto& [name, key] : {std::pair("bos", "bos"), {"eos", "eos"}, {"unk", "unknown"}, {"pad", "padding"}}) {
-    const Field id = file[std::string("tokenizer.ggml.") + key + "_token_id"];
-    if (!id || !list.is_list()) continue;
-    const Json& token = list.json()[id.integer(0, std::ssize(list.json()) - 1)];
-    if (token.is_string()) tokens[std::string(name) + "_token"] = token.get<std::string>();
+    if (const std::optional<TokenId> id = roles.id_of(key); id && list)
+      tokens[std::string(name) + "_token"] = list.json()[*id].get<std::string>();
   }
-  // Qwen's files name a first token that their texts do not start with.
+  // Qwen's files, among others, name a first token that their texts do not start with.
   const bool template_uses_bos = file["tokenizer.chat_template"].text_or("").find("bos_token") != std::string::npos;
-  const bool is_qwen = file["general.architecture"].text_or("").starts_with("qwen");
-  if (!file["tokenizer.ggml.add_bos_token"].flag_or(!is_qwen) && !template_uses_bos) tokens.erase("bos_token");
+  if (!roles.adds_bos() && !template_uses_bos) tokens.erase("bos_token");
+  return tokens;
+}
+
+std::vector<ListedToken> read_listed_tokens(const std::filesystem::path& folder) {
+  const std::filesystem::path config_file = folder / "tokenizer_config.json";
+  const Json config = read_optional(config_file);
+  std::vector<ListedToken> tokens;
+  if (const Field listed = Field(config, config_file)["added_tokens_decoder"]) {
+    if (!listed.is_object()) listed.refuse("must be an object");
+    for (const auto& entry : listed.json().items()) tokens.push_back(read_listed_token(listed, entry.key()));
+  } else {
+    const std::filesystem::path file = folder / "added_tokens.json";
+    const Json ids = read_optional(file);
+    for (const auto& entry : ids.items())
+      tokens.push_back({static_cast<TokenId>(Field(ids, file)[entry.key()].integer(0)), entry.key()});
+  }
+  std::ranges::sort(tokens, {}, &ListedToken::id);
   return tokens;
 }
 
@@ -110,7 +141,11 @@ std::optional<TokenId> read_end_token(const std::filesystem::path& folder) {
   std::ifstream stream(file, std::ios::binary);
   TokenSearch search(text);
   Json::sax_parse(stream, &search);
-  return search.result();
+  if (search.result()) return search.result();
+  for (const ListedToken& token : read_listed_tokens(folder)) {
+    if (token.content == text) return token.id;
+  }
+  return std::nullopt;
 }
 
 }  // namespace kvpress::detail

@@ -6,6 +6,7 @@
 #include "core/hash.hpp"
 #include "core/special_tokens.hpp"
 #include "model/rope_config.hpp"
+#include "model/unsupported.hpp"
 #include "ops/type_names.hpp"
 
 namespace kvpress::detail {
@@ -17,7 +18,8 @@ constexpr int64_t max_count = 4096;
 void read_shape(const Field& config, ModelConfig& result) {
   ModelInfo& info = result.info;
   result.vocab_size = config["vocab_size"].integer(1, max_size);
-  result.intermediate_size = config["intermediate_size"].integer(1, max_size);
+  result.intermediate_size =
+      config[result.shared_mlp ? "shared_intermediate_size" : "intermediate_size"].integer(1, max_size);
   info.hidden_size = config["hidden_size"].integer(1, max_size);
   info.query_heads = config["num_attention_heads"].integer(1, max_count);
   info.kv_heads = config["num_key_value_heads"].otherwise(config["num_attention_heads"]).integer(1, max_count);
@@ -39,12 +41,7 @@ bool is_sliding(const Field& config, const Family& family, const std::vector<Fie
   if (rule == SlidingLayers::none || !config["sliding_window"]) return false;
   const bool needs_flag = rule != SlidingLayers::all && rule != SlidingLayers::by_pattern;
   if (needs_flag && !config["use_sliding_window"].flag_or(false)) return false;
-  if (!types.empty()) {
-    const std::string& type = types[layer].text();
-    if (type != "sliding_attention" && type != "full_attention")
-      types[layer].refuse("is not a supported kind of layer");
-    return type == "sliding_attention";
-  }
+  if (!types.empty()) return types[layer].text() == "sliding_attention";
   if (rule == SlidingLayers::upper_if_enabled) return layer >= config["max_window_layers"].integer(0);
   if (rule == SlidingLayers::ropeless_if_enabled) return !has_rope(config, family, layer);
   if (rule == SlidingLayers::by_pattern) return (layer + 1) % config["sliding_window_pattern"].integer(1) != 0;
@@ -58,7 +55,7 @@ Field rope_parameters(const Field& config) {
 
 void read_layers(const Field& config, const Family& family, ModelInfo& info) {
   const auto rope_from = [&](const Field& own, const Field& theta) {
-    return read_rope(config, own, theta.positive(), info.head_dim, info.max_positions);
+    return read_rope(config, own, family, theta.positive(), info.head_dim, info.max_positions);
   };
   const RopeConfig full = rope_from(rope_parameters(config), config["rope_theta"]);
   const Field local_theta = family.local_rope == LocalRope::own_base
@@ -98,6 +95,15 @@ Experts read_experts(const Field& config, int64_t layers) {
   return experts;
 }
 
+Biases read_biases(const Field& config, BiasRule rule) {
+  if (rule == BiasRule::none) return {};
+  if (rule == BiasRule::query_key_value) return {.query_key_value = true};
+  const bool of_attention = config["attention_bias"].flag_or(false);
+  return {.query_key_value = of_attention,
+          .attention_output = of_attention,
+          .mlp = rule == BiasRule::all_if_stated && config["mlp_bias"].flag_or(false)};
+}
+
 void read_scales(const Field& config, const Family& family, ModelConfig& result) {
   if (family.stated_attention_scale)
     result.info.attention_scale = 1 / std::sqrt(config["query_pre_attn_scalar"].positive());
@@ -127,6 +133,21 @@ std::vector<TokenId> read_stop_tokens(const std::filesystem::path& folder, const
   return tokens;
 }
 
+/// Mistral 3 is a vision tower with one of several text models.
+bool is_wrapper(const Field& whole) { return whole["model_type"].text() == "mistral3"; }
+
+const Family& family_in(const Field& whole) {
+  return family_of((is_wrapper(whole) ? whole["text_config"] : whole)["model_type"]);
+}
+
+/// In other families transformers turns all channels whatever the config says, so it is unclear what was trained.
+void refuse_partial_rope(const Field& config) {
+  for (const Field& place : {config, rope_parameters(config)}) {
+    const Field share = place["partial_rotary_factor"];
+    if (share.positive_or(1) != 1) share.refuse("is not supported for this architecture");
+  }
+}
+
 /// By value and not by the file's text, so that both spellings of a config, and any machine, agree.
 uint64_t digest_settings(const ModelConfig& config) {
   std::string text =
@@ -154,35 +175,32 @@ ModelConfig read_config(const std::filesystem::path& folder) {
   ModelConfig config = parse_config(document, file);
   const Field whole(document, file);
   const Field of_text = whole["text_config"].is_object() ? whole["text_config"] : whole;
+  const Family& family = family_in(whole);
+  refuse_own_code(whole, family);
+  if (!family.has_partial_rope) refuse_partial_rope(of_text);
   config.stop_tokens = read_stop_tokens(folder, whole["eos_token_id"].otherwise(of_text["eos_token_id"]));
   return config;
 }
 
 ModelConfig parse_config(const Json& document, const std::string& source) {
   const Field whole(document, source);
-  // Mistral 3 is a vision tower with one of several text models.
-  const bool is_wrapper = whole["model_type"].text() == "mistral3";
-  const Family& family = family_of((is_wrapper ? whole["text_config"] : whole)["model_type"]);
+  const Family& family = family_in(whole);
   Json merged = config_defaults(family);
   merged.update(whole["text_config"].is_object() ? whole["text_config"].json() : document);
   const Field config(merged, source);
-  for (const char* const key : {"quantization_config", "attn_logit_softcapping", "final_logit_softcapping"}) {
-    if (config[key] || whole[key]) config[key].refuse("is not supported");
-  }
-  if (config["use_bidirectional_attention"].flag_or(false))
-    config["use_bidirectional_attention"].refuse("is not supported");
+  refuse_unsupported_settings(whole, config, family);
 
   ModelConfig result{family.architecture};
   read_shape(config, result);
   read_layers(config, family, result.info);
-  result.attention_bias = config["attention_bias"].flag_or(false);
+  result.biases = read_biases(config, family.biases);
   result.tied_embeddings =
-      config["tie_word_embeddings"].flag_or(false) || (is_wrapper && whole["tie_word_embeddings"].flag_or(true));
+      config["tie_word_embeddings"].flag_or(false) || (is_wrapper(whole) && whole["tie_word_embeddings"].flag_or(true));
   result.norm_epsilon = config["rms_norm_eps"].positive();
   read_scales(config, family, result);
   if (family.has_experts) result.experts = read_experts(config, std::ssize(result.info.layers));
 
-  const Field activation = config["hidden_activation"].otherwise(config["hidden_act"]);
+  const Field activation = config[family.defaults.contains("hidden_activation") ? "hidden_activation" : "hidden_act"];
   if (activation.text() == "gelu_pytorch_tanh" || activation.text() == "gelu_new") {
     result.activation = ops::Activation::gelu_tanh;
   } else if (activation.text() != "silu" && activation.text() != "swish") {

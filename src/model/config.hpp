@@ -26,6 +26,15 @@ struct QueryGrowth {
   int64_t length = 1;
 };
 
+/// Which linear maps may have a bias in the checkpoint.
+struct Biases {
+  bool query_key_value = false;
+  bool attention_output = false;
+  bool mlp = false;
+  bool head = false;
+  bool are_stated = true;  ///< By a config, so that those of queries, keys and values must be there
+};
+
 /// What config.json and generation_config.json say, in the decoder's terms and checked for consistency.
 struct ModelConfig : Architecture {
   ModelInfo info;  ///< Layers with the same RoPE share its frequencies() tensor.
@@ -40,7 +49,7 @@ struct ModelConfig : Architecture {
   double logit_divisor = 1;
   std::vector<TokenId> stop_tokens;
   bool tied_embeddings = false;
-  bool attention_bias = false;
+  Biases biases;
   std::optional<at::ScalarType> dtype;
   uint64_t digest = 0;  ///< Of the settings that shape the results.
 };

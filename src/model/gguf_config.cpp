@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 
 #include "core/fail.hpp"
+#include "core/gguf_tokens.hpp"
 #include "model/gguf_checkpoint.hpp"
 
 namespace kvpress::detail {
@@ -23,7 +24,9 @@ class ConfigWriter {
                 {"max_position_embeddings", count("context_length")},
                 {"rms_norm_eps", own("attention.layer_norm_rms_epsilon").positive()},
                 {"tie_word_embeddings", find("output.weight") == nullptr},
-                {"attention_bias", find("blk.0.attn_q.bias") != nullptr}};
+                {"original_max_position_embeddings", nullptr}};  // rope() has it, and no default may overrule that.
+    if (!own("attention.causal").flag_or(true))
+      own("attention.causal").refuse("is false, but only causal models are supported");
     add_mlp(config);
     add_window(config);
     add_scales(config);
@@ -150,32 +153,13 @@ class ConfigWriter {
   const Family& family_;
 };
 
-/// A file has one end token where a checkpoint may have several, so llama.cpp knows the others by their spelling.
-std::vector<TokenId> gguf_stop_tokens(const Gguf& file) {
-  constexpr std::array ends{"<|eot_id|>",    "<|eom_id|>", "<|im_end|>",    "<|end|>",
-                            "<end_of_turn>", "<eos>",      "<|endoftext|>", "<|end_of_text|>"};
-  std::vector<TokenId> stops;
-  const auto add = [&](int64_t id) {
-    if (std::ranges::count(stops, id) == 0) stops.push_back(static_cast<TokenId>(id));
-  };
-  for (const char* const name : {"eos", "eot", "eom"}) {
-    if (const Field id = file[fmt::format("tokenizer.ggml.{}_token_id", name)]) add(id.integer(0));
-  }
-  const Field tokens = file["tokenizer.ggml.tokens"];
-  if (!tokens.is_list()) return stops;
-  for (const Json end : ends) {
-    const auto found = std::find(tokens.json().begin(), tokens.json().end(), end);
-    if (found != tokens.json().end()) add(found - tokens.json().begin());
-  }
-  return stops;
-}
-
 }  // namespace
 
 ModelConfig read_gguf_config(const Gguf& file, const Family& family) {
   ModelConfig config = parse_config(ConfigWriter(file, family).document(), file.source());
   config.norm_weights_less_one = false;
-  config.stop_tokens = gguf_stop_tokens(file);
+  config.stop_tokens = GgufTokens(file).ends();
+  config.biases = {.query_key_value = true, .attention_output = true, .mlp = true, .head = true, .are_stated = false};
   return config;
 }
 

@@ -54,8 +54,8 @@ at::Tensor slowed(const at::Tensor& frequencies, const Field& factors) {
 
 }  // namespace
 
-RopeConfig read_rope(const Field& config, const Field& parameters, double fallback_theta, int64_t head_dim,
-                     int64_t max_positions) {
+RopeConfig read_rope(const Field& config, const Field& parameters, const Family& family, double fallback_theta,
+                     int64_t head_dim, int64_t max_positions) {
   const double theta = parameters["rope_theta"].positive_or(fallback_theta);
   const Field share = parameters["partial_rotary_factor"].otherwise(config["partial_rotary_factor"]);
   if (share.positive_or(1) > 1) share.refuse("must be at most 1");
@@ -66,7 +66,8 @@ RopeConfig read_rope(const Field& config, const Field& parameters, double fallba
   if (parameters["frequency_divisors"]) frequencies = slowed(frequencies, parameters["frequency_divisors"]);
 
   const Field type_field = parameters["rope_type"].otherwise(parameters["type"]);
-  const std::string type = type_field.text_or("default");
+  std::string type = type_field.text_or("default");
+  if (type == "su" || (type == "yarn" && family.yarn_means_longrope)) type = "longrope";
   if (type == "default") return {Rope(frequencies)};
   if (type == "linear") return {Rope(frequencies / parameters["factor"].positive())};
 
@@ -81,7 +82,7 @@ RopeConfig read_rope(const Field& config, const Field& parameters, double fallba
     return {.rope = yarn(frequencies, parameters, theta, trained_length, factor),
             .reach = static_cast<int64_t>(std::min(factor * trained_length, 1e9))};
   }
-  if (type != "longrope" && type != "su") {
+  if (type != "longrope") {
     type_field.refuse(fmt::format("is {:?}; supported are default, linear, llama3, yarn and longrope", type));
   }
   const double magnitude = parameters["attention_factor"].positive_or(

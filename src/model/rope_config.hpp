@@ -2,7 +2,7 @@
 
 #include <kvpress/core/model_info.hpp>
 
-#include "core/json.hpp"
+#include "model/families.hpp"
 
 namespace kvpress::detail {
 
@@ -13,7 +13,7 @@ struct RopeConfig {
 };
 
 /// `parameters` is rope_parameters or rope_scaling, and may be absent; `config` holds what older files keep outside.
-RopeConfig read_rope(const Field& config, const Field& parameters, double fallback_theta, int64_t head_dim,
-                     int64_t max_positions);
+RopeConfig read_rope(const Field& config, const Field& parameters, const Family& family, double fallback_theta,
+                     int64_t head_dim, int64_t max_positions);
 
 }  // namespace kvpress::detail

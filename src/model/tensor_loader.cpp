@@ -50,7 +50,8 @@ at::Tensor WeightMemory::take(int64_t bytes) {
   return taken;
 }
 
-bool TensorLoader::are_same(const std::string& first, const std::string& second) const {
+bool TensorLoader::are_same(const std::string& first, const std::string& second) {
+  used_.insert({first, second});
   const StoredTensor& one = checkpoint_.tensors.at(first);
   const StoredTensor& other = checkpoint_.tensors.at(second);
   if (one.shape != other.shape || one.blocks != other.blocks || one.data.dtype() != other.data.dtype()) return false;
@@ -63,7 +64,16 @@ bool TensorLoader::are_same(const std::string& first, const std::string& second)
   });
 }
 
-StoredTensor TensorLoader::tensor(const std::string& name, at::IntArrayRef shape, at::Device device) const {
+std::vector<std::string> TensorLoader::unused(const std::string& prefix) const {
+  std::vector<std::string> names;
+  const auto& tensors = checkpoint_.tensors;
+  for (auto it = tensors.lower_bound(prefix); it != tensors.end() && it->first.starts_with(prefix); ++it) {
+    if (!used_.contains(it->first)) names.push_back(it->first);
+  }
+  return names;
+}
+
+StoredTensor TensorLoader::tensor(const std::string& name, at::IntArrayRef shape, at::Device device) {
   if (checkpoint_.tensors.empty()) {
     const at::TensorOptions options(format_ == WeightFormat::stored ? device : at::kCPU);
     // As transformers starts a model, which keeps its activations finite.
@@ -71,6 +81,7 @@ StoredTensor TensorLoader::tensor(const std::string& name, at::IntArrayRef shape
                 .normal_(name.ends_with("norm.weight") ? 1 : 0, 0.02)};
   }
   if (!has(name)) fail("{}: the checkpoint lacks the tensor {}", checkpoint_.source, name);
+  used_.insert(name);
   StoredTensor stored = checkpoint_.tensors.at(name);
   if (stored.shape != shape) {
     fail("{}: {} has the shape [{}], but {} implies [{}]", checkpoint_.source, stored.name,
@@ -82,11 +93,11 @@ StoredTensor TensorLoader::tensor(const std::string& name, at::IntArrayRef shape
   return stored;
 }
 
-at::Tensor TensorLoader::vector(const std::string& name, int64_t size, at::Device device, at::ScalarType type) const {
+at::Tensor TensorLoader::vector(const std::string& name, int64_t size, at::Device device, at::ScalarType type) {
   return tensor(name, {size}, device).data.to(device, type, /*non_blocking=*/false, /*copy=*/true);
 }
 
-TensorLoader::Source TensorLoader::find(const std::string& name, at::IntArrayRef shape, at::Device device) const {
+TensorLoader::Source TensorLoader::find(const std::string& name, at::IntArrayRef shape, at::Device device) {
   const StoredTensor stored = tensor(name, shape, device);
   return {{stored.data.flatten(0, -2), stored.blocks, shape.back()}, stored.name};
 }

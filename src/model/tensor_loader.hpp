@@ -1,6 +1,7 @@
 #pragma once
 
 #include <kvpress/model/model.hpp>
+#include <set>
 
 #include "model/checkpoint.hpp"
 #include "ops/matrix.hpp"
@@ -29,9 +30,11 @@ class TensorLoader {
 
   bool has(const std::string& name) const { return checkpoint_.tensors.contains(name); }
   /// Whether two tensors have the same type and bytes.
-  bool are_same(const std::string& first, const std::string& second) const;
+  bool are_same(const std::string& first, const std::string& second);
+  /// Of the tensors whose names start with `prefix`, those that have not been asked for.
+  std::vector<std::string> unused(const std::string& prefix) const;
 
-  at::Tensor vector(const std::string& name, int64_t size, at::Device device, at::ScalarType type) const;
+  at::Tensor vector(const std::string& name, int64_t size, at::Device device, at::ScalarType type);
 
   struct Source {
     ops::StoredMatrix matrix;
@@ -40,7 +43,7 @@ class TensorLoader {
     Source part(int64_t first, int64_t count) const { return {matrix.part(first, count), name}; }
   };
   /// `shape` ends with a matrix's rows and columns. The rows of a stack of matrices follow each other.
-  Source find(const std::string& name, at::IntArrayRef shape, at::Device device) const;
+  Source find(const std::string& name, at::IntArrayRef shape, at::Device device);
 
   /// Packed on the CPU. A GPU has no kernels for quantized matrices, and gets their numbers in the model's type.
   ops::Matrix matrix(const Source& source, MatrixRole role, at::Device device);
@@ -48,7 +51,7 @@ class TensorLoader {
   ops::Matrix table(const Source& source, at::Device device);
 
  private:
-  StoredTensor tensor(const std::string& name, at::IntArrayRef shape, at::Device device) const;
+  StoredTensor tensor(const std::string& name, at::IntArrayRef shape, at::Device device);
   at::ScalarType float_type_for(const Source& source, at::Device device) const;
   ops::WeightType type_for(const Source& source, MatrixRole role, at::Device device) const;
   ops::Matrix packed(const Source& source, ops::WeightType type, const at::Tensor& memory) const;
@@ -57,6 +60,7 @@ class TensorLoader {
   WeightFormat format_;
   bool is_quantized_ = checkpoint_.is_quantized();
   WeightMemory memory_;
+  std::set<std::string> used_;
 };
 
 }  // namespace kvpress::detail

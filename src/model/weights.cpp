@@ -2,6 +2,9 @@
 
 #include <ATen/ATen.h>
 
+#include <charconv>
+#include <cstring>
+
 #include "core/fail.hpp"
 #include "model/tensor_loader.hpp"
 
@@ -27,22 +30,44 @@ void stack(std::span<ops::Affine> parts) {
   }
 }
 
+/// Whether a checkpoint may hold a tensor that has no part in the next token's logits.
+bool is_beside_the_decoder(std::string_view name, size_t layers) {
+  if (name.ends_with("rotary_emb.inv_freq") || name.ends_with("position_ids")) return true;  // Computed anyway
+  if (name.starts_with("model.")) name.remove_prefix(std::strlen("model."));
+  if (name.starts_with("layers.")) {
+    name.remove_prefix(std::strlen("layers."));
+    size_t index = 0;
+    std::from_chars(name.data(), name.data() + name.size(), index);
+    return index >= layers;
+  }
+  // For images, for drafting further tokens, and for a value in reinforcement learning.
+  constexpr std::array modules{"vision_tower.", "multi_modal_projector.", "mtp.", "mtp_layers.", "v_head."};
+  return std::ranges::any_of(modules, [&](const char* start) { return name.starts_with(start); });
+}
+
 class Reader {
  public:
   Reader(const Checkpoint& checkpoint, WeightFormat format)
       : loader_(checkpoint, format), source_(checkpoint.source), config_(checkpoint.config), info_(config_.info) {}
 
   Weights all() {
-    if (loader_.has(fmt::format("model.layers.{}.self_attn.o_proj.weight", info_.layers.size())))
-      fail("{}: the checkpoint has more layers than the {} of config.json", source_, info_.layers.size());
     Weights weights;
     for (int64_t index = 0; index < std::ssize(info_.layers); ++index) weights.layers.push_back(layer(index));
     weights.final_norm = norm("model.norm", info_.hidden_size, info_.layers.back().device);
     add_vocabulary(weights);
+    refuse_unused("");
     return weights;
   }
 
  private:
+  /// To drop a tensor would silently give another model.
+  void refuse_unused(const std::string& prefix) const {
+    for (const std::string& name : loader_.unused(prefix)) {
+      if (!is_beside_the_decoder(name, info_.layers.size()))
+        fail("{}: the tensor {:?} is not part of the model that config.json describes", source_, name);
+    }
+  }
+
   void add_vocabulary(Weights& weights) {
     const at::Device first = info_.layers.front().device;
     const at::Device last = info_.layers.back().device;
@@ -53,39 +78,41 @@ class Reader {
     const bool has_both = loader_.has(embedding_name) && loader_.has(head_name);
     if (!config_.tied_embeddings || (has_both && !loader_.are_same(embedding_name, head_name))) {
       weights.embedding = loader_.table(find(embedding_name), first);
-      weights.head = affine("lm_head", config_.vocab_size, info_.hidden_size, last, MatrixRole::vocabulary);
+      weights.head =
+          affine("lm_head", config_.vocab_size, info_.hidden_size, last, config_.biases.head, MatrixRole::vocabulary);
       return;
     }
     // Of two tied matrices, a checkpoint may hold either.
     weights.embedding =
         loader_.matrix(find(loader_.has(head_name) ? head_name : embedding_name), MatrixRole::vocabulary, first);
     weights.head = {first == last ? weights.embedding : ops::Matrix(weights.embedding.plain().to(last)),
-                    bias("lm_head", config_.vocab_size, last)};
+                    bias("lm_head", config_.vocab_size, last, config_.biases.head)};
   }
 
-  at::Tensor norm(const std::string& name, int64_t size, at::Device device) const {
+  at::Tensor norm(const std::string& name, int64_t size, at::Device device) {
     const at::Tensor weight = loader_.vector(name + ".weight", size, device, at::kFloat);
     return config_.norm_weights_less_one ? weight + 1 : weight;
   }
 
-  at::Tensor bias(const std::string& name, int64_t size, at::Device device, bool is_required = false) const {
-    if (!is_required && !loader_.has(name + ".bias")) return {};
+  at::Tensor bias(const std::string& name, int64_t size, at::Device device, bool is_allowed, bool is_required = false) {
+    if (!is_required && !(is_allowed && loader_.has(name + ".bias"))) return {};
     return loader_.vector(name + ".bias", size, device, activation_type(info_.dtype, device));
   }
 
-  ops::Affine affine(const std::string& name, int64_t out, int64_t in, at::Device device,
+  ops::Affine affine(const std::string& name, int64_t out, int64_t in, at::Device device, bool may_have_bias,
                      MatrixRole role = MatrixRole::inner) {
-    return {loader_.matrix(loader_.find(name + ".weight", {out, in}, device), role, device), bias(name, out, device)};
+    return {loader_.matrix(loader_.find(name + ".weight", {out, in}, device), role, device),
+            bias(name, out, device, may_have_bias)};
   }
 
-  /// Projections from the hidden states, which the checkpoint may hold as one matrix.
+  /// Projections from the hidden states, which the checkpoint holds as one matrix if `fused_name` is given.
   template <size_t Count>
   std::array<ops::Affine, Count> group(const std::string& block, const char* fused_name,
                                        std::array<std::pair<const char*, int64_t>, Count> parts, at::Device device,
-                                       bool biased) {
+                                       bool may_have_bias, bool needs_bias = false) {
     int64_t total = 0;
     for (const auto& part : parts) total += part.second;
-    const bool is_fused = config_.fused_projections;
+    const bool is_fused = fused_name != nullptr;
     std::array<ops::Affine, Count> result;
     int64_t row = 0;
     for (size_t i = 0; i < Count; ++i) {
@@ -93,7 +120,7 @@ class Reader {
       const std::string name = block + (is_fused ? fused_name : parts[i].first);
       const int64_t stored_rows = is_fused ? total : rows;
       const TensorLoader::Source source = loader_.find(name + ".weight", {stored_rows, info_.hidden_size}, device);
-      const at::Tensor biases = bias(name, stored_rows, device, biased && !is_fused);
+      const at::Tensor biases = bias(name, stored_rows, device, may_have_bias, needs_bias);
       result[i] = {loader_.matrix(source.part(row, rows), MatrixRole::inner, device),
                    biases.defined() ? biases.narrow(0, row, rows) : biases};
       if (is_fused) row += rows;
@@ -103,9 +130,13 @@ class Reader {
   }
 
   Mlp mlp(const std::string& prefix, int64_t inner, at::Device device) {
+    const char* const fused_name = config_.shared_mlp          ? "input_linear"
+                                   : config_.fused_projections ? "gate_up_proj"
+                                                               : nullptr;
     const auto [gate, up] =
-        group<2>(prefix, "gate_up_proj", {{{"gate_proj", inner}, {"up_proj", inner}}}, device, false);
-    return {gate, up, affine(prefix + "down_proj", info_.hidden_size, inner, device)};
+        group<2>(prefix, fused_name, {{{"gate_proj", inner}, {"up_proj", inner}}}, device, config_.biases.mlp);
+    const std::string down = prefix + (config_.shared_mlp ? "output_linear" : "down_proj");
+    return {gate, up, affine(down, info_.hidden_size, inner, device, config_.biases.mlp)};
   }
 
   /// From a checkpoint with two tensors for all of a layer's experts, as transformers 5 holds them.
@@ -123,7 +154,8 @@ class Reader {
   }
 
   void add_experts(LayerWeights& weights, const std::string& prefix, at::Device device) {
-    weights.router = affine(prefix + "gate", config_.experts.count, info_.hidden_size, device, MatrixRole::router);
+    weights.router = affine(prefix + "gate", config_.experts.count, info_.hidden_size, device, config_.biases.mlp,
+                            MatrixRole::router);
     const bool are_stacked = loader_.has(prefix + "experts.gate_up_proj");
     for (int64_t index = 0; index < config_.experts.count; ++index) {
       weights.experts.push_back(
@@ -132,7 +164,7 @@ class Reader {
     }
   }
 
-  void add_norms(LayerWeights& weights, const std::string& prefix, at::Device device) const {
+  void add_norms(LayerWeights& weights, const std::string& prefix, at::Device device) {
     const auto of_hidden = [&](const char* name) { return norm(prefix + name, info_.hidden_size, device); };
     if (config_.input_norms) {
       weights.attention_norm = of_hidden("input_layernorm");
@@ -154,16 +186,19 @@ class Reader {
     const std::string prefix = fmt::format("model.layers.{}.", index);
     const int64_t queries = info_.query_heads * info_.head_dim;
     const int64_t keys = info_.kv_heads * info_.head_dim;
-    LayerWeights weights{.query_key_value = group<3>(prefix + "self_attn.", "qkv_proj",
-                                                     {{{"q_proj", queries}, {"k_proj", keys}, {"v_proj", keys}}},
-                                                     device, config_.attention_bias),
-                         .output = affine(prefix + "self_attn.o_proj", info_.hidden_size, queries, device)};
+    const Biases& biases = config_.biases;
+    LayerWeights weights{
+        .query_key_value = group<3>(prefix + "self_attn.", config_.fused_projections ? "qkv_proj" : nullptr,
+                                    {{{"q_proj", queries}, {"k_proj", keys}, {"v_proj", keys}}}, device,
+                                    biases.query_key_value, biases.query_key_value && biases.are_stated),
+        .output = affine(prefix + "self_attn.o_proj", info_.hidden_size, queries, device, biases.attention_output)};
     add_norms(weights, prefix, device);
     if (config_.experts.serve(index)) {
       add_experts(weights, prefix + "mlp.", device);
     } else {
-      weights.mlp = mlp(prefix + "mlp.", config_.intermediate_size, device);
+      weights.mlp = mlp(prefix + (config_.shared_mlp ? "shared_mlp." : "mlp."), config_.intermediate_size, device);
     }
+    refuse_unused(prefix);
     return weights;
   }
 

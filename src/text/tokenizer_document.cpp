@@ -2,15 +2,13 @@
 
 #include <fmt/ranges.h>
 
-#include "core/gguf.hpp"
+#include "core/gguf_tokens.hpp"
 #include "text/regex.hpp"
+#include "text/tokenizer_config.hpp"
 #include "text/word_splitter.hpp"
 
 namespace kvpress::detail {
 namespace {
-
-/// The numbers of tokenizer.ggml.token_type that matter here.
-enum class TokenKind { unknown = 2, control = 3, user_defined = 4, unused = 5 };
 
 /// A GGUF file only names the rule by which its byte-level tokenizer cuts text into words.
 struct WordRule {
@@ -33,14 +31,16 @@ std::vector<WordRule> word_rules() {
     return fmt::format(R"({0}{1}*{2}+{3}|{0}{1}+{2}*{3}|\p{{N}}{{1,{4}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{5})", lead,
                        R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])", R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])", ending, digits, spaces);
   };
-  return {
-      {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3"}, .patterns = {by_letters(3)}, .keeps_known_words = true},
-      {.names = {"dbrx", "smaug-bpe"}, .patterns = {by_letters(3)}},
-      {.names = {"qwen2", "deepseek-r1-qwen"}, .patterns = {by_letters(1)}, .composes_accents = true},
-      {.names = {"gpt-2", "olmo"}, .patterns = {gpt2}},
-      {.names = {"smollm", "refact", "starcoder"}, .patterns = {R"(\p{N})", gpt2}},
-      {.names = {"tekken", "pixtral"}, .patterns = {by_case(1, "")}, .keeps_known_words = true},
-      {.names = {"gpt-4o"}, .patterns = {by_case(3, "(?i:" + endings + ")?")}}};
+  return {// The converter calls Llama 3's vocabulary smaug-bpe if it adds no BOS, as SmolLM3's does not.
+          {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3", "smaug-bpe"},
+           .patterns = {by_letters(3)},
+           .keeps_known_words = true},
+          {.names = {"dbrx"}, .patterns = {by_letters(3)}},
+          {.names = {"qwen2", "deepseek-r1-qwen"}, .patterns = {by_letters(1)}, .composes_accents = true},
+          {.names = {"gpt-2", "olmo"}, .patterns = {gpt2}},
+          {.names = {"smollm", "refact", "starcoder"}, .patterns = {R"(\p{N})", gpt2}},
+          {.names = {"tekken", "pixtral"}, .patterns = {by_case(1, "")}, .keeps_known_words = true},
+          {.names = {"gpt-4o"}, .patterns = {by_case(3, "(?i:" + endings + ")?")}}};
 }
 
 WordRule word_rule_of(const Field& name) {
@@ -68,15 +68,14 @@ bool strips_after_added_tokens(const Gguf& file) {
   return is_phi3;
 }
 
-void add_vocabulary(const Gguf& file, Json& document) {
+void add_vocabulary(const Gguf& file, const GgufTokens& roles, Json& document) {
   const Field list = file["tokenizer.ggml.tokens"];
   const Json& tokens = list.json();
-  if (!list.is_list() || !std::ranges::all_of(tokens, &Json::is_string)) list.refuse("must be a list of strings");
-  const Field kinds = file["tokenizer.ggml.token_type"];
+  if (!list.is_list()) list.refuse("must be a list of strings");
   const bool strips = strips_after_added_tokens(file);
   Json& vocabulary = document["model"]["vocab"] = Json::object();
   for (size_t id = 0; id < tokens.size(); ++id) {
-    const auto is = [&](TokenKind kind) { return kinds && per_token(kinds, tokens)[id] == static_cast<int>(kind); };
+    const auto is = [own = roles.kind_of(static_cast<TokenId>(id))](TokenKind kind) { return own == kind; };
     if (is(TokenKind::unused)) continue;
     const auto& token = tokens[id].get_ref<const std::string&>();
     vocabulary[token] = id;
@@ -89,16 +88,11 @@ void add_vocabulary(const Gguf& file, Json& document) {
   }
 }
 
-/// Where the file does not say, SentencePiece and Llama 3 start a text with BOS.
-void add_leading_token(const Gguf& file, Json& document) {
-  const bool is_usual =
-      file["tokenizer.ggml.model"].text() == "llama" || file["tokenizer.ggml.pre"].text_or("") == "llama-bpe";
-  const Field id = file["tokenizer.ggml.bos_token_id"];
-  if (!id || !file["tokenizer.ggml.add_bos_token"].flag_or(is_usual)) return;
+void add_leading_token(TokenId bos, Json& document) {
   Json& processor = document["post_processor"];
   processor["type"] = "TemplateProcessing";
   processor["single"][0]["SpecialToken"]["id"] = "bos";
-  processor["special_tokens"]["bos"]["ids"][0] = id.integer(0);
+  processor["special_tokens"]["bos"]["ids"][0] = bos;
 }
 
 Json byte_level_document(const Gguf& file) {
@@ -132,14 +126,19 @@ Json sentencepiece_document(const Gguf& file) {
 }  // namespace
 
 Json read_tokenizer_document(const std::filesystem::path& file) {
-  if (!Gguf::is_at(file)) return read_json(file);
+  if (!Gguf::is_at(file)) {
+    Json document = read_json(file);
+    if (file.filename() == "tokenizer.json") apply_tokenizer_config(file, document);
+    return document;
+  }
   const Gguf gguf(file);
   const Field kind = gguf["tokenizer.ggml.model"];
   if (kind.text() != "gpt2" && kind.text() != "llama")
     kind.refuse(fmt::format("is {:?}; supported are gpt2 (byte-level) and llama (SentencePiece)", kind.text()));
   Json document = kind.text() == "gpt2" ? byte_level_document(gguf) : sentencepiece_document(gguf);
-  add_vocabulary(gguf, document);
-  add_leading_token(gguf, document);
+  const GgufTokens roles(gguf);
+  add_vocabulary(gguf, roles, document);
+  if (const std::optional<TokenId> bos = roles.id_of("bos"); bos && roles.adds_bos()) add_leading_token(*bos, document);
   return document;
 }
 

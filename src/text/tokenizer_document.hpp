@@ -4,7 +4,7 @@
 
 namespace kvpress::detail {
 
-/// A tokenizer.json, or the tokenizer of a GGUF file in the same terms.
+/// A tokenizer.json as the files beside it complete it, or the tokenizer of a GGUF file in the same terms.
 Json read_tokenizer_document(const std::filesystem::path& file);
 
 /// The file that has the tokenizer of `model`, a checkpoint's folder or a GGUF file.

@@ -74,6 +74,9 @@ TEST_CASE("the tokenizer's end token stops a generation too") {
     write_bytes(folder / "tokenizer_config.json", json{{"eos_token", token}}.dump());
     CHECK(stop_tokens() == std::vector<TokenId>{7, 8});
   }
+  const json listed{{std::to_string(tokenizer.size()), {{"content", "<no such token>"}}}};
+  patch_file(folder / "tokenizer_config.json", {{"added_tokens_decoder", listed}});
+  CHECK(stop_tokens() == std::vector<TokenId>{7, 8, static_cast<TokenId>(tokenizer.size())});
   patch_file(folder / "tokenizer_config.json", {{"eos_token", "K"}});
   patch_file(folder / "generation_config.json", {{"eos_token_id", tokenizer.find("K").value()}});
   CHECK(stop_tokens().size() == 1);

@@ -7,8 +7,8 @@ using namespace kvpress::test;
 
 namespace {
 
-const std::vector<std::string> small_checkpoints{"qwen3_moe", "qwen3_moe-sparse", "smollm3",   "granite",
-                                                 "olmo3",     "ministral",        "ministral3"};
+const std::vector<std::string> small_checkpoints{"qwen3_moe", "qwen3_moe-sparse", "smollm3",    "granite",
+                                                 "olmo3",     "ministral",        "ministral3", "granitemoehybrid"};
 
 std::filesystem::path family_path(const std::string& name) { return source_dir() / "tests/oracle/families" / name; }
 
@@ -52,7 +52,7 @@ TEST_CASE("each family gives transformers' logits, at once and token by token", 
 
 TEST_CASE("each family's GGUF file, from llama.cpp's converter, gives transformers' and llama.cpp's logits") {
   const std::string name = GENERATE("llama", "qwen2", "qwen3", "qwen3_moe", "phi3", "gemma3_text", "smollm3", "granite",
-                                    "olmo3", "ministral3");
+                                    "olmo3", "ministral3", "granitemoehybrid");
   CAPTURE(name);
   const at::Tensor logits = all_logits(load_family(family_path(name + ".gguf")), family_tokens());
   CHECK(max_difference(logits, recorded_for_family(name)) < 1e-3);
@@ -83,6 +83,23 @@ TEST_CASE("Ministral 3 loads from inside its multimodal checkpoint") {
     weights = renamed;
   });
   CHECK(max_difference(all_logits(model, family_tokens()), recorded_for_family("ministral3")) < 1e-3);
+}
+
+TEST_CASE("Granite 4 loads only with attention in every layer, RoPE and no experts") {
+  const auto patched = [](const json& patch) {
+    return load_changed("granitemoehybrid", [&](json& config, Safetensors& /*weights*/) { config.merge_patch(patch); });
+  };
+  const Model respelled =
+      patched({{"layer_types", std::vector<std::string>(4, "full_attention")}, {"intermediate_size", 7}});
+  CHECK(max_difference(all_logits(respelled, family_tokens()), recorded_for_family("granitemoehybrid")) < 1e-3);
+  CHECK_REFUSED(patched({{"layer_types", {"attention", "mamba", "attention", "attention"}}}), "layer_types[1]");
+  for (const auto& [field, value] : std::vector<std::pair<std::string, json>>{{"layer_types", nullptr},
+                                                                              {"num_local_experts", 4},
+                                                                              {"num_local_experts", nullptr},
+                                                                              {"position_embedding_type", "nope"},
+                                                                              {"position_embedding_type", nullptr}}) {
+    CHECK_REFUSED(patched({{field, value}}), field);
+  }
 }
 
 TEST_CASE("a token's result depends on the experts that it is routed to, and on no other") {

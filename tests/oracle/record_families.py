@@ -1,7 +1,8 @@
 """Write a very small random model of each family, and record the logits that transformers and llama.cpp give.
 
-usage: record_families.py CONVERTER      needs: transformers 5.27, llama-cpp-python
-CONVERTER is the folder of llama.cpp's convert_hf_to_gguf.py, which writes the GGUF files.
+usage: record_families.py CONVERTER [NAME...]      needs: transformers 5.27, llama-cpp-python
+CONVERTER is the folder of llama.cpp's convert_hf_to_gguf.py, which writes the GGUF files. With names, only those
+are written anew.
 """
 
 import json
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 from llama_oracle import convert, llama_logits
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 OUT = Path(__file__).parent / "families"
@@ -35,6 +36,7 @@ SHAPE = {
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SLIDING, FULL = "sliding_attention", "full_attention"
+MULTIPLIERS = {"embedding_multiplier": 12.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 2.0}
 EXPERTS = {"head_dim": 16, "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 # Each name's architecture and settings, spelled as on the hub.
@@ -42,9 +44,25 @@ KEPT_AS_CHECKPOINTS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3_moe": ("Qwen3Moe", EXPERTS | {"norm_topk_prob": True, "rope_theta": 1e6}),
     "qwen3_moe-sparse": ("Qwen3Moe", EXPERTS | {"decoder_sparse_step": 2, "mlp_only_layers": [3]}),
     "smollm3": ("SmolLM3", {"no_rope_layers": [1, 1, 1, 0], "rope_theta": 5e3, "tie_word_embeddings": True}),
-    "granite": (
-        "Granite",
-        {"embedding_multiplier": 12.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 2.0},
+    "granite": ("Granite", MULTIPLIERS),
+    "granitemoehybrid": (
+        "GraniteMoeHybrid",
+        MULTIPLIERS
+        | {
+            "layer_types": ["attention"] * 4,
+            "position_embedding_type": "rope",
+            "rope_theta": 1e3,
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 48,
+            "tie_word_embeddings": True,
+            "mamba_n_heads": 4,
+            "mamba_n_groups": 1,
+            "mamba_d_head": 16,
+            "mamba_d_state": 8,
+            "mamba_d_conv": 4,
+            "mamba_expand": 2,
+        },
     ),
     "olmo3": ("Olmo3", {"sliding_window": 12, "rope_theta": 5e5, "rope_scaling": YARN}),
     "ministral": ("Ministral", {"head_dim": 16, "sliding_window": 12, "layer_types": [FULL, SLIDING, SLIDING, FULL]}),
@@ -105,12 +123,15 @@ def write_checkpoint(folder: Path, name: str, architecture: str, settings: dict[
 
 
 @torch.no_grad()
-def main(converter: Path) -> None:
-    shutil.rmtree(OUT, ignore_errors=True)
+def main(converter: Path, names: list[str]) -> None:
     torch.manual_seed(0)
     tokens = torch.randint(80, (TOKENS,))
-    recorded = {"tokens": tokens.int()}
+    recorded = load_file(OUT / "logits.safetensors") if names else {"tokens": tokens.int()}
+    assert recorded["tokens"].equal(tokens.int())
     for name, (architecture, settings) in (KEPT_AS_CHECKPOINTS | ONLY_AS_GGUF).items():
+        if names and name not in names:
+            continue
+        shutil.rmtree(OUT / name, ignore_errors=True)
         write_checkpoint(OUT / name, name, architecture, settings)
         model = AutoModelForCausalLM.from_pretrained(OUT / name, dtype=torch.float32, attn_implementation="eager")
         recorded[name] = model(tokens[None]).logits[0]
@@ -128,4 +149,4 @@ def main(converter: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 
@@ -18,5 +19,8 @@ std::string gguf_text(std::string_view text);
 
 /// `bytes` with the first `from`, which must be there, replaced.
 std::string replaced(std::string bytes, std::string_view from, std::string_view to);
+
+/// A file's `bytes` with more `metadata`: strings, flags, whole numbers, floats, and lists of one of these.
+std::string with_metadata(std::string bytes, const nlohmann::json& metadata);
 
 }  // namespace kvpress::test
