@@ -51,10 +51,17 @@ constexpr std::array end_spellings{"<|eot_id|>",
                                    "[e~[",
                                    "<|ifm|im_end|>"};
 
+const Json& value_or_null(const Field& field) {
+  static const Json null;
+  return field ? field.json() : null;
+}
+
 }  // namespace
 
 GgufTokens::GgufTokens(const Gguf& file)
-    : file_(file), tokens_(file["tokenizer.ggml.tokens"].json()), kinds_(file["tokenizer.ggml.token_type"].json()) {
+    : file_(file),
+      tokens_(value_or_null(file["tokenizer.ggml.tokens"])),
+      kinds_(value_or_null(file["tokenizer.ggml.token_type"])) {
   if (!tokens_.is_null() && !(tokens_.is_array() && std::ranges::all_of(tokens_, &Json::is_string)))
     file["tokenizer.ggml.tokens"].refuse("must be a list of strings");
   if (!kinds_.is_null() && !(kinds_.is_array() && kinds_.size() == tokens_.size()))

@@ -11,6 +11,7 @@
 #include "core/fail.hpp"
 #include "core/files.hpp"
 #include "core/json.hpp"
+#include "core/special_tokens.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -170,7 +171,9 @@ std::optional<std::string> Snapshot::missing_file() const {
     if (published ? *published : is_language_model()) return file;
   }
   std::vector<std::string> optional_files{"generation_config.json", "special_tokens_map.json", "adapter_config.json",
-                                          "added_tokens.json", "chat_template.jinja"};
+                                          "chat_template.jinja"};
+  if (!read_optional(folder() / "tokenizer_config.json").contains("added_tokens_decoder"))
+    optional_files.emplace_back("added_tokens.json");
   if (!has_template()) optional_files.emplace_back("chat_template.json");
   for (const std::string& file : optional_files) {
     if (!has(file) && is_published(file).value_or(false)) return file;

@@ -138,6 +138,7 @@ void apply_prefix_space(const Field& config, const std::string& source, Json& do
 }  // namespace
 
 void apply_tokenizer_config(const std::filesystem::path& file, Json& document) {
+  if (!Field(document, file)["model"]["vocab"].is_object()) return;  // Bpe refuses it, with the cause.
   const std::filesystem::path config_file = file.parent_path() / "tokenizer_config.json";
   const Json settings = read_optional(config_file);
   const Field config(settings, config_file);

@@ -56,7 +56,8 @@ TEST_CASE("a GGUF file sets the model's type and its stop tokens") {
   CHECK(Model::load(families / "granite.gguf").info()->dtype == at::kBFloat16);
   const Model mixed = Model::load(gguf_file("mixed.gguf"));
   CHECK(mixed.info()->dtype == at::kBFloat16);
-  CHECK(std::vector(mixed.stop_tokens().begin(), mixed.stop_tokens().end()) == std::vector<TokenId>{2, 0});
+  constexpr TokenId pad = 475;  // llama.cpp takes [PAD] for the end of a filled gap.
+  CHECK(std::vector(mixed.stop_tokens().begin(), mixed.stop_tokens().end()) == std::vector<TokenId>{2, pad, 0});
 
   CHECK_NOTHROW(Model::load(families / "qwen3_moe.gguf", {.weights = WeightFormat::int4}));
   CHECK_REFUSED(Model::load(gguf_file("mixed.gguf"), {.weights = WeightFormat::int4}), "quantized already");
