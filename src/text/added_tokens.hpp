@@ -48,6 +48,7 @@ class AddedTokens {
   /// Appends the tokens found to `tokens`, and calls `between(text, offset)` for the non-empty text around them.
   void split(std::string_view text, std::vector<TokenId>& tokens, const auto& between) const {
     size_t done = 0;
+    size_t spaces_end = 0;  // A token can be white space itself, and must not read the rest of its run anew.
     for (size_t start = 0; start < text.size();) {
       const auto [token, size] = longest_match(text.substr(start));
       if (token == nullptr) {
@@ -59,7 +60,8 @@ class AddedTokens {
       if (!before.empty()) between(before, done);
       tokens.push_back(token->id);
       start += size;
-      done = token->strips_right ? text.size() - trim_left(text.substr(start)).size() : start;
+      if (token->strips_right) spaces_end = text.size() - trim_left(text.substr(std::max(start, spaces_end))).size();
+      done = token->strips_right ? spaces_end : start;
     }
     if (done < text.size()) between(text.substr(done), done);
   }

@@ -54,13 +54,13 @@ TokenDecoder::TokenDecoder(const Field& decoder) {
   }
 }
 
-TokenDecoder::Piece TokenDecoder::decode(std::string token) const {
+std::string TokenDecoder::decode(std::string token) const {
   for (const auto& [from, to] : replacements_) token = replace_all(token, from, to);
   if (byte_fallback_ && token.size() == 6 && token.starts_with("<0x") && token.ends_with('>')) {
     unsigned char byte = 0;
-    if (std::from_chars(&token[3], &token[5], byte, 16).ptr == &token[5]) return {{static_cast<char>(byte)}, true};
+    if (std::from_chars(&token[3], &token[5], byte, 16).ptr == &token[5]) return {static_cast<char>(byte)};
   }
-  return {byte_level_ ? letters_to_bytes(token) : token};
+  return byte_level_ ? letters_to_bytes(token) : token;
 }
 
 }  // namespace kvpress::detail

@@ -11,14 +11,10 @@ namespace kvpress::detail {
 /// The "decoder" of a tokenizer.json, reduced to a rule for each token and one for the start of the text.
 class TokenDecoder {
  public:
-  struct Piece {
-    std::string bytes;
-    bool is_fallback = false;  ///< A <0xNN> token. A run of them is valid as a whole, or not at all.
-  };
-
   explicit TokenDecoder(const Field& decoder);
 
-  Piece decode(std::string token) const;
+  /// The bytes that `token` stands for.
+  std::string decode(std::string token) const;
   bool strips_first_space() const { return strips_first_space_; }
 
  private:

@@ -15,7 +15,7 @@ using Place = detail::WordSplitter::Place;
 
 struct Tokenizer::Parts {
   struct Entry {
-    detail::TokenDecoder::Piece piece;
+    std::string bytes;
     bool special = false;
   };
 
@@ -140,7 +140,7 @@ std::string Tokenizer::decode(std::span<const TokenId> tokens, bool keep_special
 
 std::string_view Tokenizer::bytes_of(TokenId token) const {
   if (token < 0 || token >= size()) return {};
-  return parts_->entries[token].piece.bytes;
+  return parts_->entries[token].bytes;
 }
 
 bool Tokenizer::is_special(TokenId token) const {
@@ -168,23 +168,19 @@ uint64_t Tokenizer::digest() const {
 
 std::string TextStream::push(TokenId token) {
   if (token < 0 || token >= tokenizer_.size()) return "";
-  const auto& [piece, special] = tokenizer_.parts_->entries[token];
-  if ((special && !keep_special_) || piece.bytes.empty()) return "";
-  std::string text = piece.is_fallback != holds_fallback_ ? release(false) : "";
-  holds_fallback_ = piece.is_fallback;
-  held_ += piece.bytes;
-  return holds_fallback_ ? text : text + release(true);
+  const auto& [bytes, special] = tokenizer_.parts_->entries[token];
+  if (special && !keep_special_) return "";
+  held_ += bytes;
+  return release(true);
 }
 
 std::string TextStream::finish() { return release(false); }
 
 std::string TextStream::release(bool more_may_come) {
-  const bool spoiled = holds_fallback_ && detail::find_invalid_utf8(held_) != std::string::npos;
   std::string text;
   std::string_view rest = held_;
   while (!rest.empty()) {
-    const auto character =
-        spoiled ? detail::Character{detail::Character::invalid, 0, 1} : detail::first_character(rest);
+    const detail::Character character = detail::first_character(rest);
     if (character.status == detail::Character::incomplete && more_may_come) break;
     text +=
         character.status == detail::Character::valid ? rest.substr(0, character.size) : detail::replacement_character;

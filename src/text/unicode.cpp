@@ -2,11 +2,12 @@
 
 #include <algorithm>
 
+#include <unicode/uchar.h>
 #include <utf8proc.h>
 
 #include <array>
 #include <cstring>
-#include <span>
+#include <vector>
 
 namespace kvpress::detail {
 namespace {
@@ -19,6 +20,44 @@ std::string map_characters(std::string_view text, utf8proc_int32_t (*map)(utf8pr
     text.remove_prefix(character.size);
   }
   return result;
+}
+
+using Codes = std::vector<utf8proc_int32_t>;
+
+Codes decomposed(std::string_view text, utf8proc_option_t options) {
+  Codes codes;
+  std::array<utf8proc_int32_t, 32> parts{};  // The longest decomposition has 18.
+  while (!text.empty()) {
+    const Character character = first_character(text);
+    text.remove_prefix(character.size);
+    const auto count = utf8proc_decompose_char(static_cast<utf8proc_int32_t>(character.code), parts.data(),
+                                               std::ssize(parts), options, nullptr);
+    codes.insert(codes.end(), parts.begin(), parts.begin() + count);
+  }
+  return codes;
+}
+
+/// utf8proc would do this by swapping neighbours, which takes quadratic time.
+void order_marks(Codes& codes) {
+  const auto class_of = [](utf8proc_int32_t code) { return utf8proc_get_property(code)->combining_class; };
+  for (auto run = codes.begin(); run != codes.end();) {
+    const auto end = std::ranges::find(run, codes.end(), 0, class_of);
+    if (end - run > 1) std::ranges::stable_sort(run, end, {}, class_of);
+    run = end == codes.end() ? end : end + 1;
+  }
+}
+
+void append_composed(std::string& result, std::string_view text, utf8proc_option_t options) {
+  Codes codes = decomposed(text, options);
+  order_marks(codes);
+  codes.resize(utf8proc_normalize_utf32(codes.data(), std::ssize(codes), options));
+  for (const utf8proc_int32_t code : codes) append_utf8(result, code);
+}
+
+bool is_in_unicode_9(char32_t code) {
+  std::array<uint8_t, U_MAX_VERSION_LENGTH> age{};  // 0 if it is not assigned
+  u_charAge(static_cast<UChar32>(code), age.data());
+  return age[0] >= 1 && age[0] <= 9;
 }
 
 }  // namespace
@@ -81,25 +120,36 @@ std::string_view trim_right(std::string_view text) {
   return text;
 }
 
+std::string normalize_unicode(std::string_view text, NormalForm form) {
+  const auto options = static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE |
+                                                      (form == NormalForm::nfkc ? UTF8PROC_COMPAT : 0));
+  std::string result;
+  size_t done = 0;
+  for (size_t offset = 0; offset < text.size();) {
+    const Character character = first_character(text.substr(offset));
+    if (!is_in_unicode_9(character.code)) {
+      append_composed(result, text.substr(done, offset - done), options);
+      result += text.substr(offset, character.size);
+      done = offset + character.size;
+    }
+    offset += character.size;
+  }
+  append_composed(result, text.substr(done), options);
+  return result;
+}
+
 std::string to_lower(std::string_view text) { return map_characters(text, utf8proc_tolower); }
 std::string to_upper(std::string_view text) { return map_characters(text, utf8proc_toupper); }
 
 std::string fold_text(std::string_view text) {
   constexpr auto options =
       static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | UTF8PROC_COMPAT | UTF8PROC_CASEFOLD | UTF8PROC_IGNORE);
-  std::array<utf8proc_int32_t, 32> parts{};  // The longest decomposition has 18.
   std::string result;
-  for (text = trim(text); !text.empty();) {
-    const Character character = first_character(text);
-    text.remove_prefix(character.size);
-    const auto count = utf8proc_decompose_char(static_cast<utf8proc_int32_t>(character.code), parts.data(),
-                                               std::ssize(parts), options, nullptr);
-    for (const utf8proc_int32_t part : std::span(parts).first(count)) {
-      if (!is_space(part)) {
-        append_utf8(result, part);
-      } else if (!result.ends_with(' ')) {
-        result += ' ';
-      }
+  for (const utf8proc_int32_t part : decomposed(trim(text), options)) {
+    if (!is_space(part)) {
+      append_utf8(result, part);
+    } else if (!result.ends_with(' ')) {
+      result += ' ';
     }
   }
   return result;

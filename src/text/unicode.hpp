@@ -28,6 +28,10 @@ std::string_view trim_left(std::string_view text);
 std::string_view trim_right(std::string_view text);
 inline std::string_view trim(std::string_view text) { return trim_left(trim_right(text)); }
 
+enum class NormalForm { nfc, nfkc };
+/// For valid UTF-8, in O(n log n). Like the `tokenizers` package, it leaves characters newer than Unicode 9 alone.
+std::string normalize_unicode(std::string_view text, NormalForm form);
+
 std::string to_lower(std::string_view text);
 std::string to_upper(std::string_view text);
 /// For comparing: without case, with full-width forms made plain, accents as marks, and white space as single spaces.

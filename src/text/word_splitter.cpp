@@ -1,9 +1,5 @@
 #include "text/word_splitter.hpp"
 
-#include <utf8proc.h>
-
-#include <cstdlib>
-
 #include "core/fail.hpp"
 #include "text/regex.hpp"
 #include "text/unicode.hpp"
@@ -28,21 +24,12 @@ Regex read_pattern(const Field& pattern) {
   return pattern["String"] ? Regex::literal(pattern["String"].text()) : Regex(pattern["Regex"].text());
 }
 
-WordSplitter::Normalizer unicode_form(int options) {
-  return [options](std::string_view text, Place) {
-    utf8proc_uint8_t* mapped = nullptr;
-    const auto size = utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &mapped,
-                                   static_cast<utf8proc_option_t>(options | UTF8PROC_STABLE));
-    const std::unique_ptr<utf8proc_uint8_t, void (*)(void*)> owner(mapped, std::free);
-    if (size < 0) fail("cannot normalize the text: {}", utf8proc_errmsg(size));
-    return std::string(mapped, mapped + size);
-  };
-}
-
 WordSplitter::Normalizer read_normalizer(const Field& part) {
   const std::string type = part["type"].text();
-  if (type == "NFC") return unicode_form(UTF8PROC_COMPOSE);
-  if (type == "NFKC") return unicode_form(UTF8PROC_COMPOSE | UTF8PROC_COMPAT);
+  if (type == "NFC" || type == "NFKC") {
+    const NormalForm form = type == "NFC" ? NormalForm::nfc : NormalForm::nfkc;
+    return [form](std::string_view text, Place) { return normalize_unicode(text, form); };
+  }
   if (type == "Prepend") {
     return [prefix = short_text(part["prepend"])](std::string_view text, Place place) {
       return text.empty() || place == Place::within_text ? std::string(text) : prefix + std::string(text);

@@ -5,7 +5,9 @@ usage: record.py      needs: kvpress 0.5.4 or later, transformers below 5.3
 
 import json
 import random
+import re
 import sys
+from itertools import groupby
 from pathlib import Path
 
 import kvpress as kv
@@ -80,6 +82,19 @@ def variants():
         yield behavior, "qwen3", before_bytes(split({"Regex": "[\\sa]"}, behavior, behavior == "Removed"))
 
 
+def decode(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """tokenizers replaces a whole run of byte tokens if any of it is invalid. Here Python decodes each run first."""
+    if not tokenizer.model.byte_fallback:
+        return str(tokenizer.decode(ids))
+    added = tokenizer.get_added_tokens_decoder()
+    tokens = [tokenizer.id_to_token(i) for i in ids if i not in added or not added[i].special]
+    pieces: list[str] = []
+    for are_bytes, group in groupby(filter(None, tokens), lambda token: bool(re.fullmatch("<0x..>", token))):
+        run = list(group)
+        pieces += [bytes(int(token[3:5], 16) for token in run).decode(errors="replace")] if are_bytes else run
+    return str(tokenizer.decoder.decode(pieces))
+
+
 def record_text():
     rng = random.Random(0)
     texts = ["", " "] + ["".join(rng.choices(PARTS, k=rng.randint(1, 14))) for _ in range(40)]
@@ -87,7 +102,7 @@ def record_text():
 
     def results(tokenizer):
         encoded = [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
-        return {"encoded": encoded, "decoded": [tokenizer.decode(row) for row in ids]}
+        return {"encoded": encoded, "decoded": [decode(tokenizer, row) for row in ids]}
 
     tokenizers = []
     for name, family, patch in variants():

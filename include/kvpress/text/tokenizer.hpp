@@ -14,7 +14,7 @@ namespace kvpress {
 /// A BPE tokenizer. Immutable, cheap to copy and safe to share between threads.
 class Tokenizer {
  public:
-  /// From a Hugging Face tokenizer.json, or a GGUF file.
+  /// From a Hugging Face tokenizer.json, with the tokens that the files beside it add, or from a GGUF file.
   static Tokenizer load(const std::filesystem::path& file);
 
   /// Adds no special token of its own, but recognises those written in `text`, which must be valid UTF-8.
@@ -32,7 +32,8 @@ class Tokenizer {
   /// In order, also those that the text spells only once it is normalized. They may overlap.
   std::vector<AddedToken> added_tokens_in(std::string_view text) const;
 
-  /// Invalid UTF-8 decodes to U+FFFD, and ids beyond the vocabulary to nothing, as do special tokens unless kept.
+  /// Bytes that are part of no whole character decode to U+FFFD, and ids beyond the vocabulary to nothing, as do
+  /// special tokens unless kept.
   std::string decode(std::span<const TokenId> tokens, bool keep_special = false) const;
 
   /// What one token stands for, even if it is special or no whole character. Empty beyond the vocabulary.
@@ -80,8 +81,7 @@ class TextStream {
   Tokenizer tokenizer_;
   bool keep_special_;
   bool started_ = false;
-  std::string held_;
-  bool holds_fallback_ = false;
+  std::string held_;  ///< The start of an unfinished character
 };
 
 }  // namespace kvpress
