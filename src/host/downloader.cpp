@@ -16,6 +16,11 @@
 namespace kvpress::detail {
 namespace {
 
+// Clients before 1.0 obey only the last --include, and later ones take only one pattern after it. So one pattern spells
+// all of .json and .jinja, and the second .safetensors too.
+constexpr const char* settings_alone = "*.j[si][on]*[na]";
+constexpr const char* settings_and_weights = "*.[js][sia][onf]*[nas]";
+
 std::string environment_text(const char* name) {
   const char* const value = std::getenv(name);
   return value != nullptr ? value : "";
@@ -71,7 +76,6 @@ std::optional<std::string> Downloader::fetch(const std::string& repository,
                                              const std::vector<std::string>& options) const {
   std::vector<std::string> arguments{hf_program(preferred_client), "download", repository};
   arguments.insert(arguments.end(), options.begin(), options.end());
-  for (const char* const pattern : {"*.json", "*.jinja"}) arguments.insert(arguments.end(), {"--include", pattern});
   for (const char* const pattern : {"*/*", "consolidated*"}) arguments.insert(arguments.end(), {"--exclude", pattern});
 
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> log(terminal ? nullptr : std::tmpfile(), std::fclose);
@@ -85,7 +89,7 @@ std::optional<std::string> Downloader::fetch(const std::string& repository,
 
 void Downloader::download(const NotDownloaded& missing) const {
   if (const auto name = offline_switch()) fail("{} ({} is set)", missing.what(), *name);
-  if (const auto failure = fetch(missing.repository(), {"--include", "*.safetensors"})) {
+  if (const auto failure = fetch(missing.repository(), {"--include", settings_and_weights})) {
     fail("{} is neither a folder nor whole in the Hugging Face cache, and {}", missing.repository(), *failure);
   }
 }
@@ -106,7 +110,8 @@ void Downloader::complete_snapshot(const std::string& folder_or_name) const {
   if (files.empty()) return;
   const auto offline = offline_switch();
   // The same commit, since a newer one could bring other weights.
-  const auto failure = offline ? *offline + " is set" : fetch(folder_or_name, {"--revision", snapshot->commit()});
+  const auto failure = offline ? *offline + " is set"
+                               : fetch(folder_or_name, {"--revision", snapshot->commit(), "--include", settings_alone});
   if (failure) {
     warn(fmt::format("the cached {} has no {}, so its download may be incomplete ({})", folder_or_name,
                      fmt::join(files, " or "), *failure));

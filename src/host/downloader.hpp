@@ -11,7 +11,7 @@ namespace kvpress::detail {
 
 /// Fills the Hugging Face cache, by running the official `hf` client. Loading a model never does so by itself.
 struct Downloader {
-  /// It goes before the PATH's client, which may be too old to take several patterns.
+  /// It goes before the PATH's client.
   std::string preferred_client;
   /// A descriptor on which the client shows its progress. Without one, its output serves only to explain a failure.
   std::optional<int> terminal;
@@ -38,7 +38,7 @@ struct Downloader {
   void download(const NotDownloaded& missing) const;
   /// For a repository that a download has not made whole.
   [[noreturn]] static void refuse_incomplete(const NotDownloaded& missing);
-  /// Fetches the repository's JSON and Jinja files, with `options` for `hf download`. Returns why it could not, if so.
+  /// Runs `hf download` with `options`. Returns why it failed, if it did.
   std::optional<std::string> fetch(const std::string& repository, const std::vector<std::string>& options) const;
 };
 

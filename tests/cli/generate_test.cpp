@@ -125,6 +125,28 @@ TEST_CASE("a missing model is fetched with the hf client") {
   CHECK((unknown.status == 2 && unknown.err.ends_with("Error: not found\n")));
 }
 
+TEST_CASE("a client that obeys only the last --include fetches all that a model needs, and no other file") {
+  const TemporaryFolder home;
+  copy_model("gemma3_text", home / "published");
+  for (const char* const other : {"pytorch_model.bin", "model.gguf", "train.jsonl", "README.md"})
+    write_bytes(home / "published" / other, "");
+  write_bytes(home / "hf", R"(#!/bin/bash
+while (($#)); do [[ $1 == --include ]] && pattern=$2; shift; done
+repository=$HF_HUB_CACHE/models--owner--tiny
+mkdir -p "$repository"/{refs,snapshots/abc} && printf abc >"$repository/refs/main"
+cd "$HF_HOME/published" && cp $pattern "$repository/snapshots/abc"
+)");
+  permissions(home / "hf", std::filesystem::perms::owner_all);
+  const std::string mocked = fmt::format(
+      "export HF_HUB_OFFLINE=0 HF_HUB_CACHE='{0}/hub' HF_HOME='{0}' KVPRESS_HF_PROGRAM='{0}/hf'", home.path().string());
+  CHECK(run_program({"generate", "--model", "owner/tiny", "--max-new-tokens", "1"}, "", mocked).status == 0);
+  for (const auto& file : std::filesystem::directory_iterator(home / "published")) {
+    const std::filesystem::path name = file.path().filename();
+    CAPTURE(name);
+    CHECK(exists(home / "hub/models--owner--tiny/snapshots/abc" / name) == exists(tiny_model("gemma3_text") / name));
+  }
+}
+
 TEST_CASE("the hub is asked once whether a cached model has a template, and offline there is a warning") {
   const TemporaryFolder cache;
   const std::filesystem::path repository = cache / "models--owner--tiny";
