@@ -4,10 +4,11 @@
 
 namespace kvpress {
 
-/// Evicts, fits and quantizes each document or turn, to a size or to a loss. Session::choices() tells what it did.
+/// Evicts, fits and quantizes each document or turn, to a size or to an estimated loss. Session::choices() tells what
+/// it did.
 struct AutoPress : Press<AutoPress> {
   static constexpr std::string_view name = "auto";
-  static constexpr std::string_view summary = "evicts, fits and quantizes, for a given size or a given loss";
+  static constexpr std::string_view summary = "evicts, fits and quantizes, for a given size or an estimated loss";
   static constexpr double default_max_kl = 0.01;
   /// A shorter text is not pressed.
   static constexpr int64_t least_tokens = 64;
@@ -17,7 +18,8 @@ struct AutoPress : Press<AutoPress> {
   static void options(auto& self, auto&& option) {
     option("shrink", self.shrink, "make the cache this many times smaller, bookkeeping counted",
            Range{.lowest = 1, .highest = 64, .excludes_lowest = true});
-    option("max_kl", self.max_kl, "or find the smallest cache that loses at most this; 0.01 if neither is given",
+    option("max_kl", self.max_kl,
+           "or find a small cache whose estimated loss is within this, which is no bound; 0.01 if neither is given",
            Range::above(0));
   }
 
