@@ -102,7 +102,7 @@ void attention(benchmark::State& state, at::Device device, RowType type, int64_t
   measure(state, device, [&] { ops::attention(queries, sequences, {0.09}); }, {{"vs_copy", cache.copy(0.5)}});
 }
 
-/// Over a sealed, calibrated part, beside the same entries in bfloat16 and in uncalibrated int4.
+/// Over a sealed, calibrated part, beside the same entries in bfloat16.
 void calibrated_attention(benchmark::State& state, at::Device device, RowType type, RowType value_type) {
   constexpr int64_t heads = 8;
   const std::vector lengths(heads, state.range(0));
@@ -118,13 +118,12 @@ void calibrated_attention(benchmark::State& state, at::Device device, RowType ty
       ops::attention(queries, std::array{ops::AttentionSequence{open.rows, tokens, {&sealed.rows, 1}}}, {0.09});
     };
   };
-  Cache calibrated(lengths, {type, dim, /*calibrated=*/true}, device);
-  calibrated.rows.value_format = {value_type, dim, /*calibrated=*/true};
+  Cache calibrated(lengths, {type, dim}, device);
+  calibrated.rows.value_format = {value_type, dim};
   calibrated.rows.values = Cache(lengths, *calibrated.rows.value_format, device).rows.values;
   calibrated.rows.calibration = (0.5 + at::rand({heads, 3, dim}, device)).to(at::kBFloat16);
   const Cache bfloat16(lengths, {RowType::bfloat16, dim}, device);
-  const Cache int4(lengths, {RowType::int4, dim}, device);
-  measure(state, device, over(calibrated), {{"vs_bfloat16", over(bfloat16)}, {"vs_plain_int4", over(int4)}});
+  measure(state, device, over(calibrated), {{"vs_bfloat16", over(bfloat16)}});
 }
 
 /// The scoring pass of snapkv, with 64 queries, of kvzip, with half, or of observed_attention, with all.
@@ -164,7 +163,6 @@ int main(int argc, char** argv) {
   add_targets(cpu, 4096);
   add("cpu/select_and_compact", select_and_compact, cpu, false)->Arg(4096)->Arg(32'768);
   add("cpu/attention/bfloat16", attention, cpu, RowType::bfloat16, 1)->Args({32'768, 1})->Args({2048, 512});
-  add("cpu/attention/int8", attention, cpu, RowType::int8, 1)->Args({32'768, 1});
   const std::map<std::string, RowType> widths{
       {"int8", RowType::int8}, {"int4", RowType::int4}, {"int3", RowType::int3}, {"int2", RowType::int2}};
   for (const auto& [name, type] : widths) {

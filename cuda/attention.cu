@@ -182,7 +182,7 @@ template <int Lanes>
 __device__ void add_share_of_any_format(Softmaxes<Lanes>& softmaxes, const Reading& reading) {
   const LaneInPlane& keys = reading.keys;
   const LaneInPlane& values = reading.values;
-  const bool are_coded = keys.coding.calibrated && values.coding.calibrated;
+  const bool are_coded = keys.is_quantized() && values.is_quantized();
   if (keys.has_words_of(RowType::bfloat16) && values.has_words_of(RowType::bfloat16)) {
     add_share<WordRows<RowType::bfloat16>>(softmaxes, reading);
   } else if (keys.has_words_of(RowType::float16) && values.has_words_of(RowType::float16)) {
@@ -312,8 +312,8 @@ __device__ KVPRESS_NOT_INLINED Reading begin_run(Exchange<Lanes>& exchange, cons
   note_scalar_pairs(int64_t{share.end - share.begin} * lesser(block_queries, shape.group - (own.query - own.warp)));
   // A lane beyond the row has a query of zeros, so it may read any channels.
   const int channel = own.channel < shape.dim ? own.channel : 0;
-  return {{run.keys, run.key_coding, shape.dim, channel, nullptr},
-          {run.values, run.value_coding, shape.dim, channel, nullptr},
+  return {{run.keys, run.key_type, shape.dim, channel, nullptr},
+          {run.values, run.value_type, shape.dim, channel, nullptr},
           run.bias,
           share};
 }

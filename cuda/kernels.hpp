@@ -124,11 +124,8 @@ constexpr int64_t max_head_dim = 256;
 /// Work is shared out in tiles of this many keys.
 constexpr int tile_keys = 64;
 
-/// A RowFormat in two bytes.
-struct Coding {
-  uint8_t type;
-  bool calibrated;
-};
+/// A RowType, as tables hold it.
+using RowTypeByte = uint8_t;
 
 /// Some entries of one head of one part. There is at least one.
 struct Run {
@@ -138,8 +135,8 @@ struct Run {
   const float* bias;            ///< Or null
   const uint16_t* calibration;  ///< [3, dim], or null
   int32_t length;
-  Coding key_coding;
-  Coding value_coding;
+  RowTypeByte key_type;
+  RowTypeByte value_type;
   int32_t first_tile;  ///< The tiles of the runs before it in its list
 
   constexpr int32_t end_tile() const { return first_tile + (length + tile_keys - 1) / tile_keys; }

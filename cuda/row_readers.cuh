@@ -18,12 +18,13 @@ auto for_row_lanes(int64_t dim, const Choose& choose) {
 /// One lane's place in a plane.
 struct LaneInPlane {
   const std::byte* rows;
-  Coding coding;
+  RowTypeByte stored_type;
   int dim;
   int channel;           ///< Less than dim
   const Levels* levels;  ///< Where lanes can look up different ones at once
 
-  __device__ RowType type() const { return static_cast<RowType>(coding.type); }
+  __device__ RowType type() const { return static_cast<RowType>(stored_type); }
+  __device__ bool is_quantized() const { return type() >= RowType::int8; }
 
   /// Of a quantized type.
   __device__ int bits() const {
@@ -126,9 +127,7 @@ class AnyRows {
   __device__ explicit AnyRows(const LaneInPlane& lane) : lane_(lane) {}
 
   __device__ Stored load(unsigned row) const {
-    if (lane_.coding.calibrated) return load_calibrated(row);
-    if (lane_.type() == RowType::int8) return load_int8(row);
-    if (lane_.type() == RowType::int4) return load_int4(row);
+    if (lane_.is_quantized()) return load_calibrated(row);
     return load_eight(lane_.rows, lane_.type(), int64_t{row} * lane_.dim + lane_.channel, lane_.dim - lane_.channel);
   }
   __device__ static Eight unpack(const Stored& stored) { return stored; }
@@ -140,29 +139,6 @@ class AnyRows {
     const CodedRows<8>::Stored stored = coded.load(row);
     Eight vector = coded.unpack(stored);
     for (float& channel : vector.channels) channel *= CodedRows<8>::scale(stored);
-    return vector;
-  }
-
-  __device__ Eight load_int8(int64_t row) const {
-    const int64_t header_bytes = 4 * ceil_div(lane_.dim, RowFormat::int8_group);
-    const std::byte* const start = lane_.rows + row * (header_bytes + ceil_div(lane_.dim, 16) * 16);
-    const float step = load_float(start, RowType::float32, lane_.channel / RowFormat::int8_group);
-    const auto* const codes = reinterpret_cast<const int8_t*>(start + header_bytes + lane_.channel);
-    Eight vector;
-    for (int c = 0; c < lane_channels; ++c) vector[c] = step * static_cast<float>(codes[c]);
-    return vector;
-  }
-
-  __device__ Eight load_int4(int64_t row) const {
-    const int64_t groups = ceil_div(lane_.dim, RowFormat::int4_group);
-    const int64_t group = lane_.channel / RowFormat::int4_group;
-    const std::byte* const start = lane_.rows + row * 20 * groups;
-    const float step = load_float(start, RowType::bfloat16, 2 * group);
-    const float lowest = load_float(start, RowType::bfloat16, 2 * group + 1);
-    const auto* const pairs = reinterpret_cast<const uint8_t*>(start + 4 * groups + 16 * group + lane_.channel % 16);
-    const int shift = lane_.channel % RowFormat::int4_group < 16 ? 0 : 4;
-    Eight vector;
-    for (int c = 0; c < lane_channels; ++c) vector[c] = lowest + step * static_cast<float>(pairs[c] >> shift & 15);
     return vector;
   }
 

@@ -25,7 +25,7 @@ __device__ Eight bias_in_channels(float bias, float factor, RowType type) {
 class PlainRows {
  public:
   __device__ PlainRows(const Run& run, bool are_keys, int channel, int dim)
-      : rows_({are_keys ? run.keys : run.values, are_keys ? run.key_coding : run.value_coding, dim,
+      : rows_({are_keys ? run.keys : run.values, are_keys ? run.key_type : run.value_type, dim,
                channel < dim ? channel : 0, &stored_levels}),
         is_calibrated_(run.calibration != nullptr),
         dim_(dim),

@@ -158,9 +158,9 @@ int64_t LayerCache::unfixed_tokens() const {
   return total;
 }
 
-void LayerCache::seal(Hold hold, RowFormat next_format) {
+void LayerCache::seal(Hold hold) {
   const bool has_tokens = tail_.coverage().tokens > 0;
-  CachePart next(tail_.heads(), next_format, tail_.device(), *meter_);
+  CachePart next(tail_.heads(), tail_.format(), tail_.device(), *meter_);
   if (has_tokens) {
     tail_.seal();
     sealed_.push_back({std::move(tail_), hold});

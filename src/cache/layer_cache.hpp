@@ -77,8 +77,8 @@ class LayerCache {
   int64_t lowest_rope_position() const { return lowest_rope_position_; }
   void set_lowest_rope_position(int64_t position) { lowest_rope_position_ = position; }
 
-  /// Seals the tail, and starts an empty one of `next_format`.
-  void seal(Hold hold, RowFormat next_format);
+  /// Seals the tail, and starts an empty one.
+  void seal(Hold hold);
   /// Adds `part`, whose tokens are older than the tail's, as it is.
   void add_sealed(CachePart part, Hold hold);
   /// Raises the hold of every sealed part to at least `hold`.

@@ -7,7 +7,7 @@ namespace kvpress::detail {
 /// Entries that are rounded already, with one calibration. Heads may be empty.
 struct RoundedBlock {
   at::Tensor calibration;
-  RowFormat key_format;  ///< Both have the calibrated layout.
+  RowFormat key_format;  ///< Both are quantized.
   RowFormat value_format;
   int64_t first = 0;  ///< The positions lie in [first, end).
   int64_t end = 0;

@@ -173,10 +173,6 @@ void Model::prefill(Session& session, std::span<const TokenId> tokens, const Pre
   feed(tokens, options);
 }
 
-void Model::finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt) const {
-  finish_context(session, tokens, prompt, {});
-}
-
 void Model::finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt,
                            const Progress& before_layer) const {
   check(session, tokens);

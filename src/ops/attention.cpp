@@ -41,7 +41,7 @@ void check_sequence(const at::Tensor& queries, const AttentionSequence& sequence
 at::Tensor gather_attention(std::string_view op, const at::Tensor& queries, int64_t first_position,
                             const CachedHeads& cache, const AttentionOptions& options, Gather gather) {
   check_queries(op, queries, cache);
-  const bool fit = queries.is_cpu() ? is_cpu_float(queries) : !cache.format.quantized();
+  const bool fit = !queries.is_cpu() || is_cpu_float(queries);
   return ops_for(op, queries, fit).received_attention(queries, first_position, cache, options, gather);
 }
 

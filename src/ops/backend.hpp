@@ -62,8 +62,6 @@ const DeviceOps& ops_for(std::string_view op, const at::Tensor& input, bool fit 
 
 /// Plain ATen, for any device.
 namespace reference {
-at::Tensor encode_rows(const at::Tensor& vectors, RowFormat format);
-at::Tensor decode_rows(const at::Tensor& rows, RowFormat format);
 void append(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& values, int64_t first_position);
 at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequence> sequences,
                      const AttentionOptions& options);

@@ -50,7 +50,7 @@ at::Tensor reinterpreted(const at::Tensor& tensor, at::ScalarType type) {
 /// On a GPU the twin is the only way, whichever kernels are asked for.
 at::Tensor stored_vectors(const at::Tensor& plane, RowFormat format) {
   if (!format.quantized()) return plane.to(at::kFloat);
-  return plane.is_cpu() ? ops::decode_rows(plane, format) : reference::decode_rows(plane, format);
+  return plane.is_cpu() ? ops::decode_rows(plane, format) : reference::decode_calibrated(plane, format);
 }
 
 /// [rows, 3, dim]: the calibration of each row's head.
@@ -108,7 +108,7 @@ at::Tensor calibration_by_entry(const at::Tensor& calibration, std::span<const i
 }
 
 void encode_heads(const HeadsToEncode& heads, const at::Tensor& rows, std::span<const Segment> places) {
-  const bool fits = heads.format.calibrated && heads.calibration.is_contiguous() && cuda::serves(rows) &&
+  const bool fits = heads.format.quantized() && heads.calibration.is_contiguous() && cuda::serves(rows) &&
                     heads.format.dim <= cuda::backend()->max_head_dim;
   if (const GpuOps* const gpu = gpu_ops_for(rows.device(), fits)) return gpu->encode_heads(heads, rows, places);
   std::vector<at::Tensor> pieces;

@@ -61,7 +61,7 @@ at::Tensor nearest_codes(const at::Tensor& values, const at::Tensor& levels);
 at::Tensor pack_calibrated(const at::Tensor& codes, const at::Tensor& scales, RowFormat format);
 
 namespace reference {
-// encode_rows() and decode_rows() for the calibrated layout.
+// encode_rows() and decode_rows() for quantized rows, in plain ATen calls.
 at::Tensor encode_calibrated(const at::Tensor& vectors, RowFormat format);
 at::Tensor decode_calibrated(const at::Tensor& rows, RowFormat format);
 }  // namespace reference

@@ -137,8 +137,4 @@ at::Tensor gated_linear_into(const at::Tensor& output, const at::Tensor& both, c
   return result;
 }
 
-at::Tensor gated_linear(const at::Tensor& input, const Projection& gate, const Projection& up, Activation activation) {
-  return gated_linear_into({}, {}, input, gate, up, activation);
-}
-
 }  // namespace kvpress::ops

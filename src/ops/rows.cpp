@@ -21,18 +21,10 @@ bool is_stored(const at::Tensor& rows, RowFormat format) {
          rows.size(-1) == storage_width(format);
 }
 
-void check_format(std::string_view op, RowFormat format) {
-  if (format.calibrated && !format.quantized())
-    kvpress::detail::fail("{}: rows of a floating type have no calibrated layout", op);
-  if (!format.calibrated && format.bits() < 4)
-    kvpress::detail::fail("{}: int{} rows have only the calibrated layout", op, format.bits());
-}
-
 void check_rows(std::string_view op, const CachedHeads& cache, at::Device device, int64_t room) {
   expect(is_dense(cache.positions, at::kInt, 1) && cache.positions.device() == device, op,
          "int32 positions on the inputs' device", cache.positions);
   const auto check_plane = [&](const at::Tensor& plane, RowFormat format) {
-    check_format(op, format);
     expect(is_stored(plane, format) && plane.dim() == 2 && plane.is_contiguous() &&
                plane.size(0) == cache.positions.size(0) && plane.device() == device,
            op, "keys and values of the cache's format, with a row for each position", plane);
@@ -56,18 +48,16 @@ at::Tensor empty_rows(int64_t rows, RowFormat format, at::Device device) {
 }
 
 at::Tensor encode_rows(const at::Tensor& vectors, RowFormat format) {
-  check_format("encode_rows", format);
   expect(vectors.defined() && vectors.dim() >= 1 && vectors.size(-1) == format.dim, "encode_rows", "[..., dim]",
          vectors);
-  return format.quantized() ? reference::encode_rows(vectors, format) : vectors.to(storage_type(format));
+  return format.quantized() ? reference::encode_calibrated(vectors, format) : vectors.to(storage_type(format));
 }
 
 at::Tensor decode_rows(const at::Tensor& rows, RowFormat format) {
-  check_format("decode_rows", format);
   expect(is_stored(rows, format), "decode_rows", "rows of the given format", rows);
   if (!format.quantized()) return rows.to(at::kFloat);
   return use_kernel("decode_rows", rows.is_cpu()) ? cpu::decode_rows(rows, format)
-                                                  : reference::decode_rows(rows, format);
+                                                  : reference::decode_calibrated(rows, format);
 }
 
 void check_sealed(std::string_view op, const CachedHeads& part, at::Device device) {
@@ -88,6 +78,7 @@ void check_cache(std::string_view op, const CachedHeads& cache, at::Device devic
     kvpress::detail::fail("{}: only a sealed part in attention() can have {}", op,
                           cache.calibration.defined() ? "a calibration" : "values in another format than its keys");
   }
+  if (cache.format.quantized()) kvpress::detail::fail("{}: only a sealed part in attention() can be quantized", op);
   check_rows(op, cache, device, room);
 }
 
@@ -101,7 +92,7 @@ void append(const CachedHeads& cache, const at::Tensor& keys, const at::Tensor& 
   if (first_position < 0 || first_position > std::numeric_limits<int32_t>::max() - keys.size(0)) {
     kvpress::detail::fail("append: positions from {} do not fit in int32", first_position);
   }
-  const bool fit = keys.is_cpu() ? is_cpu_float(keys) && !cache.format.calibrated : !cache.format.quantized();
+  const bool fit = !keys.is_cpu() || is_cpu_float(keys);
   ops_for("append", keys, fit).append(cache, keys, values, first_position);
 }
 

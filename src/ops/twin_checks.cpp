@@ -3,6 +3,7 @@
 #include <kvpress/ops/rows.hpp>
 
 #include "ops/cuda/ops.hpp"
+#include "ops/linear_into.hpp"
 #include "ops/twin_checks_attention.hpp"
 #include "ops/twin_checks_cascade.hpp"
 #include "ops/twin_checks_packed.hpp"
@@ -117,8 +118,8 @@ void check_linear(const DeviceOps& /*kernels*/, at::Device /*device*/, uint64_t 
       const std::array<Projection, 2> pair{{{weight(), inputs.normal({out})}, {weight()}}};
       const at::Tensor input = inputs.normal({tokens, in});
       const auto all_three = [&] {
-        const at::Tensor sum =
-            gated_linear(input, pair[0], pair[1], tokens % 2 == 0 ? Activation::silu : Activation::gelu_tanh);
+        const at::Tensor sum = gated_linear_into({}, {}, input, pair[0], pair[1],
+                                                 tokens % 2 == 0 ? Activation::silu : Activation::gelu_tanh);
         add_linear(sum, input, pair[0]);
         return at::cat({sum, linear(input, pair)}, 1);
       };

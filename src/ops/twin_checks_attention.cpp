@@ -177,7 +177,7 @@ void check_sealed_parts(const DeviceOps& kernels, at::Device device, uint64_t se
                      dim,
                      5,
                      1,
-                     {i % 2 == 0 ? int8 : int4, {2, 3}},
+                     {float32, {2, 3}},
                      {{widths[i], {150, 1}, true, widths[(i + 1) % 4]}, {widths[i], {0, 33}, false, widths[i]}},
                      /*window=*/i == 1 ? 90 : 0});
   }
@@ -216,7 +216,7 @@ void check_tensor_core_scoring(const DeviceOps& kernels, at::Device device, uint
 }
 
 void check_prefill(const DeviceOps& /*kernels*/, at::Device /*device*/, uint64_t seed) {
-  for (const RowType type : {RowType::float32, RowType::bfloat16, RowType::float16, RowType::int8, RowType::int4}) {
+  for (const RowType type : {RowType::float32, RowType::bfloat16, RowType::float16}) {
     Inputs inputs(seed + static_cast<uint64_t>(type), {41, 700});
     const RowFormat format{type, std::array<int64_t, 4>{64, 128, 50, 7}[inputs.up_to(3)]};
     const auto rows = [&] { return ops::encode_rows(inputs.plane(format.dim, at::kFloat), format); };

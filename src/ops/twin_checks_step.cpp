@@ -202,7 +202,7 @@ void check_quantizing(const DeviceOps& kernels, at::Device device, uint64_t seed
   const std::array<Segment, 4> places{{{0, 35}, {40, 0}, {41, 1}, {45, 12}}};
   Inputs inputs(seed, {});
   for (const RowType coded : {RowType::int8, RowType::int4, RowType::int3, RowType::int2}) {
-    const RowFormat format{coded, std::array<int64_t, 4>{128, 24, 7, 256}[++seed % 4], /*calibrated=*/true};
+    const RowFormat format{coded, std::array<int64_t, 4>{128, 24, 7, 256}[++seed % 4]};
     const at::Tensor vectors = (inputs.normal({50, format.dim}) + 4 * inputs.normal({format.dim}))
                                    .to(floating_types[seed % floating_types.size()]);
     const at::Tensor there = copy_on(device, vectors);
@@ -223,8 +223,8 @@ void check_quantizing(const DeviceOps& kernels, at::Device device, uint64_t seed
       const at::Tensor got = written.cpu();
       // The transform adds in another order, which may tip a number that lies between two levels.
       const auto share_of_other_bytes = (got != expected).to(at::kFloat).mean().item<double>();
-      const at::Tensor wanted = reference::decode_rows(expected, format);
-      const auto error = ((reference::decode_rows(got, format) - wanted).norm() / wanted.norm()).item<double>();
+      const at::Tensor wanted = reference::decode_calibrated(expected, format);
+      const auto error = ((reference::decode_calibrated(got, format) - wanted).norm() / wanted.norm()).item<double>();
       if (share_of_other_bytes < 0.005 && error < 0.05) continue;
       kvpress::detail::fail<Error>("{}-bit rows of dim {} differ from the twin's", format.bits(), format.dim);
     }

@@ -25,8 +25,8 @@ struct PartCase {
 /// Its heads are those of `inputs`.
 inline CachedHeads random_part(Inputs& inputs, const PartCase& wanted, int64_t dim) {
   const bool calibrated = wanted.calibrated_values.has_value();
-  const RowFormat keys{wanted.type, dim, calibrated};
-  const RowFormat values{wanted.calibrated_values.value_or(wanted.type), dim, calibrated};
+  const RowFormat keys{wanted.type, dim};
+  const RowFormat values{wanted.calibrated_values.value_or(wanted.type), dim};
   const auto rows = [&](RowFormat format) { return ops::encode_rows(inputs.plane(dim, at::kFloat), format); };
   CachedHeads part{rows(keys), rows(values), inputs.positions(), inputs.heads, keys};
   if (calibrated) {

@@ -108,13 +108,4 @@ void save_profile(const std::filesystem::path& file, const Profile& profile) {
                            profile_format});
 }
 
-at::Tensor build_prototypes(const Pipeline& pipeline, std::span<const std::string> texts,
-                            const ProfileOptions& options) {
-  return build_profile(pipeline, texts, options).centroids;
-}
-
-void save_prototypes(const std::filesystem::path& file, const at::Tensor& centroids) {
-  write_safetensors(file, {{{"centroids", centroids}}, profile_format});
-}
-
 }  // namespace kvpress

@@ -76,7 +76,7 @@ at::Tensor LayerView::values() const { return vectors(CachePart::values); }
 
 at::Tensor LayerView::norms(size_t plane) const {
   // Only a GPU widens the numbers as it reads them.
-  if (layer_->device().is_cpu() || entering_ || LayerAccess::tail(*layer_).format().quantized())
+  if (layer_->device().is_cpu() || entering_)
     return in_blocks([&](const LayerView& block) { return block.vectors(plane).norm(2, -1); });
   return at::linalg_vector_norm(stored(plane), 2, -1, /*keepdim=*/false, at::kFloat);
 }
@@ -157,8 +157,7 @@ at::Tensor LayerView::gathered_attention(bool peak) const {
   const int64_t columns = entries_ + (sinks ? sinks->keys.size(1) : 0);
   std::vector<ops::Segment> segments = detail::packed_segments(std::vector(heads_, columns));
   if (sinks) {
-    const at::Tensor own_keys = rows.format.quantized() ? keys() : stored(CachePart::keys);
-    rows.format.type = ops::row_type(own_keys.scalar_type());
+    const at::Tensor own_keys = stored(CachePart::keys);
     rows.keys = rows.values = at::cat({sinks->keys.to(own_keys.scalar_type()), own_keys}, 1).flatten(0, 1);
     rows.positions = at::cat({sinks->positions, stored(CachePart::positions)}, 1).flatten();
     rows.consecutive = false;

@@ -88,10 +88,6 @@ std::unique_ptr<BasePress> Registry::Entry::make() const {
   return press;
 }
 
-void Registry::add(std::string_view name, std::string_view summary, Factory factory) {
-  add_factory(name, summary, factory);
-}
-
 void Registry::add_factory(std::string_view name, std::string_view summary,
                            std::function<std::unique_ptr<BasePress>()> factory) {
   const auto in_word = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };

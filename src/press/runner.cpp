@@ -36,15 +36,6 @@ void keep_best_of(std::span<Layer> layers, std::span<const at::Tensor> scores, P
 
 }  // namespace
 
-// Not pure, for the sake of Runners that were written without them.
-void Runner::probe_each(std::span<const std::vector<TokenId>> /*probes*/, const QueryVisitor& /*visit*/) {
-  detail::fail("this Runner has no probe_each()");
-}
-
-std::vector<at::Tensor> Runner::rehearse(const std::function<void()>& /*act*/) {
-  detail::fail("this Runner has no rehearse()");
-}
-
 void Runner::keep_best(std::span<const at::Tensor> scores, Pins pins, int64_t kept, bool layerwise,
                        std::string_view source) {
   const std::span<Layer> all = layers();

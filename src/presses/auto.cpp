@@ -168,8 +168,6 @@ void AutoPress::after_context(Runner& runner) const {
   auto* const trials = dynamic_cast<detail::Trials*>(&runner);
   if (trials == nullptr) refuse("it needs the Runner that a Session gives");
   const Layer& layer = runner.layers().front();
-  if (detail::LayerAccess::exact_tail(layer).format().quantized())
-    refuse("it cannot add to a quantized cache that was saved in format 1 or 2");
   const detail::EntryRange entries = detail::open_entries(runner);
   if (entries.size() < least_tokens)
     return layer.warn(fmt::format("auto does not compress a document, turn or chunk of under {} tokens", least_tokens));

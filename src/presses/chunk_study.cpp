@@ -8,7 +8,7 @@
 namespace kvpress::detail {
 namespace {
 
-RowFormat calibrated_format(const Layer& layer, RowType type) { return {type, layer.model().head_dim, true}; }
+RowFormat calibrated_format(const Layer& layer, RowType type) { return {type, layer.model().head_dim}; }
 
 /// A bias, and those of another press.
 int64_t column_count(const Layer& layer) { return 1 + std::ssize(LayerAccess::exact_tail(layer).columns()); }

@@ -10,7 +10,6 @@ std::shared_ptr<Session::State> borrower_of(const Session::State& source) {
   SessionOptions options;
   options.cache_type = source.format().type;
   auto state = std::make_shared<Session::State>(source.model, AnyPress(), options);
-  state->rounds_on_entry = source.rounds_on_entry;
   state->long_range = source.long_range;
   state->tokens_seen = source.tokens_seen;
   for (size_t layer = 0; layer < source.layers.size(); ++layer)

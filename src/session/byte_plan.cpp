@@ -175,8 +175,8 @@ class PeakEstimate {
   /// Of protected tokens, which have slack only while a window moves over them.
   int64_t exact_bytes(int64_t layer, int64_t tokens) const {
     if (tokens > 0 && state_.model->layers[layer].sliding_window > 0)
-      return layer_bytes(within_window(layer, tokens), state_.protected_format());
-    return tokens * state_.model->kv_heads * CachePart::bytes_per_row(state_.protected_format(), 0);
+      return layer_bytes(within_window(layer, tokens), state_.format());
+    return tokens * state_.model->kv_heads * CachePart::bytes_per_row(state_.format(), 0);
   }
 
   int64_t layer_bytes(int64_t entries, RowFormat format) const {

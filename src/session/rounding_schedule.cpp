@@ -8,7 +8,7 @@ namespace kvpress {
 
 bool Session::State::rounds(int64_t layer) const {
   const int64_t window = model->layers[layer].sliding_window;
-  return key_format().calibrated && !options.record && (window == 0 || window >= detail::least_rounded_window);
+  return key_format().quantized() && !options.record && (window == 0 || window >= detail::least_rounded_window);
 }
 
 void Session::State::note_queries(int64_t layer, Phase phase, const at::Tensor& queries) {

@@ -10,6 +10,7 @@
 #include "core/tensor_digest.hpp"
 #include "ops/calibration.hpp"
 #include "ops/type_names.hpp"
+#include "session/grouped_rows.hpp"
 #include "session/rounding_schedule.hpp"
 #include "session/state.hpp"
 
@@ -59,10 +60,11 @@ RowType read_row_type(const Field& name) {
   return *type;
 }
 
+/// Only a rounded part is quantized, but for the grouped rows of older files.
 RowFormat read_format(const Field& name, int64_t dim, bool is_rounded) {
   const RowFormat format{read_row_type(name), dim};
-  if (is_rounded ? !format.quantized() : format.calibrated) name.refuse("is not a type for this kind of part");
-  return {format.type, dim, is_rounded};
+  if (is_rounded ? !format.quantized() : format.bits() < 4) name.refuse("is not a type for this kind of part");
+  return format;
 }
 
 Safetensors read_verified(const std::filesystem::path& path, const ModelInfo& model) {
@@ -105,14 +107,13 @@ bool positions_are_sound(const at::Tensor& positions, std::span<const int64_t> l
 /// Rebuilds one layer of a session.
 class LayerReader {
  public:
-  LayerReader(Session::State& state, int64_t layer, const Safetensors& file)
+  LayerReader(Session::State& state, int64_t layer, Safetensors& file)
       : state_(state), own_(state.layers[layer]), layer_(layer), file_(file) {}
 
-  /// Version 1 has all entries in one part.
-  void read_single_part(const Field& entry) {
+  /// Version 1 has all entries in one part, of the cache's type.
+  void read_single_part(const Field& entry, const Field& type) {
     const int64_t tokens = state_.tokens_seen;
-    CachePart part = read_part(entry, fmt::format("layers.{}", layer_), {state_.format(), state_.format()},
-                               {.end = tokens, .tokens = tokens});
+    CachePart part = read_plain_part(entry, type, fmt::format("layers.{}", layer_), {.end = tokens, .tokens = tokens});
     const int64_t protected_end = std::min(state_.options.protected_tokens, tokens);
     own_.trimmed_to = protected_end - (part.head_rows(CachePart::positions, 0) < protected_end).sum().item<int64_t>();
     if (tokens > 0) own_.cache.add_sealed(std::move(part), Hold::open);
@@ -134,12 +135,11 @@ class LayerReader {
       coverage.end = part["end"].integer(coverage.first + 1, state_.tokens_seen);
       coverage.tokens = part["tokens"].integer(1, coverage.end - coverage.first);
       if (!is_protected) unprotected_end = coverage.end;
-      const RowFormat format = read_format(part["type"], state_.model->head_dim, /*is_rounded=*/false);
+      CachePart rows = read_plain_part(part, part["type"], part_prefix(layer_, i), coverage);
       // A quantized cache's newest entries have the type of the model that saved it, which may not be this one's.
-      const bool goes_on = is_tail && format == state_.format();
-      if (is_tail && !goes_on && (format.quantized() || !state_.key_format().calibrated))
+      const bool goes_on = is_tail && rows.format() == state_.format();
+      if (is_tail && !goes_on && !state_.key_format().quantized())
         part["type"].refuse("is not that of the cache's newest entries");
-      CachePart rows = read_part(part, part_prefix(layer_, i), {format, format}, coverage);
       if (goes_on) {
         own_.cache.tail() = std::move(rows);
       } else {
@@ -150,10 +150,10 @@ class LayerReader {
 
   void read_rounded_parts(const Field& entry) {
     const std::vector<Field> parts = entry["rounded"].items();
-    if (!parts.empty() && state_.format().quantized()) entry["rounded"].refuse("cannot go with rounds_on_entry");
+    if (!parts.empty() && has_unpacked_) entry["rounded"].refuse("cannot go with other parts that are quantized");
     const int64_t until = entry["rounded_until"].integer(0, state_.tokens_seen);
-    own_.cache.set_progress(
-        {until, entry["horizon"].integer(0, parts.empty() ? 0 : until + 2 * detail::calibrated_tokens)});
+    const int64_t horizon = entry["horizon"].integer(0, parts.empty() ? 0 : until + 2 * detail::calibrated_tokens);
+    if (!has_unpacked_) own_.cache.set_progress({until, horizon});
     std::vector<std::shared_ptr<const at::Tensor>> calibrations;
     for (size_t i = 0; i < parts.size(); ++i) {
       const Field& part = parts[i];
@@ -208,6 +208,26 @@ class LayerReader {
     return tensor.to(state_.model->layers[layer_].device, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
   }
 
+  /// Grouped rows are unpacked to the type of new entries, and stay so: rounding them again would lose more.
+  CachePart read_plain_part(const Field& entry, const Field& type, const std::string& prefix,
+                            detail::Coverage coverage) {
+    const RowFormat format = read_format(type, state_.model->head_dim, /*is_rounded=*/false);
+    if (!format.quantized()) return read_part(entry, prefix, {format, format}, coverage);
+    for (const size_t plane : {CachePart::keys, CachePart::values}) {
+      at::Tensor& rows = file_.tensors[plane_name(prefix, plane)];
+      if (!rows.defined() || rows.scalar_type() != at::kByte || rows.dim() != 2 ||
+          rows.size(1) != detail::grouped_row_bytes(format)) {
+        entry.refuse(fmt::format("does not agree with the tensor {}", plane_name(prefix, plane)));
+      }
+      rows = ops::encode_rows(detail::unpack_grouped_rows(rows, format), state_.format());
+    }
+    has_unpacked_ = true;
+    own_.cache.set_progress({.until = state_.tokens_seen});
+    CachePart part = read_part(entry, prefix, {state_.format(), state_.format()}, coverage);
+    for (const size_t plane : {CachePart::keys, CachePart::values}) file_.tensors.erase(plane_name(prefix, plane));
+    return part;
+  }
+
   /// `formats` are the keys' and the values'.
   CachePart read_part(const Field& entry, const std::string& prefix, std::array<RowFormat, 2> formats,
                       detail::Coverage coverage) {
@@ -239,7 +259,8 @@ class LayerReader {
   Session::State& state_;
   Session::State::LayerState& own_;
   int64_t layer_;
-  const Safetensors& file_;
+  Safetensors& file_;
+  bool has_unpacked_ = false;
 };
 
 detail::OrderedJson write_choice(const Choice& choice) {
@@ -316,7 +337,6 @@ void Session::save(const std::filesystem::path& file, const std::map<std::string
   const detail::OrderedJson session{{"press", state.press.spec()},
                                     {"cache_type", detail::name_of(state.cache_type().keys)},
                                     {"value_type", detail::name_of(state.cache_type().values)},
-                                    {"rounds_on_entry", state.rounds_on_entry},
                                     {"tokens_seen", state.tokens_seen},
                                     {"protected_tokens", state.options.protected_tokens},
                                     {"seed", state.options.seed},
@@ -350,11 +370,6 @@ Session Session::load(const std::filesystem::path& file, std::shared_ptr<const M
     options.value_type = read_row_type(session["value_type"]);
 
   auto state = std::make_shared<State>(std::move(model), make_press(session["press"].text()), options);
-  if (!is_current || session["rounds_on_entry"].flag_or(false)) {
-    if (options.value_type) session["value_type"].refuse("cannot go with rounds_on_entry");
-    state->rounds_on_entry = read_format(session["cache_type"], 0, /*is_rounded=*/false).quantized();
-    state->discard_cache();  // For tails of that format
-  }
   state->tokens_seen = session["tokens_seen"].integer(0);
   state->long_range = session["long_rope"].flag_or(false) && state->model->long_rope;
   state->fed = detail::FedTokens(session["fed"]);
@@ -363,7 +378,7 @@ Session Session::load(const std::filesystem::path& file, std::shared_ptr<const M
   for (int64_t layer = 0; layer < std::ssize(layers); ++layer) {
     LayerReader reader(*state, layer, contents);
     if (contents.metadata["version"] == "1") {
-      reader.read_single_part(layers[layer]);
+      reader.read_single_part(layers[layer], session["cache_type"]);
     } else {
       reader.read_parts(layers[layer]);
     }

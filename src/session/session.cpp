@@ -39,7 +39,6 @@ at::Tensor whole_head(const detail::LayerCache& cache, size_t plane, int64_t hea
 std::shared_ptr<Session::State> empty_like(const Session::State& source, const AnyPress& press,
                                            const SessionOptions& options) {
   auto copy = std::make_shared<Session::State>(source.model, press, options);
-  copy->rounds_on_entry = source.rounds_on_entry;
   copy->options.record.reset();
   copy->long_range = source.long_range;
   copy->fed = source.fed;

@@ -60,12 +60,12 @@ void Session::State::check_further_span() const {
   detail::refuse_budget_over_spans(press);
 }
 
-void Session::State::seal(Hold hold, RowFormat next_format) {
+void Session::State::seal(Hold hold) {
   detail::Change change(status);
   for (LayerState& layer : layers) {
     if (hold == Hold::pressed) set_leading_tokens_apart(layer, std::min(options.protected_tokens, tokens_seen));
     layer.cache.raise_holds(std::min(hold, Hold::pressed));
-    layer.cache.seal(hold, next_format);
+    layer.cache.seal(hold);
   }
   change.complete();
 }
@@ -73,7 +73,7 @@ void Session::State::seal(Hold hold, RowFormat next_format) {
 void Session::State::end_protection() {
   if (!is_protecting()) return;
   protect_until = tokens_seen;
-  seal(Hold::fixed, format());
+  seal(Hold::fixed);
 }
 
 bool Session::State::seals_after(int64_t tokens, Phase phase) const {
@@ -109,7 +109,7 @@ void Session::finish_context(std::span<const TokenId> tokens, const Forward& for
   if (state.tokens_seen >= state.announced.end && state.tokens_seen > state.protect_until)
     detail::warn_if_context_untouched(*this);
   if (state.options.record) return;
-  state.seal(Hold::open, state.format());
+  state.seal(Hold::open);
   state.wait_for_devices();  // Whoever times a prefill must not leave a copy to be charged to the next step.
 }
 
@@ -117,7 +117,7 @@ void Session::seal() {
   State& state = usable();
   state.check_between_spans("it is sealed");
   const detail::NoAutograd no_autograd;
-  state.seal(Hold::pressed, state.format());
+  state.seal(Hold::pressed);
 }
 
 void Session::protect_next(int64_t tokens) {
@@ -126,7 +126,7 @@ void Session::protect_next(int64_t tokens) {
   if (tokens < 0) fail("cannot protect {} tokens", tokens);
   state.check_length(tokens);
   const detail::NoAutograd no_autograd;
-  state.seal(Hold::pressed, tokens > 0 ? state.protected_format() : state.format());
+  state.seal(Hold::pressed);
   state.protect_until = state.tokens_seen + tokens;
 }
 
@@ -135,7 +135,7 @@ void Session::protect_all() {
   state.check_between_spans("it is protected");
   const detail::NoAutograd no_autograd;
   for (State::LayerState& layer : state.layers) layer.cache.raise_holds(Hold::fixed);
-  state.seal(Hold::fixed, state.format());
+  state.seal(Hold::fixed);
 }
 
 }  // namespace kvpress

@@ -81,21 +81,11 @@ detail::CacheType Session::State::cache_type() const {
   return {keys, options.value_type.value_or(keys)};
 }
 
-RowFormat Session::State::key_format() const {
-  const RowType type = cache_type().keys;
-  return {type, model->head_dim, RowFormat{type}.quantized() && !rounds_on_entry};
-}
-
-RowFormat Session::State::value_format() const {
-  return {cache_type().values, model->head_dim, key_format().calibrated};
-}
+RowFormat Session::State::key_format() const { return {cache_type().keys, model->head_dim}; }
+RowFormat Session::State::value_format() const { return {cache_type().values, model->head_dim}; }
 
 RowFormat Session::State::format() const {
-  return key_format().calibrated ? RowFormat{ops::row_type(model->dtype), model->head_dim} : key_format();
-}
-
-RowFormat Session::State::protected_format() const {
-  return format().quantized() ? RowFormat{ops::row_type(model->dtype), model->head_dim} : format();
+  return key_format().quantized() ? RowFormat{ops::row_type(model->dtype), model->head_dim} : key_format();
 }
 
 bool Session::State::is_pressed(int64_t layer) const {
@@ -145,7 +135,7 @@ void Session::State::check_room(int64_t tokens, Phase phase) const {
 void Session::State::prepare(int64_t tokens, Phase phase) {
   const bool starts_span =
       phase == Phase::context && traits.needs_whole_context && !is_protecting() && status != detail::Status::unpressed;
-  if (starts_span) seal(detail::Hold::pressed, format());
+  if (starts_span) seal(detail::Hold::pressed);
   expect_length(tokens_seen + tokens);
   // A longer step takes its room layer by layer, as each is compressed or trimmed before the next.
   for (int64_t layer = 0; tokens == 1 && layer < std::ssize(layers); ++layer) make_room(layer, tokens, phase);

@@ -72,9 +72,8 @@ struct Session::State {
   /// Of most entries, once they are older.
   RowFormat key_format() const;
   RowFormat value_format() const;
-  /// Of ordinary entries as they come in, and of a protected span's, which are never quantized.
+  /// Of entries as they come in, and of a protected span's, which stay so. It is never quantized.
   RowFormat format() const;
-  RowFormat protected_format() const;
   /// False for the sliding layers of a model that has full ones too.
   bool is_pressed(int64_t layer) const;
   const detail::LayerCache& first_pressed_cache() const;
@@ -106,7 +105,7 @@ struct Session::State {
   /// Throws if the press has a budget that it could not keep with one more span.
   void check_further_span() const;
   /// Seals the tails. With Hold::pressed or firmer, that ends the span.
-  void seal(detail::Hold hold, RowFormat next_format);
+  void seal(detail::Hold hold);
   /// Ends a protected span where it has come to.
   void end_protection();
   /// Whether the tails are sealed once these tokens are in.
@@ -142,8 +141,6 @@ struct Session::State {
   AnyPress press;
   detail::PressTraits traits;
   bool has_full_layers = false;
-  /// A quantized cache from a file of version 1 or 2 goes on as it began: uncalibrated, and rounded as entries come in.
-  bool rounds_on_entry = false;
 
   detail::Status status = detail::Status::ready;
   detail::ByteMeter meter;

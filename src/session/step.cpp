@@ -214,7 +214,7 @@ void Step::Run::commit(Member& member) {
   Session::State& state = *member.state;
   const bool was_protected = state.is_protecting();
   if (!extra_ || extra_->probe == nullptr) state.tokens_seen += member.tokens;
-  if (was_protected && !state.is_protecting()) state.seal(detail::Hold::fixed, state.format());
+  if (was_protected && !state.is_protecting()) state.seal(detail::Hold::fixed);
   if (!extra_ && !was_protected && member.phase == Phase::context && state.traits.schedule.whole_context) {
     member.change.end_as(detail::Status::unpressed);
   } else {
@@ -256,20 +256,12 @@ int64_t Step::tokens() const { return run_->tokens(); }
 const at::Tensor& Step::positions() const { return run_->positions(); }
 const Rope::Angles& Step::angles(int64_t layer) { return run_->angles(layer); }
 
-at::Tensor Step::attend(int64_t layer, const Activations& activations) {
-  return run_->run_layer(layer, activations, nullptr, /*attends=*/true);
+at::Tensor Step::attend(int64_t layer, const Activations& activations, const std::optional<BeforeRope>& before_rope) {
+  return run_->run_layer(layer, activations, before_rope ? &*before_rope : nullptr, /*attends=*/true);
 }
 
-void Step::observe(int64_t layer, const Activations& activations) {
-  run_->run_layer(layer, activations, nullptr, /*attends=*/false);
-}
-
-at::Tensor Step::attend(int64_t layer, const Activations& activations, const BeforeRope& before_rope) {
-  return run_->run_layer(layer, activations, &before_rope, /*attends=*/true);
-}
-
-void Step::observe(int64_t layer, const Activations& activations, const BeforeRope& before_rope) {
-  run_->run_layer(layer, activations, &before_rope, /*attends=*/false);
+void Step::observe(int64_t layer, const Activations& activations, const std::optional<BeforeRope>& before_rope) {
+  run_->run_layer(layer, activations, before_rope ? &*before_rope : nullptr, /*attends=*/false);
 }
 
 Step::Outcome Step::finish_each(const at::Tensor& result) { return run_->finish(result); }

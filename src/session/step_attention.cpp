@@ -11,9 +11,7 @@
 namespace kvpress {
 
 bool Step::Run::fits_table(int64_t layer) const {
-  const auto fits = [&](const Member& member) {
-    return member.tokens == 1 && !member.cache(layer).tail().format().quantized();
-  };
+  const auto fits = [](const Member& member) { return member.tokens == 1; };
   return !extra_ && ops::gpu_ops_for(model().layers[layer].device) != nullptr &&
          model().head_dim <= ops::cuda::backend()->max_head_dim && std::ranges::all_of(members_, fits);
 }

@@ -87,7 +87,7 @@ class CalibratedBatch {
       std::ranges::shuffle(pool, random_);
       const int64_t tokens = one_in(2) ? 1 : between(2, 20);
       tables_.emplace_back(pool.begin(), pool.begin() + between(1, std::ssize(pool)));
-      const RowFormat format = one_in(4) ? random_format() : RowFormat{RowType::float32, dim_};
+      const RowFormat format{one_in(4) ? RowType::float16 : RowType::float32, dim_};
       sequences.push_back({random_part(tokens, format, format), tokens, tables_.back()});
       all_tokens += tokens;
     }
@@ -125,8 +125,8 @@ class CalibratedBatch {
   at::Tensor normal(at::IntArrayRef shape) { return seeded_normal(shape, random_()); }
 
   RowFormat random_format() {
-    if (one_in(6)) return {std::array{RowType::float16, RowType::int8, RowType::int4}[between(0, 2)], dim_};
-    return {calibrated_types[between(0, 3)], dim_, true};
+    if (one_in(6)) return {RowType::float16, dim_};
+    return {calibrated_types[between(0, 3)], dim_};
   }
 
   at::Tensor random_calibration() {
@@ -178,7 +178,7 @@ class CalibratedBatch {
 /// One head of `keys` and `values` ([rows, dim]), calibrated from themselves and from `queries` ([tokens, group, dim]).
 CachedHeads sealed_from(const at::Tensor& keys, const at::Tensor& values, const at::Tensor& queries,
                         const Segment& head, RowType type) {
-  const RowFormat format{type, keys.size(1), true};
+  const RowFormat format{type, keys.size(1)};
   const at::Tensor query_sizes = queries.flatten(0, 1).square().mean(0, true).sqrt();
   const at::Tensor calibration = calibrate(keys.unsqueeze(0), values.unsqueeze(0), query_sizes);
   return {.keys = encode_rows(to_stored_keys(keys, calibration[0]), format),
@@ -344,7 +344,7 @@ TEST_CASE("fronts refuse a calibration or a value format that is malformed, or t
   }
   CachedHeads mixed = good;
   mixed.calibration.reset();
-  mixed.value_format = RowFormat{RowType::int4, 12, true};
+  mixed.value_format = RowFormat{RowType::int4, 12};
   CHECK_REFUSED(attention_to(mixed, queries), "values have dim 12, but its keys have 16");
   mixed.value_format = RowFormat{RowType::int2, 16};
   CHECK_REFUSED(attention_to(mixed, queries), "of the cache's format");
@@ -358,6 +358,7 @@ TEST_CASE("fronts refuse a calibration or a value format that is malformed, or t
   };
   check_only_sealed(good, "only a sealed part in attention() can have a calibration");
   check_only_sealed(mixed, "only a sealed part in attention() can have values in another format");
-  CHECK_REFUSED(encode_rows(rows, {RowType::int3, 16, false}), "int3 rows have only the calibrated layout");
-  CHECK_REFUSED(decode_rows(rows, {RowType::float32, 16, true}), "no calibrated layout");
+  CachedHeads uncalibrated = good;
+  uncalibrated.calibration.reset();
+  check_only_sealed(uncalibrated, "only a sealed part in attention() can be quantized");
 }

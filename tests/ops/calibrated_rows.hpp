@@ -26,7 +26,7 @@ inline double documented_level(int64_t bits, int code) {
 
 /// Float64 [rows, dim]. The calibrated layout is read bit by bit, as RowFormat describes it.
 inline at::Tensor decoded_by_hand(const at::Tensor& rows, RowFormat format) {
-  if (!format.calibrated) return ops::decode_rows(rows, format).to(at::kDouble);
+  if (!format.quantized()) return ops::decode_rows(rows, format).to(at::kDouble);
   at::Tensor decoded = at::empty({rows.size(0), format.dim}, at::kDouble);
   auto* next = decoded.data_ptr<double>();
   for (int64_t r = 0; r < rows.size(0); ++r) {

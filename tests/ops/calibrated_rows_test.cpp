@@ -11,7 +11,7 @@ using kvpress::test::relative_error;
 TEST_CASE("calibrated rows decode as their layout is documented") {
   for (const RowType type : calibrated_types) {
     for (const int64_t dim : awkward_dims) {
-      const RowFormat format{type, dim, true};
+      const RowFormat format{type, dim};
       CAPTURE(format.bits(), dim);
       // Any codes, also in the padding.
       const at::Tensor rows = at::randint(256, {70, format.bytes()}, at::detail::createCPUGenerator(dim), at::kByte);
@@ -30,7 +30,7 @@ TEST_CASE("calibrated rows decode as their layout is documented") {
 TEST_CASE("calibrated rows round normal data as Lloyd and Max predict, and without shrinking it") {
   const auto [type, distortion] =
       GENERATE(table<RowType, double>({{RowType::int4, 0.009497}, {RowType::int3, 0.03454}, {RowType::int2, 0.1175}}));
-  const RowFormat format{type, 256, true};
+  const RowFormat format{type, 256};
   const at::Tensor vectors = seeded_normal({600, format.dim}, 1);
   const at::Tensor decoded = decoded_by_hand(encode_rows(vectors.to(test::device()), format).cpu(), format);
   // The best levels shrink a row by 1 − distortion, and the scale undoes that.
@@ -41,7 +41,7 @@ TEST_CASE("calibrated rows round normal data as Lloyd and Max predict, and witho
 
 TEST_CASE("calibrated rows keep zeros, constants, any magnitude and outliers, and hide no NaN") {
   for (const RowType type : calibrated_types) {
-    const RowFormat format{type, 80, true};
+    const RowFormat format{type, 80};
     CAPTURE(format.bits());
     const auto rounded = [&](const at::Tensor& row) {
       return decoded_by_hand(encode_rows(row.unsqueeze(0).to(test::device()), format).cpu(), format)[0];
@@ -54,7 +54,7 @@ TEST_CASE("calibrated rows keep zeros, constants, any magnitude and outliers, an
 
     const at::Tensor wide = row.clone();
     wide[9] = 1e6;
-    const RowFormat whole{type, 64, true};
+    const RowFormat whole{type, 64};
     const at::Tensor spread = hadamard(wide.slice(0, 0, 64));
     CHECK(relative_error(hadamard(decode_rows(encode_rows(spread, whole), whole)), wide.slice(0, 0, 64)) < 0x1p-8);
     for (const float fault : {NAN, INFINITY, -INFINITY}) {
@@ -62,23 +62,4 @@ TEST_CASE("calibrated rows keep zeros, constants, any magnitude and outliers, an
       CHECK(rounded(wide).isnan().all().item<bool>());
     }
   }
-}
-
-TEST_CASE("append writes the calibrated layout, and received attention reads it") {
-  const RowFormat format{GENERATE(from_range(calibrated_types)), 24, true};
-  const at::Device device = test::device();
-  std::array<Segment, 2> heads{{{0, 0}, {9, 0}}};
-  const CachedHeads cache{empty_rows(18, format, device), empty_rows(18, format, device),
-                          at::empty({18}, at::kInt).to(device), heads, format};
-  const at::Tensor vectors = seeded_normal({2, 9, format.dim}, 3).to(device);
-  const KernelScope scope(Kernels::automatic);
-  append(cache, vectors.transpose(0, 1), -vectors.transpose(0, 1), 0);
-  CHECK(cache.keys.equal(encode_rows(vectors.flatten(0, 1), format)));
-  CHECK(cache.values.equal(encode_rows(-vectors.flatten(0, 1), format)));
-
-  for (Segment& head : heads) head.length = 9;
-  const at::Tensor queries = seeded_normal({1, 2, format.dim}, 4);
-  const at::Tensor keys = decoded_by_hand(cache.keys.cpu(), format).view({2, 9, -1});
-  const at::Tensor weights = (keys * queries.transpose(0, 1)).sum(2).softmax(1);
-  CHECK(relative_error(received_attention(queries.to(device), 8, cache, {}), weights.view({1, -1})) < 1e-5);
 }

@@ -88,30 +88,6 @@ TEST_CASE("the products read a batch exactly as they read one row") {
   CHECK(max_difference(together, at::mm(input.to(at::kDouble), projection.weight.to(at::kDouble).t())) < 1e-4);
 }
 
-TEST_CASE("quantized rows are small, close, and the same from the kernel and the twin") {
-  CHECK(RowFormat{RowType::int8, 128}.bytes() <= 0.56 * 256);
-  CHECK(RowFormat{RowType::int4, 128}.bytes() <= 0.33 * 256);
-  const RowFormat format{GENERATE(RowType::int8, RowType::int4), GENERATE(7, 48, 128)};
-  const at::Tensor vectors = at::randn({20, 1, format.dim}, at::kFloat);
-  vectors[0] = 0;
-  vectors[1] = 3;
-  const Segment empty;
-  const CachedHeads cache{empty_rows(20, format, at::kCPU),
-                          empty_rows(20, format, at::kCPU),
-                          at::empty({20}, at::kInt),
-                          {&empty, 1},
-                          format};
-  append(cache, vectors, vectors, 0);
-  CHECK(cache.keys.equal(encode_rows(vectors.squeeze(1), format)));
-  const auto range = (vectors.max() - vectors.min()).item<double>();
-  CHECK(max_difference(decode_rows(cache.keys, format), vectors.squeeze(1)) <
-        range / (format.type == RowType::int8 ? 250 : 26));
-
-  vectors[2][0][3] = NAN;
-  append(cache, vectors, vectors, 0);
-  CHECK(decode_rows(cache.keys, format)[2].isnan().any().item<bool>());
-}
-
 TEST_CASE("fronts refuse what would take a kernel out of bounds") {
   const std::array<Segment, 1> heads{{{2, 4}}};
   const std::array<Quota, 1> too_many{{{.first = 2, .best = 3}}};

@@ -78,7 +78,8 @@ class RandomBatch {
     }
     const at::Tensor position_plane = at::tensor(positions, at::kInt);
     const at::Tensor unused = position_plane < 0;
-    const RowFormat format{mixed_ ? all_row_types[between(0, 4)] : usual_type_, dim_};
+    RowFormat format{mixed_ ? all_row_types[between(0, 4)] : usual_type_, dim_};
+    if (tokens > 0 && format.quantized()) format.type = RowType::float32;  // Only sealed parts are quantized.
     const auto plane = [&] {
       return encode_rows(normal({unused.size(0), dim_}).masked_fill(unused.unsqueeze(1), NAN), format);
     };

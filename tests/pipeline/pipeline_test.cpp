@@ -56,14 +56,15 @@ TEST_CASE("a conversation equals feeding its whole transcript, and a press bound
 
 TEST_CASE("prototypes are distributions over distance that the press can use") {
   const std::vector<std::string> texts{document()};
-  const at::Tensor centroids = build_prototypes(tiny(), texts, {.length = 32, .clusters = 3});
+  const Profile profile = build_profile(tiny(), texts, {.length = 32, .clusters = 3});
+  const at::Tensor& centroids = profile.centroids;
   REQUIRE(centroids.sizes().vec() == std::vector<int64_t>{3, 4, 3, 32});
   CHECK(max_difference(centroids.sum(-1), at::ones({3, 4, 3})) < 1e-4);
 
   const TemporaryFolder folder;
   at::Tensor peaked = at::zeros_like(centroids);
   peaked.select(3, 20).fill_(1);
-  save_prototypes(folder / "peaked", peaked);
+  save_profile(folder / "peaked", {peaked, profile.query_means, profile.query_magnitudes});
   const auto kept = [&](const std::filesystem::path& file, bool cumulative) {
     const std::string spec =
         fmt::format("proactive(prototype_path={:?}, cumulative={}, budget=13)", file.string(), cumulative);

@@ -50,7 +50,7 @@ struct DeafPress : Press<DeafPress> {
 struct CarelessPress : Press<CarelessPress> {
   static constexpr std::string_view name = "careless";
   void after_attention(Layer& layer) const override {
-    layer.evict_below(at::zeros({layer.heads(), 1}), 1, layer.length(0), name);
+    editing::evict_below(layer, at::zeros({layer.heads(), 1}), 1, layer.length(0), name);
   }
 };
 

@@ -27,11 +27,10 @@ TEST_CASE("a factory with state serves specs and descriptions, also in a copy of
 TEST_CASE("a factory that cannot give a press is refused by name") {
   const auto plain = []() -> std::unique_ptr<BasePress> { return std::make_unique<SnapKVPress>(); };
   Registry registry;
-  registry.add("snapkv", "", plain);
+  registry.add_factory("snapkv", "", plain);
   CHECK_REFUSED(registry.add_factory("Snap_KV", "", plain), "already a press named");
   CHECK_REFUSED(registry.add_factory("a b", "", plain), "cannot be named");
   CHECK_REFUSED(registry.add_factory("empty", "", {}), "empty needs a factory");
-  CHECK_REFUSED(registry.add("empty", "", Registry::Factory()), "empty needs a factory");
   registry.add_factory("barren", "", [] { return nullptr; });
   CHECK_REFUSED(registry.make("barren"), "the factory of barren returned no press");
   CHECK_REFUSED(registry.describe(), "the factory of barren returned no press");

@@ -136,7 +136,7 @@ TEST_CASE("scorers make no float32 copy of a layer's keys") {
       CAPTURE(spec);
       const AnyScorer scorer = make_press(spec);
       take_counts();
-      layer.score(*scorer);
+      scoring::score(layer, *scorer);
       CHECK(take_counts().largest_allocation < all_keys_as_float32);
     }
   });

@@ -50,7 +50,7 @@ inline HeldRows held_rows(const Session& session, size_t layer = 0) {
           const at::Tensor calibration =
               file.tensors.at(fmt::format("layers.{}.calibrations.{}", layer, part["calibration"].get<int>()))[head];
           const auto turned_back = [&](const at::Tensor& rows, const json& type) {
-            const RowFormat format{types.at(type.get<std::string>()), dim, true};
+            const RowFormat format{types.at(type.get<std::string>()), dim};
             return ops::decode_rows(rows, format).to(at::kDouble).mm(hadamard_matrix(dim));
           };
           keys = turned_back(keys, part["type"]) / calibration[1] + calibration[0];

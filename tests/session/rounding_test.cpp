@@ -357,7 +357,7 @@ TEST_CASE("a saved cache with a valid checksum is refused if its rounded parts a
                                                                {"/layers/0/parts/0/type", "int3", "type"},
                                                                {"/layers/0/rounded_until", 101, "rounded_until"},
                                                                {"/layers/0/horizon", 100'000, "horizon"},
-                                                               {"/rounds_on_entry", true, "rounds_on_entry"},
+                                                               {"/layers/0/parts/0/type", "int4", "parts.0.keys"},
                                                                {"/value_type", "float32", "both quantized"}}) {
     CAPTURE(place);
     const auto edit = [&, at = json::json_pointer(place), to = value](json& session, auto&) { session[at] = to; };
@@ -375,13 +375,4 @@ TEST_CASE("a saved cache with a valid checksum is refused if its rounded parts a
                 "positions");
   const auto into_rounded = [](const at::Tensor& positions) { return at::where(positions == 3, 4, positions); };
   CHECK_REFUSED(with_tensor("layers.0.parts.0.positions", into_rounded), "another part");
-}
-
-TEST_CASE("a quantized cache of format version 2 is saved again, and goes on as it would have") {
-  const Model& model = tiny().model();
-  const Session old = reopened(source_dir() / "tests/formats/cache-v2.safetensors", model);
-  const Session longer = continued(model, old.fork(), 90).session;
-  const TemporaryFolder folder;
-  longer.save(folder / "cache");
-  CHECK(continued(model, reopened(folder / "cache", model), 5).logprobs == continued(model, longer.fork(), 5).logprobs);
 }

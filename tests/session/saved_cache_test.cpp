@@ -12,6 +12,21 @@ Session load(const std::filesystem::path& file, const Model& model = tiny().mode
   return Session::load(file, model.info(), [](const std::string& spec) { return make_press(spec); });
 }
 
+/// What the release gave for a file of tests/formats; for one with grouped rows, once they were unpacked by hand.
+json recorded_answer(const std::string& name) {
+  const json unpacked = read_json(source_dir() / "tests/oracle/unpacked_answers.json");
+  if (unpacked.contains(name)) return unpacked[name];
+  const json stored = read_json(source_dir() / "tests/formats" / (name + ".answer.json"));
+  json answer = stored["answers"][0];
+  answer["kept"] = stored["cache"]["kept"];
+  return answer;
+}
+
+void check_stored_answer(const Answer& answer, const json& expected) {
+  CHECK(answer.tokens == expected["token_ids"].get<std::vector<TokenId>>());
+  CHECK(max_difference(answer.logprobs, expected["logprobs"].get<std::vector<float>>()) < 5e-3);
+}
+
 }  // namespace
 
 TEST_CASE("a session saved in mid-answer goes on with the same logits, under every press") {
@@ -63,21 +78,20 @@ TEST_CASE("the fingerprint follows the weights and the settings, not the folder"
   CHECK_REFUSED(load(folder / "cache", tiny("llama").model()), "fingerprint");
 }
 
-TEST_CASE("a conversation of format version 2 opens and goes on as it did") {
-  const json expected = read_json(source_dir() / "tests/formats/conversation-v2.answer.json");
+TEST_CASE("a conversation of format version 2 opens and goes on") {
   Conversation chat = Conversation::load(tiny(), source_dir() / "tests/formats/conversation-v2.safetensors");
   CHECK(chat.messages().at(0).content == " Who?");
   const Answer answer = chat.say("Why?", {.generate = {.max_new_tokens = 6}});
-  CHECK(answer.tokens == expected["token_ids"].get<std::vector<TokenId>>());
-  CHECK(answer.session.kept() == expected["cache"]["kept"].get<KeptTokens>());
+  const json expected = recorded_answer("conversation-v2");
+  check_stored_answer(answer, expected);
+  CHECK(answer.session.kept() == expected["kept"].get<KeptTokens>());
 }
 
-TEST_CASE("a cache of each format version opens and answers as it did") {
-  const std::string name = source_dir() / "tests/formats" / GENERATE("cache-v1", "cache-v2", "cache-v3");
-  const json expected = read_json(name + ".answer.json");
-  const Context context = tiny().load_context(name + ".safetensors");
-  CHECK(context.session.kept() == expected["cache"]["kept"].get<KeptTokens>());
-  const Answer answer = tiny().answer(context, "Which?", {.generate = {.max_new_tokens = 6}});
-  CHECK(answer.tokens == expected["answers"][0]["token_ids"].get<std::vector<TokenId>>());
-  CHECK(max_difference(answer.logprobs, expected["answers"][0]["logprobs"].get<std::vector<float>>()) < 5e-3);
+TEST_CASE("a cache of each format version opens and answers") {
+  const std::string name = GENERATE("cache-v1", "cache-v2", "cache-v3", "cache-v3-grouped");
+  CAPTURE(name);
+  const json expected = recorded_answer(name);
+  const Context context = tiny().load_context(source_dir() / "tests/formats" / (name + ".safetensors"));
+  CHECK(context.session.kept() == expected["kept"].get<KeptTokens>());
+  check_stored_answer(tiny().answer(context, "Which?", {.generate = {.max_new_tokens = 6}}), expected);
 }

@@ -75,11 +75,10 @@ class Model {
 
   /// Feeds and compresses a whole context. Call Session::seal() first to leave what was fed earlier as it is.
   void prefill(Session& session, std::span<const TokenId> tokens, const PrefillOptions& options = {}) const;
-  /// The last part of prefill(), for a session from Session::fork_with().
-  void finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt = {}) const;
-  /// Calls `before_layer` in each pass that the press makes, with the fraction of that pass.
-  void finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt,
-                      const Progress& before_layer) const;
+  /// The last part of prefill(), for a session from Session::fork_with(). Calls `before_layer` in each pass that the
+  /// press makes, with the fraction of that pass.
+  void finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt = {},
+                      const Progress& before_layer = {}) const;
 
  private:
   friend class detail::Forward;

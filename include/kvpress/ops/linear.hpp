@@ -22,7 +22,4 @@ at::Tensor linear(const at::Tensor& input, std::span<const Projection> projectio
 /// Adds the projection of `input` to `sum` ([tokens, out], contiguous).
 void add_linear(const at::Tensor& sum, const at::Tensor& input, const Projection& projection);
 
-/// activation(gate(input)) × up(input): [tokens, out].
-at::Tensor gated_linear(const at::Tensor& input, const Projection& gate, const Projection& up, Activation activation);
-
 }  // namespace kvpress::ops

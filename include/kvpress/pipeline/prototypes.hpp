@@ -27,10 +27,4 @@ struct Profile {
 Profile build_profile(const Pipeline& pipeline, std::span<const std::string> texts, const ProfileOptions& options = {});
 void save_profile(const std::filesystem::path& file, const Profile& profile);
 
-/// Profile::centroids alone.
-at::Tensor build_prototypes(const Pipeline& pipeline, std::span<const std::string> texts,
-                            const ProfileOptions& options = {});
-
-void save_prototypes(const std::filesystem::path& file, const at::Tensor& centroids);
-
 }  // namespace kvpress

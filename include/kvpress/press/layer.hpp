@@ -5,7 +5,6 @@
 #include <kvpress/ops/cached_heads.hpp>
 #include <kvpress/ops/select.hpp>
 #include <kvpress/ops/threshold.hpp>
-#include <kvpress/press/detail/layer_forwards.hpp>
 #include <kvpress/press/layer_view.hpp>
 #include <string_view>
 
@@ -24,7 +23,7 @@ struct Selection {
 ///
 /// A "packed" tensor is [entries], with the heads' entries one after another. scoring.hpp and editing.hpp have the
 /// functions that build on this class.
-class Layer : public detail::LayerForwards {
+class Layer {
  public:
   Layer(std::shared_ptr<const detail::LayerParts> parts, Phase phase, Activations activations);
 

@@ -23,18 +23,15 @@ struct PressDescription {
 /// Builds presses from specs such as `adakv(snapkv(window_size=32), alpha_safeguard=0.2)`.
 class Registry {
  public:
-  using Factory = std::unique_ptr<BasePress> (*)();
-
   template <std::derived_from<BasePress> Concrete>
   void add() {
     std::string_view summary;
     if constexpr (requires { Concrete::summary; }) summary = Concrete::summary;
-    add(Concrete::name, summary, []() -> std::unique_ptr<BasePress> { return std::make_unique<Concrete>(); });
+    add_factory(Concrete::name, summary, []() -> std::unique_ptr<BasePress> { return std::make_unique<Concrete>(); });
   }
-  /// Names ignore case and underscores, and may not be taken twice.
-  void add(std::string_view name, std::string_view summary, Factory factory);
   /// Like add(), for a factory with state, such as one that calls into another language. The registry keeps a copy.
-  /// Each call must return a new press whose own name is `name`.
+  /// Each call must return a new press whose own name is `name`. Names ignore case and underscores, and may not be
+  /// taken twice.
   void add_factory(std::string_view name, std::string_view summary,
                    std::function<std::unique_ptr<BasePress>()> factory);
 

@@ -72,12 +72,12 @@ class Runner {
   virtual void probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) = 0;
   /// Feeds `probes` as one batch, each right after the context and unaware of the others. `visit` gets each of layers()
   /// without the probes' entries, and with no activation but the output projection.
-  virtual void probe_each(std::span<const std::vector<TokenId>> probes, const QueryVisitor& visit);
+  virtual void probe_each(std::span<const std::vector<TokenId>> probes, const QueryVisitor& visit) = 0;
   /// Feeds `pass` for good, without pressing it.
   virtual void extend(const Pass& pass) = 0;
   /// Calls `act`, during which Layer::keep() evicts nothing, and returns what it would have kept: a packed mask for
   /// each of layers(). Other edits take effect as always. It renews the layers.
-  virtual std::vector<at::Tensor> rehearse(const std::function<void()>& act);
+  virtual std::vector<at::Tensor> rehearse(const std::function<void()>& act) = 0;
 
   /// Keeps the best of `scores` (packed, for each of layers()) over all heads, and over all layers unless `layerwise`:
   /// on average `kept` unprotected entries a head, pins among them.

@@ -52,13 +52,11 @@ class Step {
   const Rope::Angles& angles(int64_t layer);
 
   /// Caches the keys and values, attends over the cache, and then lets the press act. Returns [tokens, query heads,
-  /// dim]. In a batch, a press that throws costs only its own sequence, and the step goes on.
-  at::Tensor attend(int64_t layer, const Activations& activations);
+  /// dim]. In a batch, a press that throws costs only its own sequence, and the step goes on. `before_rope` is for
+  /// queries and keys that have yet to be rotated.
+  at::Tensor attend(int64_t layer, const Activations& activations, const std::optional<BeforeRope>& before_rope = {});
   /// The same without the attention, for a module that does its own.
-  void observe(int64_t layer, const Activations& activations);
-  /// Both, for queries and keys that have yet to be rotated.
-  at::Tensor attend(int64_t layer, const Activations& activations, const BeforeRope& before_rope);
-  void observe(int64_t layer, const Activations& activations, const BeforeRope& before_rope);
+  void observe(int64_t layer, const Activations& activations, const std::optional<BeforeRope>& before_rope = {});
 
   /// Waits for the step's work, and returns `result` (float32, if given) on the CPU. This is the only wait for a device
   /// that a decoding step makes. If a sequence has failed, it completes the others and throws that one's error.

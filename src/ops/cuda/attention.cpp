@@ -7,7 +7,7 @@
 namespace kvpress::ops::cuda {
 namespace {
 
-launcher::Coding coding_of(RowFormat format) { return {static_cast<uint8_t>(format.type), format.calibrated}; }
+launcher::RowTypeByte type_byte(RowFormat format) { return static_cast<launcher::RowTypeByte>(format.type); }
 
 /// A part's addresses, which are looked up once for all its heads.
 class PartPlanes {
@@ -31,8 +31,8 @@ class PartPlanes {
             .bias = bias_ != nullptr ? bias_ + rows.offset : nullptr,
             .calibration = calibration_ != nullptr ? calibration_ + head * calibration_rows * key_format_.dim : nullptr,
             .length = static_cast<int32_t>(rows.length),
-            .key_coding = coding_of(key_format_),
-            .value_coding = coding_of(value_format_),
+            .key_type = type_byte(key_format_),
+            .value_type = type_byte(value_format_),
             .first_tile = first_tile};
   }
 

@@ -14,7 +14,7 @@ constexpr int64_t tile_scores = int64_t{1} << 24;
 
 at::Tensor head_rows(const at::Tensor& plane, const Segment& head, RowFormat format, at::ScalarType type) {
   const at::Tensor rows = plane.narrow(0, head.offset, head.length);
-  return (format.quantized() ? reference::decode_rows(rows, format) : rows).to(type);
+  return (format.quantized() ? decode_calibrated(rows, format) : rows).to(type);
 }
 
 /// [queries, keys], true where a query sees a key.

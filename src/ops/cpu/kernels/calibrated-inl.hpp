@@ -75,7 +75,7 @@ HWY_INLINE void with_level_reader(RowFormat format, const auto& work) {
 
 /// For any layout. What the reader gives for calibrated rows still needs their scales.
 HWY_INLINE void with_unscaled_reader(RowFormat format, const auto& work) {
-  format.calibrated ? with_level_reader(format, work) : with_reader(format, work);
+  format.quantized() ? with_level_reader(format, work) : with_float_reader(format, work);
 }
 
 HWY_INLINE float scale_of_row(const std::byte* row, int64_t row_bytes) {
@@ -91,10 +91,10 @@ inline HWY_NOINLINE void widen(const Rows rows, float* output) {
   with_unscaled_reader(rows.format, [&](auto read) HWY_ATTR {
     for (int64_t index = 0; index < rows.count; ++index, output += rows.format.dim) {
       const std::byte* const row = rows.data + index * row_bytes;
-      const Vector scale = hn::Set(df, rows.format.calibrated ? scale_of_row(row, row_bytes) : 1);
+      const Vector scale = hn::Set(df, rows.format.quantized() ? scale_of_row(row, row_bytes) : 1);
       for_vectors(rows.format.dim, [&](int64_t i, int64_t count) KVPRESS_INLINE {
         const Vector stored = read(row, i, count);
-        store(rows.format.calibrated ? hn::Mul(hn::Mul(stored, step), scale) : stored, df, output + i, count);
+        store(rows.format.quantized() ? hn::Mul(hn::Mul(stored, step), scale) : stored, df, output + i, count);
       });
     }
   });

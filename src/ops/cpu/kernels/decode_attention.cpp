@@ -128,7 +128,7 @@ void score_keys(const Chunk& chunk, float* queries, int64_t group, float* scores
       dot_rows(read, rows, queries, group, scores + key, chunk_keys);
     }
   });
-  if (keys.format.calibrated) apply_scales(keys, scores, group);
+  if (keys.format.quantized()) apply_scales(keys, scores, group);
 }
 
 /// Fills `partials` from the chunk's rows as they are stored. `scores` is scratch of [group, chunk_keys].
@@ -146,7 +146,7 @@ void attend_stored(const Chunk& chunk, float* queries, int64_t group, const Part
     layout.total(partial) = exponentiate(own, padded, layout.peak(partial));
   }
   const Rows values = chunk.values();
-  if (values.format.calibrated) apply_scales(values, scores, group);
+  if (values.format.quantized()) apply_scales(values, scores, group);
   with_quickest_reader(values.format, [&](auto read) HWY_ATTR {
     weigh_values(read, values, scores, group, partials, layout.stride, chunk.next_keys);
   });

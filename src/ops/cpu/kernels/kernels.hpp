@@ -21,7 +21,7 @@ struct Rows {
 };
 
 void widen_rows(const Rows& rows, float* output);
-/// Not for the calibrated layout.
+/// For floating types.
 void narrow_row(const float* input, RowFormat format, std::byte* row);
 
 struct Product {

@@ -49,9 +49,9 @@ struct PackedPart {
     if (values != nullptr) pack_values(readable(source->values.part(first_key, count), scratch), first_key);
   }
 
-  /// `rows`, or their copy as floats in `scratch` if they have the calibrated layout.
+  /// `rows`, or their copy as floats in `scratch` if they are quantized.
   static Rows readable(const Rows& rows, float* scratch) {
-    if (!rows.format.calibrated) return rows;
+    if (!rows.format.quantized()) return rows;
     widen(rows, scratch);
     return {reinterpret_cast<const std::byte*>(scratch), rows.count, {RowType::float32, rows.format.dim}};
   }
@@ -61,7 +61,7 @@ struct PackedPart {
     const int64_t row_bytes = rows.format.bytes();
     const bool in_pairs = paired;  // Vector stores may alias any member.
     const int64_t panel_words = key_words(panel_width);
-    with_reader(rows.format, [&](auto read) HWY_ATTR {
+    with_float_reader(rows.format, [&](auto read) HWY_ATTR {
       for (int64_t channel = 0; channel < round_up(dim, panel_width); channel += lanes) {
         const auto value = [&](int64_t key) KVPRESS_INLINE {
           if (key >= rows.count || channel >= dim) return hn::Zero(du);
@@ -96,9 +96,7 @@ class PackedHeads {
  private:
   /// All that a part's panels depend on.
   static auto identity(const HeadPart& part) {
-    const auto of = [](const Rows& rows) {
-      return std::tuple(rows.data, rows.count, rows.format.type, rows.format.calibrated);
-    };
+    const auto of = [](const Rows& rows) { return std::tuple(rows.data, rows.count, rows.format.type); };
     return std::tuple(of(part.keys), of(part.values), part.calibration == nullptr);
   }
 

@@ -145,44 +145,10 @@ struct FloatReader {
   }
 };
 
-struct Int8Reader {
-  static constexpr int64_t vector_bytes = lanes;
-  int64_t codes_offset;
-
-  HWY_INLINE Vector operator()(const std::byte* row, int64_t channel, int64_t /*count*/) const {
-    const float scale = reinterpret_cast<const float*>(row)[static_cast<uint64_t>(channel) / RowFormat::int8_group];
-    const auto* const codes = reinterpret_cast<const int8_t*>(row + codes_offset + channel);
-    return hn::Mul(hn::ConvertTo(df, hn::PromoteTo(di, hn::LoadU(hn::Rebind<int8_t, FloatTag>(), codes))),
-                   hn::Set(df, scale));
-  }
-};
-
-struct Int4Reader {
-  static constexpr int64_t vector_bytes = lanes / 2;
-  int64_t codes_offset;
-
-  HWY_INLINE Vector operator()(const std::byte* row, int64_t channel, int64_t /*count*/) const {
-    const int64_t group = channel >> 5;
-    const auto header = hn::Set(du, reinterpret_cast<const uint32_t*>(row)[group]);
-    const auto* const bytes = reinterpret_cast<const uint8_t*>(row + codes_offset + 16 * group + (channel & 15));
-    const auto pairs = hn::PromoteTo(di, hn::LoadU(hn::Rebind<uint8_t, FloatTag>(), bytes));
-    const auto codes = (channel & 16) != 0 ? hn::ShiftRight<4>(pairs) : hn::And(pairs, hn::Set(di, 15));
-    return hn::MulAdd(hn::ConvertTo(df, codes), hn::BitCast(df, hn::ShiftLeft<16>(header)),
-                      hn::BitCast(df, hn::And(header, hn::Set(du, 0xFFFF0000))));
-  }
-};
-
 HWY_INLINE void with_float_reader(RowFormat format, const auto& work) {
   if (format.type == RowType::bfloat16) return work(FloatReader<hwy::bfloat16_t>());
   if (format.type == RowType::float16) return work(FloatReader<hwy::float16_t>());
   work(FloatReader<float>());
-}
-
-/// For any layout but the calibrated one.
-HWY_INLINE void with_reader(RowFormat format, const auto& work) {
-  if (format.type == RowType::int8) return work(Int8Reader{4 * format.groups()});
-  if (format.type == RowType::int4) return work(Int4Reader{4 * format.groups()});
-  with_float_reader(format, work);
 }
 
 }  // namespace kvpress::ops::cpu::HWY_NAMESPACE

@@ -71,8 +71,7 @@ struct StridedNibbleReader {
 HWY_INLINE void with_quickest_reader(RowFormat format, const auto& work) {
   const auto fits = [&](auto read) { return format.dim % (read.stride * lanes) == 0; };
   if (format.type == RowType::bfloat16 && fits(StridedBfloatReader())) return work(StridedBfloatReader());
-  if (format.type == RowType::int4 && format.calibrated && fits(StridedNibbleReader()))
-    return work(StridedNibbleReader());
+  if (format.type == RowType::int4 && fits(StridedNibbleReader())) return work(StridedNibbleReader());
   with_unscaled_reader(format, work);
 }
 

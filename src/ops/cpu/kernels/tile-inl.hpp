@@ -48,7 +48,7 @@ HWY_INLINE void transpose(Vector (&square)[lanes]) {
 inline HWY_NOINLINE void pack_columns(const Rows& rows, bool paired, float* panel) {
   const RowFormat format = paired ? RowFormat{RowType::float32, rows.format.dim / 2} : rows.format;
   const int64_t row_bytes = format.bytes();
-  with_reader(format, [&](auto read) HWY_ATTR {
+  with_float_reader(format, [&](auto read) HWY_ATTR {
     for (int64_t column = 0; column < panel_width; column += lanes) {
       for (int64_t word = 0; word < format.dim; word += lanes) {
         const int64_t count = std::min(lanes, format.dim - word);
