@@ -15,7 +15,7 @@ struct CachedHeads {
   at::Tensor values;     ///< Likewise
   at::Tensor positions;  ///< [rows], int32, rising within a head
   std::span<const Segment> heads;
-  RowFormat format;
+  RowFormat format;  ///< Only a sealed part in attention() may be quantized.
   /// Promises that no head's positions have gaps. A GPU then has a quicker kernel for sliding windows.
   bool consecutive = false;
   /// Optional: [rows], float32, finite. attention() adds it to an entry's scaled logit for every query, so log(2)
