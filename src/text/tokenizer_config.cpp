@@ -11,10 +11,11 @@
 namespace kvpress::detail {
 namespace {
 
-/// Edits the "added_tokens" of a tokenizer.json.
+/// Edits the "added_tokens" of a tokenizer.json. Stored runs hold its digest, so nothing is written without need.
 class AddedTokenList {
  public:
-  AddedTokenList(const Field& tokenizer, Json& list) : vocabulary_(tokenizer["model"]["vocab"].json()), list_(list) {
+  AddedTokenList(const Field& tokenizer, Json& document)
+      : vocabulary_(tokenizer["model"]["vocab"].json()), document_(document) {
     for (const Json& id : vocabulary_) {
       if (id.is_number_unsigned() && id <= max_token_id) next_id_ = std::max(next_id_, id.get<int64_t>() + 1);
     }
@@ -31,16 +32,17 @@ class AddedTokenList {
 
   /// Adds the token if need be. One that the tokenizer knows keeps its id, and another gets next_id().
   Json& entry(const std::string& content) {
+    Json& list = document_["added_tokens"];
     if (!is_added(content)) {
-      list_.push_back({{"id", is_new(content) ? Json(next_id_++) : vocabulary_[content]}, {"content", content}});
-      places_[content] = list_.size() - 1;
+      list.push_back({{"id", is_new(content) ? Json(next_id_++) : vocabulary_[content]}, {"content", content}});
+      places_[content] = list.size() - 1;
     }
-    return list_[places_.at(content)];
+    return list[places_.at(content)];
   }
 
  private:
   const Json& vocabulary_;
-  Json& list_;
+  Json& document_;
   std::map<std::string, size_t> places_;
   int64_t next_id_ = 0;
 };
@@ -69,8 +71,7 @@ std::vector<std::string> all_special_tokens(const std::filesystem::path& folder,
 void add_listed_tokens(const std::filesystem::path& file, const Field& config, Json& document) {
   const std::vector<std::string> specials = all_special_tokens(file.parent_path(), config);
   const std::set<std::string> are_special(specials.begin(), specials.end());
-  Json& list = document["added_tokens"];
-  AddedTokenList added(Field(document, file), list);
+  AddedTokenList added(Field(document, file), document);
   for (const ListedToken& token : read_listed_tokens(file.parent_path())) {
     const bool is_from_config = !token.flags.is_null();
     if (!is_from_config && added.is_added(token.content)) continue;
