@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include <charconv>
 #include <cstring>
 
 #include "core/fail.hpp"
@@ -31,15 +30,9 @@ void stack(std::span<ops::Affine> parts) {
 }
 
 /// Whether a checkpoint may hold a tensor that has no part in the next token's logits.
-bool is_beside_the_decoder(std::string_view name, size_t layers) {
+bool is_beside_the_decoder(std::string_view name) {
   if (name.ends_with("rotary_emb.inv_freq") || name.ends_with("position_ids")) return true;  // Computed anyway
   if (name.starts_with("model.")) name.remove_prefix(std::strlen("model."));
-  if (name.starts_with("layers.")) {
-    name.remove_prefix(std::strlen("layers."));
-    size_t index = 0;
-    std::from_chars(name.data(), name.data() + name.size(), index);
-    return index >= layers;
-  }
   // For images, for drafting further tokens, and for a value in reinforcement learning.
   constexpr std::array modules{"vision_tower.", "multi_modal_projector.", "mtp.", "mtp_layers.", "v_head."};
   return std::ranges::any_of(modules, [&](const char* start) { return name.starts_with(start); });
@@ -51,6 +44,8 @@ class Reader {
       : loader_(checkpoint, format), source_(checkpoint.source), config_(checkpoint.config), info_(config_.info) {}
 
   Weights all() {
+    if (loader_.has(fmt::format("model.layers.{}.self_attn.o_proj.weight", info_.layers.size())))
+      fail("{}: the checkpoint has more layers than the {} of config.json", source_, info_.layers.size());
     Weights weights;
     for (int64_t index = 0; index < std::ssize(info_.layers); ++index) weights.layers.push_back(layer(index));
     weights.final_norm = norm("model.norm", info_.hidden_size, info_.layers.back().device);
@@ -63,7 +58,7 @@ class Reader {
   /// To drop a tensor would silently give another model.
   void refuse_unused(const std::string& prefix) const {
     for (const std::string& name : loader_.unused(prefix)) {
-      if (!is_beside_the_decoder(name, info_.layers.size()))
+      if (!is_beside_the_decoder(name))
         fail("{}: the tensor {:?} is not part of the model that config.json describes", source_, name);
     }
   }

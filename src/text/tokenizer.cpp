@@ -161,7 +161,7 @@ uint64_t Tokenizer::digest() const {
   constexpr std::string_view sample =
       "It's  12345.67 km,\tand I'VE 0x1F_camelCase();\r\n\n   e\u0301 \u00E9 \uFB01 \uFF21 \u5317\u4EAC \U0001F30A !? ";
   uint64_t state = parts_->bpe.merges_digest();
-  for (const Parts::Entry& entry : parts_->entries) state = detail::digest(state, entry.piece.bytes);
+  for (const Parts::Entry& entry : parts_->entries) state = detail::digest(state, entry.bytes);
   for (const TokenId token : encode(sample)) state = detail::mix(state, token);
   return state;
 }

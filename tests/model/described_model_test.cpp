@@ -61,7 +61,7 @@ TEST_CASE("a tensor that the model would not use is refused by name") {
   const std::string name = GENERATE(
       "model.layers.1.self_attn.sinks", "model.layers.2.mlp.up_proj.bias", "model.layers.0.self_attn.q_proj.bias",
       "model.layers.0.self_attn.q_proj.lora_A.weight", "model.layers.0.mlp.down_proj.weight_scale", "model.norm.bias",
-      "lm_head.bias", "score.weight", "model.embed_positions.weight");
+      "model.layers.10.eh_proj.weight", "lm_head.bias", "score.weight", "model.embed_positions.weight");
   CHECK_REFUSED(logits_with("qwen3", no_change, {{name, at::ones({4})}}), name);
   CHECK_REFUSED(logits_with("qwen3", {{"model_type", "llama"}}), "self_attn.k_norm.weight");
 }
@@ -70,8 +70,7 @@ TEST_CASE("tensors beside the decoder are left alone") {
   std::map<std::string, at::Tensor> more;
   for (const char* const name :
        {"model.layers.0.self_attn.rotary_emb.inv_freq", "model.rotary_emb.inv_freq", "vision_tower.patch.weight",
-        "model.multi_modal_projector.linear.weight", "mtp.fc.weight", "model.layers.3.self_attn.o_proj.weight",
-        "model.layers.10.eh_proj.weight"}) {
+        "model.multi_modal_projector.linear.weight", "mtp.fc.weight"}) {
     more[name] = at::ones({4});
   }
   CHECK(logits_with("qwen3", no_change, more).equal(logits_with("qwen3", no_change)));

@@ -138,6 +138,7 @@ TEST_CASE("bad checkpoints are refused with the cause") {
        std::vector<std::pair<json, std::string>>{{{{"model_type", "mamba"}}, "mamba"},
                                                  {{{"hidden_size", 64}}, "config.json implies"},
                                                  {{{"num_hidden_layers", 4}}, "lacks the tensor"},
+                                                 {{{"num_hidden_layers", 2}}, "more layers"},
                                                  {{{"num_key_value_heads", 4}}, "must divide"},
                                                  {{{"vocab_size", "many"}}, "vocab_size"},
                                                  {{{"num_hidden_layers", 1e12}}, "num_hidden_layers"},

@@ -1,4 +1,4 @@
-"""Unpack the grouped rows of tests/formats by hand, and record how the release that wrote them answers from the result.
+"""Unpack the grouped rows of tests/formats in Python, and record how the release that wrote them answers from the result.
 
 usage: record_unpacked_answers.py PROGRAM      needs: numpy, safetensors
 PROGRAM is kvpress at commit 278dc4b. From the files themselves it answers otherwise, as it rounds the question too.

@@ -12,12 +12,13 @@ Session load(const std::filesystem::path& file, const Model& model = tiny().mode
   return Session::load(file, model.info(), [](const std::string& spec) { return make_press(spec); });
 }
 
-/// What the release gave for a file of tests/formats; for one with grouped rows, once they were unpacked by hand.
+/// What the release gave for a file of tests/formats. With grouped rows, the tokens are those after unpacking them.
 json recorded_answer(const std::string& name) {
   const json unpacked = read_json(source_dir() / "tests/oracle/unpacked_answers.json");
-  if (unpacked.contains(name)) return unpacked[name];
-  const json stored = read_json(source_dir() / "tests/formats" / (name + ".answer.json"));
-  json answer = stored["answers"][0];
+  const std::filesystem::path file = source_dir() / "tests/formats" / (name + ".answer.json");
+  if (!exists(file)) return unpacked.at(name);
+  const json stored = read_json(file);
+  json answer = unpacked.contains(name) ? unpacked[name] : stored["answers"][0];
   answer["kept"] = stored["cache"]["kept"];
   return answer;
 }
@@ -88,7 +89,7 @@ TEST_CASE("a conversation of format version 2 opens and goes on") {
 }
 
 TEST_CASE("a cache of each format version opens and answers") {
-  const std::string name = GENERATE("cache-v1", "cache-v2", "cache-v3", "cache-v3-grouped");
+  const std::string name = GENERATE("cache-v1", "cache-v2", "cache-v3", "cache-v3-grouped", "cache-v3-digests");
   CAPTURE(name);
   const json expected = recorded_answer(name);
   const Context context = tiny().load_context(source_dir() / "tests/formats" / (name + ".safetensors"));

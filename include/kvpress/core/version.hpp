@@ -1,3 +1,3 @@
 #pragma once
 
-#define KVPRESS_VERSION "0.10.0"
+#define KVPRESS_VERSION "0.11.0"
