@@ -7,7 +7,7 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 find_package(ZLIB REQUIRED)
-find_package(ICU REQUIRED COMPONENTS uc i18n)
+find_package(ICU REQUIRED COMPONENTS uc)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(hwy 1.2 CONFIG REQUIRED)
 

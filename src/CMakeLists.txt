@@ -3,8 +3,7 @@ file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/kvpress)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/presses ${PROJECT_BINARY_DIR}/include/kvpress/presses SYMBOLIC)
 
 set(public_headers ${PROJECT_SOURCE_DIR}/include ${PROJECT_BINARY_DIR}/include)
-set(private_libraries kvpress_fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc ICU::uc ICU::i18n hwy::hwy
-  ZLIB::ZLIB)
+set(private_libraries kvpress_fmt nlohmann_json::nlohmann_json kvpress_pcre2 kvpress_utf8proc ICU::uc hwy::hwy ZLIB::ZLIB)
 
 add_library(kvpress SHARED)
 add_library(kvpress::kvpress ALIAS kvpress)

@@ -118,7 +118,7 @@ TEST_CASE("text files read alike in every encoding") {
                                    "a\xF0\x9F\x91\xA9\r\n"s,
                                    "\xFF\xFE"
                                    "a\0\x3D\xD8\x69\xDC\r\0\n\0"s,
-                                   "\xFE\xFF\0a\xD8\x3D\xDC\x69\0\r\0\n"s, "a\0\x3D\xD8\x69\xDC\r\0\n\0"s,
+                                   "\xFE\xFF\0a\xD8\x3D\xDC\x69\0\r\0\n"s,
                                    "\xFF\xFE\0\0a\0\0\0\x69\xF4\x01\0\r\0\0\0\n\0\0\0"s}) {
     CHECK(decode_text(bytes, "f") == "a👩\r\n");
   }
@@ -133,7 +133,7 @@ TEST_CASE("text files read alike in every encoding") {
                 "not a text file");
 }
 
-TEST_CASE("UTF-16 opens without a mark, whatever its script and length") {
+TEST_CASE("UTF-16 without a mark opens only by its name, whatever its script and length") {
   for (const auto& [units, text] : std::vector<std::pair<std::u16string, std::string>>{
            {u"a\n", "a\n"},
            {u"Привет, мир! Это текст.\n", "Привет, мир! Это текст.\n"},
@@ -148,8 +148,10 @@ TEST_CASE("UTF-16 opens without a mark, whatever its script and length") {
     }
     for (const int count : {1, 20'000}) {
       CAPTURE(text, count);
-      for (const std::string& bytes : {little, big, text})
-        CHECK((decode_text(copies_of(bytes, count), "f") == copies_of(text, count)));
+      for (const auto& [bytes, encoding] : {std::pair{little, "utf-16le"}, {big, "utf-16be"}}) {
+        CHECK_REFUSED(decode_text(copies_of(bytes, count), "f"), "--encoding");
+        CHECK((decode_text(copies_of(bytes, count), "f", encoding) == copies_of(text, count)));
+      }
     }
   }
   for (const char* const empty : {"", "\xEF\xBB\xBF", "\xFF\xFE"}) CHECK(decode_text(empty, "f").empty());
@@ -160,11 +162,6 @@ TEST_CASE("only the marks of UTF-8, UTF-16 and UTF-32 count") {
   for (const char* const text : {"+/v8 is a name", "+/v9", "+/v+", "+/v/", "+/v8-"})
     CHECK(decode_text(text, "f") == text);
   CHECK(decode_text("\xFB\xEE\x28", "f", "latin1") == "ûî(");  // BOCU-1's mark
-}
-
-TEST_CASE("an encoding that was only detected is not blamed") {
-  CHECK_REFUSED(decode_text(copies_of("a\0b\0"s, 50) + "\0\xDCz\0"s, "f"), "f is not Unicode that could be recognised");
-  CHECK_REFUSED(decode_text("caf\xE9 au lait", "f"), "not Unicode that could be recognised");
 }
 
 TEST_CASE("other encodings are never guessed, and open by name") {
