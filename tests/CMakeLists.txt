@@ -48,6 +48,10 @@ endforeach()
 target_include_directories(ops_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ops_tests PRIVATE hwy::hwy)
 target_include_directories(gpu_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+# The intervals are tried on thousands of simulated runs.
+target_include_directories(grading_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+# These write rows as a release did.
+target_include_directories(reasoning_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # These also call what only `auto`, `eval` and the engine do, and forge checksums.
 target_include_directories(session_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(engine_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -6,10 +6,10 @@
 #include <kvpress/model/devices.hpp>
 #include <kvpress/pipeline/conversation.hpp>
 #include <kvpress/pipeline/pipeline.hpp>
-#include <kvpress/pipeline/teacher_student.hpp>
 #include <kvpress/press/plugin.hpp>
 #include <kvpress/press/scorer_press.hpp>
 #include <kvpress/presses/builtin.hpp>
+#include <kvpress/reasoning/teacher_student.hpp>
 #include <kvpress/session/contract.hpp>
 #include <kvpress/session/step.hpp>
 #include <kvpress/text/text_file.hpp>

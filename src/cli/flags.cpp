@@ -87,7 +87,8 @@ void add_sampling_flags(CLI::App& app, GenerateOptions& options) {
 }
 
 void add_encoding_flag(CLI::App& app, std::string& encoding) {
-  app.add_option("--encoding", encoding, "Of input files that are not Unicode, such as windows-1252 or gb18030");
+  app.add_option("--encoding", encoding,
+                 "Of input files that are not UTF-8 and have no mark, such as windows-1252 or utf-16le");
 }
 
 std::string read_input(const std::string& file, const std::string& encoding) {
@@ -145,8 +146,17 @@ void ModelFlags::add_chat_template_flag_to(CLI::App& app) {
 
 void ModelFlags::add_prompt_flags_to(CLI::App& app) {
   add_chat_template_flag_to(app);
-  app.add_flag("--control-tokens-as-text", prompts.control_tokens_as_text,
-               "Read the likes of <|im_end|> in documents, questions and data as ordinary text");
+  const auto add = [&](const char* flag, bool as_text, const char* help) {
+    const auto choose = [this, as_text](int64_t count) {
+      prompts.control_tokens_as_text = (count > 0) == as_text;  // The count of --flag=false is negative.
+      names_control_tokens = true;
+    };
+    return app.add_flag_function(flag, choose, help);
+  };
+  CLI::Option* const allow = add("--allow-control-tokens", false,
+                                 "Read the likes of <|im_end|> in documents, questions and data as those tokens");
+  add("--control-tokens-as-text", true, "Read them as ordinary text: the default, but a run that resumes keeps its own")
+      ->excludes(allow);
 }
 
 ModelOptions ModelFlags::apply() const {
@@ -171,7 +181,12 @@ Pipeline ModelFlags::load_pipeline() const {
 }
 
 detail::RunSetup ModelFlags::setup(const PluginFlags& plugins) const {
-  return {.model = name, .dtype = dtype, .weights = weights, .prompts = prompts, .plugins = plugins.files};
+  return {.model = name,
+          .dtype = dtype,
+          .weights = weights,
+          .prompts = prompts,
+          .plugins = plugins.files,
+          .names_control_tokens = names_control_tokens};
 }
 
 detail::Driver ModelFlags::driver() const {

@@ -38,6 +38,7 @@ struct ModelFlags {
   std::string device = "auto";
   std::string device_map;
   PromptOptions prompts;
+  bool names_control_tokens = false;  ///< A flag chose how they are read.
   int threads = 0;
   int64_t local_rank = 0;
   int64_t local_ranks = 1;

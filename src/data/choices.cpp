@@ -8,6 +8,7 @@
 #include "data/literals.hpp"
 #include "data/words.hpp"
 #include "grading/choice.hpp"
+#include "grading/patterns.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::detail {
@@ -97,7 +98,7 @@ Places places_named(std::span<const AnswerChoice> choices, const std::string& re
     const AnswerChoice* choice = choice_labelled(choices, reference);
     // Such as "(B) Paris", but not the choice "B. F. Skinner".
     if (choice == nullptr && places_of_text(choices, reference).empty())
-      choice = choice_labelled(choices, choice_in(reference));
+      choice = choice_labelled(choices, choice_in({.text = reference}).answer());
     return choice == nullptr ? Places{} : Places{static_cast<size_t>(choice - choices.data())};
   }
   const size_t first = form == Form::index1 ? 1 : 0;
@@ -232,20 +233,26 @@ const AnswerChoice* choice_labelled(std::span<const AnswerChoice> choices, std::
   return found == choices.end() ? nullptr : &*found;
 }
 
-bool picks_right_choice(std::span<const AnswerChoice> choices, std::string_view reply) {
+std::optional<bool> picks_right_choice(std::span<const AnswerChoice> choices, std::string_view reply) {
   const auto is_right = [&](size_t place) { return choices[place].is_right; };
   if (const AnswerChoice* const bare = choice_labelled(choices, reply)) return bare->is_right;
   if (const Places whole = places_of_text(choices, reply); !whole.empty()) return std::ranges::any_of(whole, is_right);
-  if (const AnswerChoice* const picked = choice_labelled(choices, choice_in(reply))) return picked->is_right;
+  const Finding letter = choice_in({.text = reply});
+  if (letter.is_undecided()) return std::nullopt;
+  if (const AnswerChoice* const picked = choice_labelled(choices, letter.answer())) return picked->is_right;
 
-  const Words words(reply);
-  const Places mentioned = places_where(choices, [&](const AnswerChoice& choice) { return words.hold(choice.text); });
-  const auto right = std::ranges::find_if(mentioned, is_right);
-  if (right == mentioned.end()) return false;
+  static const Regex denial(R"((?i)(\bnot|n't|\brather than|\binstead of) [^.,;\n]{1,80}?(?=[.,;\n]| but |\z))");
+  const Words words(replaced(denial, searchable(reply), " , "));
+  const Places mentioned = places_where(choices, [&](const AnswerChoice& choice) {
+    return words.hold(choice.text) || (has_match(denial, searchable(choice.text)) && Words(reply).hold(choice.text));
+  });
   // Who says "New York" has not picked "York" too.
-  const Words right_words(choices[*right].text);
-  return std::ranges::all_of(mentioned,
-                             [&](size_t place) { return is_right(place) || right_words.hold(choices[place].text); });
+  for (const size_t place : mentioned) {
+    const Words own(choices[place].text);
+    if (std::ranges::all_of(mentioned, [&](size_t other) { return own.hold(choices[other].text); }))
+      return is_right(place);
+  }
+  return mentioned.empty() ? std::optional(false) : std::nullopt;
 }
 
 }  // namespace kvpress::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "data/records.hpp"
@@ -36,6 +37,7 @@ void settle_answer_form(std::span<const AnsweredRecord> answered);
 /// Null if no choice has it.
 const AnswerChoice* choice_labelled(std::span<const AnswerChoice> choices, std::string_view label);
 /// Whether a reply in free text picks a right choice: by its letter, or else by its text and no other's.
-bool picks_right_choice(std::span<const AnswerChoice> choices, std::string_view reply);
+/// Empty if it leaves open which of several it picks.
+std::optional<bool> picks_right_choice(std::span<const AnswerChoice> choices, std::string_view reply);
 
 }  // namespace kvpress::detail

@@ -131,13 +131,17 @@ const Json* cell_written_as(const Json& fields, const Json& written) {
   return nullptr;
 }
 
-void CommaDoubt::add(std::string_view reference, const std::string& place) {
-  const Notation form = form_of(reference);
+std::string as_decimal(std::string_view reference) {
+  return form_of(reference) == Notation::decimal_comma ? with_decimal_point(reference) : "";
+}
+
+bool rules_out_decimal_commas(std::string_view reference) {
   // Sets that are written in LaTeX have lists among their answers.
-  if (form == Notation::decimal_point || contains(reference, "\\")) is_ruled_out_ = true;
-  if (form != Notation::decimal_comma || !first_.empty()) return;
-  first_ = fmt::format("{}: references such as {:?} count as two numbers; write {:?} for one, or {:?} to confirm two",
-                       place, reference, with_decimal_point(reference), replace_all(reference, ",", ", "));
+  return form_of(reference) == Notation::decimal_point || contains(reference, "\\");
+}
+
+bool may_have_thousands(std::string_view text) {
+  return form_of(text) == Notation::comma_or_thousands || form_of(text) == Notation::point_or_thousands;
 }
 
 }  // namespace kvpress::detail

@@ -16,16 +16,11 @@ constexpr const char* as_written_field = "cells_as_written";
 /// The cell among `fields` that was rewritten from `written`, or null.
 const Json* cell_written_as(const Json& fields, const Json& written);
 
-/// Notices references such as "8,5", which count as two numbers, among others that do not rule out decimal commas.
-class CommaDoubt {
- public:
-  void add(std::string_view reference, const std::string& place);
-  /// Empty if there is no doubt.
-  std::string warning() const { return is_ruled_out_ ? "" : first_; }
-
- private:
-  std::string first_;
-  bool is_ruled_out_ = false;
-};
+/// For a reference such as "8,5", the one number that it may be in place of two. Else empty.
+std::string as_decimal(std::string_view reference);
+/// Whether a file with this reference writes no decimal commas.
+bool rules_out_decimal_commas(std::string_view reference);
+/// Whether the text is a number such as "1,234" or "1.234", whose mark only other numbers can explain.
+bool may_have_thousands(std::string_view text);
 
 }  // namespace kvpress::detail

@@ -111,11 +111,14 @@ void adopt_path_task(Record& record, const std::filesystem::path& file) {
   }
 }
 
-std::string missing_task_warning(const Record& record) {
+bool needs_task(const Record& record) {
   const Field outputs = record.find({"outputs"});
-  if (!outputs || record.find({"task", "answers"}) || text_references(outputs.json()).size() < 2) return "";
-  return "some rows have several outputs and name no task, so all are required; those of RULER's qa tasks need a task, "
-         "a folder or a file's name such as qa_1";
+  return outputs && !record.find({"task", "answers"}) && text_references(outputs.json()).size() > 1;
+}
+
+size_t cluster_of(const Record& record, std::string_view problem) {
+  const Field context = record.find({"context", "Patient Note"});
+  return std::hash<std::string_view>()(context.is_text() ? trim(context.text()) : problem);
 }
 
 Json plain_answers(const Record& record) {

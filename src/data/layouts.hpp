@@ -19,8 +19,10 @@ bool is_passage(const Record& record);
 std::string task_of(const Record& record);
 /// RULER's own files name their task only by their folder or their name. This gives it to a record that has none.
 void adopt_path_task(Record& record, const std::filesystem::path& file);
-/// Empty unless only the task, which the record lacks, could say whether its outputs are alternatives.
-std::string missing_task_warning(const Record& record);
+/// Whether only the task, which the record lacks, could say if its outputs are alternatives.
+bool needs_task(const Record& record);
+/// Equal for records that ask about one context or patient, and for repeats of one `problem`: for the intervals.
+size_t cluster_of(const Record& record, std::string_view problem);
 
 /// The record's `answers`, or only their texts if they come with their places, as in SQuAD. Null if it has none.
 Json plain_answers(const Record& record);

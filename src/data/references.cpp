@@ -11,8 +11,8 @@ std::string_view Matching::graded_part(std::string_view response) const {
   return first_line ? trim_left(response).substr(0, trim_left(response).find('\n')) : response;
 }
 
-double Matching::score(std::span<const std::string> references, std::string_view response) const {
-  if (by == By::choice) return picks_right_choice(choices, response) ? 1 : 0;
+std::optional<double> Matching::score(std::span<const std::string> references, std::string_view response) const {
+  if (by == By::choice) return picks_right_choice(choices, response);
   response = graded_part(response);
   const Words words(response);
   const std::string folded = by == By::substring ? fold_text(response) : "";
@@ -52,7 +52,7 @@ void check_references(const Field& answer) {
   if (is_dict || is_nested) answer.refuse("must be text, a number or a list of these");
 }
 
-double text_score(const Record& input, std::span<const std::string> answers, std::string_view response) {
+std::optional<double> text_score(const Record& input, std::span<const std::string> answers, std::string_view response) {
   const std::vector<std::string> references =
       answers.size() == 1 ? references_in(input, answers[0]) : std::vector(answers.begin(), answers.end());
   return matching_of(input, references).score(references, response);

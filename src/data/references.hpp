@@ -22,8 +22,8 @@ struct Matching {
   std::vector<AnswerChoice> choices;  ///< With the right ones marked
 
   std::string_view graded_part(std::string_view response) const;
-  /// From 0 to 1. A blank reference is never found.
-  double score(std::span<const std::string> references, std::string_view response) const;
+  /// From 0 to 1. A blank reference is never found. Empty for a response that is undecided between choices.
+  std::optional<double> score(std::span<const std::string> references, std::string_view response) const;
 };
 
 /// The references of a task in free text. Unlike as_texts(), it takes "[1, 2]" and "('a', 'b')" for lists.
@@ -33,7 +33,8 @@ std::vector<std::string> references_in(const Record& record, const Json& answer)
 /// Throws for what holds no plain references: a dict, nested lists, or a list that is cut short.
 void check_references(const Field& answer);
 
-/// From 0 to 1, for a response in free text to the data record `input`. `answers` are as_texts() of its reference.
-double text_score(const Record& input, std::span<const std::string> answers, std::string_view response);
+/// Matching::score(), for a response in free text to the data record `input`. `answers` are as_texts() of its
+/// reference.
+std::optional<double> text_score(const Record& input, std::span<const std::string> answers, std::string_view response);
 
 }  // namespace kvpress::detail

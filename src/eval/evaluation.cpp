@@ -22,16 +22,20 @@ struct Trial {
   Variant variant() const { return {press.spec(), cache_type_name(type)}; }
 };
 
-std::vector<OrderedJson> describe_presses(const Evaluation& evaluation) {
+/// `presses` are those of the sweep, bound to `model`.
+std::vector<OrderedJson> describe_presses(const Evaluation& evaluation, std::span<const AnyPress> presses,
+                                          const ModelInfo& model) {
   PressFiles files(evaluation.setup.plugins);
-  std::vector<OrderedJson> presses;
+  std::vector<OrderedJson> settings;
+  for (const AnyPress& press : presses) settings.push_back(files.settings_of(press, model));
+  std::vector<OrderedJson> described;
   for (const std::optional<CacheType> type : evaluation.cache_types) {
-    for (const SweepPoint& point : evaluation.sweep) {
-      presses.emplace_back(point.json())
-          .update({{"cache_dtype", cache_type_name(type)}, {"settings", files.settings_of(point.press)}});
+    for (size_t i = 0; i < presses.size(); ++i) {
+      described.emplace_back(evaluation.sweep[i].json())
+          .update({{"cache_dtype", cache_type_name(type)}, {"settings", settings[i]}});
     }
   }
-  return presses;
+  return described;
 }
 
 OrderedJson shared_settings(const Evaluation& evaluation, const Pipeline& pipeline, const SampleData& data,
@@ -44,7 +48,7 @@ OrderedJson shared_settings(const Evaluation& evaluation, const Pipeline& pipeli
   settings["keep_prompt"] = evaluation.keep_prompt;
   settings.update(data.settings(samples));
   settings["seed"] = evaluation.cache.session.seed;
-  settings.update(prompt_settings(evaluation.setup.prompts));
+  settings.update(prompt_settings(pipeline.prompt_options()));
   settings["digests"] = model_digests(
       pipeline, data.is_text() ? std::nullopt : std::optional(ChatOptions{.enable_thinking = data.has_problems()}));
   return settings;
@@ -155,9 +159,11 @@ std::optional<EvaluationResult> run_evaluation(const Evaluation& evaluation, con
                                                const Driver& driver) {
   const reasoning::Rank& rank = evaluation.rank;
   if (rank.rank >= rank.world_size) fail("rank {} is outside a world of size {}", rank.rank, rank.world_size);
-  std::vector<OrderedJson> asked = describe_presses(evaluation);
-  const SampleData data(with_stored_choices(evaluation.source, evaluation.folder, driver.note));
-  const Pipeline pipeline = driver.load_pipeline();
+  RunSetup setup = evaluation.setup;
+  SampleSource source = evaluation.source;
+  take_stored_choices(evaluation.folder, setup, source, driver.note);
+  const SampleData data(std::move(source));
+  const Pipeline pipeline = driver.load_pipeline().with_control_tokens_as_text(setup.prompts.control_tokens_as_text);
   const std::vector<Sample> samples = data.samples(pipeline, evaluation.cache.session.seed, driver.note);
   std::vector<AnyPress> presses;
   presses.reserve(evaluation.sweep.size());
@@ -180,6 +186,7 @@ std::optional<EvaluationResult> run_evaluation(const Evaluation& evaluation, con
   check_outputs(evaluation, pipeline);
 
   const OrderedJson machine = machine_settings(pipeline.model());
+  std::vector<OrderedJson> asked = describe_presses(evaluation, presses, *pipeline.model().info());
   for (OrderedJson& press : asked) press["settings"].update(machine);
   SweepFolder folder(evaluation.folder,
                      {.settings = shared_settings(evaluation, pipeline, data, samples.size()),
@@ -188,6 +195,7 @@ std::optional<EvaluationResult> run_evaluation(const Evaluation& evaluation, con
                       .text = data.text(),
                       .rank = rank},
                      evaluator, registry);
+  setup.note_resumed(evaluation.folder, driver.note);
   measure_missing(evaluator, samples, trials, rank, folder, driver);
   folder.join_other_ranks();
   int64_t missing = 0;

@@ -179,11 +179,14 @@ Grade Evaluator::grade(const Sample& sample, std::string_view reply, bool hit_to
     return {.score = verdict.grade,
             .overlap = {.exact_match = verdict.grade, .f1 = verdict.grade},
             .answer = std::string(trim(parts.answer)),
-            .extracted = verdict.extracted};
+            .extracted = verdict.extracted,
+            .is_undecided = verdict.is_undecided};
   }
-  return {.score = sample.score(parts.answer),
+  const std::optional<double> score = sample.score(parts.answer);
+  return {.score = score.value_or(0),
           .overlap = sample.overlap(parts.answer),
-          .answer = std::string(trim(parts.answer))};
+          .answer = std::string(trim(parts.answer)),
+          .is_undecided = !score};
 }
 
 void Evaluator::begin(std::vector<const Sample*> questions, const OnOutcome& done) {

@@ -10,8 +10,9 @@ struct Grade {
   double score = 0;               ///< For text to predict, its mean log-probability.
   bool cut_off_thinking = false;  ///< The reply ended before its thinking did, so it has no answer.
   Overlap overlap;
-  std::string answer;     ///< What follows the thinking, or all of a reply that was cut off in it; trimmed
-  std::string extracted;  ///< For a problem, what its grader took for the answer
+  std::string answer;         ///< What follows the thinking, or all of a reply that was cut off in it; trimmed
+  std::string extracted;      ///< For a problem, what its grader took for the answer
+  bool is_undecided = false;  ///< The reply leaves open which answer it gives, and scores 0.
 };
 
 /// How one press did on one sample.

@@ -1,4 +1,5 @@
 #include "core/fail.hpp"
+#include "data/layouts.hpp"
 #include "eval/samples.hpp"
 #include "reasoning/prompts.hpp"
 #include "reasoning/verdict.hpp"
@@ -42,6 +43,7 @@ std::vector<Sample> problem_samples(std::vector<reasoning::Row> problems) {
                                     .answers = as_texts(Json::parse(row.answer)),
                                     .max_new_tokens = max_new_tokens_of(record).value_or(reasoning_tokens)});
     if (row.mode == "medxpertqa") sample.matching.choices = choices_of(record);
+    sample.cluster = cluster_of(record, row.prompt);
     sample.problem = std::make_shared<const reasoning::Row>(std::move(row));
   }
   return samples;

@@ -50,7 +50,7 @@ auto figure_cell(const char* key, int decimals, const char* unit = "") {
 auto interval_cell(const char* key, int decimals) {
   return [=](const OrderedJson& result) {
     const Interval own = interval_in(result, key);
-    return fmt::format("{1:.{0}f}-{2:.{0}f}", decimals, own.low, own.high);
+    return own.is_bounded() ? fmt::format("{1:.{0}f}-{2:.{0}f}", decimals, own.low, own.high) : "-";
   };
 }
 
@@ -103,11 +103,17 @@ std::vector<Report::Column> Report::change_columns() const {
   };
   std::vector<Column> columns{{"change in score", 'r', change}, {"KL, 95% CI", 'r', interval_cell("kl", 4)}};
   if (has_answers()) columns.push_back({"cut", 'r', at_limit});
+  const auto has_undecided = [](const OrderedJson& result) { return result.at("undecided") > 0; };
+  if (has_undecided(uncompressed_) || std::ranges::any_of(results_, has_undecided))
+    columns.push_back({"undecided", 'r', figure_cell("undecided", 0)});
   return columns;
 }
 
 ResultTable Report::table_of(const std::vector<Column>& figures) const {
-  const auto name = [](const OrderedJson& result) { return result.at("press").get<std::string>(); };
+  const auto name = [](const OrderedJson& result) {
+    const bool is_unverified = result.contains("settings") && result.at("settings").contains("unverified");
+    return result.at("press").get<std::string>() + (is_unverified ? " (unverified)" : "");
+  };
   std::vector<Column> columns{{"press", 'l', name}};
   if (std::ranges::any_of(results_, has_budget)) columns.push_back({"ratio", 'r', budget_of});
   if (std::ranges::any_of(results_, has_own_type)) columns.push_back({"type", 'l', type_of});
@@ -134,7 +140,7 @@ Chart Report::chart(const Measure& x, const Measure& y) const {
                        .marked = std::string_view(y.key) == quality() && is_best(result),
                        .tooltip = fmt::format("{}: {:.4g}, {:.1f} times smaller", title_of(result),
                                               figure_in(result, y.key), figure_in(result, "shrink"))};
-    if (result.contains(y.key + std::string("_low")))
+    if (result.contains(y.key + std::string("_low")) && interval_in(result, y.key).is_bounded())
       point.bar = {interval_in(result, y.key).low, interval_in(result, y.key).high};
     series->points.push_back(std::move(point));
   }
@@ -155,7 +161,8 @@ std::string Report::divergence_svg() const { return divergence_chart().svg(/*sta
 
 std::string Report::html(std::vector<AnsweredSample> samples) const {
   std::string body =
-      "<h2>Quality against memory</h2>\n<p>Bars are 95% intervals. A ringed point is a best trade-off: it is above "
+      "<h2>Quality against memory</h2>\n<p>Bars are 95% intervals, in which the questions about one context are one "
+      "cluster. A ringed point is a best trade-off: it is above "
       "chance, and clearly better than all that are as small, by its score or else by KL divergence.</p>\n";
   body += quality_chart().svg();
   body +=
@@ -176,7 +183,11 @@ std::string Report::html(std::vector<AnsweredSample> samples) const {
   }
   body += table().html(best_rows);
   body += "<p>A change is from the uncompressed model, sample by sample. If its interval holds 0, it may be noise.";
-  if (has_answers()) body += " The column <i>cut</i> counts the answers that hit the token limit.";
+  if (has_answers()) {
+    body +=
+        " The column <i>cut</i> counts the answers that hit the token limit. An <i>undecided</i> one leaves open which "
+        "answer it gives, and scores 0.";
+  }
   body += "</p>\n" + change_table().html(best_rows);
 
   ResultTable settings{.alignments = "ll"};

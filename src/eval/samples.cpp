@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "core/fail.hpp"
-#include "data/decimal_marks.hpp"
+#include "data/doubts.hpp"
 #include "data/layouts.hpp"
 #include "pages/html.hpp"
 #include "reasoning/verdict.hpp"
@@ -12,20 +12,18 @@
 namespace kvpress::detail {
 namespace {
 
-Sample read_sample(Record record, std::vector<std::string> answers, const std::filesystem::path& file) {
+Sample read_sample(const Record& record, std::string task, std::vector<std::string> answers) {
   auto [context, question] = passage_of(record);
   Sample sample{.place = record.place,
-                .task = task_of(record),
+                .task = std::move(task),
                 .context = std::make_shared<std::string>(std::move(context)),
                 .question = std::move(question),
                 .answer_prefix = record.text_or_empty({"answer_prefix"}),
                 .answers = std::move(answers)};
   if (const Field written = record.find({"answers"})) sample.written_answers = as_texts(written.json());
   sample.max_new_tokens = max_new_tokens_of(record).value_or(sample.max_new_tokens);
-  // Only now, since `task` is in the digest by which stored results resume.
-  adopt_path_task(record, file);
   sample.matching = matching_of(record, sample.answers);
-  sample.warning = missing_task_warning(record);
+  sample.cluster = cluster_of(record, *sample.context);
   return sample;
 }
 
@@ -51,10 +49,13 @@ std::optional<int64_t> max_new_tokens_of(const Record& record) {
   return Field(number, record.place + ", max_new_tokens").integer(1);
 }
 
-double Sample::score(std::string_view reply) const { return matching.score(answers, reply); }
+std::optional<double> Sample::score(std::string_view reply) const { return matching.score(answers, reply); }
 
 Overlap Sample::overlap(std::string_view reply) const {
-  if (matching.by == Matching::By::choice) return {.exact_match = score(reply), .f1 = score(reply)};
+  if (matching.by == Matching::By::choice) {
+    const double picked = score(reply).value_or(0);
+    return {.exact_match = picked, .f1 = picked};
+  }
   const std::vector together{fmt::to_string(fmt::join(answers, " "))};
   return overlap_with(matching.any ? answers : together, matching.graded_part(reply));
 }
@@ -75,16 +76,19 @@ AnsweredSample Sample::for_page(int64_t index) const {
 
 std::vector<Sample> samples_of(std::vector<Record> records, const std::filesystem::path& file) {
   std::vector<AnsweredRecord> answered;
-  CommaDoubt commas;
+  // The tasks that the rows themselves name are in the digest by which stored results resume.
+  std::vector<std::string> tasks;
   for (Record& record : records) {
     answered.push_back({&record, answers_of(record)});
-    for (const std::string& answer : answered.back().references) commas.add(answer, record.place);
+    tasks.push_back(task_of(record));
+    adopt_path_task(record, file);
   }
+  refuse_doubts(answered);
   settle_answer_form(answered);
   std::vector<Sample> samples;
   for (auto& [record, answers] : answered) {
-    Sample& sample = samples.emplace_back(read_sample(std::move(*record), std::move(answers), file));
-    if (sample.warning.empty()) sample.warning = commas.warning();
+    const Record own = std::move(*record);  // So that its memory goes as the samples grow
+    samples.push_back(read_sample(own, std::move(tasks[samples.size()]), std::move(answers)));
   }
   return samples;
 }

@@ -20,6 +20,7 @@ struct Sample {
   std::vector<std::string> written_answers;  ///< A row's `answers` as they stand, which older folders have digested
   int64_t max_new_tokens = 64;
   Matching matching;
+  std::optional<size_t> cluster;  ///< For the intervals, where `context` holds more than samples share
   std::string warning;  ///< Why its score may mislead. Empty if there is no doubt; many samples may have the same.
 
   /// Its prompt is the context, and the grader of its mode takes the place of `matching`.
@@ -29,8 +30,8 @@ struct Sample {
   std::vector<TokenId> text_after;
 
   bool is_text() const { return !text_after.empty(); }
-  /// From 0 to 1.
-  double score(std::string_view reply) const;
+  /// See Matching::score().
+  std::optional<double> score(std::string_view reply) const;
   /// What a guess would score.
   double chance() const { return matching.choices.empty() ? 0 : 1 / static_cast<double>(matching.choices.size()); }
   /// Answers that are all required count as one, in their order. For a choice, both measures are the score.

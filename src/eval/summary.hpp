@@ -23,7 +23,8 @@ class SampleLines {
 };
 
 /// The figures of a line of results.jsonl. `token_bytes` are those of one token's uncompressed keys and values.
-OrderedJson summarize(const SampleLines& own, const SampleLines& uncompressed, bool is_text, int64_t token_bytes);
+OrderedJson summarize(const SampleLines& own, const SampleLines& uncompressed, std::span<const Sample> samples,
+                      int64_t token_bytes);
 
 struct Contender {
   SampleLines lines;

@@ -82,12 +82,20 @@ Json size_asked(const OrderedJson& press) {
   return OrderedJson::array({press.at("compression_ratio"), press.at("budget"), press.at("cache_dtype")});
 }
 
-bool is_unverified(const OrderedJson& press) { return press.at("settings").contains("unverified"); }
+Json digests_of(const OrderedJson& press) { return press.at("settings").value("digests", OrderedJson::object()); }
+
+bool is_unverified(const OrderedJson& press) {
+  return press.at("settings").contains("unverified") || lacks_digests(press.at("spec"), digests_of(press));
+}
 
 /// For a press that is asked for again. One that is finished was made by the program and on the machine of its own run.
 void carry_over(const OrderedJson& earlier, OrderedJson& asked, bool is_finished) {
   OrderedJson& settings = asked.at("settings");
-  if (is_unverified(earlier)) settings["unverified"] = true;
+  const Json stored = digests_of(earlier);
+  const Json wanted = digests_of(asked);
+  const auto entries = wanted.items();
+  const auto is_new = [&](const auto& entry) { return !stored.contains(entry.key()); };
+  if (is_unverified(earlier) || std::any_of(entries.begin(), entries.end(), is_new)) settings["unverified"] = true;
   if (!is_finished) return;
   for (const char* const key : {"device", "threads", "kvpress"}) {
     settings.erase(key);
@@ -97,11 +105,13 @@ void carry_over(const OrderedJson& earlier, OrderedJson& asked, bool is_finished
 
 }  // namespace
 
-SampleSource with_stored_choices(SampleSource source, const std::filesystem::path& folder, const Notify& note) {
+void take_stored_choices(const std::filesystem::path& folder, RunSetup& setup, SampleSource& source,
+                         const Notify& note) {
   const std::filesystem::path file = folder / "settings.json";
-  if (!is_regular_file(file) || !SweepJournal::has_lines(folder)) return source;
+  if (!is_regular_file(file) || !SweepJournal::has_lines(folder)) return;
   const Json settings = in_flag_form(read_json(file), file);
   const Field stored(settings, file);
+  setup.resume(settings, folder);
   if (const Field counts = stored["grown_from"]) {
     for (const Field& count : counts.items()) source.earlier_counts.push_back(count.integer(1));
   }
@@ -112,7 +122,6 @@ SampleSource with_stored_choices(SampleSource source, const std::filesystem::pat
     source.distractors = stored["distractors"] ? stored["distractors"].integer(0, TaskOptions::most_distractors) : 0;
     if (source.distractors == 0) note(folder.string() + " was made without distractors, and goes on so");
   }
-  return source;
 }
 
 SweepFolder::SweepFolder(std::filesystem::path folder, Sweep sweep, const Evaluator& evaluator,
@@ -230,9 +239,6 @@ std::vector<OrderedJson> SweepFolder::presses_without_list() const {
 }
 
 void SweepFolder::keep_earlier(const std::vector<OrderedJson>& earlier) {
-  const auto digests_of = [](const OrderedJson& press) {
-    return Json(press.at("settings").value("digests", OrderedJson::object()));
-  };
   Json digests = Json::object();
   std::multimap<Variant, OrderedJson*> asked;
   for (OrderedJson& press : presses_) {
@@ -247,7 +253,11 @@ void SweepFolder::keep_earlier(const std::vector<OrderedJson>& earlier) {
     if (const std::string changed = changed_digests(digests_of(press), digests); !changed.empty()) refuse(changed);
     const auto [first, last] = asked.equal_range(listed_variant(press));
     if (first == last) kept.push_back(press);
-    for (auto again = first; again != last; ++again) carry_over(press, *again->second, stored == std::ssize(samples_));
+    for (auto again = first; again != last; ++again) {
+      if (const std::string other = replaced_asset(digests_of(press), digests_of(*again->second)); !other.empty())
+        refuse(other);
+      carry_over(press, *again->second, stored == std::ssize(samples_));
+    }
   }
   presses_.insert(presses_.begin(), kept.begin(), kept.end());
 }
@@ -257,15 +267,17 @@ Grade SweepFolder::grade_of(int64_t sample, const Json& line) const {
   return evaluator_.grade(samples_[sample], fields["text"].text(), fields["hit_token_limit"].flag_or(false));
 }
 
-OrderedJson SweepFolder::grade_fields(int64_t sample, const Grade& grade) const {
+OrderedJson SweepFolder::grade_fields(int64_t sample, const Grade& grade, const Json& line) const {
   OrderedJson fields{{"score", grade.score}, {"cut_off_thinking", grade.cut_off_thinking}};
   if (samples_[sample].is_text()) return fields;
-  fields.update({{"exact_match", grade.overlap.exact_match}, {"f1", grade.overlap.f1}});
+  fields.update(
+      {{"exact_match", grade.overlap.exact_match}, {"f1", grade.overlap.f1}, {"undecided", grade.is_undecided}});
   if (samples_[sample].problem) fields["extracted"] = grade.extracted;
   // Only the uncompressed model's own line comes before that is stored.
   const Variant reference = Variant::uncompressed();
-  const bool is_same =
-      !has(reference, sample) || grade_of(sample, lines_.at(reference).at(sample)).answer == grade.answer;
+  Json compared = has(reference, sample) ? lines_.at(reference).at(sample) : Json();
+  if (line.contains("uncompressed_text")) compared = {{"text", line.at("uncompressed_text")}};
+  const bool is_same = compared.is_null() || grade_of(sample, compared).answer == grade.answer;
   fields["same_answer"] = is_same ? 1.0 : 0.0;
   return fields;
 }
@@ -278,7 +290,7 @@ void SweepFolder::grade_again() {
   for (const Record& record : journal_->lines()) {
     const Field fields(record.fields, record.place);
     const int64_t sample = fields["sample"].integer(0);
-    const Json grades = grade_fields(sample, grade_of(sample, record.fields));
+    const Json grades = grade_fields(sample, grade_of(sample, record.fields), record.fields);
     for (const auto& [key, value] : grades.items()) changed = changed || record.fields.value(key, value) != value;
     Json& line = lines_[variant_of(fields)][sample];
     line = record.fields;
@@ -299,7 +311,7 @@ bool SweepFolder::has(const Variant& variant, int64_t sample) const {
 void SweepFolder::add(const Variant& variant, int64_t sample, const Outcome& outcome) {
   if (has(variant, sample)) {
     const bool is_reference = variant == Variant::uncompressed();
-    reference_changed_ = reference_changed_ || (is_reference && lines_[variant][sample]["text"] != outcome.text);
+    if (is_reference && lines_[variant][sample]["text"] != outcome.text) other_references_[sample] = outcome.text;
     return;
   }
   OrderedJson line{{"spec", variant.spec},
@@ -308,7 +320,9 @@ void SweepFolder::add(const Variant& variant, int64_t sample, const Outcome& out
                    {"task", samples_[sample].task},
                    {"text", outcome.text}};
   if (!samples_[sample].is_text()) line["hit_token_limit"] = outcome.hit_token_limit;
-  line.update(grade_fields(sample, outcome.grade));
+  // Another build or device may word an answer differently, which is no fault of this press.
+  if (other_references_.contains(sample)) line["uncompressed_text"] = other_references_.at(sample);
+  line.update(grade_fields(sample, outcome.grade, line));
   line.update({{"kl", outcome.kl},
                {"context_tokens", outcome.cache.tokens},
                {"cache_bytes", outcome.cache.bytes},
@@ -326,9 +340,10 @@ OrderedJson SweepFolder::summary(const Variant& variant) const {
   const bool is_text = samples_.front().is_text();
   // The uncompressed model's answer may have been made again since a line was graded.
   for (auto& [sample, line] : lines) {
-    if (!is_text) line["same_answer"] = grade_fields(sample, grade_of(sample, line)).at("same_answer").get<double>();
+    if (!is_text)
+      line["same_answer"] = grade_fields(sample, grade_of(sample, line), line).at("same_answer").get<double>();
   }
-  return summarize({lines, folder_ / "samples.jsonl"}, lines_of(Variant::uncompressed()), is_text,
+  return summarize({lines, folder_ / "samples.jsonl"}, lines_of(Variant::uncompressed()), samples_,
                    evaluator_.token_bytes());
 }
 
@@ -359,7 +374,9 @@ std::vector<OrderedJson> SweepFolder::results() const {
     result["settings"] = settings_;
     result["settings"]["cache_dtype"] = press.at("cache_dtype");
     result["settings"].update(press.at("settings"), /*merge_objects=*/true);
-    if (is_unverified(press)) result["settings"].erase("digests");
+    if (!is_unverified(press)) continue;
+    result["settings"].erase("digests");
+    result["settings"]["unverified"] = true;
   }
   return results;
 }
@@ -387,7 +404,8 @@ std::vector<AnsweredSample> SweepFolder::answers() const {
       own.answers.push_back({.method = title,
                              .text = std::string(trim(line["text"].text())),
                              .extracted = line["extracted"].text_or(""),
-                             .grade = line["score"].number()});
+                             .grade = line["score"].number(),
+                             .is_undecided = line["undecided"].flag_or(false)});
     }
   }
   return answered;
@@ -400,11 +418,6 @@ std::vector<std::string> SweepFolder::warnings() const {
     warnings.push_back(folder_.string() +
                        " has results of an earlier quantizer. They are marked as old and never mixed with new ones, so "
                        "a press that is asked for again is measured anew");
-  }
-  if (reference_changed_) {
-    warnings.push_back(folder_.string() +
-                       " has uncompressed answers that this build or device words differently. same_answer goes by the "
-                       "stored ones, so it is too low for the presses of this run");
   }
   int64_t replies = 0;
   int64_t cut_off = 0;

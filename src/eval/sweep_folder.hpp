@@ -7,6 +7,7 @@
 #include "eval/summary.hpp"
 #include "eval/sweep_journal.hpp"
 #include "pages/answers.hpp"
+#include "runs/driver.hpp"
 
 namespace kvpress::detail {
 
@@ -21,8 +22,10 @@ struct Variant {
   auto operator<=>(const Variant&) const = default;
 };
 
-/// Where `source` leaves open how samples are made, a folder that has some decides, so that it can resume.
-SampleSource with_stored_choices(SampleSource source, const std::filesystem::path& folder, const Notify& note);
+/// Where `setup` and `source` leave open how samples are made and read, a folder that has some decides, so that it can
+/// resume.
+void take_stored_choices(const std::filesystem::path& folder, RunSetup& setup, SampleSource& source,
+                         const Notify& note);
 
 /// The folder of an evaluation. It has a line for each sample and variant in samples.jsonl, so that a sweep resumes and
 /// grows by further presses, cache types and samples, and in settings.json all that those lines depend on.
@@ -70,7 +73,7 @@ class SweepFolder {
   Variant variant_of(const Field& entry) const;
   OrderedJson read_press(const Field& entry) const;
   Grade grade_of(int64_t sample, const Json& line) const;
-  OrderedJson grade_fields(int64_t sample, const Grade& grade) const;
+  OrderedJson grade_fields(int64_t sample, const Grade& grade, const Json& line) const;
   std::vector<OrderedJson> presses_without_list() const;
   std::vector<OrderedJson> finished_presses() const;
   SampleLines lines_of(const Variant& variant) const { return {lines_.at(variant), folder_ / "samples.jsonl"}; }
@@ -89,7 +92,7 @@ class SweepFolder {
   std::vector<OrderedJson> presses_;
   std::optional<SweepJournal> journal_;
   std::map<Variant, std::map<int64_t, Json>> lines_;  ///< By sample
-  bool reference_changed_ = false;                    ///< The uncompressed model gave another answer than is stored.
+  std::map<int64_t, std::string> other_references_;   ///< This run's uncompressed replies, where the stored ones differ
 };
 
 }  // namespace kvpress::detail

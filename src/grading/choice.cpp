@@ -41,9 +41,18 @@ std::string only_letter(std::string_view text) {
   return is_one ? std::string(letters[0]) : "";
 }
 
+/// The letters of "A or B", where that is what the text offers.
+Finding alternative_letters(std::string_view text) {
+  static const Regex offer(R"((?x) (?: ^ | \b(?:is|be|[Ee]ither)\ ) (?:[Oo]ption\ )?
+                                   \K \(?[A-J]\)? (?: ,?\ or\ (?:option\ )? \(?[A-J]\)? ){1,4} (?=[.,]|$))");
+  static const Regex letter("[A-J]");
+  const std::vector<std::string_view> letters = matches(letter, first_match(offer, text));
+  return {{letters.begin(), letters.end()}};
+}
+
 class ChoiceReader : public AnswerReader {
  public:
-  std::string boxed(std::string_view contents) const override { return stated(contents); }
+  std::string boxed(std::string_view contents) const override { return stated_letter(contents); }
 
   Opening opening(std::string_view text) const override {
     // A reply that goes through the options starts with A, and has B and no other A on later lines.
@@ -60,7 +69,26 @@ class ChoiceReader : public AnswerReader {
     return {.answer = letter, .is_bare = has_match(letter_alone, line)};
   }
 
-  std::string stated(std::string_view line) const override {
+  Finding stated(std::string_view line) const override {
+    const std::string letter = stated_letter(line);
+    const Finding offered = letter == several ? alternative_letters(without_markup(line)) : Finding();
+    return offered.empty() ? Finding::of(letter) : offered;
+  }
+
+  Finding concluded(std::string_view text) const override {
+    const Finding offered = alternative_letters(without_markup(text.substr(text.rfind('\n') + 1)));
+    const std::string letter = concluded_letter(text);
+    const bool is_open = letter.empty() || std::ranges::count(offered.candidates, letter) > 0;
+    return is_open && !offered.empty() && !has_match(verdict_pattern(), text) ? offered : Finding::of(letter);
+  }
+
+ private:
+  static const Regex& verdict_pattern() {
+    static const Regex verdict(R"(\b[A-Z](?=\)?\**\ is\ (the\ )?(correct|best|right)\b))");
+    return verdict;
+  }
+
+  static std::string stated_letter(std::string_view line) {
     // After "the answer is", only A and I can be words.
     static const Regex before_words(R"(^[B-HJ](?=\ (?!cell|lymph)))");
     // As words, they are seldom followed by a capital: "A Gout", but "A fever", "A CT scan" and "A Gram-negative rod".
@@ -73,12 +101,12 @@ class ChoiceReader : public AnswerReader {
     return named.empty() ? std::string(first_match(before_name, plain)) : named;
   }
 
-  std::string concluded(std::string_view text) const override {
+  std::string concluded_letter(std::string_view text) const {
     static const Regex sentence(R"([^\n.]++(\.(?!\s)[^\n.]*+){0,20})");
     static const Regex denial(R"((?i)\b(not|wrong|incorrect|unlikely|ruled? out)\b|n't\b)");
     static const Regex list_item(R"((?m)^[-*(\ ]{0,6}(Option\ )?[A-Z][.):])");
-    static const Regex verdict(R"(\b[A-Z](?=\)?\**\ is\ (the\ )?(correct|best|right)\b))");
-    if (const std::string_view letter = last_match(verdict, text); !letter.empty()) return std::string(letter);
+    if (const std::string_view letter = last_match(verdict_pattern(), text); !letter.empty())
+      return std::string(letter);
     const bool has_list = matches(list_item, text).size() > 1;
     const std::string_view last_line = text.substr(text.rfind('\n') + 1);
     std::string letter = has_list && last_line.size() > 4 ? "" : opening(last_line).answer;
@@ -94,11 +122,10 @@ class ChoiceReader : public AnswerReader {
 
 }  // namespace
 
-std::string choice_in(const Reply& reply) {
-  const std::string letter = find_answer(reply, ChoiceReader());
-  return letter.size() == 1 ? letter : "";
+Finding choice_in(const Reply& reply) {
+  Finding letters = find_answer(reply, ChoiceReader());
+  std::erase_if(letters.candidates, [](const std::string& letter) { return letter.size() != 1; });
+  return letters;
 }
-
-std::string choice_in(std::string_view response) { return choice_in(Reply{.text = response}); }
 
 }  // namespace kvpress::detail

@@ -4,8 +4,7 @@
 
 namespace kvpress::detail {
 
-/// The capital letter that a response to a multiple-choice question picks. Empty if it picks none, or several.
-std::string choice_in(std::string_view response);
-std::string choice_in(const Reply& reply);
+/// The capital letter that a response to a multiple-choice question picks. One that picks several has picked none.
+Finding choice_in(const Reply& reply);
 
 }  // namespace kvpress::detail

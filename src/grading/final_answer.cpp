@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cctype>
 
+#include "grading/conclusion.hpp"
 #include "grading/math/compare.hpp"
+#include "grading/number_words.hpp"
 #include "grading/patterns.hpp"
 #include "text/unicode.hpp"
 
@@ -26,7 +28,7 @@ std::string with_minus_signs(std::string_view text) {
 /// Up to the end of the sentence, or to where it starts to give reasons.
 std::string_view first_clause(std::string_view line) {
   static const Regex end(R"((?ix) (?<![ap]\.m) [.!](?:\s|$) | ;\ [a-z]{2} | (?<=[0-9]),\ (?!and|or)[a-z]{3,}\s
-      | ,?\ (?:because|since|as|which|so|but|where|when|if|i\.e\.)\b
+      | ,?\ (?:because|since|as(?!\ many|\ much)|which|so|but|where|when|if|i\.e\.)\b
       | \ \((?=[a-z]{3}|[^()]{0,80}(?:=|[a-z]{3}\ )) | [0-9](?:\ [a-z]{4,12})? \K \ \((?=[0-9$])   # an aside
       | \ ?— | \ [-–]\ (?=[a-z]{4}) | \ step\ [0-9] )");
   return trim(before(first_match(end, line), line));
@@ -68,44 +70,37 @@ const Regex& number_pattern() {
   return number;
 }
 
-/// The formula if it can be read, else its right side, else its last number.
-std::string value_of(std::string_view formula) {
-  const std::string_view right_side = formula.substr(formula.rfind('=') + 1);
-  for (const std::string_view candidate : {formula, right_side}) {
-    if (math::is_readable(candidate)) return std::string(candidate);
+/// Numbers and formulas.
+class Formulas : public ValueKind {
+ public:
+  std::vector<std::string_view> mentions(std::string_view text) const override { return formulas_in(text); }
+  std::vector<std::string_view> atoms(std::string_view text) const override { return matches(number_pattern(), text); }
+
+  /// The formula if it can be read, else its right side, else its last number.
+  std::string value_of(std::string_view formula) const override {
+    static const Regex before_attribute(R"([0-9]\K \$?[0-9]{1,2}$)");  // 3 5-dollar bills
+    formula = before(first_match(before_attribute, formula), formula);
+    const std::string_view right_side = formula.substr(formula.rfind('=') + 1);
+    for (const std::string_view candidate : {formula, right_side}) {
+      if (math::is_readable(candidate)) return std::string(candidate);
+    }
+    return std::string(formula.find('\\') == formula.npos ? last_match(number_pattern(), formula) : formula);
   }
-  return std::string(formula.find('\\') == formula.npos ? last_match(number_pattern(), formula) : formula);
-}
 
-/// The result of a calculation if the clause has one, else its first value.
-std::string value_in_clause(std::string_view clause) {
-  const std::vector<std::string_view> formulas = formulas_in(clause);
-  if (formulas.empty()) return "";
+  bool are_same(std::string_view one, std::string_view other) const override {
+    return math::is_same_answer(one, other) || math::is_same_answer(other, one);
+  }
+};
+
+/// The value that a statement begins with, as in "18 dollars for 3 eggs". Empty if that only starts a calculation.
+std::string leading_value(std::string_view statement) {
+  static const Regex filler(R"((?i)^((about|approximately|exactly|at|in total,?|a total of|either|\(?[A-J]\)) )*$)");
   static const Regex equality(R"(=|\ (is|equals)(?=\ [-$\\0-9]))");
-  const size_t equals = before(last_match(equality, clause), clause).size();
-  const auto result = std::ranges::find_if(formulas, [&](std::string_view formula) {
-    return equals == clause.size() || before(formula, clause).size() + formula.size() > equals;
-  });
-  return result == formulas.end() ? "" : value_of(*result);
-}
-
-/// The words that set the scene for an answer, as in "After 3 weeks, she has 18" or "In 2 days Janet earns 18".
-std::string_view lead_in(std::string_view sentence) {
-  static const Regex phrase(R"((?ix)
-      (?(DEFINE) (?<preposition> (?:after|at|before|by|during|for|from|in|on|out\ of|over|with|within) \b )
-                 (?<conjunction> (?:and|as|because|but|if|or|since|so|when|which) \b ) )
-      ^ (?: (?:so|thus|therefore),?\ )?
-      (?: (?: (?&preposition) | if | when | since | given ) \ (?!total|all\b|least|most)
-          (?: [^.] | \.[0-9] ){1,80}? ,\ (?!(?&conjunction))
-        | (?: (?&preposition)\ (?:the\ )? | (?:each\ of\ )?the\ ) \$?[0-9][0-9.,]{0,20} \ [a-z]{1,20} \s
-          (?!(?&conjunction)|(?&preposition)) (?=[a-z]) ))");
-  return first_match(phrase, sentence);
-}
-
-/// The value of a sentence's main clause, or else the one in its lead-in: "After 18 days, she is done."
-std::string value_in_sentence(std::string_view sentence) {
-  const std::string value = value_in_clause(first_clause(after(lead_in(sentence), sentence)));
-  return value.empty() ? value_in_clause(first_clause(sentence)) : value;
+  const std::string_view clause = first_clause(statement);
+  const std::vector<std::string_view> formulas = formulas_in(clause);
+  if (formulas.empty() || has_match(equality, after(formulas[0], clause))) return "";
+  const std::string_view lead = before(formulas[0], clause);
+  return lead.empty() || has_match(filler, lead) ? Formulas().value_of(formulas[0]) : "";
 }
 
 /// "1. Add them" starts a list. "45. Add them" does so only if 46 follows.
@@ -120,6 +115,8 @@ bool opens_with_list(std::string_view text) {
 
 class ValueReader : public AnswerReader {
  public:
+  explicit ValueReader(std::string_view question) : question_(with_digits(searchable(question))) {}
+
   Opening opening(std::string_view text) const override {
     static const Regex short_unit(R"(^\ ?[\p{L}/²³]{0,20}$)");
     static const Regex long_unit(R"(^(\ [\p{L}/²³]{1,20}){1,3}$)");
@@ -149,34 +146,40 @@ class ValueReader : public AnswerReader {
             .is_bare = has_short_unit && (sequel.empty() || has_match(ends_answer, sequel))};
   }
 
-  std::string stated(std::string_view line) const override {
-    const std::string emphasized = emphasized_value(line);
+  Finding stated(std::string_view line) const override {
     const std::string plain = without_markdown(line);
-    if (first_clause(plain).ends_with(':')) return "";
-    return emphasized.empty() ? value_in_sentence(plain) : emphasized;
+    if (first_clause(plain).ends_with(':')) return {};
+    const std::string emphasized = emphasized_value(line);
+    return emphasized.empty() ? in_first_sentence(plain) : Finding::of(emphasized);
   }
 
-  std::string headline(std::string_view line) const override {
-    return opens_with_list(line) ? "" : value_in_sentence(without_markdown(line));
+  Finding headline(std::string_view line) const override {
+    return opens_with_list(line) ? Finding() : in_first_sentence(without_markdown(line));
   }
 
-  std::string concluded(std::string_view text) const override {
-    static const Regex no_answer(R"((?imx) ^\#{1,6}\ (?=.{0,100}[a-z]{3}).*              # a heading
+  bool are_same(std::string_view one, std::string_view other) const override { return kind_.are_same(one, other); }
+
+  Finding concluded(std::string_view text) const override {
+    static const Regex no_answer(R"((?imx) ^\#{1,6}\ (?!.{0,20}(?:check|verif)) (?=.{0,100}[a-z]{3}).*   # a heading
         | ^[*(\ ]{0,8} [0-9]{1,3} [.):] \**\ (?=\ {0,8}\S)                              # the number of a list's item
         | \b(?:steps?|case|part|question|problem|method)\ \#?[0-9]++
         | <<[^<>]{0,200}>>                                                              # GSM8K's notes for a calculator
         | \\(?:begin|end)\{(?:align|equation|gather)[a-z]{0,4}\*?\} | &(?=\ ?=) )");
     static const Regex line_with_value(R"((?m)^(?=.*?(?:[0-9π]|\\[a-z])).+)");
     const std::string plain = replaced(no_answer, text, "");
-    const std::string_view last_line = last_match(line_with_value, plain);
-    const std::string_view line = last_line.empty() ? first_line(plain) : ending_of(last_line);
-    if (std::string emphasized = emphasized_value(line); !emphasized.empty()) return emphasized;
-    const std::string bare = without_markdown(line);
-    const std::vector<std::string_view> formulas = formulas_in(bare);
-    return formulas.empty() ? "" : value_of(formulas.back());
+    static const Regex check(R"((?i)\b(check|verif))");
+    const std::string_view line = ending_of(last_match(line_with_value, plain));
+    const std::string emphasized = has_match(check, line) ? "" : emphasized_value(line);
+    return emphasized.empty() ? concluding_value(without_markdown(plain), question_, kind_) : Finding::of(emphasized);
   }
 
  private:
+  Finding in_first_sentence(std::string_view line) const {
+    static const Regex stop(R"((?<![ap]\.m|\bMr|\bMrs|\bMs|\bDr)[.!](\s|$)|(?i: step [0-9]))");
+    if (const std::string value = leading_value(line); !value.empty()) return Finding::of(value);
+    return value_in_sentence(before(first_match(stop, line), line), question_, kind_);
+  }
+
   /// The one value in bold.
   static std::string emphasized_value(std::string_view line) {
     static const Regex bold(R"((?<![\w)-])\*\*[^*]{1,100}\*\*)");
@@ -184,7 +187,7 @@ class ValueReader : public AnswerReader {
     if (spans.size() != 1) return "";
     const std::string contents = without_markdown(spans[0]);
     const std::vector<std::string_view> formulas = formulas_in(contents);
-    return formulas.size() == 1 && before(formulas[0], contents).empty() ? value_of(formulas[0]) : "";
+    return formulas.size() == 1 && before(formulas[0], contents).empty() ? Formulas().value_of(formulas[0]) : "";
   }
 
   static std::string_view ending_of(std::string_view line) {
@@ -193,6 +196,9 @@ class ValueReader : public AnswerReader {
     const size_t space = line.find(' ', line.size() - max_size);
     return space == line.npos ? "" : line.substr(space);
   }
+
+  std::string question_;
+  Formulas kind_;
 };
 
 class WordsReader : public AnswerReader {
@@ -205,17 +211,34 @@ class WordsReader : public AnswerReader {
     if (words.empty() || has_match(preamble, words)) return {};
     return {.answer = std::string(words), .is_bare = after(words, line).size() <= 1};
   }
-  std::string stated(std::string_view line) const override { return std::string(first_clause(without_markdown(line))); }
-  std::string concluded(std::string_view text) const override { return text == first_line(text) ? stated(text) : ""; }
+  Finding stated(std::string_view line) const override { return Finding::of(first_clause(without_markdown(line))); }
+  Finding concluded(std::string_view text) const override {
+    return text == first_line(text) ? stated(text) : Finding();
+  }
 };
+
+/// "1/2 or 0.5" is one.
+Finding alternatives_in(const std::string& answer) {
+  static const Regex separator(R"(,? or )");
+  Finding found;
+  separator.split(answer, [&](std::string_view piece, bool is_separator) {
+    const auto is_known = [&](const std::string& known) { return Formulas().are_same(known, piece); };
+    if (!is_separator && std::ranges::none_of(found.candidates, is_known)) found.candidates.emplace_back(piece);
+  });
+  return found;
+}
 
 }  // namespace
 
-std::string final_value(const Reply& reply) {
-  const std::string text = with_minus_signs(searchable(reply.text));
-  return find_answer({.text = text, .is_student = reply.is_student, .is_cut_off = reply.is_cut_off}, ValueReader());
+Finding final_value(const Reply& reply, bool one_value) {
+  const std::string text = with_minus_signs(with_digits(searchable(reply.text)));
+  Finding found = find_answer({.text = text, .is_student = reply.is_student, .is_cut_off = reply.is_cut_off},
+                              ValueReader(reply.question));
+  if (!one_value || !last_boxes(text).empty()) return found;
+  Finding alternatives = alternatives_in(found.answer());
+  return alternatives.is_undecided() ? alternatives : found;
 }
 
-std::string final_words(const Reply& reply) { return find_answer(reply, WordsReader()); }
+Finding final_words(const Reply& reply) { return find_answer(reply, WordsReader()); }
 
 }  // namespace kvpress::detail

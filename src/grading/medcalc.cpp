@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "grading/conclusion.hpp"
 #include "grading/final_answer.hpp"
 #include "grading/math/compare.hpp"
 #include "grading/patterns.hpp"
@@ -11,29 +12,42 @@
 namespace kvpress::detail {
 namespace {
 
-/// Reads answers of one fixed form.
-class PatternReader : public AnswerReader {
+std::string without_latex(std::string_view text) {
+  static const Regex markup(R"(\\[a-z]{2,12}|\\[\ ,;()]|[{}*$'"])");
+  return replaced(markup, text, "");
+}
+
+/// Reads answers of one fixed form, of which `parts` gives the numbers.
+class PatternReader : public AnswerReader, ValueKind {
  public:
-  explicit PatternReader(const Regex& pattern) : pattern_(pattern) {}
+  using Parts = std::vector<int> (*)(std::string_view);
+
+  PatternReader(const Regex& pattern, Parts parts, std::string_view question)
+      : pattern_(pattern), parts_(parts), question_(searchable(question)) {}
 
   Opening opening(std::string_view text) const override {
     static const Regex prose(R"([\p{L}0-9])");
-    const std::string line = plain(first_line(text));
+    const std::string line = without_latex(first_line(text));
     const std::string_view found = first_match(pattern_, line);
     const std::string_view sequel = after(found, line);
     if (found.empty() || has_match(prose, before(found, line)) || sequel.starts_with(' ')) return {};
     return {.answer = std::string(found), .is_bare = sequel.starts_with('.') || !has_match(prose, sequel)};
   }
-  std::string stated(std::string_view line) const override { return std::string(first_match(pattern_, plain(line))); }
-  std::string concluded(std::string_view text) const override { return std::string(last_match(pattern_, plain(text))); }
+  Finding stated(std::string_view line) const override {
+    const std::string plain = without_latex(line);
+    const std::string_view first = first_match(pattern_, plain);
+    return trim(before(first, plain)).empty() ? Finding::of(first) : value_in_sentence(plain, question_, *this);
+  }
+  Finding concluded(std::string_view text) const override {
+    return concluding_value(without_latex(text), question_, *this);
+  }
+  std::vector<std::string_view> mentions(std::string_view text) const override { return matches(pattern_, text); }
+  bool are_same(std::string_view one, std::string_view other) const override { return parts_(one) == parts_(other); }
 
  private:
-  static std::string plain(std::string_view text) {
-    static const Regex markup(R"(\\[a-z]{2,12}|\\[\ ,;()]|[{}*$'"])");
-    return replaced(markup, text, "");
-  }
-
   const Regex& pattern_;
+  Parts parts_;
+  std::string question_;
 };
 
 std::vector<int> integers_in(std::string_view text) {
@@ -54,7 +68,7 @@ const Regex& date_pattern() {
 std::vector<int> date_in(std::string_view text) {
   static const Regex month_name("[a-z]{3}");
   constexpr std::string_view months = "jan feb mar apr may jun jul aug sep oct nov dec";
-  const std::string date = to_lower(PatternReader(date_pattern()).concluded(text));
+  const std::string date = to_lower(last_match(date_pattern(), without_latex(text)));
   std::vector<int> parts = integers_in(date);
   if (parts.size() == 2) {
     parts.insert(parts.begin(), static_cast<int>(months.find(first_match(month_name, date)) / 4 + 1));
@@ -73,7 +87,7 @@ const Regex& age_pattern() {
 
 /// Weeks and days of the last gestational age, or nothing.
 std::vector<int> age_in(std::string_view text) {
-  std::vector<int> parts = integers_in(PatternReader(age_pattern()).concluded(text));
+  std::vector<int> parts = integers_in(last_match(age_pattern(), without_latex(text)));
   if (parts.size() == 1) parts.push_back(0);
   return parts;
 }
@@ -92,16 +106,13 @@ std::optional<double> measurement_in(std::string_view answer) {
 
 bool is_age(std::string_view truth) { return !age_in(truth).empty() && truth.find_first_of("(wW") != truth.npos; }
 
-}  // namespace
-
-std::string medcalc_answer(std::string_view truth, const Reply& reply) {
-  if (!date_in(truth).empty()) return find_answer(reply, PatternReader(date_pattern()));
-  if (is_age(truth)) return find_answer(reply, PatternReader(age_pattern()));
-  return measurement_in(truth) ? final_value(reply) : final_words(reply);
+Finding medcalc_answer(std::string_view truth, const Reply& reply) {
+  if (!date_in(truth).empty()) return find_answer(reply, PatternReader(date_pattern(), date_in, reply.question));
+  if (is_age(truth)) return find_answer(reply, PatternReader(age_pattern(), age_in, reply.question));
+  return measurement_in(truth) ? final_value(reply, /*one_value=*/true) : final_words(reply);
 }
 
-bool medcalc_is_right(const MedCalcTruth& expected, const Reply& reply) {
-  const std::string answer = medcalc_answer(expected.truth, reply);
+bool meets_truth(const MedCalcTruth& expected, const std::string& answer) {
   if (const std::vector<int> date = date_in(expected.truth); !date.empty()) return date_in(answer) == date;
   if (is_age(expected.truth)) return age_in(answer) == age_in(expected.truth);
 
@@ -116,6 +127,13 @@ bool medcalc_is_right(const MedCalcTruth& expected, const Reply& reply) {
   const bool is_count =
       low == high && *truth == std::round(*truth) && to_lower(trim(expected.output_type)) == "integer";
   return is_count ? std::nearbyint(*value) == *truth : *value >= low && *value <= high;
+}
+
+}  // namespace
+
+Comparison compare_medcalc(const MedCalcTruth& expected, const Reply& reply) {
+  const Finding given = medcalc_answer(expected.truth, reply);
+  return {expected.truth, given, meets_truth(expected, given.answer())};
 }
 
 }  // namespace kvpress::detail

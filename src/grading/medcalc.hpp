@@ -12,9 +12,7 @@ struct MedCalcTruth {
   std::string upper_limit;
 };
 
-/// The part of the reply that is held against `truth`: a date, an age, a number or words.
-std::string medcalc_answer(std::string_view truth, const Reply& reply);
-
-bool medcalc_is_right(const MedCalcTruth& expected, const Reply& reply);
+/// The answer is a date, a gestational age, a number or words, as the truth is.
+Comparison compare_medcalc(const MedCalcTruth& expected, const Reply& reply);
 
 }  // namespace kvpress::detail

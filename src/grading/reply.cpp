@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cctype>
 #include <memory>
 #include <ranges>
 
@@ -30,7 +31,8 @@ std::string with_inline_formulas(std::string_view text) {
   static const Regex display(R"((?s)(?<!\\)\\\[.{1,1000}?\\\]|\$\$.{1,1000}?\$\$)");
   std::string result;
   display.split(text, [&](std::string_view piece, bool is_match) {
-    result += is_match ? replace_all(piece, "\n", " ") : std::string(piece);
+    const bool follows_formula = result.ends_with("\\]") && std::isalpha(static_cast<unsigned char>(piece[0])) != 0;
+    result += is_match ? replace_all(piece, "\n", " ") : (follows_formula ? " " : "") + std::string(piece);
   });
   return result;
 }
@@ -102,27 +104,27 @@ std::string announced_by(std::string_view cue, std::string_view line) {
 }
 
 /// The answer of the last statement that has one.
-std::string stated_answer(const Reply& reply, const AnswerReader& reader) {
+Finding stated_answer(const Reply& reply, const AnswerReader& reader) {
   static const Regex working(R"((?i)^[#*\ ]{0,8}(step\ [0-9]|1[.)]\**\ +\S|(to|let|first)\b))");
-  std::string maybe_incomplete;
+  Finding maybe_incomplete;
   const std::vector<std::string_view> cues = matches(statement_cue(), reply.text);
   for (const std::string_view found : cues | std::views::reverse | std::views::take(max_statements)) {
     const std::string_view rest = after(found, reply.text);
     const std::string_view line = first_line(rest);
     // "Answer:" may also be the heading of the working.
     if (found.find('\n') != found.npos && has_match(working, line)) continue;
-    std::string answer = reader.stated(announced_by(found, line));
+    Finding answer = reader.stated(announced_by(found, line));
     if (answer.empty()) continue;
-    if (!reply.is_cut_off || rest != line || !line.ends_with(answer)) return answer;
+    if (!reply.is_cut_off || rest != line || !line.ends_with(answer.candidates.back())) return answer;
     maybe_incomplete = std::move(answer);
   }
   return maybe_incomplete;
 }
 
 /// `lead` is all that comes before a heading.
-std::string headline_answer(std::string_view lead, const AnswerReader& reader) {
+Finding headline_answer(std::string_view lead, const AnswerReader& reader) {
   static const Regex plan(R"((?i)\b(to (find|solve|determine|calculate)|let|we|I|first|given)\b|[:?]\**$)");
-  return lead != first_line(lead) || has_match(plan, lead) ? "" : reader.headline(lead);
+  return lead != first_line(lead) || has_match(plan, lead) ? Finding() : reader.headline(lead);
 }
 
 /// Empty if the text has no explanation under a heading or in a list.
@@ -153,24 +155,24 @@ Opening student_opening(std::string_view text, const AnswerReader& reader) {
   const std::string_view sentence = first_sentence(text);
   const std::string_view cue = last_match(statement_cue(), sentence);
   if (cue.empty()) return {};
-  return {.answer = stated_answer({.text = sentence}, reader),
+  return {.answer = stated_answer({.text = sentence}, reader).answer(),
           .is_bare = reader.opening(announced_by(cue, after(cue, sentence))).is_bare};
 }
 
 /// An answer that the reply marks as one: by a box, by a statement, or by a student's beginning with it.
-std::string marked_answer(const Reply& reply, const AnswerReader& reader) {
-  if (std::string boxed = boxed_answer(reply.text, reader); !boxed.empty()) return boxed;
+Finding marked_answer(const Reply& reply, const AnswerReader& reader) {
+  if (const std::string boxed = boxed_answer(reply.text, reader); !boxed.empty()) return Finding::of(boxed);
   if (reply.is_student && !has_retraction(reply.text)) {
     // The statements of a reply that was cut off may be about its steps.
     const Opening opening = student_opening(reply.text, reader);
-    if (!opening.answer.empty() && (opening.is_bare || reply.is_cut_off)) return opening.answer;
+    if (!opening.answer.empty() && (opening.is_bare || reply.is_cut_off)) return Finding::of(opening.answer);
   }
   return stated_answer(reply, reader);
 }
 
 /// For a reply that marks no answer.
-std::string leading_answer(const Reply& reply, const AnswerReader& reader) {
-  const std::string answer = reader.opening(reply.text).answer;
+Finding leading_answer(const Reply& reply, const AnswerReader& reader) {
+  const Finding answer = Finding::of(reader.opening(reply.text).answer);
   return answer.empty() && reply.is_student ? headline_answer(before_explanation(reply.text), reader) : answer;
 }
 
@@ -192,28 +194,64 @@ std::vector<Reply> before_problem_headings(const Reply& reply) {
   return parts;
 }
 
-}  // namespace
-
-std::string find_answer(const Reply& reply, const AnswerReader& reader) {
-  static const Regex echoed_box(R"(\\boxed\{\ {0,8}\})");
-  const std::string text = with_inline_formulas(after_thinking(replaced(echoed_box, searchable(reply.text), "")));
-  const Reply whole{.text = text, .is_student = reply.is_student, .is_cut_off = reply.is_cut_off};
-
-  // After a marked answer, a heading starts a problem that the model invents. Before one, it restates the question.
-  const std::vector<Reply> parts = before_problem_headings(whole);
-  for (const Reply& part : parts) {
-    if (std::string answer = marked_answer(part, reader); !answer.empty()) return answer;
+/// Undecided if both are answers, and differ. Else the first.
+Finding either(Finding first, const Finding& second, const AnswerReader& reader) {
+  if (first.empty()) return first;
+  for (const std::string& other : second.candidates) {
+    const auto is_known = [&](const std::string& known) { return reader.are_same(known, other); };
+    if (std::ranges::none_of(first.candidates, is_known)) first.candidates.push_back(other);
   }
-  if (std::string answer = marked_answer(whole, reader); !answer.empty()) return answer;
+  return first;
+}
+
+Finding answer_by_rules(const Reply& reply, const AnswerReader& reader) {
+  // After a marked answer, a heading starts a problem that the model invents. Before one, it restates the question.
+  const std::vector<Reply> parts = before_problem_headings(reply);
+  for (const Reply& part : parts) {
+    if (Finding answer = marked_answer(part, reader); !answer.empty()) return answer;
+  }
+  if (Finding answer = marked_answer(reply, reader); !answer.empty()) return answer;
 
   for (const Reply& part : parts) {
-    std::string answer = leading_answer(part, reader);
+    Finding answer = leading_answer(part, reader);
     if (answer.empty() && ends_in_conclusion(part.text)) answer = reader.concluded(part.text);
     if (answer.empty() && part.is_student) answer = headline_answer(part.text, reader);
     if (!answer.empty()) return answer;
   }
-  const std::string answer = leading_answer(whole, reader);
-  return answer.empty() && !whole.is_cut_off ? reader.concluded(text) : answer;
+  Finding opening = leading_answer(reply, reader);
+  if (reply.is_cut_off) return opening;
+  if (opening.empty()) return reader.concluded(reply.text);
+  // What the reply opens with may have been the first step of its working.
+  const bool concludes = ends_in_conclusion(reply.text) || has_retraction(reply.text);
+  return concludes ? either(std::move(opening), reader.concluded(reply.text), reader) : opening;
+}
+
+/// The words with which a reply's last sentence offers another answer, as in "Or maybe it is 7."
+std::string_view second_thought(std::string_view text) {
+  static const Regex cue(R"((?imx)
+      (?: (?: ^ | (?<=[.?!,;]\ ) | \( ) (?:but\ |although\ |though\ |alternatively,\ )?
+          (?: (?:it|the\ answer)\ (?:could|might|may)\ (?:also\ |instead\ )?be | maybe | perhaps | possibly
+            | another\ possib[a-z]{1,6}(?:\ answer)?\ is )
+        | (?: ^ | (?<=[.?!]\ ) ) or (?!\ rather|,?\ (?:in\ other|equivalently|about|approximately))
+        | \b or,?\ (?: maybe | perhaps | possibly | else | (?:it|the\ answer)\ (?:is|could|might|may) )
+        | (?: ,\  | \( ) or (?=\ \$?[0-9]++\$?\)?\.?\z)
+        | [0-9]\ ([a-z]{1,20}+),?\ \K or (?=\ \$?[0-9][0-9.,]{0,20}\ \1\b(?![^.]{0,80}[0-9])) ) \b
+      (?= (?:[^.\n]|\.[0-9]){1,80}+ \.? \z ))");
+  return last_match(cue, text);
+}
+
+}  // namespace
+
+Finding find_answer(const Reply& reply, const AnswerReader& reader) {
+  static const Regex echoed_box(R"(\\boxed\{\ {0,8}\})");
+  const std::string text = with_inline_formulas(after_thinking(replaced(echoed_box, searchable(reply.text), "")));
+  const Reply whole{.text = text, .is_student = reply.is_student, .is_cut_off = reply.is_cut_off};
+  if (const std::string_view cue = second_thought(text); !cue.empty() && !reply.is_cut_off && boxes_in(text).empty()) {
+    const Finding first = answer_by_rules({.text = trim(before(cue, text)), .is_student = reply.is_student}, reader);
+    Finding both = either(first, reader.concluded(trim(after(cue, text))), reader);
+    if (both.is_undecided()) return both;
+  }
+  return answer_by_rules(whole, reader);
 }
 
 std::vector<std::string_view> last_boxes(std::string_view text) {

@@ -37,7 +37,8 @@ Changes changes_in(const AnsweredSample& sample) {
 std::string shown(std::string_view text) { return escape_html(abridged(text, most_text_bytes)); }
 
 std::string card(const Answer& answer, const std::vector<std::string>& methods) {
-  const std::string_view look = answer.grade == 1 ? "right" : (answer.grade == 0 ? "wrong" : "partly");
+  const std::string_view failure = answer.is_undecided ? "undecided" : "wrong";
+  const std::string_view look = answer.grade == 1 ? "right" : (answer.grade == 0 ? failure : "partly");
   const std::string grade = look == "partly" ? fmt::format("partly right, {:.2f}", answer.grade) : std::string(look);
   const std::string extracted = answer.extracted.empty() ? "" : ": " + shown(answer.extracted);
   return fmt::format(R"(<div class="card {}"><b>{}</b><p class="grade">{}{}</p><div class="text">{}</div></div>)", look,

@@ -12,6 +12,7 @@ struct AnsweredSample {
     std::string text;
     std::string extracted;  ///< What the grader took for the answer, if it does not read all of the text
     double grade = 0;       ///< From 0 to 1
+    bool is_undecided = false;
   };
 
   std::string title;

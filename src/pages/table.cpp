@@ -23,6 +23,7 @@ std::string ResultTable::html(const std::vector<size_t>& marked) const {
 }
 
 std::string format_change(const Interval& change, int decimals, double factor) {
+  if (!change.is_bounded()) return fmt::format("{:+.{}f}", factor * change.mean, decimals);
   return fmt::format("{1:+.{0}f} ({2:+.{0}f} to {3:+.{0}f})", decimals, factor * change.mean, factor * change.low,
                      factor * change.high);
 }

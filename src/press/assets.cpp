@@ -6,8 +6,43 @@
 
 #include "core/fail.hpp"
 #include "core/json.hpp"
+#include "press/asset_watch.hpp"
+#include "press/options.hpp"
 
 namespace kvpress {
+namespace {
+
+using AssetFiles = std::map<std::string, std::filesystem::path>;
+
+/// Set only during loaded_assets(). A press makes its Assets itself, so there is no argument to pass this by.
+thread_local AssetFiles* watched_assets = nullptr;
+
+void note_asset(const std::string& place, const std::filesystem::path& file) {
+  if (watched_assets == nullptr) return;
+  const std::filesystem::path named(place);
+  const std::filesystem::path folder = is_regular_file(named) ? named.parent_path() : named;
+  (*watched_assets)[(folder / file.filename()).lexically_normal()] = file;
+}
+
+void prepare_copies(const BasePress& press, const ModelInfo& model) {
+  const std::unique_ptr<BasePress> copy = press.clone();
+  for (const Option& option : copy->list_options()) {
+    for (const detail::HandleBase* const inner : detail::handles_of(option)) {
+      if (*inner) prepare_copies(*inner->get(), model);
+    }
+  }
+  copy->prepare(model);
+}
+
+}  // namespace
+
+AssetFiles detail::loaded_assets(const BasePress& press, const ModelInfo& model) {
+  AssetFiles files;
+  const auto stop_watching = [](AssetFiles* /*files*/) { watched_assets = nullptr; };
+  const std::unique_ptr<AssetFiles, decltype(stop_watching)> watch(watched_assets = &files, stop_watching);
+  prepare_copies(press, model);
+  return files;
+}
 
 using detail::fail;
 
@@ -15,6 +50,9 @@ Assets::Assets(const std::string& place, const std::string& file_name) {
   check_place(place);
   file_ = std::filesystem::is_regular_file(place) ? std::filesystem::path(place) : find_checkpoint(place) / file_name;
   contents_ = read_safetensors(file_);
+  note_asset(place, file_);
+  if (const auto config = file_.parent_path() / "adapter_config.json"; is_regular_file(config))
+    note_asset(place, config);
 }
 
 void Assets::check_place(const std::string& place) {

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "core/fail.hpp"
+#include "data/doubts.hpp"
 #include "data/layouts.hpp"
 #include "data/literals.hpp"
 #include "reasoning/prompts.hpp"
@@ -105,17 +106,9 @@ std::string Row::json() const {
                        {"meta", all_meta}});
 }
 
-std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode) {
-  return read_problems(file, mode, "");
-}
-
 std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode,
                                const std::string& encoding) {
   return detail::problems_of(detail::read_records(file, encoding), file, mode);
-}
-
-std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const std::string& mode) {
-  return read_traces(files, mode, "");
 }
 
 std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const std::string& mode,
@@ -148,14 +141,17 @@ std::vector<kvpress::reasoning::Row> kvpress::detail::problems_of(std::vector<Re
                                                                   const std::string& mode) {
   std::vector<reasoning::Row> rows;
   std::vector<AnsweredRecord> answered;
+  std::vector<AnsweredRecord> graded_by_value;
   for (Record& record : records) {
     const std::string own = choose_mode(mode, record, file);
     if (own == "ruler") adopt_path_task(record, file);
     const Json answer = reference_answer(own, record);
     if (own == "ruler" || own == "medxpertqa") answered.push_back({&record, as_texts(answer)});
+    if (own == "ruler" || own == "math") graded_by_value.push_back({&record, as_texts(answer)});
     rows.push_back(
         {.index = std::ssize(rows), .place = record.place, .mode = own, .answer = reasoning::answer_json(answer)});
   }
+  refuse_doubts(graded_by_value);
   settle_answer_form(answered);
   for (reasoning::Row& row : rows) {
     const Record record = std::move(records[row.index]);  // So that its memory goes as the rows grow

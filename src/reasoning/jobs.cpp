@@ -17,10 +17,29 @@ using RoleWork = std::function<void(const Pipeline&, std::span<const Lesson>, co
 /// With invalid UTF-8, as in a file's name, replaced.
 Json as_stored(const OrderedJson& settings) { return Json::parse(dump(settings)); }
 
-bool lacks_digests(const std::filesystem::path& output) {
-  return std::ranges::any_of(Journal::read(output), [](const Record& line) {
-    return !Field(line.fields, line.place)["meta"]["settings"]["digests"];
-  });
+void warn_of_earlier_rows(const std::filesystem::path& output, const std::string& cache_type, const Notify& warn) {
+  bool is_unverified = false;
+  bool has_no_digests = false;
+  for (const Record& line : Journal::read(output)) {
+    const Field meta = Field(line.fields, line.place)["meta"];
+    is_unverified = is_unverified || is_unverified_row(meta);
+    has_no_digests = has_no_digests || !meta["settings"]["digests"];
+  }
+  if (is_unverified) warn(unverified_warning(output));
+  if (has_no_digests && cache_type != "auto" && !float_type_named(cache_type))
+    warn(output.string() + " has rows from an earlier quantizer, which lost more than today's does");
+}
+
+/// All ranks go by the first that has a row.
+RankJob resumed_job(RankJob job) {
+  for (int64_t rank = 0; rank < job.rank.world_size; ++rank) {
+    const std::filesystem::path file = rank_path(job.out, rank);
+    const std::vector<Record> lines = is_regular_file(file) ? Journal::read(file) : std::vector<Record>();
+    if (lines.empty()) continue;
+    job.setup.resume(lines.front().fields.value(Json::json_pointer("/meta/settings"), Json()), file);
+    break;
+  }
+  return job;
 }
 
 /// Those that the teacher and the student share. See run_settings.hpp.
@@ -39,24 +58,29 @@ OrderedJson job_settings(const RankJob& job, const CompressOptions& cache, const
   return settings;
 }
 
-/// `settings` are those of each method.
+/// `settings` and `presses` are those of each method. This binds the presses to the model.
 void run_job(const RankJob& job, const Inputs& inputs, std::span<const Row> rows, std::vector<Json> settings,
-             const Driver& driver, const RoleWork& work) {
+             std::span<AnyPress* const> presses, const Driver& driver, const RoleWork& work) {
   const std::filesystem::path output = rank_path(job.out, job.rank.rank);
   inputs.check_output(output);
+  PressFiles files(job.setup.plugins);
+  for (size_t i = 0; i < settings.size(); ++i) settings[i].update(as_stored(files.named_by(*presses[i])));
   // An output that cannot be continued is refused before the model loads, unless the model's files are the reason.
-  if (lacks_digests(LessonFile(job.out, job.rank, settings, rows).path())) {
-    driver.warn(unverified_warning(output));
-    if (const std::string type = settings[0].at("cache_dtype"); type != "auto" && !float_type_named(type))
-      driver.warn(output.string() + " has rows from an earlier quantizer, which lost more than today's does");
-  }
+  warn_of_earlier_rows(LessonFile(job.out, job.rank, settings, rows).path(), settings[0].at("cache_dtype"),
+                       driver.warn);
 
-  const Pipeline pipeline = driver.load_pipeline();
+  const Pipeline pipeline =
+      driver.load_pipeline().with_control_tokens_as_text(job.setup.prompts.control_tokens_as_text);
   const Json digests = model_digests(pipeline, ChatOptions{.enable_thinking = true});
-  for (Json& own : settings) own["digests"].update(digests);
+  for (size_t i = 0; i < settings.size(); ++i) {
+    *presses[i] = driver.bind(*presses[i], pipeline.model());
+    settings[i].update(as_stored(files.settings_of(*presses[i], *pipeline.model().info())));
+    settings[i]["digests"].update(digests);
+  }
   LessonFile file(job.out, job.rank, settings, rows);
   if (file.pending().empty()) return driver.note(output.string() + " is complete");
 
+  job.setup.note_resumed(output, driver.note);
   const CountedProgress progress = driver.begin_work(output.filename().string());
   int64_t done = 0;
   const auto write = [&](size_t method, const Row& row, std::span<const std::string> warnings) {
@@ -70,16 +94,15 @@ void run_job(const RankJob& job, const Inputs& inputs, std::span<const Row> rows
 
 }  // namespace
 
-void run_teacher_job(const RankJob& job, const std::string& data, std::span<const Row> problems,
+void run_teacher_job(const RankJob& asked, const std::string& data, std::span<const Row> problems,
                      reasoning::TeacherOptions options, const Driver& driver) {
   options.generate.validate();
-  OrderedJson settings = PressFiles(job.setup.plugins).settings_of(options.press);
-  settings.update({{"role", "teacher"}, {"data", data}, {"press", options.press.spec()}});
+  const RankJob job = resumed_job(asked);
+  OrderedJson settings{{"role", "teacher"}, {"data", data}, {"press", options.press.spec()}};
   if (options.keep_prompt) settings["keep_prompt"] = true;
   settings.update(job_settings(job, options.cache, options.generate));
-  run_job(job, Inputs().add(data), problems, std::vector(1, as_stored(settings)), driver,
+  run_job(job, Inputs().add(data), problems, std::vector(1, as_stored(settings)), std::array{&options.press}, driver,
           [&](const Pipeline& pipeline, std::span<const Lesson> pending, const LessonSink& sink, Portion portion) {
-            options.press = driver.bind(options.press, pipeline.model());
             teach(pipeline, pending, options, sink, portion);
           });
 }
@@ -99,26 +122,23 @@ std::vector<Row> read_teacher_output(std::span<const std::string> data, const st
   return traces;
 }
 
-void run_student_job(const RankJob& job, const std::vector<std::string>& data, std::span<const Row> traces,
+void run_student_job(const RankJob& asked, const std::vector<std::string>& data, std::span<const Row> traces,
                      std::vector<reasoning::Method> methods, const reasoning::StudentOptions& options,
                      const Driver& driver) {
   options.generate.validate();
-  PressFiles files(job.setup.plugins);
+  const RankJob job = resumed_job(asked);
   std::vector<Json> settings;
-  for (const reasoning::Method& method : methods) {
-    OrderedJson own = files.settings_of(method.press);
-    own.update({{"role", "student"},
-                {"data", data},
-                {"method", method.name},
-                {"press", method.press.spec()},
-                {"mem_len", method.mem_len},
-                {"compress_prompt_kv", options.compress_prompt_kv}});
+  std::vector<AnyPress*> presses;
+  for (reasoning::Method& method : methods) {
+    presses.push_back(&method.press);
+    OrderedJson own{{"role", "student"},         {"data", data},
+                    {"method", method.name},     {"press", method.press.spec()},
+                    {"mem_len", method.mem_len}, {"compress_prompt_kv", options.compress_prompt_kv}};
     own.update(job_settings(job, options.cache, options.generate));
     settings.push_back(as_stored(own));
   }
-  run_job(job, Inputs().add(data), traces, std::move(settings), driver,
+  run_job(job, Inputs().add(data), traces, std::move(settings), presses, driver,
           [&](const Pipeline& pipeline, std::span<const Lesson> pending, const LessonSink& sink, Portion portion) {
-            for (reasoning::Method& method : methods) method.press = driver.bind(method.press, pipeline.model());
             study(pipeline, pending, methods, options, sink, portion);
           });
 }

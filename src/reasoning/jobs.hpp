@@ -11,12 +11,12 @@ struct RankJob {
   RunSetup setup;
   std::string mode;
   std::string encoding;
-  std::filesystem::path out;  ///< As for RowFile
+  std::filesystem::path out;  ///< As for rank_path()
   reasoning::Rank rank;
 };
 
 /// `problems` are those of the file `data`.
-void run_teacher_job(const RankJob& job, const std::string& data, std::span<const reasoning::Row> problems,
+void run_teacher_job(const RankJob& asked, const std::string& data, std::span<const reasoning::Row> problems,
                      reasoning::TeacherOptions options, const Driver& driver);
 
 /// read_traces(), with warnings of traces that lack their problem and of a teacher's output that is not whole.
@@ -24,7 +24,7 @@ std::vector<reasoning::Row> read_teacher_output(std::span<const std::string> dat
                                                 const std::string& encoding, const Notify& warn);
 
 /// `traces` are those of the files `data`.
-void run_student_job(const RankJob& job, const std::vector<std::string>& data, std::span<const reasoning::Row> traces,
+void run_student_job(const RankJob& asked, const std::vector<std::string>& data, std::span<const reasoning::Row> traces,
                      std::vector<reasoning::Method> methods, const reasoning::StudentOptions& options,
                      const Driver& driver);
 

@@ -5,10 +5,13 @@
 
 namespace kvpress::detail {
 
-/// A RowFile that has each row once for each of several methods.
+/// A rank's output, which has each row once for each method. A row is on disk when write() returns, and a later run
+/// goes on where this one stopped.
 class LessonFile {
  public:
-  /// `settings` are those of each method. The output may lack some of them, but may have no other.
+  /// `settings` are those of each method. The output may lack some of them, but may have no other. Throws, and changes
+  /// nothing, if it was made with other settings, other rows or another world size, or if another process is writing
+  /// it.
   LessonFile(const std::filesystem::path& out, const reasoning::Rank& rank, std::vector<Json> settings,
              std::span<const reasoning::Row> rows);
 

@@ -4,11 +4,18 @@
 
 #include <charconv>
 
+#include "runs/stored_specs.hpp"
 #include "text/thinking.hpp"
 
 namespace kvpress::detail {
 
 bool was_skipped(const Field& meta) { return static_cast<bool>(meta["skip_reason"]); }
+
+bool is_unverified_row(const Field& meta) {
+  if (!meta["format_version"] || !meta["settings"].is_object()) return false;
+  const Field digests = meta["settings"]["digests"];
+  return !digests || lacks_digests(meta["settings"]["press"].text_or("none"), digests.json());
+}
 
 std::optional<bool> had_think_tags(const reasoning::Row& row, const Field& meta) {
   if (meta["thinking"]) return meta["thinking"].text() != "none";

@@ -13,12 +13,15 @@ namespace kvpress::detail {
 /// Whether the row was recorded without a reply, as it did not fit the model.
 bool was_skipped(const Field& meta);
 
+/// Whether kvpress stored the row without a digest of something that it depends on.
+bool is_unverified_row(const Field& meta);
+
 /// Whether the trace stood between think tags. If not, it is the teacher's whole reply. Empty if the row does not say.
 std::optional<bool> had_think_tags(const reasoning::Row& row, const Field& meta);
 
-/// The file that RowFile writes.
+/// `{out}.rank{rank}.jsonl`
 std::filesystem::path rank_path(const std::filesystem::path& out, int64_t rank);
-/// A path without the `.rank{rank}.jsonl` that RowFile adds, and that rank.
+/// A path without the `.rank{rank}.jsonl` that rank_path() adds, and that rank.
 std::pair<std::string, std::optional<int64_t>> split_rank_path(const std::filesystem::path& file);
 
 /// Notices that some rows are less than their run wrote, or was to write.

@@ -4,11 +4,10 @@
 
 namespace kvpress::detail {
 
-std::vector<Lesson> all_lessons(std::span<const reasoning::Row> rows, size_t methods) {
+std::vector<Lesson> all_lessons(std::span<const reasoning::Row> rows) {
   std::vector<Lesson> lessons;
-  for (const reasoning::Row& row : rows) {
-    for (size_t method = 0; method < methods; ++method) lessons.push_back({&row, method});
-  }
+  lessons.reserve(rows.size());
+  for (const reasoning::Row& row : rows) lessons.push_back({&row});
   return lessons;
 }
 

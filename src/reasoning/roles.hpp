@@ -18,10 +18,10 @@ struct Lesson {
 };
 using LessonSink = std::function<void(size_t method, const reasoning::Row& row, std::span<const std::string> warnings)>;
 
-/// Each row with each method, row by row.
-std::vector<Lesson> all_lessons(std::span<const reasoning::Row> rows, size_t methods);
+/// Each row with the first method.
+std::vector<Lesson> all_lessons(std::span<const reasoning::Row> rows);
 
-/// run_teacher() and run_students(), for either portion. Lessons of one row should be neighbours.
+/// run_teacher() and run_student(), for either portion and several methods. Lessons of one row should be neighbours.
 void teach(const Pipeline& pipeline, std::span<const Lesson> lessons, const reasoning::TeacherOptions& options,
            const LessonSink& sink, Portion portion);
 void study(const Pipeline& pipeline, std::span<const Lesson> lessons, std::span<const reasoning::Method> methods,

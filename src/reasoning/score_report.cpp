@@ -66,8 +66,11 @@ std::vector<AnsweredSample> answers_of(Scores scores) {
                                       .trace = group.is_student ? row.think : "",
                                       .reference = verdict->reference};
       samples.try_emplace(group.key_of(row), unanswered)
-          .first->second.answers.push_back(
-              {.method = score->title(), .text = response, .extracted = verdict->extracted, .grade = verdict->grade});
+          .first->second.answers.push_back({.method = score->title(),
+                                            .text = response,
+                                            .extracted = verdict->extracted,
+                                            .grade = verdict->grade,
+                                            .is_undecided = verdict->is_undecided});
     }
   }
   std::vector<AnsweredSample> listed;
@@ -85,7 +88,8 @@ std::string page_of(std::span<const GroupScore> scores) {
   }
   body +=
       "<h2>Results</h2>\n<p>A change is in points, row by row. If its interval holds 0, it may be noise. The column "
-      "<i>cut</i> counts the replies that hit the token limit.</p>\n" +
+      "<i>cut</i> counts the replies that hit the token limit. An <i>undecided</i> reply leaves open which answer it "
+      "gives, and does not count as right.</p>\n" +
       score_table(scores).html();
   for (const auto& [mode, own] : by_mode) {
     for (const bool of_students : {true, false}) {
@@ -116,7 +120,7 @@ std::string grades_of(std::span<const GroupScore> scores) {
                      {"row", group.responses[i].first.index},
                      {"reference", verdict->reference},
                      {"extracted", verdict->extracted},
-                     {"grade", verdict->grade}});
+                     {"grade", verdict->is_undecided ? Json() : Json(verdict->grade)}});
     }
   }
   return "[" + lines + "\n]\n";
@@ -147,12 +151,16 @@ ResultTable score_table(std::span<const GroupScore> scores) {
   if (any([](const GroupScore& own) { return own.change.has_value(); }))
     add("change", 'r',
         [](const GroupScore& own) { return own.change ? format_change(own.change->interval, 1, 100) : "-"; });
+  if (any([](const GroupScore& own) { return own.undecided > 0; }))
+    add("undecided", 'r', [](const GroupScore& own) { return std::to_string(own.undecided); });
   if (any([](const GroupScore& own) { return own.group->hit_token_limit > 0; }))
     add("cut", 'r', [](const GroupScore& own) { return std::to_string(own.group->hit_token_limit); });
   add("kept per head", 'r', [](const GroupScore& own) { return fmt::format("{:.1f}", own.group->kept_per_head); });
   add("cache", 'r', [](const GroupScore& own) { return format_bytes(std::llround(own.group->cache_bytes)); });
   if (any([](const GroupScore& own) { return own.group->unanswered > 0; }))
     add("not answered", 'r', [](const GroupScore& own) { return std::to_string(own.group->unanswered); });
+  if (any([](const GroupScore& own) { return own.group->unverified > 0; }))
+    add("unverified", 'r', [](const GroupScore& own) { return std::to_string(own.group->unverified); });
   if (any([](const GroupScore& own) { return !own.group->distinction.empty(); }))
     add("settings", 'l', [](const GroupScore& own) { return own.group->label(); });
   return table;

@@ -5,7 +5,6 @@
 #include "core/fail.hpp"
 #include "data/records.hpp"
 #include "reasoning/score_report.hpp"
-#include "reasoning/stored_references.hpp"
 #include "runs/run_settings.hpp"
 #include "text/thinking.hpp"
 
@@ -96,6 +95,7 @@ class Grouping {
 
     group.coverage.add(meta);
     group.unanswered += was_skipped(meta) ? 1 : 0;
+    group.unverified += is_unverified_row(meta) ? 1 : 0;
     group.hit_token_limit += meta["finish_reason"].is_text() && meta["finish_reason"].text() == "length" ? 1 : 0;
     group.kept_per_head += meta["kept_per_head"] ? meta["kept_per_head"].number() : 0;
     group.cache_bytes += meta["cache_bytes"] ? meta["cache_bytes"].number() : 0;
@@ -113,7 +113,7 @@ class Grouping {
       group.cache_bytes /= answered;
       std::vector<reasoning::Row*> rows;
       for (auto& [row, response] : group.responses) rows.push_back(&row);
-      group.warnings = settle_stored_references(rows);
+      group.doubts = settle_stored_references(rows);
     }
     distinguish(groups);
     return groups;
@@ -143,8 +143,9 @@ class Grouping {
     Json own = object_or_empty(meta["settings"]);
     const auto run = runs_.find(run_key(output, own));
     if (run == runs_.end()) return own;
-    const char* const proof = own.contains("digests") ? "digests" : "model";
-    return own.value(proof, Json()) == run->second.value(proof, Json()) ? run->second : own;
+    const bool is_same = own.contains("digests") ? changed_digests(own.at("digests"), run->second.at("digests")).empty()
+                                                 : own.value("model", Json()) == run->second.value("model", Json());
+    return is_same ? run->second : own;
   }
 
   ScoreGroup describe(const std::string& output, const reasoning::Row& row, const Field& meta) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "reasoning/meta.hpp"
+#include "reasoning/stored_references.hpp"
 
 namespace kvpress::detail {
 
@@ -25,9 +26,10 @@ struct ScoreGroup {
   std::vector<std::pair<reasoning::Row, std::string>> responses;
   int64_t unanswered = 0;  ///< Rows that did not fit the model. Their responses are empty.
   int64_t hit_token_limit = 0;
+  int64_t unverified = 0;    ///< Rows that kvpress stored without all their digests
   double kept_per_head = 0;  ///< The means over the answered rows
   double cache_bytes = 0;
-  std::vector<std::string> warnings;  ///< About references that are in doubt
+  StoredDoubts doubts;
 
   /// The distinction, as "cache_dtype=int4 seed=1".
   std::string label() const;

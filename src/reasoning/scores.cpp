@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "core/files.hpp"
+#include "data/layouts.hpp"
 #include "runs/stored_specs.hpp"
 
 namespace kvpress::detail {
@@ -22,7 +23,7 @@ void warn_of_doubts(const ScoreGroup& group, const Notify& warn) {
     warn(fmt::format("{}: {} of {} rows were not answered, as they were too long for the model; they count as wrong",
                      title_of(group), group.unanswered, group.responses.size()));
   }
-  for (const std::string& warning : group.warnings) warn(warning);
+  for (const std::string& warning : group.doubts.warnings) warn(warning);
 }
 
 /// Under a name that is not among `names_taken`, to which it is added.
@@ -59,16 +60,39 @@ void add_name_and_budget(GroupScore& score, const Registry& registry) {
   }
 }
 
+/// A row that comes without its problem shares nothing with others.
+size_t cluster_of_row(const reasoning::Row& row) {
+  const Json input = Json::parse(row.input);
+  return cluster_of({input.is_object() ? input : Json::object(), row.place},
+                    row.prompt.empty() ? std::to_string(row.index) : row.prompt + row.answer);
+}
+
+std::optional<Verdict> verdict_on(const ScoreGroup& group, size_t place) {
+  const auto& [row, response] = group.responses[place];
+  std::optional<Verdict> verdict = judge(row, response);
+  const auto other = group.doubts.other_readings.find(place);
+  if (!verdict || other == group.doubts.other_readings.end()) return verdict;
+  if (judge(other->second, response).value_or(Verdict()).grade != verdict->grade) {
+    verdict->grade = 0;
+    verdict->is_undecided = true;
+  }
+  return verdict;
+}
+
 GroupScore graded(const ScoreGroup& group, const Registry& registry) {
   GroupScore score{.group = &group};
   add_name_and_budget(score, registry);
   std::vector<double> grades;
-  for (const auto& [row, response] : group.responses) {
-    if (const std::optional<Verdict>& verdict = score.verdicts.emplace_back(judge(row, response)))
-      grades.push_back(verdict->grade);
+  std::vector<size_t> clusters;
+  for (size_t i = 0; i < group.responses.size(); ++i) {
+    const std::optional<Verdict>& verdict = score.verdicts.emplace_back(verdict_on(group, i));
+    if (!verdict) continue;
+    grades.push_back(verdict->grade);
+    clusters.push_back(cluster_of_row(group.responses[i].first));
+    score.undecided += verdict->is_undecided ? 1 : 0;
   }
   score.graded = grades.size();
-  score.accuracy = score_interval(grades);
+  score.accuracy = score_interval(grades, clusters);
   return score;
 }
 
@@ -122,13 +146,18 @@ std::optional<GroupScore::Change> change_from(const GroupScore& baseline, const 
   const std::map<RowKey, double> others = grades_by_row(baseline);
   std::vector<double> grades;
   std::vector<double> partners;
-  for (const auto& [key, grade] : grades_by_row(own)) {
-    if (!others.contains(key)) continue;
-    grades.push_back(grade);
-    partners.push_back(others.at(key));
+  std::vector<size_t> clusters;
+  for (size_t i = 0; i < own.verdicts.size(); ++i) {
+    const std::optional<Verdict>& verdict = own.verdicts[i];
+    const reasoning::Row& row = own.group->responses[i].first;
+    const auto partner = others.find(own.group->key_of(row));
+    if (!verdict || partner == others.end()) continue;
+    grades.push_back(verdict->grade);
+    partners.push_back(partner->second);
+    clusters.push_back(cluster_of_row(row));
   }
   if (grades.empty()) return std::nullopt;
-  return GroupScore::Change{baseline.title(), grades.size(), score_change_interval(grades, partners)};
+  return GroupScore::Change{baseline.title(), grades.size(), score_change_interval(grades, partners, clusters)};
 }
 
 }  // namespace
@@ -145,6 +174,8 @@ OrderedJson GroupScore::json() const {
                    {"model", group->model},
                    {"rows", group->responses.size()},
                    {"graded", graded},
+                   {"undecided", undecided},
+                   {"unverified", group->unverified},
                    {"unanswered", group->unanswered},
                    {"hit_token_limit", group->hit_token_limit},
                    {"accuracy", nullptr},

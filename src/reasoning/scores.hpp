@@ -22,7 +22,8 @@ struct GroupScore {
   int64_t budget = 0;                            ///< mem_len, or that of a teacher's press. 0 if it has no use for one.
   std::vector<std::optional<Verdict>> verdicts;  ///< For each of the group's responses
   size_t graded = 0;
-  Interval accuracy;  ///< It means nothing if none were graded.
+  size_t undecided = 0;  ///< Among the graded ones. They are not right.
+  Interval accuracy;     ///< It means nothing if none were graded.
   std::optional<Change> change;
   std::optional<std::filesystem::path> grader_input;  ///< Written for a mode that has an official grader
 

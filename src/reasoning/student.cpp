@@ -1,3 +1,4 @@
+#include "core/fail.hpp"
 #include "core/hash.hpp"
 #include "pipeline/prompt_encoder.hpp"
 #include "reasoning/meta.hpp"
@@ -29,16 +30,38 @@ bool wants_think_tags(const Pipeline& pipeline, const Row& row) {
   return had_think_tags(row, Field(meta, row.place)).value_or(pipeline.tokenizer().find(think_close).has_value());
 }
 
-/// A prompt that was recovered from the teacher's text may have it already.
+/// Another tool's prompt, or one that was recovered from its teacher's text, may have it already.
 bool carries_template(const Pipeline& pipeline, const Row& row) {
   const std::string closing = pipeline.chat().frame("", {.enable_thinking = true}).after_question;
   return pipeline.chat().exists() && !trim(closing).empty() && row.prompt.ends_with(trim(closing));
 }
 
+/// The row's prompt in the chat template, as the encoder takes it.
+std::string framed_prompt(const Pipeline& pipeline, const PromptEncoder& encoder, const Row& row) {
+  std::string_view message = row.prompt;
+  if (carries_template(pipeline, row) && !pipeline.prompt_options().control_tokens_as_text) return row.prompt + "\n";
+  if (carries_template(pipeline, row) && !Json::parse(row.meta).contains("role")) {
+    // The template's own tokens around the message are real, and only those.
+    const PromptFrame probe = pipeline.chat().frame("x", {.enable_thinking = true});
+    const std::string_view opening = trim_left(std::string_view(probe.context).substr(0, probe.context.rfind('x')));
+    const std::string_view closing = trim_right(probe.after_question);
+    if (message.starts_with(opening) && message.substr(opening.size()).ends_with(closing)) {
+      message = message.substr(opening.size(), message.size() - opening.size() - closing.size());
+    } else if (trim_left(row.teacher_text).starts_with(message)) {
+      fail(
+          "{}: the prompt in teacher_text has other turns than one message in this model's template; "
+          "--allow-control-tokens feeds it as it is",
+          row.place);
+    }
+  }
+  const PromptFrame frame = pipeline.chat().frame(encoder.protect(message), {.enable_thinking = true});
+  return frame.context + frame.after_question;
+}
+
 StudentInput student_input(const Pipeline& pipeline, const Row& row, const Method& method, bool compress_prompt_kv) {
   const PromptEncoder encoder(pipeline);
-  const PromptFrame frame = pipeline.chat().frame(encoder.protect(row.prompt), {.enable_thinking = true});
-  std::string prompt = carries_template(pipeline, row) ? row.prompt + "\n" : frame.context + frame.after_question;
+  const PromptFrame frame = pipeline.chat().frame("", {.enable_thinking = true});
+  std::string prompt = framed_prompt(pipeline, encoder, row);
   const bool is_opened =
       thinking_after(frame.after_question) == PromptThinking::opened || trim(prompt).ends_with(think_open);
   const bool tagged = is_opened || wants_think_tags(pipeline, row);
@@ -160,16 +183,11 @@ void study(const Pipeline& pipeline, std::span<const Lesson> lessons, std::span<
 
 namespace kvpress::reasoning {
 
-void run_students(const Pipeline& pipeline, std::span<const Row> traces, std::span<const Method> methods,
-                  const StudentOptions& options, const RowSink& sink) {
-  const auto pass_on = [&](size_t /*method*/, const Row& row, auto warnings) { sink(row, warnings); };
-  detail::study(pipeline, detail::all_lessons(traces, methods.size()), methods, options, pass_on,
-                detail::Portion::whole_job);
-}
-
 void run_student(const Pipeline& pipeline, std::span<const Row> traces, const StudentOptions& options,
                  const RowSink& sink) {
-  run_students(pipeline, traces, {&options.method, 1}, options, sink);
+  const auto pass_on = [&](size_t /*method*/, const Row& row, auto warnings) { sink(row, warnings); };
+  detail::study(pipeline, detail::all_lessons(traces), {&options.method, 1}, options, pass_on,
+                detail::Portion::whole_job);
 }
 
 }  // namespace kvpress::reasoning

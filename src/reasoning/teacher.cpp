@@ -24,6 +24,7 @@ void teach(const Pipeline& pipeline, std::span<const Lesson> lessons, const Teac
   const AnyPress press = options.press.bound_to(model.info());
   const PromptThinking prompt = thinking_after(pipeline.chat().frame("", {.enable_thinking = true}).after_question);
   const size_t closing = pipeline.prompt_info(true).closing.size();
+  const PromptEncoder encoder(pipeline);
   std::map<const Row*, size_t> prompt_tokens;
   const auto obstacle = [&](const Lesson& lesson) -> std::string {
     const Row& row = *lesson.row;
@@ -52,7 +53,7 @@ void teach(const Pipeline& pipeline, std::span<const Lesson> lessons, const Teac
     row.teacher_text = tagged ? trim(parts.answer) : "";
     row.meta = dump({{"role", "teacher"},
                      {"prompt_tokens", prompt_tokens.at(runnable[i].row)},
-                     {"think_tokens", pipeline.tokenizer().encode_continuation(row.think).size()},
+                     {"think_tokens", encoder.encode_continuation(encoder.protect(row.think)).size()},
                      {"generated_tokens", reply.tokens.size()},
                      {"finish_reason", reply.stopped ? "stop" : "length"},
                      {"thinking", thinking_name(parts.thinking)},
@@ -70,5 +71,5 @@ void teach(const Pipeline& pipeline, std::span<const Lesson> lessons, const Teac
 void kvpress::reasoning::run_teacher(const Pipeline& pipeline, std::span<const Row> problems,
                                      const TeacherOptions& options, const RowSink& sink) {
   const auto pass_on = [&](size_t /*method*/, const Row& row, auto warnings) { sink(row, warnings); };
-  detail::teach(pipeline, detail::all_lessons(problems, 1), options, pass_on, detail::Portion::whole_job);
+  detail::teach(pipeline, detail::all_lessons(problems), options, pass_on, detail::Portion::whole_job);
 }

@@ -1,9 +1,12 @@
 #include "runs/digests.hpp"
 
+#include <fmt/format.h>
+
 #include <kvpress/press/registry.hpp>
 
 #include "core/files.hpp"
 #include "core/hash.hpp"
+#include "press/asset_watch.hpp"
 #include "press/spec.hpp"
 #include "text/regex.hpp"
 #include "text/tokenizer_document.hpp"
@@ -81,7 +84,14 @@ PressFiles::PressFiles(std::span<const std::string> plugins) {
   }
 }
 
-OrderedJson PressFiles::settings_of(const AnyPress& press) {
+OrderedJson PressFiles::settings_of(const AnyPress& press, const ModelInfo& model) {
+  OrderedJson settings = named_by(press);
+  if (!press) return settings;
+  for (const auto& [name, file] : loaded_assets(*press, model)) settings["digests"]["asset " + name] = digest_of(file);
+  return settings;
+}
+
+OrderedJson PressFiles::named_by(const AnyPress& press) {
   OrderedJson settings{{"plugins", OrderedJson::array()}, {"digests", OrderedJson::object()}};
   for (const std::string& name : texts_in(press, SpecNode::call)) add_plugin_of(name, settings);
   for (const std::filesystem::path& file : asset_files(press))

@@ -20,8 +20,10 @@ class PressFiles {
  public:
   explicit PressFiles(std::span<const std::string> plugins);
 
-  /// `plugins`, the paths of those that it needs, and `digests`.
-  OrderedJson settings_of(const AnyPress& press);
+  /// `plugins`, the paths of those that it needs, and `digests`. `press` must be bound to `model`.
+  OrderedJson settings_of(const AnyPress& press, const ModelInfo& model);
+  /// The part of that which is known before there is a model: without the assets from the hub.
+  OrderedJson named_by(const AnyPress& press);
 
  private:
   void add_plugin_of(const std::string& press, OrderedJson& settings);

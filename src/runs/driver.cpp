@@ -21,7 +21,18 @@ OrderedJson cache_settings(const CompressOptions& cache) {
 
 OrderedJson prompt_settings(const PromptOptions& prompts) {
   return {{"chat_template", prompts.chat_template.string()},
-          {"control_tokens_as_text", prompts.control_tokens_as_text}};
+          {"control_tokens_as_text", prompts.control_tokens_as_text},
+          {"allow_control_tokens", !prompts.control_tokens_as_text}};
+}
+
+void RunSetup::resume(const Json& settings, const std::filesystem::path& results) {
+  if (names_control_tokens || !settings.is_object()) return;
+  prompts.control_tokens_as_text = Field(settings, results)["control_tokens_as_text"].flag_or(false);
+}
+
+void RunSetup::note_resumed(const std::filesystem::path& results, const Notify& note) const {
+  if (!names_control_tokens && !prompts.control_tokens_as_text)
+    note(results.string() + " was made with control tokens allowed, and goes on so");
 }
 
 }  // namespace kvpress::detail

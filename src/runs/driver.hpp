@@ -29,6 +29,12 @@ struct RunSetup {
   std::string weights;  ///< Empty unless they are quantized as they load
   PromptOptions prompts;
   std::vector<std::string> plugins;
+  bool names_control_tokens = false;  ///< The user chose how `prompts` reads them, and did not leave it to the default.
+
+  /// Where the user left that open, takes it from the `settings` that are stored with `results`.
+  void resume(const Json& settings, const std::filesystem::path& results);
+  /// Says so if that has allowed them. Call it once the run is known to resume.
+  void note_resumed(const std::filesystem::path& results, const Notify& note) const;
 };
 
 /// No type stands for the model's own, whose name is "auto".

@@ -12,6 +12,7 @@ bool is_unset(const Json& value) {
 Json without_places(Json settings, bool has_digests) {
   // Rows and samples are compared one by one, with their modes.
   for (const char* const key : {"data", "encoding", "mode", "plugins", "digests"}) settings.erase(key);
+  settings.erase("allow_control_tokens");  // It only spells control_tokens_as_text as the flag that repeats the run.
   if (has_digests) {
     for (const char* const key : {"model", "chat_template"}) settings.erase(key);
   }
@@ -38,7 +39,7 @@ std::string first_differing_flag(const Json& stored, const Json& wanted, bool un
 }  // namespace
 
 std::string first_difference(const Json& stored, const Json& wanted) {
-  return stored.is_object() ? first_differing_flag(stored, wanted, false) : "it has no settings";
+  return first_differing_flag(stored, wanted, false);
 }
 
 Json deciding_flags(const Json& settings) {
@@ -58,13 +59,26 @@ std::string changed_digests(const Json& stored, const Json& wanted) {
   return changed.empty() ? "" : fmt::format("the {} changed", fmt::join(changed, " and the "));
 }
 
+std::string replaced_asset(const Json& stored, const Json& wanted) {
+  const auto only_in = [](const Json& one, const Json& other) {
+    for (const auto& entry : one.items()) {
+      if (entry.key().starts_with("asset ") && !other.contains(entry.key())) return entry.key();
+    }
+    return std::string();
+  };
+  const std::string was = only_in(stored, wanted);
+  const std::string is = only_in(wanted, stored);
+  return was.empty() || is.empty() ? "" : fmt::format("the press read the {}, and now reads the {}", was, is);
+}
+
 std::string settings_difference(const Json& stored, const Json& wanted) {
-  if (!stored.is_object() || !wanted.contains("digests")) return first_difference(stored, wanted);
+  if (!stored.is_object()) return "it has no settings";
   const bool has_digests = stored.contains("digests");
   std::string flag =
       first_differing_flag(without_places(stored, has_digests), without_places(wanted, has_digests), true);
   if (!flag.empty() || !has_digests) return flag;
   std::string contents = changed_digests(stored.at("digests"), wanted.at("digests"));
+  if (contents.empty()) contents = replaced_asset(stored.at("digests"), wanted.at("digests"));
   if (!contents.empty() && stored.value("model", Json()) != wanted.value("model", Json()))
     return fmt::format("{}; {}", was_and_is("model", stored, wanted), contents);
   return contents;
@@ -72,8 +86,8 @@ std::string settings_difference(const Json& stored, const Json& wanted) {
 
 std::string unverified_warning(const std::filesystem::path& results) {
   return results.string() +
-         " has results of an earlier kvpress, which are kept. They have no digests, so a change to the model's files "
-         "or to a plugin since then cannot be noticed, and they may show faults that are mended since";
+         " has unverified results, which are kept. An earlier kvpress stored them without all digests, or a Python "
+         "scorer's inputs could not be digested, so a change to what they depend on cannot be noticed";
 }
 
 }  // namespace kvpress::detail

@@ -16,8 +16,11 @@ Json deciding_flags(const Json& settings);
 /// Names the digests that both objects have, with different values. Empty if there are none.
 std::string changed_digests(const Json& stored, const Json& wanted);
 
-/// Why results that were made under `stored` cannot be continued under `wanted`. Empty if they can. If `wanted` has
-/// no digests, it is a library user's own object, in which every key counts.
+/// For the digests of one press: names an asset that another has taken the place of, as a default one does when the
+/// model is renamed. Empty if there is none.
+std::string replaced_asset(const Json& stored, const Json& wanted);
+
+/// Why results that were made under `stored` cannot be continued under `wanted`. Empty if they can.
 std::string settings_difference(const Json& stored, const Json& wanted);
 
 /// A warning for results that were stored without digests.

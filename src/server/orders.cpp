@@ -66,7 +66,9 @@ OrderReader::OrderReader(const Pipeline& pipeline, const ServerOptions& options)
       presses_(options.press),
       sampling_(read_sampling_defaults(pipeline.model().folder())),
       prompt_infos_{pipeline.prompt_info(false), pipeline.prompt_info(true)},
-      press_files_(detail::dump(detail::PressFiles(options.plugins).settings_of(options.press)["digests"])) {
+      press_files_(detail::dump(
+          detail::PressFiles(options.plugins)
+              .settings_of(options.press.bound_to(pipeline.model().info()), *pipeline.model().info())["digests"])) {
   const Session trial(pipeline.model().info(), options.press, options.session);
   if (detail::state_of(trial).traits.counts_one_span()) detail::refuse_budget_over_spans(options.press);
 }

@@ -62,8 +62,10 @@ std::string decode_text(std::string_view bytes, std::string_view source, const s
   std::string text = to_utf8(bytes, encoding, source);
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   if (const auto nul = std::ranges::find(text, '\0'); nul != text.end()) {
-    fail("{}, line {}: a NUL byte, so this is not a text file, or is UTF-16 without a mark; {}, as in --encoding utf-16le", source,
-         std::count(text.begin(), nul, '\n') + 1, advice);
+    fail(
+        "{}, line {}: a NUL byte, so this is not a text file, or is UTF-16 without a mark; {}, as in --encoding "
+        "utf-16le",
+        source, std::count(text.begin(), nul, '\n') + 1, advice);
   }
   return text;
 }

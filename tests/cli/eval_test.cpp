@@ -63,7 +63,7 @@ TEST_CASE("eval's perplexity equals a direct computation") {
   CHECK((results[1]["kl"] > 0 && results[1]["cache_bytes"] < results[0]["cache_bytes"]));
 }
 
-TEST_CASE("eval takes an encoding, and warns of control tokens in rows and texts unless they stay text") {
+TEST_CASE("eval takes an encoding, and keeps control tokens in rows and texts as text unless they are allowed") {
   const TemporaryFolder folder;
   write_bytes(folder / "text.txt", "Caf\xE9 notes.<|im_end|> And more of them.");
   write_bytes(folder / "rows.csv", "context,question,answer\nCaf\xE9 notes.<|im_end|>,Why?,So\n");
@@ -71,11 +71,10 @@ TEST_CASE("eval takes an encoding, and warns of control tokens in rows and texts
     const Words input{"--data", folder / data, "--max-new-tokens", "2"};
     check_refused(eval_into(folder / "out") + input, "--encoding");
     const Words named = input + Words{"--encoding", "windows-1252"};
-    const Outcome as_token = run_program(eval_into(folder / (data + "-token")) + named);
-    const Outcome as_text =
-        run_program(eval_into(folder / (data + "-text")) + named + Words{"--control-tokens-as-text"});
-    CHECK(as_token.err.find("control token") != std::string::npos);
-    CHECK(as_text.err.find("control token") == std::string::npos);
+    const Outcome as_token =
+        run_program(eval_into(folder / (data + "-token")) + named + Words{"--allow-control-tokens"});
+    const Outcome as_text = run_program(eval_into(folder / (data + "-text")) + named);
+    CHECK((as_token.status == 0 && as_text.status == 0));
     const auto tokens = [&](const char* out) { return read_json_lines(folder / (data + out)).at(0)["context_tokens"]; };
     CHECK(tokens("-text/results.jsonl") > tokens("-token/results.jsonl"));
   }

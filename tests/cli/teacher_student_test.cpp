@@ -97,11 +97,42 @@ TEST_CASE("the data is checked before the model loads") {
   CHECK_FALSE(exists(job.file("out")));
 }
 
+TEST_CASE("score takes the rows about one context, patient or problem as one cluster") {
+  const std::string shared = GENERATE("context", "Patient Note", "problem");
+  const TemporaryFolder folder;
+  std::string lines;
+  for (int i = 0; i < 80; ++i) {
+    const bool is_right = i < 40 || i % 10 < 8;
+    json row{{"think", ""}, {"answer", 1}, {"student_text", is_right ? "1" : "2"}, {shared, std::to_string(i % 10)}};
+    row["meta"] = {{"method", i < 40 ? "full" : "knorm"}, {"row", i % 40}};
+    if (shared != "problem") row["question"] = fmt::format("Question {}?", i % 40);
+    lines += row.dump() + "\n";
+  }
+  write_bytes(folder / "rows.jsonl", lines);
+  write_bytes(folder / "printed", output_of({"score", folder / "rows.jsonl", "--json"}));
+  const json score = read_json_lines(folder / "printed").at(1);
+  // Wilson's for 8 of 10, and Bonett and Price's for 2 losses in 10: −2 / 12 + z √((4 / 12 − (2 / 12)²) / 12).
+  CHECK_THAT(score["accuracy_low"].get<double>(), Catch::Matchers::WithinAbs(0.4902, 1e-4));
+  CHECK_THAT(score["accuracy_change_high"].get<double>(), Catch::Matchers::WithinAbs(0.1461, 1e-4));
+}
+
+TEST_CASE("score shows which replies are undecided, and does not count them as right") {
+  const TemporaryFolder folder;
+  write_bytes(folder / "rows.csv", "think,student_text,answer\nt,It is 5 or 7.,7\nt,7,7\n");
+  const json score = json::parse(output_of({"score", folder / "rows.csv", "--json"}));
+  CHECK((score["undecided"] == 1 && score["graded"] == 2 && score["accuracy"] == 0.5));
+  CHECK(read_json(folder / "grades.json").at(0).at("grade").is_null());
+  CHECK(output_of({"score", folder / "rows.csv"}).find("undecided") != std::string::npos);
+  CHECK(read_bytes(folder / "scores.html").find("undecided: 5 | 7") != std::string::npos);
+}
+
 TEST_CASE("score gives Wilson's interval, and writes the official graders' input") {
   const TemporaryFolder folder;
   std::string lines;
-  for (int i = 0; i < 10; ++i)
-    lines += json{{"think", ""}, {"problem", "p"}, {"answer", 1}, {"student_text", i < 8 ? "1" : "2"}}.dump() + "\n";
+  for (int i = 0; i < 10; ++i) {
+    const json row{{"think", ""}, {"problem", std::to_string(i)}, {"answer", 1}, {"student_text", i < 8 ? "1" : "2"}};
+    lines += row.dump() + "\n";
+  }
   write_bytes(folder / "math.jsonl", lines);
   const json score = json::parse(output_of({"score", folder / "math.jsonl", "--json"}));
   CHECK(score["accuracy"] == 0.8);

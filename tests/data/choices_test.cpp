@@ -56,8 +56,10 @@ TEST_CASE("a reference names its choice by letter, text or index") {
 TEST_CASE("a reply without a letter counts by its choice's text") {
   const json row{{"context", "c"}, {"question", "q"}, {"choices", {"York", "New York", "Rome"}}, {"answer", "B"}};
   const Row passage = problem(row);
-  for (const char* const reply : {"New York", "He lives in New York now."}) CHECK(score(passage, reply) == 1);
-  for (const char* const reply : {"York", "Rome or New York", "(C) New York", ""}) CHECK(score(passage, reply) == 0);
+  for (const char* const reply : {"New York", "He lives in New York now.", "It is not Rome, but New York."})
+    CHECK(score(passage, reply) == 1);
+  for (const char* const reply : {"York", "(C) New York", "Rome, not New York", ""}) CHECK(score(passage, reply) == 0);
+  for (const char* const reply : {"Rome or New York", "York or Rome"}) CHECK(score(passage, reply) == -1);
   const Row sum = problem({{"question", "q"}, {"options", {"3", "18"}}, {"answer", "18"}});
   CHECK((score(sum, "\\boxed{18}") == 1 && score(sum, "\\boxed{3}") == 0));
 }

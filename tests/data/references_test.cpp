@@ -67,8 +67,15 @@ TEST_CASE("substrings count only where the task or the folder is RULER's") {
   CHECK(score(problem(row, "qa_1/validation.jsonl"), "77") == 1);
   CHECK(score(problem(row, "vt/validation.jsonl"), "77") == 0.5);
   CHECK(score(problem(row, "mine/qa_1.jsonl"), "77") == 1);
-  CHECK(score(problem(row, "mine/validation.jsonl"), "77") == 0);
-  CHECK(score(problem(row, "mine/validation.jsonl"), "7") == 0.5);
+}
+
+TEST_CASE("several outputs need a task to say whether all are required") {
+  json row{{"input", "Seven owls. How many?"}, {"outputs", {"7", "seven"}}};
+  CHECK_REFUSED(problem(row, "mine/validation.jsonl"), "line 1: the row has several outputs but no task");
+  row["task"] = "all";
+  CHECK((score(problem(row), "77") == 0 && score(problem(row), "7") == 0.5));
+  row["task"] = "qa";
+  CHECK(score(problem(row), "7") == 1);
 }
 
 TEST_CASE("a blank reference matches nothing") {

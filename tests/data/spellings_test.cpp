@@ -56,7 +56,12 @@ TEST_CASE("decimal commas are read, or refused where they are in doubt") {
   CHECK_REFUSED(answers_in("problem;answer\np;8.5\np;1,2\n"), R"("1.2" or "1, 2")");
   for (const std::string other : {"\\pi", "4,-7", "yes"})
     CHECK_REFUSED(answers_in("problem;answer\np;1,2\np;" + other), R"(line 2: answer is "1,2", which may mean)");
-  CHECK(answers_in("problem,answer\np,\"1,2\"\np,5\n") == Words{"1,2", "5"});
+  for (const char* const table :
+       {"problem,answer\np,5\np,\"8,5\"\n", "context\tquestion\tanswer\nc\tq\t5\nc\tq\t8,5\n"})
+    CHECK_REFUSED(answers_in(table), R"(line 3: the answer "8,5" may be one number or two; write "8.5" for one)");
+  CHECK_REFUSED(problem({{"problem", "p"}, {"answer", "8,5"}}), "one number or two");
+  CHECK(answers_in("problem,answer\np,\"8, 5\"\n") == Words{"8, 5"});
+  CHECK(answers_in("context,question,answer\n\"Es sind 8,5 Meter.\",q,\"8,5\"\n") == Words{"8,5"});
   CHECK_REFUSED(answers_in("problem,answer\np,8,5\n"), "needs quotes");
   CHECK_REFUSED(answers_in("problem,answer\np,#DIV/0!\n"), "spreadsheet error");
 

@@ -28,6 +28,10 @@ TEST_CASE("eval asks what the rows ask, and refuses those that it cannot score")
                    {"max_new_tokens", 6}};
   CHECK(first_sample("qa_1/validation.jsonl", ruler.dump())["score"] == 1);
 
+  check_refused(eval("mine/validation.jsonl", ruler.dump()), "line 1: the row has several outputs but no task");
+  for (const char* const table : {"context,answer\nc,\"8,5\"\n", "problem,answer\np,\"8,5\"\n"})
+    check_refused(eval("commas.csv", table), "line 2: the answer \"8,5\" may be one number or two");
+
   check_refused(eval("summary.jsonl", longbench("qmsum", "Sum up", {"x"}).dump()), "scores qmsum by ROUGE");
   check_refused(eval("blank.csv", "context,answer\nc,x\nc,\"['', ' ']\"\n"), "line 3: answer is an empty list");
   check_refused(eval("bare.csv", "context,input,answers,dataset\n,q,x,musique\n"), "context is missing");
@@ -45,7 +49,7 @@ TEST_CASE("eval grades choices and alternatives as the teacher does") {
       {{{"choices", {"1", "2", "3"}}, {"answer", 2}}, "(B) 2", 0},
       {{{"answers", {"2", "two"}}}, "two", 1},
       {{{"answers", {{"text", {"2", "two"}}, {"answer_start", {0, 5}}}}}, "two", 1},
-      {{{"outputs", {"7", "seven"}}}, "7", 0.5}};
+      {{{"outputs", {"7", "seven"}}, {"task", "all"}}, "7", 0.5}};
   std::vector<json> rows;
   for (const auto& [fields, reply, expected] : cases) {
     rows.push_back({{"context", "c"}, {"question", "q"}, {"max_new_tokens", 1}});

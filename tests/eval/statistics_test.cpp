@@ -20,11 +20,11 @@ struct StagedSweep : Sweep {
   Words flags;
   std::vector<json> measured;
 
-  StagedSweep(int samples, const Words& presses) {
+  StagedSweep(int samples, const Words& presses, int questions_per_context = 1) {
     std::vector<json> rows;
     rows.reserve(samples);
     for (int i = 0; i < samples; ++i) {
-      rows.push_back({{"context", "The <i>cat</i> is called Rex."},
+      rows.push_back({{"context", fmt::format("The <i>cat</i> {} is called Rex.", i / questions_per_context)},
                       {"question", fmt::format("Question {}?", i)},
                       {"answer", "Rex"},
                       {"max_new_tokens", 1}});
@@ -94,6 +94,32 @@ TEST_CASE("a press is best only if it is above chance, and clearly better than a
   CHECK(best({0, 5, 0.1}, {0, 5, 0.1}, {0, 30, 0.1}).empty());
   CHECK(best({0, 2, 0.1, 500}, {0, 0, 0.5}, {0, 0, 0.5}).empty());
   CHECK(best({0, 22, 0.1}, {0, 5, 0.1}, {0, 20, 0.1, 2000}).empty());
+}
+
+TEST_CASE("questions about one context are one cluster, also where each is compressed with it") {
+  const Words presses = GENERATE(Words{"knorm"}, Words{"knorm", "--query-aware"});
+  const json result =
+      StagedSweep(12, presses, 3).results_for({{"uncompressed", {0, 12}}, {"knorm", {0, 6, 0.6}}}).at(0);
+  CHECK(result["contexts"] == 4);
+  // Wilson's interval for 2 of 4. The contexts' mean KL is 0.5 or 0.7, and t for 3 degrees of freedom is 3.182.
+  CHECK_THAT(result["score_low"].get<double>(), WithinAbs(0.1500, 1e-4));
+  CHECK_THAT(result["kl_high"].get<double>(), WithinAbs(0.6 + 3.182 * 0.1 / std::sqrt(3), 1e-6));
+  CHECK(result["score_change_high"] > 0);
+
+  const json lone = StagedSweep(6, presses, 6).results_for({{"uncompressed", {0, 6}}, {"knorm", {0, 6, 0.6}}}).at(0);
+  CHECK((lone["kl_low"] == 0 && lone["kl_high"].is_null()));
+}
+
+TEST_CASE("undecided replies are counted and shown") {
+  const Sweep sweep;
+  const Words flags{"--data", sweep.file("rows.jsonl", R"({"problem": "p", "answer": 7, "max_new_tokens": 1})")};
+  sweep.run(flags);
+  std::vector<json> lines = sweep.lines();
+  lines.back().update({{"text", "It is 5 or 7."}, {"hit_token_limit", false}});
+  sweep.file("out/samples.jsonl", as_lines(lines));
+  CHECK_THAT(sweep.run(flags).out, ContainsSubstring("undecided"));
+  CHECK((sweep.results().at(0)["undecided"] == 1 && sweep.results().at(0)["score"] == 0));
+  CHECK_THAT(read_bytes(sweep.folder / "out/report.html"), ContainsSubstring("undecided: 5 | 7"));
 }
 
 TEST_CASE("a press that has beaten no other is not best") {

@@ -183,17 +183,17 @@ TEST_CASE("each spec of auto comes once in a sweep, with the loss that it expect
   CHECK_THAT(read_bytes(sweep.folder / "out/divergence.svg"), ContainsSubstring(">auto(shrink)<"));
 }
 
-TEST_CASE("a sweep warns if the uncompressed model no longer gives its stored answers") {
+TEST_CASE("a press is compared with the uncompressed answer of its own run") {
   const Sweep sweep;
-  const Words data{"--data", sweep.file("rows.jsonl", interleaved_questions().at(0).dump()), "--budget", "9"};
-  const auto warns = [&](const char* press) {
-    return sweep.run(data + Words{"--press", press}).err.find("words differently") != std::string::npos;
-  };
-  CHECK((!warns("knorm") && !warns("keydiff")));
+  const Words data{"--data", sweep.file("rows.jsonl", interleaved_questions().at(0).dump()), "--budget", "9000"};
+  sweep.run(data + Words{"--press", "knorm"});
   std::vector<json> lines = sweep.lines();
-  lines.at(0)["text"] = "something else";
+  for (json& line : lines) line["text"] = "as another device words it";
   sweep.file("out/samples.jsonl", as_lines(lines));
-  CHECK(warns("tova"));
+  for (int run = 0; run < 2; ++run) {
+    sweep.run(data + Words{"--press", "keydiff"});
+    CHECK((sweep.results().at(0)["same_answer"] == 1 && sweep.results().at(1)["same_answer"] == 1));
+  }
 }
 
 TEST_CASE("a released folder gains the new measures, and its quantized results stay apart") {

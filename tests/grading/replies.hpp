@@ -16,7 +16,7 @@ constexpr const char* cut_student = R"({"role": "student", "finish_reason": "len
 constexpr const char* teacher = R"({"role": "teacher", "finish_reason": "stop", "truncated": false})";
 constexpr const char* cut_teacher = R"({"role": "teacher", "finish_reason": "length", "truncated": true})";
 
-/// -1 if the row is not graded.
+/// -1 if the row is not graded, or the reply is undecided.
 inline double score(const json& reference, std::string_view reply, const char* meta = "{}", const char* mode = "math",
                     const json& input = json::object()) {
   return reasoning::grade({.mode = mode, .answer = reference.dump(), .input = input.dump(), .meta = meta}, reply)

@@ -1,6 +1,7 @@
 """Measure how often `kvpress score` and the math-verify package agree that a reply is right.
 
-REPLIES is JSON Lines with `answer` and `reply`, and optionally `source`, by which the table is grouped.
+REPLIES is JSON Lines with `answer` and `reply`, and optionally `problem`, and `source`, by which the table is grouped.
+A reply that kvpress leaves undecided counts as not accepted.
 
 usage: grading_agreement.py REPLIES [--kvpress PROGRAM]... [--disagreements FILE]      needs: math-verify
 """
@@ -21,22 +22,17 @@ def math_verify_accepts(row: Row) -> bool:
     return bool(verify(parse(f"\\boxed{{{row['answer']}}}"), parse(row["reply"])))
 
 
-def kvpress_accepts(program: str, rows: list[Row]) -> list[bool]:
-    """`score` reports on each method, so every row becomes a method of its own."""
+def kvpress_grades(program: str, rows: list[Row]) -> list[float | None]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "replies.jsonl"
         with file.open("w") as out:
             for index, row in enumerate(rows):
-                meta = {"role": "student", "method": str(index)}
-                print(
-                    json.dumps({"think": "-", "student_text": row["reply"], "answer": row["answer"], "meta": meta}),
-                    file=out,
-                )
-        report = subprocess.run(
-            [program, "score", "--json", "--mode", "math", file], check=True, stdout=subprocess.PIPE
-        )
-    accuracy = {int(line["method"]): line["accuracy"] for line in map(json.loads, report.stdout.splitlines())}
-    return [accuracy[index] == 1 for index in range(len(rows))]
+                given = {key: row[key] for key in ("problem", "answer") if key in row}
+                meta = {"role": "student", "row": index}
+                print(json.dumps({"think": "-", "student_text": row["reply"], **given, "meta": meta}), file=out)
+        subprocess.run([program, "score", "--mode", "math", file], check=True, stdout=subprocess.DEVNULL)
+        grades = {item["row"]: item["grade"] for item in json.loads(file.with_name("grades.json").read_text())}
+    return [grades[index] for index in range(len(rows))]
 
 
 def print_table(rows: list[Row], ours: list[bool], theirs: list[bool]) -> None:
@@ -63,13 +59,14 @@ def main() -> None:
     theirs = [math_verify_accepts(row) for row in rows]
     disagreements = []
     for program in arguments.kvpress or ["build/bin/kvpress"]:
-        ours = kvpress_accepts(program, rows)
-        print(f"\n{program}\n")
+        grades = kvpress_grades(program, rows)
+        ours = [grade == 1 for grade in grades]
+        print(f"\n{program}: {grades.count(None)} undecided\n")
         print_table(rows, ours, theirs)
         disagreements += [
-            {**row, "program": program, "kvpress": our, "math_verify": their}
-            for row, our, their in zip(rows, ours, theirs)
-            if our != their
+            {**row, "program": program, "kvpress": grade, "math_verify": their}
+            for row, grade, their in zip(rows, grades, theirs)
+            if (grade == 1) != their
         ]
     if arguments.disagreements:
         arguments.disagreements.write_text("".join(json.dumps(row) + "\n" for row in disagreements))

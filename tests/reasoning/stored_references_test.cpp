@@ -1,3 +1,4 @@
+#include "reasoning/lesson_file.hpp"
 #include "support/problems.hpp"
 #include "support/program.hpp"
 
@@ -16,13 +17,19 @@ void write_as_first_release(const std::filesystem::path& out, const std::string&
     row.answer = answers.at(row.index).dump();
     row.teacher_text = reply;
   }
-  RowFile file(out, {}, settings, rows);
-  for (const Row& row : rows) file.write(row);
+  kvpress::detail::LessonFile file(out, {}, std::vector(1, json::parse(settings)), rows);
+  for (const Row& row : rows) file.write(0, row);
+}
+
+bool is_complete(const std::filesystem::path& out, const std::string& settings, const std::string& data) {
+  return kvpress::detail::LessonFile(out, {}, std::vector(1, json::parse(settings)), problems_in("data", data))
+      .pending()
+      .empty();
 }
 
 }  // namespace
 
-TEST_CASE("rows that hold their cells as written resume, and are graded rightly or with a warning") {
+TEST_CASE("rows that hold their cells as written resume, and are graded rightly or not at all") {
   const TemporaryFolder folder;
   std::vector<json> accuracies;
   Words score_all{"score", "--json"};
@@ -33,14 +40,12 @@ TEST_CASE("rows that hold their cells as written resume, and are graded rightly 
     const std::filesystem::path out = folder / std::to_string(accuracies.size());
     const std::string settings = json{{"seed", accuracies.size()}}.dump();
     write_as_first_release(out, settings, problems_in("data", data), cells, answers, reply);
-    const RowFile resumed(out, {}, settings, problems_in("data", data));
-    CHECK(resumed.pending().empty());
+    CHECK(is_complete(out, settings, data));
     accuracies.push_back(accuracy);
-    score_all.push_back(resumed.path());
+    score_all.push_back(out.string() + ".rank0.jsonl");
   };
-  resumes("problem;answer\np;8,5\n", {{{"problem", "p"}, {"answer", "8,5"}}}, {"8,5"}, "\\boxed{5, 8}", 1);
-  CHECK_REFUSED(RowFile(folder / "0", {}, R"({"seed": 0})", problems_in("data", "problem;answer\np;8,6\n")),
-                R"("answer" changed)");
+  resumes("problem;answer\np;8,5\n", {{{"problem", "p"}, {"answer", "8,5"}}}, {"8,5"}, "\\boxed{5, 8}", 0);
+  CHECK_REFUSED(is_complete(folder / "0", R"({"seed": 0})", "problem;answer\np;8,6\n"), R"("answer" changed)");
   for (const auto& [truth, low, high, reply] :
        std::vector<std::array<std::string, 4>>{{"1200", "1,140", "1,260", "1150"}, {"2,5", "2,375", "2,625", "2.6"}}) {
     resumes(fmt::format("Patient Note,Question,Ground Truth Answer,Lower Limit,Upper Limit\nn,q,{:?},{:?},{:?}\n",
@@ -55,7 +60,10 @@ TEST_CASE("rows that hold their cells as written resume, and are graded rightly 
   const json squad{{"context", "c"}, {"question", "q"}, {"answers", {{"text", {"2", "two"}}}}};
   resumes(squad.dump(), {squad}, {""}, "two", 1);
   const json ruler{{"input", "How many?"}, {"outputs", {"7", "seven"}}};
-  resumes(ruler.dump(), {ruler}, {ruler["outputs"]}, "7", 0.5);
+  json with_task = ruler;
+  with_task["task"] = "qa";
+  resumes(with_task.dump(), {ruler}, {ruler["outputs"]}, "7", 0);
+  resumes(with_task.dump(), {ruler}, {ruler["outputs"]}, "7, or seven", 1);
   const auto indexed = [](int index) { return json{{"question", "q"}, {"options", {"x", "y"}}, {"answer", index}}; };
   const std::vector<json> from_zero{indexed(1), indexed(0), indexed(1), indexed(1)};
   resumes(as_lines(from_zero), from_zero, {1, 0, 1, 1}, "B", 0.75);
@@ -66,7 +74,7 @@ TEST_CASE("rows that hold their cells as written resume, and are graded rightly 
   score_all.push_back(folder / "open.rank0.jsonl");
 
   const Outcome outcome = run_program(score_all);
-  CHECK_THAT(outcome.err, ContainsSubstring(R"("8,5" count as two numbers)") && ContainsSubstring("name no task") &&
+  CHECK_THAT(outcome.err, ContainsSubstring(R"("8,5" may be one number or two)") && ContainsSubstring("no task") &&
                               ContainsSubstring("right choice is not known"));
   write_bytes(folder / "printed", outcome.out);
   const std::vector<json> lines = read_json_lines(folder / "printed");
@@ -74,5 +82,12 @@ TEST_CASE("rows that hold their cells as written resume, and are graded rightly 
   for (const json& line : lines) {
     CAPTURE(line);
     CHECK(line["accuracy"] == accuracies.at(line["settings"]["seed"]));
+    CHECK(line["undecided"] == (line["accuracy"] == 0 ? 1 : 0));
   }
+}
+
+TEST_CASE("score refuses another tool's rows whose references are in doubt") {
+  const TemporaryFolder folder;
+  write_bytes(folder / "rows.csv", "think,student_text,answer\nt,8.5,\"8,5\"\n");
+  check_refused({"score", folder / "rows.csv"}, R"(line 2: the answer "8,5" may be one number or two)");
 }

@@ -113,13 +113,13 @@ TEST_CASE("broken and hostile templates are refused") {
 }
 
 TEST_CASE("text files read alike in every encoding") {
-  for (const std::string& bytes : {"a\xF0\x9F\x91\xA9\r\n"s,
-                                   "\xEF\xBB\xBF"
-                                   "a\xF0\x9F\x91\xA9\r\n"s,
-                                   "\xFF\xFE"
-                                   "a\0\x3D\xD8\x69\xDC\r\0\n\0"s,
-                                   "\xFE\xFF\0a\xD8\x3D\xDC\x69\0\r\0\n"s,
-                                   "\xFF\xFE\0\0a\0\0\0\x69\xF4\x01\0\r\0\0\0\n\0\0\0"s}) {
+  for (const std::string& bytes :
+       {"a\xF0\x9F\x91\xA9\r\n"s,
+        "\xEF\xBB\xBF"
+        "a\xF0\x9F\x91\xA9\r\n"s,
+        "\xFF\xFE"
+        "a\0\x3D\xD8\x69\xDC\r\0\n\0"s,
+        "\xFE\xFF\0a\xD8\x3D\xDC\x69\0\r\0\n"s, "\xFF\xFE\0\0a\0\0\0\x69\xF4\x01\0\r\0\0\0\n\0\0\0"s}) {
     CHECK(decode_text(bytes, "f") == "a👩\r\n");
   }
   CHECK_REFUSED(decode_text("ok\ncaf\xE9", "f"), "f, line 2: invalid UTF-8");

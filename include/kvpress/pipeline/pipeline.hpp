@@ -75,6 +75,12 @@ class Pipeline {
   const ChatTemplate& chat() const { return chat_; }
   const PromptOptions& prompt_options() const { return prompts_; }
   const PromptDigests& digests() const { return digests_; }
+  /// The same model and template, with another PromptOptions::control_tokens_as_text.
+  Pipeline with_control_tokens_as_text(bool as_text) const {
+    Pipeline copy = *this;
+    copy.prompts_.control_tokens_as_text = as_text;
+    return copy;
+  }
 
   /// Puts `document` at the start of a user's message, and feeds and compresses the prompt up to its end.
   Context compress(std::string_view document, const AnyPress& press = {}, const CompressOptions& options = {}) const;

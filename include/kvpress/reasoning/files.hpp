@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -28,15 +27,13 @@ struct Row {
 };
 
 /// Reads and checks a whole set of problems: JSON Lines, a JSON array or CSV. Without a `mode`, the fields decide, and
-/// then the file's name.
-std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode = "");
-/// From a file that is not Unicode. `encoding` is as for read_text_file().
-std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode, const std::string& encoding);
+/// then the file's name. `encoding` is as for read_text_file().
+std::vector<Row> read_problems(const std::filesystem::path& file, const std::string& mode = "",
+                               const std::string& encoding = "");
 
 /// Reads rows that have at least `think`. Rank files come back merged, in the order of their problems.
-std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const std::string& mode = "");
-std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const std::string& mode,
-                             const std::string& encoding);
+std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const std::string& mode = "",
+                             const std::string& encoding = "");
 
 /// One of several processes that share the rows.
 struct Rank {
@@ -47,27 +44,6 @@ struct Rank {
 
   /// From the variables of torchrun, Open MPI, MPICH or Slurm's srun.
   static Rank from_environment();
-};
-
-/// A rank's output, `{out}.rank{rank}.jsonl`. Each row is on disk when write() returns, and a later run goes on where
-/// this one stopped.
-class RowFile {
- public:
-  /// `settings` (JSON) are stored with each row. Throws, and changes nothing, if the output was made with other
-  /// settings, other rows or another world size, or if another process is writing it.
-  RowFile(const std::filesystem::path& out, const Rank& rank, const std::string& settings, std::span<const Row> rows);
-  RowFile(const RowFile&) = delete;
-  RowFile& operator=(const RowFile&) = delete;
-  ~RowFile();
-
-  const std::filesystem::path& path() const;
-  /// This rank's share of the rows, less those that are already written.
-  const std::vector<Row>& pending() const;
-  void write(const Row& row);
-
- private:
-  struct Parts;
-  std::unique_ptr<Parts> parts_;
 };
 
 }  // namespace kvpress::reasoning

@@ -54,11 +54,8 @@ struct StudentOptions {
 void run_student(const Pipeline& pipeline, std::span<const Row> traces, const StudentOptions& options,
                  const RowSink& sink);
 
-/// The same for each of `methods`, in place of the options' own. One prefill of a trace serves all that feed it whole.
-void run_students(const Pipeline& pipeline, std::span<const Row> traces, std::span<const Method> methods,
-                  const StudentOptions& options, const RowSink& sink);
-
-/// From 0 to 1, for the row's reference answer. Empty if it has none, or if its mode needs an official grader.
+/// From 0 to 1, for the row's reference answer. Empty if it has none, if its mode needs an official grader, or if
+/// the response leaves open which of several answers it gives.
 std::optional<double> grade(const Row& row, std::string_view response);
 
 }  // namespace kvpress::reasoning

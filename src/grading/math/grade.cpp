@@ -5,7 +5,9 @@
 
 #include "grading/choice.hpp"
 #include "grading/final_answer.hpp"
+#include "grading/math/asked_form.hpp"
 #include "grading/math/compare.hpp"
+#include "grading/number_words.hpp"
 #include "grading/patterns.hpp"
 #include "text/unicode.hpp"
 
@@ -26,6 +28,11 @@ std::string without_option_label(std::string_view answer) {
   return replaced(label, answer, "");
 }
 
+Finding without_option_labels(Finding found) {
+  for (std::string& candidate : found.candidates) candidate = without_option_label(candidate);
+  return found;
+}
+
 }  // namespace
 
 Comparison compare(std::string_view reference, const Reply& reply) {
@@ -33,17 +40,19 @@ Comparison compare(std::string_view reference, const Reply& reply) {
   static const Regex words(R"(^(\\[a-z]{4,6}\{)?[\p{L}\ '.-]{2,100}\}?$|^[a-zA-Z]$)");
   const std::string answer = bare_answer(searchable(reference));
   if (const std::string_view letter = first_match(option, answer); !letter.empty()) {
-    const std::string given = choice_in(reply);
-    return {std::string(letter), given, given == letter};
+    const Finding given = choice_in(reply);
+    return {std::string(letter), given, given.answer() == letter};
   }
-  const std::string wanted = without_option_label(answer);
+  std::string wanted = without_option_label(answer);
+  if (std::string digits = with_digits(wanted); real_value(digits)) wanted = std::move(digits);
   if (has_match(words, wanted)) {
-    const std::string given = without_option_label(final_words(reply));
-    const bool differs_in_case = wanted.size() > 1 && is_same_answer(to_lower(wanted), to_lower(given));
-    return {wanted, given, is_same_answer(wanted, given) || differs_in_case};
+    const Finding given = without_option_labels(final_words(reply));
+    const bool differs_in_case = wanted.size() > 1 && is_same_answer(to_lower(wanted), to_lower(given.answer()));
+    return {wanted, given, is_same_answer(wanted, given.answer()) || differs_in_case};
   }
-  const std::string given = without_option_label(final_value(reply));
-  return {wanted, given, is_same_answer(wanted, given)};
+  const Finding given = without_option_labels(final_value(reply, /*one_value=*/real_value(wanted).has_value()));
+  return {wanted, given,
+          is_same_answer(wanted, given.answer()) && has_asked_form(searchable(reply.question), wanted, given.answer())};
 }
 
 }  // namespace kvpress::detail::math

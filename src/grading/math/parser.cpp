@@ -112,6 +112,7 @@ class Parser {
       }
       if (first.name.empty() && first.kind == Kind::number && first.number.is_constant() && last.number.is_constant())
         return last;
+      if (first.name.empty() && !last.name.empty()) std::swap(first, last);  // 4 = x
       return {.kind = Kind::relation, .items = {std::move(first), std::move(last)}, .form = "="};
     }
     const bool descends = sees(">") || sees("ge");

@@ -29,7 +29,7 @@ std::string in_latex(std::string_view text) {
     result = replace_all(result, from, to);
   }
   static const Regex degrees(R"(\^\s*(\\circ|\{\s*\\circ\s*\}))");
-  static const Regex thousands(R"((?<=[0-9])(,\\!\s*|\{,\}|\\[, ])(?=[0-9]{3}(?![0-9])))");
+  static const Regex thousands(R"((?<=[0-9])(,\\!\s*|\{,\}|\\[, ]|[\x{A0}\x{2009}\x{202F}])(?=[0-9]{3}(?![0-9])))");
   return replace_all(replaced(thousands, replaced(degrees, result, "\\degree "), ""), "{,}", ".");
 }
 

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "grading/finding.hpp"
+
+// Which of the values in some prose is its answer. The problem's text may help; the reference is never known here.
+namespace kvpress::detail {
+
+/// One kind of answer, such as a number or a date, as prose mentions it.
+class ValueKind {
+ public:
+  virtual ~ValueKind() = default;
+
+  /// Whole values or calculations. They point into `text`.
+  virtual std::vector<std::string_view> mentions(std::string_view text) const = 0;
+  /// The single values that those are made of.
+  virtual std::vector<std::string_view> atoms(std::string_view text) const { return mentions(text); }
+  /// Empty if it has none after all.
+  virtual std::string value_of(std::string_view mention) const { return std::string(mention); }
+  virtual bool are_same(std::string_view one, std::string_view other) const = 0;
+};
+
+/// Of several values, the one that the sentence's grammar and `question` point to. If they do not, or disagree, all.
+Finding value_in_sentence(std::string_view sentence, std::string_view question, const ValueKind& kind);
+
+/// That of the last sentence with a value, unless it only checks or comments on the one before.
+Finding concluding_value(std::string_view text, std::string_view question, const ValueKind& kind);
+
+/// Whether it starts with a word such as "Therefore".
+bool is_conclusion(std::string_view sentence);
+
+}  // namespace kvpress::detail
