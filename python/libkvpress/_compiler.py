@@ -5,12 +5,14 @@ import itertools
 import numbers
 import os
 import re
+import secrets
 
 from . import _core
-from ._errors import InputError
+from ._errors import InputError, warn
 from ._nvidia_form import ModelAccess, NvidiaForm
 from ._press import BasePress, BuiltinPress, BuiltinScorer, NoRatio, PressLike, ScorerPress
 from ._scorer_identity import declares, identity, name_of, overrides, scorers_within
+from ._scorer_inputs import Undigestible, digest_of
 
 BUDGET = ("compression_ratio", "budget")
 # NVIDIA's package calls these, and we do not, so a press that has its own would not do what its author meant.
@@ -41,13 +43,24 @@ def takes_view(scorer: ScorerPress) -> bool:
     return len(inspect.signature(scorer.score).parameters) == 1
 
 
+def inputs_of(scorer: ScorerPress) -> str:
+    """A digest of all that it can read, or else a mark that no stored result has."""
+    try:
+        return digest_of(scorer)
+    except Undigestible as cause:
+        warn(f"{type(scorer).__name__} is measured anew each time, as a change to it could not be noticed: {cause}")
+        return f"unknown-{secrets.token_hex(8)}"
+
+
 class Compiler:
     """Holds the registry that the specs which it writes refer to."""
 
-    def __init__(self, model: ModelAccess | None = None) -> None:
+    def __init__(self, model: ModelAccess | None = None, *, digests_inputs: bool = False) -> None:
+        """With `digests_inputs`, a Python scorer's spec changes with anything that it reads, which takes longer."""
         self.registry = _core.Registry()
         self.scorer_marks: dict[str, str] = {}  # By a Python scorer's class: the end of its spec
         self._model = model
+        self._digests_inputs = digests_inputs
         self._names: dict[int, str] = {}  # Of the Python scorers so far, by their ids
 
     def compile(self, press: PressLike) -> _core.Press:
@@ -97,6 +110,8 @@ class Compiler:
                 arguments.append(f"{option}={literal(value)}")
         marks = [f"{key}={literal(text)}" for key, text in identity(family, leave_out=budget).items() if text]
         self.scorer_marks[type(scorer).__name__] = ", ".join(marks)
+        if self._digests_inputs:
+            marks.append(f"inputs={literal(inputs_of(scorer))}")
         return call(name, arguments + marks)
 
     def _register(self, scorer: ScorerPress) -> str:

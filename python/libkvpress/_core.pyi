@@ -222,7 +222,8 @@ class Conversation:
 class Grid:
     def __init__(self, specs: list[str], ratios: list[float], budgets: list[int], cache_types: list[str]) -> None: ...
 
-class SweepOptions: ...
+class SweepOptions:
+    names_control_tokens: bool
 
 def run_sweep(
     pipeline: Pipeline, dtype: str, weights: str, registry: Registry, grid: Grid, options: SweepOptions, folder: Path

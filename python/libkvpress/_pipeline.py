@@ -117,6 +117,7 @@ class Pipeline:
         self._native = native
         self._dtype = dtype
         self._weights = weights
+        self._names_control_tokens = False  # If not, a sweep that resumes keeps its own setting.
 
     @classmethod
     def load(
@@ -127,7 +128,7 @@ class Pipeline:
         weights: str | None = None,
         device: str | torch.device | Sequence[str | torch.device] = "auto",
         chat_template: Path | None = None,
-        control_tokens_as_text: bool = True,
+        control_tokens_as_text: bool | None = None,
     ) -> Self:
         """Loads a checkpoint's folder, a GGUF file or a Hugging Face name, which is downloaded if need be.
 
@@ -138,9 +139,11 @@ class Pipeline:
         control_tokens_as_text: if False, the likes of <|im_end|> in documents and questions are those tokens.
         """
         devices = [str(own) for own in ([device] if isinstance(device, str | torch.device) else device)]
-        prompts = _core.PromptOptions(chat_template or "", control_tokens_as_text)
+        prompts = _core.PromptOptions(chat_template or "", control_tokens_as_text in (None, True))
         native = _core.Pipeline(os.fspath(model), dtype_name(dtype), weights or "", devices, prompts)
-        return cls(native, dtype_name(dtype), weights or "")
+        pipeline = cls(native, dtype_name(dtype), weights or "")
+        pipeline._names_control_tokens = control_tokens_as_text is not None
+        return pipeline
 
     def compress(self, documents: Documents, press: PressLike = None, **options: Unpack[CompressOptions]) -> Context:
         """Puts one or more documents at the start of a user's message, and feeds and compresses them.

@@ -41,10 +41,11 @@ def sweep(
         if isinstance(given, str) or not hasattr(given, "__len__"):
             raise InputError(f"{name} must be a list, but got {given!r:.60}")
     settings = filled(_core.SweepOptions(), SweepOptions, options)
+    settings.names_control_tokens = pipeline._names_control_tokens
     for name, least in LEAST.items():
         if (count := getattr(settings, name)) is not None and count < least:
             raise InputError(f"{name} must be at least {least}, but got {count}")
-    compiler = Compiler()
+    compiler = Compiler(digests_inputs=True)
     specs = [compiler.spec_of(press) for press in presses]
     grid = _core.Grid(specs, list(compression_ratios), list(budgets), list(map(dtype_name, cache_dtypes)) or ["auto"])
     lines = _core.run_sweep(

@@ -41,6 +41,7 @@ class PythonScorer final : public Scorer {
     add("presses", inner_scorers_, "the built-in scorers that it calls");
     add("parameters", parameters_, "its attributes");
     add("code", code_, "a digest of its methods");
+    add("inputs", inputs_, "in a sweep, a digest of all that it can read");
     return list;
   }
 
@@ -92,6 +93,7 @@ class PythonScorer final : public Scorer {
   // These only tell one scorer from another, in stored scores, saved caches and the results of sweeps.
   std::string parameters_;
   std::string code_;
+  std::string inputs_;
 };
 
 void add_scorer(Registry& registry, const std::string& name, const Needs& needs, py::object score, py::object update,
@@ -100,12 +102,20 @@ void add_scorer(Registry& registry, const std::string& name, const Needs& needs,
   registry.add_factory(name, "written in Python", [scorer] { return scorer.clone(); });
 }
 
+/// Torch has no read-only tensors, and numpy and `.data` write without a trace. So Python gets a copy of any tensor
+/// whose memory the library also holds. One that was computed for this call is handed over as it is.
+at::Tensor unshared(at::Tensor tensor) {
+  return tensor.use_count() == 1 && tensor.storage().use_count() == 1 ? std::move(tensor) : tensor.clone();
+}
+
+int64_t unshared(int64_t number) { return number; }
+
 /// The scores of the inner scorer that has this spec, and its pins.
 std::pair<at::Tensor, Pins> inner_scores(const LentView& shown, const std::string& spec) {
   const auto found = std::ranges::find(shown->inner, spec, [](const AnyPress& press) { return press.spec(); });
   if (found == shown->inner.end()) detail::fail("a scorer that calls {} must have it as an attribute or a base", spec);
   const auto& scorer = dynamic_cast<const Scorer&>(**found);
-  return {shown->view.score(scorer), shown->view.pins(scorer)};
+  return {unshared(shown->view.score(scorer)), shown->view.pins(scorer)};
 }
 
 /// [heads, group, queries, entries]
@@ -118,10 +128,10 @@ at::Tensor all_attention(const LayerView& view) {
 void bind_view(py::module_& module) {
   py::class_<LentView> view(module, "LayerView",
                             "What a scorer sees: heads of equal length. That is all of a layer's if their lengths are "
-                            "equal, and else one at a time. Tensors are float32 unless stated, may share the cache's "
-                            "memory, and must not be written to.");
+                            "equal, and else one at a time. Tensors are float32 unless stated, and are the scorer's "
+                            "own: writing to them does not reach the cache.");
   const auto method = [&view](const char* name, auto read, const char* help) {
-    view.def(name, [read](const LentView& shown) { return std::invoke(read, shown->view); }, help);
+    view.def(name, [read](const LentView& shown) { return unshared(std::invoke(read, shown->view)); }, help);
   };
   method("layer_index", &LayerView::layer_index, "Counts the layers that have attention.");
   method("first_head", &LayerView::first_head, "The index of this view's first head in its layer.");
@@ -151,8 +161,8 @@ void bind_view(py::module_& module) {
   view.def("_inner_scores", inner_scores);
   view.def("_model", [](const LentView& shown) { return shown->view.model(); });
   view.def("_angles", [](const LentView& shown, const at::Tensor& positions) {
-    const Rope::Angles angles = shown->view.rope().angles(positions);
-    return std::pair(angles.cos, angles.sin);
+    Rope::Angles angles = shown->view.rope().angles(positions);
+    return std::pair(unshared(std::move(angles.cos)), unshared(std::move(angles.sin)));
   });
 }
 

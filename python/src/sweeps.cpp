@@ -24,6 +24,7 @@ struct SweepOptions : SampleSource {
   bool keep_prompt = false;
   int64_t batch_size = detail::Evaluation().batch_size;
   detail::CountedProgress progress;
+  bool names_control_tokens = false;  ///< See RunSetup.
 };
 
 detail::Evaluation plan_sweep(const Registry& registry, const Grid& grid, const SweepOptions& options) {
@@ -41,9 +42,7 @@ detail::Evaluation plan_sweep(const Registry& registry, const Grid& grid, const 
                                 .batch_size = options.batch_size};
   for (const std::string& name : grid.cache_types)
     evaluation.cache_types.push_back(detail::cache_type_of(with_named_cache_type({}, name)));
-  evaluation.source.read_text = [](const std::string& file, const std::string& encoding) {
-    return read_text_file(file, encoding);
-  };
+  evaluation.source.read_text = read_text_file;
   return evaluation;
 }
 
@@ -53,8 +52,11 @@ std::string run_sweep(const Pipeline& pipeline, const std::string& dtype, const 
                       const std::filesystem::path& folder) {
   detail::Evaluation evaluation = plan_sweep(registry, grid, options);
   evaluation.folder = folder;
-  evaluation.setup = {
-      .model = pipeline.model().info()->name, .dtype = dtype, .weights = weights, .prompts = pipeline.prompt_options()};
+  evaluation.setup = {.model = pipeline.model().info()->name,
+                      .dtype = dtype,
+                      .weights = weights,
+                      .prompts = pipeline.prompt_options(),
+                      .names_control_tokens = options.names_control_tokens};
   const auto bind = [](const AnyPress& press, const Model& model) { return bind_press(press, model.info()); };
   const auto progress = [&](int64_t done, int64_t total) {
     if (options.progress) options.progress(done, total);
@@ -92,6 +94,7 @@ void bind_sweeps(py::module_& module) {
       .def_readwrite("query_aware", &SweepOptions::query_aware)
       .def_readwrite("keep_prompt", &SweepOptions::keep_prompt)
       .def_readwrite("batch_size", &SweepOptions::batch_size)
+      .def_readwrite("names_control_tokens", &SweepOptions::names_control_tokens)
       .def_readwrite("progress", &SweepOptions::progress);
 
   module.def("run_sweep", run_sweep, WithoutGil());

@@ -102,10 +102,6 @@ def test_it_keeps_the_contract(scorer, wrapper):
 
 
 def test_the_checker_finds_faults():
-    class Writes(kv.ScorerPress):
-        def score(self, view):
-            return view.keys().mul_(2).norm(dim=-1)
-
     class Unrepeatable(kv.ScorerPress):
         def score(self, view):
             return torch.rand(view.heads(), view.entries())
@@ -114,7 +110,6 @@ def test_the_checker_finds_faults():
         def score(self, view):
             return torch.rand(view.heads(), view.entries(), generator=view.generator())
 
-    assert any("writes into the cache's keys" in fault for fault in kv.check_contract(Writes()))
     assert any(fault.startswith("forks") for fault in kv.check_contract(Unrepeatable()))
     assert kv.check_contract(Seeded(), pipeline()) == []
 
@@ -226,18 +221,48 @@ def test_two_of_one_class_stay_apart_even_under_a_built_in_name():
     assert run(kv.ComposedPress(ours)) == run(kv.ComposedPress(built_in))
 
 
-def test_tensors_share_the_caches_memory_and_views_expire():
-    views, addresses = [], []
+WRITES = {
+    "in_place": lambda tensor: tensor.zero_(),
+    "data": lambda tensor: tensor.data.zero_(),
+    "numpy": lambda tensor: tensor.detach().numpy().fill(0),
+}
+READS = ("keys", "values", "keys_before_rope", "positions", "queries", "hidden_states", "output_projection", "tally")
+
+
+@pytest.mark.parametrize("wrapper", ["alone", "decoding"])
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_writes_do_not_reach_the_cache(write, wrapper):
+    class Writes(HeavyHitters):
+        def needs(self):
+            return kv.Needs(queries=4, hidden_states=4, output_projection=True, tally=True)
+
+        def score(self, view):
+            for name in READS:
+                before = getattr(view, name)().clone()
+                write(getattr(view, name)())
+                assert getattr(view, name)().equal(before), name
+            return view.tally()
+
+    class NvidiaWrites(kv.ScorerPress):
+        def score(self, module, hidden_states, keys, values, attentions, kwargs):
+            scores = -keys.norm(dim=-1)
+            for tensor in (hidden_states, keys, values, kwargs["position_ids"], *kwargs["position_embeddings"]):
+                write(tensor)
+            return scores
+
+    assert run(WRAPPERS[wrapper](Writes)) == run(WRAPPERS[wrapper](HeavyHitters))
+    assert run(WRAPPERS[wrapper](NvidiaWrites)) == run(WRAPPERS[wrapper](kv.KnormPress))
+
+
+def test_views_expire():
+    views = []
 
     class Keeps(kv.ScorerPress):
         def score(self, view):
             views.append(view)
-            both = view.keys(), view.keys()
-            addresses.append({keys.data_ptr() for keys in both})
             return view.key_norms()
 
     pipeline().compress(PASSAGE, Keeps(0.5))
-    assert [len(own) for own in addresses] == [1, 1, 1]
     with pytest.raises(kv.InputError, match="valid only during"):
         views[0].keys()
 
