@@ -81,7 +81,7 @@ void add_sampling_flags(CLI::App& app, GenerateOptions& options) {
   app.add_option("--top-p", options.top_p, "Sample from the likeliest tokens that make up this share")
       ->capture_default_str();
   app.add_option("--top-k", options.top_k, "Sample from this many tokens; 0 for all")->capture_default_str();
-  app.add_option("--repetition-penalty", options.repetition_penalty, "On the answer's own tokens")
+  app.add_option("--repetition-penalty", options.repetition_penalty, "On the tokens of the prompt and the answer")
       ->capture_default_str();
   app.add_option("--seed", options.seed, "For sampling and for random presses")->capture_default_str();
 }

@@ -68,16 +68,12 @@ void check_outputs(const Evaluation& evaluation, const Pipeline& pipeline) {
     inputs.check_output(evaluation.folder / name);
 }
 
-void check_samples(const Evaluator& evaluator, std::span<const Sample> samples, const SampleData& data,
-                   const Notify& warn) {
+void check_samples(const Evaluator& evaluator, std::span<const Sample> samples, const SampleData& data) {
   try {
     for (const std::vector<int64_t>& group : evaluator.group_by_context(samples)) evaluator.check(samples, group);
   } catch (const InputError& error) {
     if (!data.has_articles()) throw;
     fail("{}; --context-tokens cuts long articles between their paragraphs", error.what());
-  }
-  for (const Sample& sample : samples) {
-    if (!sample.warning.empty()) warn(sample.warning);
   }
 }
 
@@ -182,7 +178,7 @@ std::optional<EvaluationResult> run_evaluation(const Evaluation& evaluation, con
                        .keep_prompt = evaluation.keep_prompt,
                        .uses_template = !data.is_text(),
                        .batch_size = evaluation.batch_size});
-  check_samples(evaluator, samples, data, driver.warn);
+  check_samples(evaluator, samples, data);
   check_outputs(evaluation, pipeline);
 
   const OrderedJson machine = machine_settings(pipeline.model());

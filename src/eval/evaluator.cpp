@@ -104,9 +104,6 @@ GenerationRequest Evaluator::request(const Session& context, size_t question) co
             .question = {sample.text_before.back()},
             .options = generate,
             .forced = sample.text_after};
-  const PromptEncoder encoder(pipeline_);
-  encoder.warn_of(*sample.context, session);
-  encoder.warn_of(sample.question, session);
   return pipeline_.request({std::move(session), options_.cache.enable_thinking},
                            options_.query_aware ? "" : sample.question, {generate, sample.answer_prefix});
 }

@@ -21,7 +21,6 @@ struct Sample {
   int64_t max_new_tokens = 64;
   Matching matching;
   std::optional<size_t> cluster;  ///< For the intervals, where `context` holds more than samples share
-  std::string warning;  ///< Why its score may mislead. Empty if there is no doubt; many samples may have the same.
 
   /// Its prompt is the context, and the grader of its mode takes the place of `matching`.
   std::shared_ptr<const reasoning::Row> problem;

@@ -23,7 +23,6 @@ std::vector<Sample> text_samples(const Pipeline& pipeline, std::string_view text
     sample.text_after.assign(first + window - predicted, first + window);
     samples.push_back(std::move(sample));
   }
-  samples.front().warning = encoder.control_token_warning(text);
   return samples;
 }
 

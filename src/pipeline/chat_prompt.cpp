@@ -73,12 +73,8 @@ void ChatPrompt::check_messages(size_t first_message, const Session& session) co
   }
 }
 
-void ChatPrompt::warn_of_messages(size_t first_message, Session& session) const {
-  for (const Message& message : std::span(messages_).subspan(first_message)) {
-    if (message.role != "assistant") encoder_.warn_of(message.content, session);
-  }
-  if (first_message > 0 || marked_.size() <= 2 || marked_[0].role != "system" || !protect_system_ || !session.press())
-    return;
+void ChatPrompt::warn_if_system_moves(Session& session) const {
+  if (marked_.size() <= 2 || marked_[0].role != "system" || !protect_system_ || !session.press()) return;
   const std::vector<TokenId> first_turn = encode(render(std::span(marked_).first(2), false));
   const std::vector<TokenId> whole = encode(render(marked_, false));
   if (common_length(first_turn, whole) < span_end(0, first_turn))

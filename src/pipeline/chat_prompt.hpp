@@ -50,7 +50,7 @@ class ChatPrompt {
 
   /// Throws if a message from `first_message` on is too long to be worth tokenizing, or the template leaves it out.
   void check_messages(size_t first_message, const Session& session) const;
-  void warn_of_messages(size_t first_message, Session& session) const;
+  void warn_if_system_moves(Session& session) const;
 
   /// For a template that renders earlier turns otherwise than when `fed` was: where in `now`, the tokens as they are
   /// rendered here, those end.

@@ -124,7 +124,7 @@ Answer Conversation::say(std::string_view text, const AnswerOptions& options) {
   ChatPrompt::Turn turn = next_turn();
   Session session = session_to_extend(history, prompt, turn.all_history);
   if (history.fed != history_.fed) turn = next_turn();
-  prompt.warn_of_messages(history.fed_messages, session);
+  if (history.fed_messages == 0) prompt.warn_if_system_moves(session);
   reach_rope_range(session, detail::token_count(turn.history) + std::ssize(turn.question));
 
   const bool follows_reply = history.fed_messages > 0 && history.fed_messages + 1 < history.messages.size();
@@ -176,7 +176,7 @@ void Conversation::add_documents(const std::vector<Document>& documents) {
   ChatPrompt::Opening opening = next_opening();
   Session session = session_to_extend(history, prompt, opening.all_history);
   if (history.fed != history_.fed) opening = next_opening();
-  prompt.warn_of_messages(history.fed_messages, session);
+  if (history.fed_messages == 0) prompt.warn_if_system_moves(session);
 
   const detail::PromptEncoder encoder(pipeline_);
   std::vector<ContextSpan> spans = std::move(opening.history);
@@ -184,7 +184,6 @@ void Conversation::add_documents(const std::vector<Document>& documents) {
   for (const Document& document : documents) {
     if (document.text.empty()) continue;
     encoder.check_size(document.text, detail::most_further_tokens(session));
-    encoder.warn_of(document.text, session);
     spans.push_back({encoder.encode_continuation(spaces + encoder.protect(document.text)), document.protect});
     spaces.clear();
   }

@@ -34,11 +34,8 @@ void feed_documents(const Pipeline& pipeline, Context& context, std::vector<Cont
   context.added_tokens = session.tokens_seen() - tokens;
 }
 
-void inspect_documents(const PromptEncoder& encoder, std::span<const Document> documents, Session& session) {
-  for (const Document& document : documents) {
-    encoder.check_size(document.text, detail::most_further_tokens(session));
-    encoder.warn_of(document.text, session);
-  }
+void check_sizes(const PromptEncoder& encoder, std::span<const Document> documents, const Session& session) {
+  for (const Document& document : documents) encoder.check_size(document.text, detail::most_further_tokens(session));
 }
 
 }  // namespace
@@ -84,8 +81,8 @@ Context Pipeline::compress_documents(const std::vector<Document>& documents, con
                   .system = options.system,
                   .digests = digests_};
   PromptEncoder encoder(*this);
-  encoder.with_system(options.system).warn_of(options.system, context.session);
-  inspect_documents(encoder, documents, context.session);
+  detail::warn_without_template(*this, context.session);
+  check_sizes(encoder.with_system(options.system), documents, context.session);
   feed_documents(*this, context, encoder.opening_spans(documents, options), options);
   return context;
 }
@@ -97,7 +94,7 @@ void Pipeline::add_documents(Context& context, const std::vector<Document>& docu
   Context longer = context.fork();
   longer.prefill_seconds = context.prefill_seconds;
   PromptEncoder encoder(*this);
-  inspect_documents(encoder.with_system(context.system), documents, longer.session);
+  check_sizes(encoder.with_system(context.system), documents, longer.session);
   const std::vector<ContextSpan> spans = encoder.further_spans(context.tokens(), documents, context.enable_thinking);
   if (spans.empty()) return;
   feed_documents(*this, longer, spans, options);
@@ -117,8 +114,7 @@ GenerationRequest Pipeline::request(Context context, std::string_view question, 
   auto [tokens, closing_tokens] =
       encoder.with_system(context.system)
           .question(context.tokens(), question, options.answer_prefix, context.enable_thinking);
-  encoder.warn_of(question, context.session);
-  encoder.warn_of(options.answer_prefix, context.session, PromptEncoder::Turn::assistant);
+  detail::warn_without_template(*this, context.session);
   const ReplyForm reply = encoder.reply_after(tokens, closing_tokens);
   return {.session = std::move(context.session),
           .question = std::move(tokens),
@@ -136,7 +132,7 @@ GenerationRequest Pipeline::chat_request(std::vector<Message> messages, const An
   detail::state_of(session).is_chat = true;
   const detail::ChatPrompt chat(*this, detail::with_system_message(std::move(messages), compress.system), {}, compress);
   chat.check_messages(0, session);
-  chat.warn_of_messages(0, session);
+  chat.warn_if_system_moves(session);
   detail::ChatPrompt::Turn turn = chat.turn(0, 0, session, options.answer_prefix);
   return {.session = std::move(session),
           .question = std::move(turn.question),

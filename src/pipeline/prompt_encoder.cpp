@@ -220,22 +220,11 @@ int64_t PromptEncoder::check_questions(const std::optional<Context>& earlier, st
   return longest;
 }
 
-void PromptEncoder::warn_of(std::string_view text, Session& session, Turn turn) const {
-  if (!pipeline_.chat().exists()) {
-    session.warn(
-        "the model has no chat template, so it gets the bare text; if it is a chat model, give it one with "
-        "--chat-template");
-  }
-  if (const std::string warning = control_token_warning(text, turn); !warning.empty()) session.warn(warning);
-}
-
-std::string PromptEncoder::control_token_warning(std::string_view text, Turn turn) const {
-  if (as_text_) return "";
-  const std::vector<Tokenizer::AddedToken> found = control_tokens_in(text, turn);
-  if (found.empty()) return "";
-  return fmt::format(
-      "the text spells the control token {:?}, which may end the turn; --control-tokens-as-text keeps it as text",
-      text.substr(found[0].offset, found[0].size));
+void warn_without_template(const Pipeline& pipeline, Session& session) {
+  if (pipeline.chat().exists()) return;
+  session.warn(
+      "the model has no chat template, so it gets the bare text; if it is a chat model, give it one with "
+      "--chat-template");
 }
 
 }  // namespace kvpress::detail

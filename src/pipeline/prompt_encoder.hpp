@@ -9,6 +9,9 @@ inline std::string_view without_last_spaces(std::string_view opening) {
   return opening.substr(0, opening.find_last_not_of(' ') + 1);
 }
 
+/// Warns `session` if the model has none.
+void warn_without_template(const Pipeline& pipeline, Session& session);
+
 /// Turns users' text and the template around it into tokens. The parts of a prompt are fed at different times, and
 /// together they must spell what the whole would.
 class PromptEncoder {
@@ -57,10 +60,6 @@ class PromptEncoder {
   int64_t check_questions(const std::optional<Context>& earlier, std::span<const Document> documents,
                           const AnyPress& press, const CompressOptions& options, std::span<const std::string> questions,
                           std::string_view answer_prefix);
-  /// Adds a warning if the model will read `text` otherwise than its writer may expect.
-  void warn_of(std::string_view text, Session& session, Turn turn = Turn::user) const;
-  /// The part of that which is about control tokens. Empty if there is nothing to say.
-  std::string control_token_warning(std::string_view text, Turn turn = Turn::user) const;
 
   // For callers that build a prompt themselves: users' text goes through protect(), and the prompt through one of the
   // other two.

@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "core/no_autograd.hpp"
+#include "pipeline/prompt_encoder.hpp"
 
 namespace kvpress {
 namespace {
@@ -66,8 +67,9 @@ Profile build_profile(const Pipeline& pipeline, std::span<const std::string> tex
                  model->max_positions);
   }
   std::vector<std::vector<TokenId>> passages;
+  const detail::PromptEncoder encoder(pipeline, /*uses_template=*/false);
   for (const std::string& text : texts) {
-    const std::vector<TokenId> tokens = pipeline.tokenizer().encode(text);
+    const std::vector<TokenId> tokens = encoder.encode(encoder.protect(text));
     // A text's short remainder would form a cluster of its own.
     for (int64_t first = 0; std::ssize(tokens) - first >= (first == 0 ? 2 : options.length); first += options.length) {
       passages.emplace_back(tokens.begin() + first,

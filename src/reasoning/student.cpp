@@ -157,9 +157,7 @@ void study(const Pipeline& pipeline, std::span<const Lesson> lessons, std::span<
     GenerateOptions generate = options.generate;
     generate.seed = mix(options.generate.seed, row.index);
     Session session = reader.read(runnable[i], input, generate.seed);
-    const PromptEncoder encoder(pipeline);
-    encoder.warn_of(input.thought, session);
-    if (!carries_template(pipeline, row)) encoder.warn_of(row.prompt, session);
+    warn_without_template(pipeline, session);
     record_cache(metas[static_cast<int64_t>(i)] = std::move(input.meta), session);
     return GenerationRequest{std::move(session), std::move(input.closing), generate};
   };

@@ -25,7 +25,16 @@ struct Source {
   std::string problem;  ///< Why it could not be read, if so.
 };
 
-std::string read_text(const fs::path& file) { return decode_text(detail::read_bytes(file, 64 << 20), file.string()); }
+std::string read_text(const fs::path& file) {
+  const std::string bytes = detail::read_bytes(file, 64 << 20);
+  try {
+    return decode_text(bytes, file.string());
+  } catch (const InputError& error) {
+    // Without its advice, as --encoding is for documents and data.
+    const std::string_view message = error.what();
+    detail::fail("{}; save the template as UTF-8", message.substr(0, message.rfind("; ")));
+  }
+}
 
 /// The "chat_template" of a JSON file is one template, or several with names.
 std::optional<Source> source_in_json(std::string_view text, const fs::path& file) {

@@ -1,7 +1,6 @@
 #include <map>
 #include <regex>
 #include <set>
-#include <sstream>
 
 #include "support/errors.hpp"
 #include "support/files.hpp"
@@ -43,17 +42,6 @@ struct Include {
   bool is_private = false;
 };
 
-/// A released path stays as a header that holds only includes and aliases. It may point upwards.
-bool only_forwards(const std::string& text) {
-  static const std::regex harmless(
-      R"(|#pragma once|#include <.*|//.*|namespace [\w:]+ \{|\}  // namespace.*|using [\w:= ]+;)");
-  std::istringstream lines(text);
-  for (std::string line; std::getline(lines, line);) {
-    if (!std::regex_match(line, harmless)) return false;
-  }
-  return true;
-}
-
 /// Those of kvpress's own headers, in all files under a folder that need not exist.
 std::vector<Include> includes_under(const std::filesystem::path& folder) {
   static const std::regex include(R"(#include (<kvpress/|")((\w+)/[^">]+))");
@@ -89,7 +77,7 @@ TEST_CASE("includes point one way, and the engine knows no press") {
     }
     for (const Include& include : includes_under(source_dir() / "include/kvpress" / room)) {
       CAPTURE(include.file, include.header);
-      CHECK((may_use(room, include.room) || only_forwards(read_bytes(include.file))));
+      CHECK(may_use(room, include.room));
       CHECK_FALSE(include.is_private);
     }
   }
