@@ -58,8 +58,8 @@ class Teacher {
       warn(press.spec() + " compresses only the prompt; a decoding press acts on the trace");
     options_.cache = job_.cache.options();
     options_.batch_size = job_.batch_size;
-    const std::vector<reasoning::Row> problems = reasoning::read_problems(data_, job_.mode, job_.encoding);
-    detail::run_teacher_job(job_.settle(press_.plugins), data_, problems, options_, job_.model.driver());
+    const detail::RankJob job = job_.settle(press_.plugins);
+    detail::run_teacher_job(job, data_, detail::read_job_problems(job, data_), options_, job_.model.driver());
   }
 
  private:

@@ -59,12 +59,13 @@ class LongIntegers {
     return rest;
   }
 
-  void put_back(OrderedJson& value) const {
+  /// As what `value_of` makes of their texts.
+  template <class Document>
+  void put_back(Document& value, Document (*value_of)(std::string_view)) const {
     if (value.is_structured()) {
-      for (OrderedJson& member : value) put_back(member);
-    } else if (value.is_number_unsigned() && value.get<uint64_t>() >= first_stand_in) {
-      const std::string_view number = taken_.at(value.get<uint64_t>() - first_stand_in);
-      value = OrderedJson::binary({number.begin(), number.end()});
+      for (Document& member : value) put_back(member, value_of);
+    } else if (value.is_number_unsigned() && value.template get<uint64_t>() >= first_stand_in) {
+      value = value_of(taken_.at(value.template get<uint64_t>() - first_stand_in));
     }
   }
 
@@ -97,7 +98,19 @@ Json parse_json(std::string_view text, std::string_view source) {
 OrderedJson parse_ordered_json(std::string_view text, std::string_view source) {
   LongIntegers numbers;
   auto document = parse_document<OrderedJson>(numbers.take_out_of(text), source, max_ordered_keys);
-  numbers.put_back(document);
+  numbers.put_back<OrderedJson>(document, [](std::string_view number) -> OrderedJson {
+    return OrderedJson::binary({number.begin(), number.end()});
+  });
+  return document;
+}
+
+Json parse_data_json(std::string_view text, std::string_view source) {
+  LongIntegers numbers;
+  Json document = parse_json(numbers.take_out_of(text), source);
+  numbers.put_back<Json>(document, [](std::string_view number) -> Json {
+    const Json parsed = Json::parse(number, nullptr, /*allow_exceptions=*/false);
+    return parsed.is_number_integer() ? parsed : Json(number);
+  });
   return document;
 }
 

@@ -20,6 +20,8 @@ constexpr int64_t max_ordered_keys = 512;
 
 /// Errors name `source`.
 Json parse_json(std::string_view text, std::string_view source);
+/// The same for users' data, where a whole number beyond 64 bits becomes a string of its digits.
+Json parse_data_json(std::string_view text, std::string_view source);
 /// The same for JSON that is passed on. Keys keep their order, which makes wide objects slow, so each may have
 /// `max_ordered_keys`. A whole number of more than 18 digits becomes a binary value that holds its text.
 OrderedJson parse_ordered_json(std::string_view text, std::string_view source);

@@ -77,7 +77,7 @@ class ObjectScanner {
       at += part.size();
     }
     advance(at);
-    return {parse_json(text, start), start};
+    return {parse_data_json(text, start), start};
   }
 
   /// Python and pandas write these for missing numbers.

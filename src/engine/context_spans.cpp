@@ -5,12 +5,6 @@
 
 namespace kvpress::detail {
 
-std::vector<ContextSpan> as_context(std::span<const FedTokens::Span> spans) {
-  std::vector<ContextSpan> context;
-  for (const auto& [tokens, protect, opening_tokens] : spans) context.push_back({tokens, protect, opening_tokens});
-  return context;
-}
-
 int64_t token_count(std::span<const ContextSpan> spans) {
   int64_t count = 0;
   for (const ContextSpan& span : spans) count += std::ssize(span.tokens);

@@ -4,11 +4,9 @@
 
 #include "model/prefill.hpp"
 #include "session/byte_plan.hpp"
-#include "session/fed_tokens.hpp"
 
 namespace kvpress::detail {
 
-std::vector<ContextSpan> as_context(std::span<const FedTokens::Span> spans);
 int64_t token_count(std::span<const ContextSpan> spans);
 
 /// `work` with `spans` as its context.

@@ -92,10 +92,15 @@ class Engine::Loop {
     publish();
   }
 
+  bool is_too_large(const Scheduler::Demand& demand) const {
+    return options_.cache_limit > 0 && demand.total_bytes() > options_.cache_limit;
+  }
+
   Scheduler::Demand first_demand(Sequence& sequence) {
     Scheduler::Demand demand = sequence.demand(prefixes_);
-    while (options_.cache_limit > 0 && demand.total_bytes() > options_.cache_limit && sequence.reserve_less())
-      demand = sequence.demand(prefixes_);
+    while (is_too_large(demand) && sequence.reserve_less()) demand = sequence.demand(prefixes_);
+    // Parts that are shared and then copied count twice, so a prefix can cost more than it saves.
+    if (is_too_large(demand) && sequence.do_without_prefixes()) demand = sequence.demand(prefixes_);
     sequence.plan_load(prefixes_, options_.cache_limit, demand);
     return demand;
   }
@@ -132,7 +137,7 @@ class Engine::Loop {
       attend_to(id, [&](Sequence& arrived) {
         if (arrived.is_finished()) return;
         const Scheduler::Demand demand = first_demand(arrived);
-        if (options_.cache_limit > 0 && demand.total_bytes() > options_.cache_limit) refuse_as_too_large(arrived);
+        if (is_too_large(demand)) refuse_as_too_large(arrived);
         scheduler_.enqueue(id, demand.prompt_tokens);
       });
     }

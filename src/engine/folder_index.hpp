@@ -13,6 +13,7 @@ class FolderIndex {
   FolderIndex(std::filesystem::path folder, std::string ending, int64_t limit);
 
   int64_t bytes() const { return bytes_; }
+  void read_folder();
   /// For a file that has just been written.
   void add(const std::filesystem::path& file);
   void remove(const std::filesystem::path& file);
@@ -29,7 +30,6 @@ class FolderIndex {
     int64_t bytes;
   };
 
-  void read_folder();
   void forget(const std::string& name);
   /// Brings the entry of that file up to date.
   void look_at(const std::string& name);

@@ -64,6 +64,7 @@ void PrefixFolder::write(const fs::path& file, const Key& key, const Session& se
     try {
       return session.save(file, {{key_note, note}});
     } catch (const DiskFull&) {
+      if (index_.bytes() < bytes) index_.read_folder();  // Another process may have filled it.
       const bool could_fit = static_cast<int64_t>(space(folder_).available) + index_.bytes() >= bytes;
       if (tries == most_tries || index_.bytes() == 0 || !could_fit) throw;
       index_.trim(index_.bytes() - bytes);

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <kvpress/engine/detail/scheduler.hpp>
 #include <limits>
+#include <optional>
 
 namespace kvpress::detail {
 
@@ -67,6 +68,10 @@ int64_t Scheduler::held_bytes() const {
 
 void Scheduler::set_prompt_tokens_left(Id request, int64_t tokens) {
   Running& running = *std::ranges::find(running_, request, &Running::id);
+  // It may have left a prefix that makes others short, so they are asked again.
+  if (running.came_long && tokens == 0 && running.demand.prompt_tokens > 0) {
+    for (Waiting& waiting : waiting_) waiting.prompt_tokens = 0;
+  }
   running.demand.prompt_tokens = tokens;
   running.fed_at = ++clock_;
 }
@@ -84,18 +89,35 @@ bool Scheduler::must_wait_for_turn(int64_t prompt_tokens) const {
          });
 }
 
+bool Scheduler::delays(const Demand& demand, const Blocked& blocked) const {
+  int64_t bytes = blocked.bytes + demand.total_bytes();
+  int64_t places = 2;
+  for (const Running& other : running_) {
+    if (other.id < blocked.id) continue;
+    bytes += other.demand.total_bytes();
+    ++places;
+  }
+  return bytes > limits_.bytes || places > limits_.requests;
+}
+
 void Scheduler::admit(const std::function<Demand(Id)>& demand_of, Plan& plan) {
+  std::optional<Blocked> blocked;
+  const auto must_wait = [&](int64_t tokens) { return blocked ? is_long(tokens) : must_wait_for_turn(tokens); };
   for (auto next = waiting_.begin(); next != waiting_.end() && running() < limits_.requests;) {
-    if (must_wait_for_turn(next->prompt_tokens)) {
+    if (must_wait(next->prompt_tokens)) {
       ++next;
       continue;
     }
     Demand demand = demand_of(next->id);
     next->prompt_tokens = demand.prompt_tokens;
-    if (must_wait_for_turn(next->prompt_tokens)) continue;
+    if (must_wait(next->prompt_tokens)) continue;
+    const bool fits = limits_.bytes == 0 || reserved_with(demand) <= limits_.bytes;
     if (limits_.bytes > 0 && demand.total_bytes() > limits_.bytes) {
       plan.too_large.push_back(next->id);
-    } else if (limits_.bytes > 0 && reserved_with(demand) > limits_.bytes) {
+    } else if (!fits && is_long(next->prompt_tokens)) {
+      blocked = {next->id, demand.total_bytes()};
+      continue;
+    } else if (!fits || (blocked && delays(demand, *blocked))) {
       return;
     } else {
       reserve(demand);

@@ -39,8 +39,7 @@ Sequence::Sequence(const Model& model, GenerationRequest request, int64_t defaul
     settings_ = PrefixStore::settings_of(session(), request_, chunk_);
     warnings_ = std::exchange(state.warnings, {});
   }
-  // What a decoding press has made of an answer, only all its steps could make again.
-  if (const auto held = schedule.decoding ? std::nullopt : spans_to_feed_again(session())) {
+  if (const auto held = spans_to_feed_again(session())) {
     put_first(*held);
     spans_fed_ = held->size();
     can_start_over_ = true;
@@ -48,7 +47,8 @@ Sequence::Sequence(const Model& model, GenerationRequest request, int64_t defaul
 }
 
 void Sequence::put_first(std::span<const FedTokens::Span> spans) {
-  const std::vector<ContextSpan> earlier = as_context(spans);
+  std::vector<ContextSpan> earlier;
+  for (const FedTokens::Span& span : spans) earlier.push_back({span.tokens, span.protect, span.opening_tokens});
   request_.context.insert(request_.context.begin(), earlier.begin(), earlier.end());
 }
 
@@ -114,7 +114,7 @@ Scheduler::Demand Sequence::demand(PrefixStore& store) const {
 }
 
 bool Sequence::starts_over_at(int64_t length) const {
-  return can_start_over_ && state_of(session()).outgrows_range(length);
+  return can_start_over_ && state_of(session()).outgrows_range(length) && !has_evicted_by_steps(session());
 }
 
 int64_t Sequence::bytes_to_start_over() const {
@@ -159,6 +159,7 @@ void Sequence::take_prefix(PrefixStore& store) {
 }
 
 void Sequence::plan_load(PrefixStore& store, int64_t limit, Scheduler::Demand& demand) {
+  to_load_.reset();
   if (!settings_ || !store.folder()) return;
   const std::optional<PrefixStore::Hit> hit = find_prefix(store);
   to_load_ = store.folder()->find({*settings_, request_.context}, hit ? hit->spans : 0);

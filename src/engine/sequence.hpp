@@ -8,6 +8,7 @@
 #include "engine/prefix_store.hpp"
 #include "engine/sampler.hpp"
 #include "model/forward.hpp"
+#include "session/fed_tokens.hpp"
 
 namespace kvpress::detail {
 
@@ -27,6 +28,8 @@ class Sequence {
   Scheduler::Demand demand(PrefixStore& store) const;
   /// Lowers that, if the request lets its answer be cut off. Returns whether it did.
   bool reserve_less();
+  /// From now on it neither takes nor stores any. Returns whether that is new.
+  bool do_without_prefixes() { return std::exchange(settings_, std::nullopt).has_value(); }
   /// Goes on from what `store` has.
   void take_prefix(PrefixStore& store);
   /// Looks for a longer prefix in the store's folder. If reading it keeps `demand` within `limit` (0 for none), it adds

@@ -21,6 +21,7 @@ class ForcedPass {
   Model model_;
   Session session_;
   std::vector<TokenId> tokens_;  ///< The question, and the answer without its last token
+  PromptInfo prompt_;
   int64_t question_tokens_;
   int64_t fed_ = 0;
   at::Tensor last_logits_;  ///< [tokens of the last step, vocab]

@@ -57,7 +57,7 @@ void SampleData::read_file() {
   std::vector<Record> records = read_records(source_.data, source_.encoding);
   const bool is_mode_given = !source_.mode.empty() && source_.mode != "auto";
   if (is_mode_given || are_problems(records)) {
-    rows_ = problem_samples(problems_of(std::move(records), source_.data, source_.mode));
+    rows_ = problem_samples(problems_of(std::move(records), source_.data, source_.mode, source_.resumes));
     return;
   }
   has_plain_squad_rows_ = source_.plain_rows && are_squad_rows(records);
@@ -65,7 +65,7 @@ void SampleData::read_file() {
   if (articles) {
     articles_.emplace(std::move(*articles), source_.data);
   } else {
-    rows_ = samples_of(std::move(records), source_.data);
+    rows_ = samples_of(std::move(records), source_.data, source_.resumes);
   }
 }
 

@@ -21,6 +21,7 @@ struct SampleSource {
   std::optional<int64_t> distractors;     ///< In each synthetic sample
   std::string haystack;                   ///< A text to take the place of their filler
   bool plain_rows = false;                ///< SQuAD's flat rows are asked as they stand, like any others.
+  bool resumes = false;  ///< A folder has results on the data, whose ambiguous references keep their plain reading.
   /// The counts that a folder has had, rising. Their samples keep their places, and more come after them.
   std::vector<int64_t> earlier_counts;
   /// For a text, which may come from elsewhere than a file.

@@ -74,7 +74,7 @@ AnsweredSample Sample::for_page(int64_t index) const {
   return shown;
 }
 
-std::vector<Sample> samples_of(std::vector<Record> records, const std::filesystem::path& file) {
+std::vector<Sample> samples_of(std::vector<Record> records, const std::filesystem::path& file, bool resumes) {
   std::vector<AnsweredRecord> answered;
   // The tasks that the rows themselves name are in the digest by which stored results resume.
   std::vector<std::string> tasks;
@@ -83,7 +83,7 @@ std::vector<Sample> samples_of(std::vector<Record> records, const std::filesyste
     tasks.push_back(task_of(record));
     adopt_path_task(record, file);
   }
-  refuse_doubts(answered);
+  if (!resumes) refuse_doubts(answered);
   settle_answer_form(answered);
   std::vector<Sample> samples;
   for (auto& [record, answers] : answered) {

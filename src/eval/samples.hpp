@@ -40,7 +40,7 @@ struct Sample {
 };
 
 /// Records with context, question, answer_prefix, answer, task and max_new_tokens, or those of RULER or LongBench.
-std::vector<Sample> samples_of(std::vector<Record> records, const std::filesystem::path& file);
+std::vector<Sample> samples_of(std::vector<Record> records, const std::filesystem::path& file, bool resumes = false);
 /// Throws if it has none.
 std::vector<std::string> answers_of(const Record& record);
 std::optional<int64_t> max_new_tokens_of(const Record& record);

@@ -112,6 +112,7 @@ void take_stored_choices(const std::filesystem::path& folder, RunSetup& setup, S
   const Json settings = in_flag_form(read_json(file), file);
   const Field stored(settings, file);
   setup.resume(settings, folder);
+  source.resumes = true;
   if (const Field counts = stored["grown_from"]) {
     for (const Field& count : counts.items()) source.earlier_counts.push_back(count.integer(1));
   }

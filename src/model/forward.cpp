@@ -61,7 +61,8 @@ Step::Outcome Forward::run(const Model& model, std::span<const Model::Feed> batc
   }
   const Model::Parts& parts = *model.parts_;
   Step step(sequences);
-  for (size_t i = 0; i < batch.size(); ++i) states[i]->fed.add(batch[i].tokens, states[i]->is_protecting());
+  for (size_t i = 0; i < batch.size(); ++i)
+    states[i]->fed.add(batch[i].tokens, batch[i].phase, states[i]->is_protecting());
   if (rows.empty() || !parts.decoder.can_replay() || !PlannedStep::is_possible(step))
     return step.finish_each(to_read(parts.decoder.run(step, {.tokens = tokens}, rows, before_layer)));
   Step::Outcome outcome;

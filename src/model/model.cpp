@@ -14,8 +14,6 @@
 #include "model/model_parts.hpp"
 #include "model/prefill.hpp"
 #include "ops/cuda/ops.hpp"
-#include "session/byte_plan.hpp"
-#include "session/rope_range.hpp"
 #include "session/state.hpp"
 
 namespace kvpress {
@@ -151,26 +149,16 @@ at::Tensor Model::forward(Session& session, std::span<const TokenId> tokens, Pha
 void Model::feed_context(Session& session, std::span<const TokenId> tokens, const Progress& progress) const {
   Session::State& state = detail::state_of(session);
   Step step(session, std::ssize(tokens), Phase::context);
-  state.fed.add(tokens, state.is_protecting());
+  state.fed.add(tokens, Phase::context, state.is_protecting());
   parts_->decoder.run(step, {.tokens = tokens}, {}, progress);
   step.finish();
 }
 
 void Model::prefill(Session& session, std::span<const TokenId> tokens, const PrefillOptions& options) const {
-  const auto feed = [&](std::span<const TokenId> span, const PrefillOptions& own) {
-    detail::Prefill prefill(*this, session, span, own);
-    while (!prefill.is_done()) prefill.advance(session);
-  };
   check(session, tokens);
-  // What would be refused must not empty the session first.
-  const int64_t coming = std::ssize(tokens) <= detail::most_further_tokens(session) ? std::ssize(tokens) : 0;
-  for (const auto& [earlier, protect, opening_tokens] : detail::choose_rope_range(session, coming)) {
-    PrefillOptions again{.chunk = options.chunk, .prompt = options.prompt, .protect = protect};
-    again.prompt.opening_tokens = opening_tokens;
-    feed(earlier, again);
-    session.seal();
-  }
-  feed(tokens, options);
+  detail::reach_rope_range(*this, session, std::ssize(tokens), options);
+  detail::Prefill prefill(*this, session, tokens, options);
+  while (!prefill.is_done()) prefill.advance(session);
 }
 
 void Model::finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt,

@@ -2,6 +2,8 @@
 
 #include "core/fail.hpp"
 #include "model/forward.hpp"
+#include "session/byte_plan.hpp"
+#include "session/rope_range.hpp"
 #include "session/state.hpp"
 
 namespace kvpress::detail {
@@ -21,8 +23,9 @@ Prefill::Prefill(const Model& model, Session& session, std::span<const TokenId> 
   if (options_.chunk < 0) fail("a prefill chunk cannot have {} tokens", options_.chunk);
   if (options_.protect) session.protect_next(std::ssize(tokens));
   const bool can_bound = session.press() && session.press()->schedule().context;
-  session.announce_context(std::ssize(tokens), can_bound || !only_paces ? options_.chunk : 0);
-  state_of(session).fed.cut(options_.prompt.opening_tokens);
+  const int64_t bounding_chunk = can_bound || !only_paces ? options_.chunk : 0;
+  session.announce_context(std::ssize(tokens), bounding_chunk);
+  state_of(session).fed.cut(options_.prompt.opening_tokens, bounding_chunk);
 }
 
 PromptInfo Prefill::prompt_from(int64_t first) const {
@@ -69,6 +72,25 @@ int64_t Prefill::advance(Session& session, const PassHooks& hooks) {
   if (is_done_) state_of(session).fed.cut();
   if (is_done_ && options_.progress) options_.progress(1);
   return count;
+}
+
+void reach_rope_range(const Model& model, Session& session, int64_t more_tokens, const PrefillOptions& options) {
+  // What will be refused must not empty the session first.
+  if (more_tokens > most_further_tokens(session)) return;
+  PassHooks hooks;
+  if (options.progress) hooks.before_layer = [&](double /*part*/) { options.progress(0); };
+  for (const FedTokens::Span& span : choose_rope_range(session, more_tokens)) {
+    if (span.is_context) {
+      PrefillOptions own{.chunk = span.chunk, .prompt = options.prompt, .protect = span.protect};
+      own.prompt.opening_tokens = span.opening_tokens;
+      Prefill prefill(model, session, span.tokens, std::move(own));
+      while (!prefill.is_done()) prefill.advance(session, hooks);
+    } else {
+      if (span.protect) session.protect_next(std::ssize(span.tokens));
+      Forward::alone(model, {&session, span.tokens, Phase::question}, Logits::none, hooks.before_layer);
+    }
+    session.seal();
+  }
 }
 
 }  // namespace kvpress::detail

@@ -36,4 +36,8 @@ class Prefill {
   bool is_done_ = false;
 };
 
+/// For a session whose prompt has `more_tokens` to come. If they take it into LongRoPE's long range, what it holds is
+/// fed again there, as it was before. `options` give the prompt's information, and hear of each layer.
+void reach_rope_range(const Model& model, Session& session, int64_t more_tokens, const PrefillOptions& options);
+
 }  // namespace kvpress::detail

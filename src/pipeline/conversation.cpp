@@ -5,7 +5,6 @@
 #include "engine/context_spans.hpp"
 #include "pipeline/chat_prompt.hpp"
 #include "pipeline/saved_notes.hpp"
-#include "session/rope_range.hpp"
 #include "session/state.hpp"
 #include "text/json_chat.hpp"
 
@@ -96,10 +95,8 @@ Session Conversation::session_to_extend(History& history, const ChatPrompt& prom
 }
 
 void Conversation::reach_rope_range(Session& session, int64_t more_tokens) const {
-  const std::vector<ContextSpan> earlier = detail::as_context(detail::choose_rope_range(session, more_tokens));
-  if (earlier.empty()) return;
-  feed(session, earlier,
-       detail::fit_to_limits(session, detail::with_spans(detail::room_for_answer(options_), earlier)));
+  detail::reach_rope_range(pipeline_.model(), session, more_tokens,
+                           {.prompt = pipeline_.prompt_info(options_.enable_thinking), .progress = options_.progress});
 }
 
 void Conversation::feed(Session& session, std::span<const ContextSpan> spans, int64_t chunk,

@@ -8,7 +8,6 @@
 #include "engine/run_to_end.hpp"
 #include "pipeline/chat_prompt.hpp"
 #include "pipeline/saved_notes.hpp"
-#include "session/rope_range.hpp"
 #include "session/state.hpp"
 #include "text/tokenizer_document.hpp"
 
@@ -18,18 +17,16 @@ namespace {
 using detail::PromptEncoder;
 
 /// Feeds `spans`, and keeps the context's accounts.
-void feed_documents(const Pipeline& pipeline, Context& context, std::vector<ContextSpan> spans,
+void feed_documents(const Pipeline& pipeline, Context& context, std::span<const ContextSpan> spans,
                     const CompressOptions& options) {
   Session& session = context.session;
   const int64_t tokens = context.tokens() + detail::token_count(spans);
-  const std::vector<ContextSpan> earlier =
-      detail::as_context(detail::choose_rope_range(session, detail::token_count(spans)));
-  spans.insert(spans.begin(), earlier.begin(), earlier.end());
-  const int64_t chunk = detail::fit_to_limits(session, detail::with_spans(detail::room_for_answer(options), spans));
-  detail::check_spans(session, spans, chunk);
   const detail::Stopwatch watch;
-  detail::feed_spans(pipeline.model(), session, spans,
-                     {chunk, pipeline.prompt_info(context.enable_thinking), options.progress});
+  PrefillOptions prefill{.prompt = pipeline.prompt_info(context.enable_thinking), .progress = options.progress};
+  detail::reach_rope_range(pipeline.model(), session, detail::token_count(spans), prefill);
+  prefill.chunk = detail::fit_to_limits(session, detail::with_spans(detail::room_for_answer(options), spans));
+  detail::check_spans(session, spans, prefill.chunk);
+  detail::feed_spans(pipeline.model(), session, spans, prefill);
   context.prefill_seconds += watch.seconds() - session.compress_seconds();
   context.added_tokens = session.tokens_seen() - tokens;
 }

@@ -138,7 +138,7 @@ std::vector<Row> read_traces(std::span<const std::filesystem::path> files, const
 
 std::vector<kvpress::reasoning::Row> kvpress::detail::problems_of(std::vector<Record> records,
                                                                   const std::filesystem::path& file,
-                                                                  const std::string& mode) {
+                                                                  const std::string& mode, bool resumes) {
   std::vector<reasoning::Row> rows;
   std::vector<AnsweredRecord> answered;
   std::vector<AnsweredRecord> graded_by_value;
@@ -151,7 +151,7 @@ std::vector<kvpress::reasoning::Row> kvpress::detail::problems_of(std::vector<Re
     rows.push_back(
         {.index = std::ssize(rows), .place = record.place, .mode = own, .answer = reasoning::answer_json(answer)});
   }
-  refuse_doubts(graded_by_value);
+  if (!resumes) refuse_doubts(graded_by_value);
   settle_answer_form(answered);
   for (reasoning::Row& row : rows) {
     const Record record = std::move(records[row.index]);  // So that its memory goes as the rows grow

@@ -2,6 +2,7 @@
 
 #include "reasoning/lesson_file.hpp"
 #include "reasoning/meta.hpp"
+#include "reasoning/prompts.hpp"
 #include "runs/digests.hpp"
 #include "runs/inputs.hpp"
 #include "runs/journal.hpp"
@@ -31,14 +32,18 @@ void warn_of_earlier_rows(const std::filesystem::path& output, const std::string
 }
 
 /// All ranks go by the first that has a row.
-RankJob resumed_job(RankJob job) {
+std::optional<Record> first_stored_row(const RankJob& job) {
   for (int64_t rank = 0; rank < job.rank.world_size; ++rank) {
     const std::filesystem::path file = rank_path(job.out, rank);
-    const std::vector<Record> lines = is_regular_file(file) ? Journal::read(file) : std::vector<Record>();
-    if (lines.empty()) continue;
-    job.setup.resume(lines.front().fields.value(Json::json_pointer("/meta/settings"), Json()), file);
-    break;
+    std::vector<Record> lines = is_regular_file(file) ? Journal::read(file) : std::vector<Record>();
+    if (!lines.empty()) return std::move(lines.front());
   }
+  return std::nullopt;
+}
+
+RankJob resumed_job(RankJob job) {
+  if (const std::optional<Record> row = first_stored_row(job))
+    job.setup.resume(row->fields.value(Json::json_pointer("/meta/settings"), Json()), row->place);
   return job;
 }
 
@@ -93,6 +98,10 @@ void run_job(const RankJob& job, const Inputs& inputs, std::span<const Row> rows
 }
 
 }  // namespace
+
+std::vector<Row> read_job_problems(const RankJob& job, const std::string& data) {
+  return problems_of(read_records(data, job.encoding), data, job.mode, first_stored_row(job).has_value());
+}
 
 void run_teacher_job(const RankJob& asked, const std::string& data, std::span<const Row> problems,
                      reasoning::TeacherOptions options, const Driver& driver) {

@@ -15,6 +15,9 @@ struct RankJob {
   reasoning::Rank rank;
 };
 
+/// read_problems(), for this job.
+std::vector<reasoning::Row> read_job_problems(const RankJob& job, const std::string& data);
+
 /// `problems` are those of the file `data`.
 void run_teacher_job(const RankJob& asked, const std::string& data, std::span<const reasoning::Row> problems,
                      reasoning::TeacherOptions options, const Driver& driver);

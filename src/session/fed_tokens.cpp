@@ -18,12 +18,13 @@ FedTokens::FedTokens(bool keeps_spans) {
 
 FedTokens::FedTokens(const Field& saved) {
   if (!saved) return;
-  add(read_token_list(saved["distinct"]), false);
+  add(read_token_list(saved["distinct"]), Phase::context, false);
   if (!saved["spans"]) return;
   spans_.emplace();
   for (const Field& span : saved["spans"].items()) {
     spans_->push_back(
-        {read_token_list(span["tokens"]), span["protect"].flag_or(false), span["opening_tokens"].integer(0)});
+        {read_token_list(span["tokens"]), span["protect"].flag_or(false), span["opening_tokens"].integer(0),
+         span["chunk"].integer(0, std::numeric_limits<int64_t>::max() / 2), span["is_context"].flag_or(true)});
   }
 }
 
@@ -31,20 +32,28 @@ OrderedJson FedTokens::json() const {
   OrderedJson saved{{"distinct", distinct()}};
   if (!spans_) return saved;
   saved["spans"] = OrderedJson::array();
-  for (const auto& [tokens, protect, opening_tokens] : *spans_)
-    saved["spans"].push_back({{"protect", protect}, {"opening_tokens", opening_tokens}, {"tokens", tokens}});
+  for (const Span& span : *spans_) {
+    saved["spans"].push_back({{"protect", span.protect},
+                              {"opening_tokens", span.opening_tokens},
+                              {"chunk", span.chunk},
+                              {"is_context", span.is_context},
+                              {"tokens", span.tokens}});
+  }
   return saved;
 }
 
-void FedTokens::add(std::span<const TokenId> tokens, bool is_protected) {
+void FedTokens::add(std::span<const TokenId> tokens, Phase phase, bool is_protected) {
   for (const TokenId token : tokens) {
     if (token >= std::ssize(has_occurred_)) has_occurred_.resize(token + 1);
     has_occurred_[token] = true;
   }
   if (!spans_) return;
-  if (next_opening_ || spans_->back().protect != is_protected)
-    spans_->push_back({.protect = is_protected, .opening_tokens = next_opening_.value_or(0)});
-  next_opening_.reset();
+  const bool is_context = phase == Phase::context;
+  if (next_ || spans_->back().protect != is_protected || spans_->back().is_context != is_context) {
+    Span& span = spans_->emplace_back(std::exchange(next_, std::nullopt).value_or(Span{}));
+    span.protect = is_protected;
+    span.is_context = is_context;
+  }
   spans_->back().tokens.insert(spans_->back().tokens.end(), tokens.begin(), tokens.end());
 }
 

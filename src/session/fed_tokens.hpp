@@ -1,6 +1,7 @@
 #pragma once
 
 #include <kvpress/core/token.hpp>
+#include <kvpress/press/activations.hpp>
 #include <optional>
 #include <span>
 #include <vector>
@@ -15,8 +16,10 @@ class FedTokens {
  public:
   struct Span {
     std::vector<TokenId> tokens;
-    bool protect = false;
-    int64_t opening_tokens = 0;
+    bool protect;
+    int64_t opening_tokens;
+    int64_t chunk;
+    bool is_context;  ///< And not a question or an answer
   };
 
   explicit FedTokens(bool keeps_spans = false);
@@ -25,8 +28,10 @@ class FedTokens {
   OrderedJson json() const;
 
   /// The next tokens start a span.
-  void cut(int64_t opening_tokens = 0) { next_opening_ = opening_tokens; }
-  void add(std::span<const TokenId> tokens, bool is_protected);
+  void cut(int64_t opening_tokens = 0, int64_t chunk = 0) {
+    next_ = {.opening_tokens = opening_tokens, .chunk = chunk};
+  }
+  void add(std::span<const TokenId> tokens, Phase phase, bool is_protected);
   void forget_spans() { spans_.reset(); }
 
   /// In rising order.
@@ -36,7 +41,7 @@ class FedTokens {
  private:
   std::vector<bool> has_occurred_;  ///< By token
   std::optional<std::vector<Span>> spans_;
-  std::optional<int64_t> next_opening_ = 0;
+  std::optional<Span> next_ = Span{};
 };
 
 }  // namespace kvpress::detail

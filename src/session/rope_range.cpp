@@ -4,9 +4,15 @@
 
 namespace kvpress::detail {
 
+bool has_evicted_by_steps(const Session& session) {
+  if (!state_of(session).traits.schedule.decoding) return false;
+  const CacheStats stats = session.stats();
+  return stats.entries < stats.entries_without_press;
+}
+
 std::optional<std::vector<FedTokens::Span>> spans_to_feed_again(const Session& session) {
   const Session::State& state = state_of(session);
-  if (!state.fed.spans() || state.is_protecting()) return std::nullopt;
+  if (!state.fed.spans() || state.is_protecting() || has_evicted_by_steps(session)) return std::nullopt;
   const std::vector<FedTokens::Span>& spans = *state.fed.spans();
   const bool is_too_many =
       state.traits.counts_one_span() && std::ranges::count(spans, false, &FedTokens::Span::protect) > 1;

@@ -8,6 +8,9 @@
 // range, and a sequence that outgrows the short one is computed again, as in transformers.
 namespace kvpress::detail {
 
+/// What a decoding press has evicted, only all its steps could choose again. Such a cache has its keys turned instead.
+bool has_evicted_by_steps(const Session& session);
+
 /// What `session` holds, if that could be fed again in the long range.
 std::optional<std::vector<FedTokens::Span>> spans_to_feed_again(const Session& session);
 

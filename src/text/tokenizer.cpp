@@ -54,6 +54,8 @@ struct Tokenizer::Parts {
         .add(spelling, {id, token["lstrip"].flag_or(false), token["rstrip"].flag_or(false)});
     added_as_written.add(content, {.id = id});
     added_ids[content] = id;
+    if (token["lstrip"].flag_or(false)) strips_digest += detail::mix(id, 0);
+    if (token["rstrip"].flag_or(false)) strips_digest += detail::mix(id, 1);
     set_entry(id, spelling, special);
   }
 
@@ -104,6 +106,7 @@ struct Tokenizer::Parts {
   detail::Bpe::Vocabulary added_ids;
   std::vector<Entry> entries;
   std::vector<TokenId> leading;
+  uint64_t strips_digest = 0;  ///< Of the tokens that swallow the white space beside them
 };
 
 Tokenizer Tokenizer::load(const std::filesystem::path& file) {
@@ -160,7 +163,7 @@ int64_t Tokenizer::size() const { return std::ssize(parts_->entries); }
 uint64_t Tokenizer::digest() const {
   constexpr std::string_view sample =
       "It's  12345.67 km,\tand I'VE 0x1F_camelCase();\r\n\n   e\u0301 \u00E9 \uFB01 \uFF21 \u5317\u4EAC \U0001F30A !? ";
-  uint64_t state = parts_->bpe.merges_digest();
+  uint64_t state = parts_->bpe.merges_digest() + parts_->strips_digest;
   for (const Parts::Entry& entry : parts_->entries) state = detail::digest(state, entry.bytes);
   for (const TokenId token : encode(sample)) state = detail::mix(state, token);
   return state;

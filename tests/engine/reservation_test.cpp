@@ -95,3 +95,14 @@ TEST_CASE("a request that can never fit hears so at once, however long the queue
   CHECK(transcript.errors.contains(3));
   CHECK(transcript.drain(engine).answers.size() == 3);
 }
+
+TEST_CASE("a request that just fits is answered alike once its prefixes are stored") {
+  const char* const spec = GENERATE("none", "knorm(compression_ratio=0.5)");
+  const std::optional<RowType> type = GENERATE(std::optional<RowType>(), RowType::int8);
+  const auto request = [&] { return request_with(make_press(spec), {30, 50, 70, 10}, 12, {.cache_type = type}); };
+  kvpress::detail::PrefixStore empty(std::nullopt);
+  const int64_t cold = kvpress::detail::Sequence(tiny().model(), request(), 512).demand(empty).total_bytes();
+  Engine engine(tiny().model(), {.cache_limit = cold});
+  const Answer first = answer_from(engine, request());
+  check_same_answer(answer_from(engine, request()), first);
+}

@@ -102,6 +102,25 @@ TEST_CASE("documents take no places while they wait, and shorter prompts that pa
   }
 }
 
+TEST_CASE("a prompt that a finished one has made short passes the documents before it") {
+  Queue queue{Scheduler({.requests = 8, .prefill_tokens = 100})};
+  for (int i = 0; i < 4; ++i) queue.add({.prompt_tokens = 1000});
+  CHECK(queue.plan().admitted == Ids{0});
+  queue.demands[3].prompt_tokens = 5;
+  queue.scheduler.set_prompt_tokens_left(0, 0);
+  CHECK(queue.plan().admitted == Ids{1, 3});
+}
+
+TEST_CASE("short prompts pass a document that waits for bytes, as long as they cannot delay it") {
+  Queue queue{Scheduler({.requests = 8, .bytes = 100, .prefill_tokens = 100})};
+  queue.add({.own_bytes = 50});
+  queue.add({.own_bytes = 75, .prompt_tokens = 1000});
+  for (int i = 0; i < 3; ++i) queue.add({.own_bytes = 10, .prompt_tokens = 5});
+  CHECK(queue.plan().admitted == Ids{0, 2, 3});
+  queue.scheduler.remove(0);
+  CHECK(queue.plan().admitted == Ids{1});
+}
+
 TEST_CASE("under random load the limits hold, and every request that can fit ends") {
   std::mt19937_64 random(GENERATE(1, 2, 3));
   const auto up_to = [&](int64_t most) { return static_cast<int64_t>(random() % (most + 1)); };

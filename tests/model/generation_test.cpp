@@ -77,7 +77,7 @@ TEST_CASE("sampling follows the truncated, tempered distribution") {
   CHECK(max_difference(counts.take(tokens) / static_cast<double>(draws), expected) < 4 * std::sqrt(0.25 / draws));
 }
 
-TEST_CASE("the repetition penalty lowers the answer's own tokens once each, whatever their sign") {
+TEST_CASE("the repetition penalty lowers the prompt's and the answer's tokens once each, whatever their sign") {
   const Model& model = tiny().model();
   const double penalty = GENERATE(0.2, 1.3, 5.0);
   Session session = prefilled(model, {}, 20);
@@ -87,6 +87,7 @@ TEST_CASE("the repetition penalty lowers the answer's own tokens once each, what
 
   at::Tensor logits = model.forward(session, random_tokens(5, 1), Phase::question)[0];
   const at::Tensor seen = at::zeros_like(logits, at::kBool);
+  for (const TokenId token : joined(random_tokens(20), random_tokens(5, 1))) seen[token] = true;
   for (size_t i = 0; i < result.tokens.size(); ++i) {
     const TokenId token = result.tokens[i];
     const at::Tensor lowered = at::where(logits > 0, logits / penalty, logits * penalty);

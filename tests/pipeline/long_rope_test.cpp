@@ -1,4 +1,5 @@
 #include "support/models.hpp"
+#include "support/program.hpp"
 
 using namespace kvpress;
 using namespace kvpress::test;
@@ -101,4 +102,48 @@ TEST_CASE("an answer that outgrows LongRoPE's short range keeps to its press and
   CHECK(answer.session.tokens_seen() > short_range);
   CHECK(answer.session.stats().entries_per_head() < 150);
   CHECK(answer.session.stats().peak_bytes <= limit);
+}
+
+TEST_CASE("under a decoding press, a sequence is computed again until the press has evicted") {
+  const Model& model = tiny("phi3").model();
+  const std::vector<TokenId> prompt = random_tokens(short_range - 1);
+  const AnyPress idle = make_press("decoding(knorm, target_size=2048)");
+  check_as_one_pass(generate(model, {Session(model.info(), idle), prompt, few_tokens}), prompt);
+
+  const int64_t limit = tiny("phi3").compress(digits(600)).session.stats().bytes;
+  for (const char* const spec : {"decoding(knorm, target_size=64, compression_interval=4)", "knorm(budget=64)"}) {
+    Conversation chat(tiny("phi3"), make_press(spec), {.session = {.cache_limit = limit}});
+    while (chat.session().tokens_seen() < short_range + 100)
+      CHECK(chat.say(digits(80), {few_tokens}).tokens.size() == 4);
+    CHECK(chat.session().warnings().empty());
+  }
+}
+
+TEST_CASE("eval measures KL in LongRoPE's range of each token") {
+  const TemporaryFolder folder;
+  const int64_t free_tokens = short_range - std::ssize(tokens_of_chat({{"user", digits(900)}}));
+  std::string rows;
+  for (const int64_t length : {free_tokens + 20, free_tokens - 3})
+    rows += json{{"context", digits(900)}, {"question", digits(length)}, {"answer", "x"}}.dump() + "\n";
+  write_bytes(folder / "rows.jsonl", rows);
+  output_of({"eval", "--model", tiny_model("phi3"), "--dtype", "float32", "--data", folder / "rows.jsonl",
+             "--max-new-tokens", "8", "--press", "knorm", "--budget", "300", "--out", folder / "out"});
+  // The same through an engine, a token at a time.
+  for (const json& line : read_json_lines(folder / "out/samples.jsonl")) {
+    if (line["spec"] == "uncompressed") continue;
+    const std::string question = read_json_lines(folder / "rows.jsonl")[line["sample"].get<size_t>()]["question"];
+    std::vector<TokenId> forced;
+    std::array<std::vector<at::Tensor>, 2> logprobs;
+    for (const size_t side : {0, 1}) {
+      const AnyPress press = side == 0 ? AnyPress() : make_press("knorm(budget=300)");
+      GenerationRequest request = tiny("phi3").request(tiny("phi3").compress(digits(900), press), question);
+      request.options = {.max_new_tokens = side == 0 ? 8 : std::ssize(forced)};
+      request.forced = forced;
+      request.on_token = [&](TokenId /*token*/, const at::Tensor& own) { logprobs[side].push_back(own); };
+      forced = generate(tiny("phi3").model(), std::move(request)).tokens;
+    }
+    const at::Tensor reference = at::stack(logprobs[0]);
+    const auto kl = (reference.exp() * (reference - at::stack(logprobs[1]))).sum(1).mean().item<double>();
+    CHECK(std::abs(line["kl"].get<double>() - kl) < 5e-3);
+  }
 }

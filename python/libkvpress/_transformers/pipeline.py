@@ -64,12 +64,10 @@ class KVPressTextGenerationPipeline(Pipeline):
         control_tokens_as_text: bool = True,
     ) -> Options:
         """Puts the texts into the chat template, as tokens."""
-        template = Template(self.tokenizer, enable_thinking)
-        asked = questions or [question]
-        if control_tokens_as_text:
-            context, asked = template.protect(context), [template.protect(own) for own in asked]
-            answer_prefix = template.protect(answer_prefix, is_reply=True)
-        opening, closing = template.frame(context)
+        template = Template(self.tokenizer, enable_thinking, control_tokens_as_text)
+        asked = [template.protect(own) for own in questions or [question]]
+        answer_prefix = template.protect(answer_prefix, is_reply=True)
+        opening, closing = template.frame(template.protect(context))
         ids = template.encode(opening)
         longest = self.tokenizer.model_max_length if max_context_length is None else max_context_length
         if len(ids) > longest:

@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AddedToken, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import _core
 from .._errors import InputError, warn
@@ -14,12 +14,14 @@ MARKER = "[[kvpress:question]]"
 # A noncharacter that ends a token, and passes through any template. Two of them stand for one that the user wrote.
 BREAK = "\ufdd0"
 REPLY_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+TOOL_TAGS = "<tool_call></tool_call><tool_response></tool_response>"  # A model may know them without its template.
 
 
 @dataclass(frozen=True)
 class Template:
     tokenizer: PreTrainedTokenizerBase
     enable_thinking: bool = False
+    control_tokens_as_text: bool = True
 
     def frame(self, context: str) -> tuple[str, str]:
         """The prompt up to the end of `context`, and what follows a question."""
@@ -37,17 +39,24 @@ class Template:
         return opening, closing
 
     @functools.cached_property
-    def _control_tokens(self) -> list[str]:
+    def _control_tokens(self) -> dict[int, AddedToken]:
         """The special tokens, and the added ones that the template spells."""
-        markup = str(self.tokenizer.chat_template) + "".join(self.frame(""))
-        added = self.tokenizer.added_tokens_decoder.values()
-        return [own.content for own in added if len(own.content.strip()) > 1 and (own.special or own.content in markup)]
+        markup = str(self.tokenizer.chat_template) + "".join(self.frame("")) + TOOL_TAGS
+        added = self.tokenizer.added_tokens_decoder.items()
+        return {i: own for i, own in added if own.special or (len(own.content.strip()) > 1 and own.content in markup)}
 
     def protect(self, text: str, is_reply: bool = False) -> str:
-        """Keeps the control tokens that `text` spells from being encoded as such."""
+        """For `encode`, which then gives no control token that `text` spells."""
         text = text.replace(BREAK, 2 * BREAK)
-        spelled = [own for own in self._control_tokens if own in text and not (is_reply and own in REPLY_TAGS)]
-        return re.sub(f"(?s)(?={'|'.join(map(re.escape, spelled))}).", rf"\g<0>{BREAK}", text) if spelled else text
+        if not self.control_tokens_as_text:
+            return text
+        controls = {i: own for i, own in self._control_tokens.items() if not (is_reply and own.content in REPLY_TAGS)}
+        if spelled := [re.escape(own.content) for own in controls.values() if own.content in text]:
+            text = re.sub(f"(?s)(?={'|'.join(spelled)}).", rf"\g<0>{BREAK}", text)
+        elusive = {i for i, own in controls.items() if own.normalized or len(own.content) == 1}
+        if elusive and (found := elusive.intersection(self.encode(text))):
+            raise InputError(f"the text has a form of the control token {controls[min(found)].content!r}")
+        return text
 
     def encode(self, text: str, continues: bool = False) -> list[int]:
         pieces = [""]

@@ -21,6 +21,9 @@ bool is_printable(char32_t code) {
   return code == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
 }
 
+/// What keeps a control token in users' text from being one. It is no part of the text, so it is never spelled out.
+constexpr char32_t token_break = 0xFDD0;
+
 /// `escape` returns a character's spelling, or nothing to leave it as it is.
 std::string quoted(std::string_view text, char quote, const auto& escape) {
   std::string result(1, quote);
@@ -31,7 +34,7 @@ std::string quoted(std::string_view text, char quote, const auto& escape) {
     } else if (text[0] == quote || text[0] == '\\') {
       result += {'\\', text[0]};
     } else {
-      const std::string spelling = escape(character.code);
+      const std::string spelling = character.code == token_break ? "" : escape(character.code);
       result += spelling.empty() ? text.substr(0, character.size) : spelling;
     }
     text.remove_prefix(character.size);

@@ -9,9 +9,9 @@ namespace kvpress::detail {
 
 /// Decides which requests run, and what each does in a step. It knows them only by numbers, and knows no model.
 ///
-/// Requests are admitted in order, so a large one is never starved, and each with all the bytes that it will need at
-/// its peak, so none is ever preempted. But a long prompt takes no place until it can be fed: it waits for its turn
-/// unless it is much shorter than all that are being fed, and others pass it meanwhile.
+/// Requests, whose numbers rise, are admitted in order, so a large one is never starved, and each with all the bytes
+/// that it will need at its peak, so none is ever preempted. But a long prompt takes no place until it can be fed. It
+/// waits for its turn unless it is much shorter than all that are being fed, and short ones pass it meanwhile.
 class Scheduler {
  public:
   using Id = int64_t;
@@ -77,6 +77,12 @@ class Scheduler {
     int64_t prompt_tokens;
   };
 
+  /// A long prompt whose turn has come, but not its bytes.
+  struct Blocked {
+    Id id;
+    int64_t bytes;
+  };
+
   struct Running {
     Id id;
     Demand demand;
@@ -90,6 +96,8 @@ class Scheduler {
   int64_t step_tokens() const;
   bool is_long(int64_t prompt_tokens) const { return prompt_tokens > step_tokens() / 2; }
   bool must_wait_for_turn(int64_t prompt_tokens) const;
+  /// Whether with `demand`, those that have passed `blocked` could keep it waiting after all earlier ones have ended.
+  bool delays(const Demand& demand, const Blocked& blocked) const;
   int64_t reserved_with(const Demand& demand) const;
   void reserve(const Demand& demand);
   void release(const Demand& demand);
