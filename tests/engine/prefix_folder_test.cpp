@@ -128,3 +128,19 @@ TEST_CASE("engines that share a folder keep it near its limit, and keep what eit
   }
   CHECK(files_in(folder).size() >= 38);
 }
+
+TEST_CASE("a large folder is read again only once it has grown by a share") {
+  const TemporaryFolder folder;
+  const auto add_file = [&](int number, size_t bytes) {
+    write_bytes(folder / fmt::format("{}.prefix-v1.safetensors", number), std::string(bytes, 'x'));
+  };
+  for (int number = 0; number < 320; ++number) add_file(number, 1);
+  Engine engine(tiny().model(), {.prefix_bytes = 1, .prefix_folder = folder.path()});
+  constexpr int64_t unseen_bytes = 1 << 23;
+  add_file(320, unseen_bytes);
+  for (int64_t saves = 1; saves <= 25; ++saves) {
+    answer_from(engine, request_with({}, {saves}, 1));
+    if (saves <= 15) REQUIRE(engine.stats().prefix_folder_bytes < unseen_bytes);
+  }
+  CHECK(engine.stats().prefix_folder_bytes > unseen_bytes);
+}

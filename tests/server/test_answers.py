@@ -1,5 +1,6 @@
 import json
 import math
+import struct
 
 import openai
 import pytest
@@ -200,3 +201,19 @@ def test_what_a_request_leaves_out_is_as_the_checkpoint_says(server, tmp_path, c
     with serve(model=tmp_path) as configured:
         assert texts(configured) == texts(server, **neutral | (fields or config)) != texts(server, **neutral)
         assert texts(configured, **neutral) == texts(server, **neutral)
+
+
+def test_a_gguf_file_gives_sampling_defaults_too(tmp_path):
+    def entry(key, kind, value):
+        return struct.pack("<Q", len(key)) + key + struct.pack("<I", kind) + value
+
+    # Together they have 64 bytes, so the tensors stay aligned.
+    added = entry(b"general.sampling.top_k", 5, struct.pack("<i", 1)) + entry(b"general.xx", 5, bytes(4))
+    source = ROOT / "tests/oracle/gguf_files/mixed.gguf"
+    plain = source.read_bytes()
+    count = struct.pack("<Q", struct.unpack_from("<Q", plain, 16)[0] + 2)
+    (tmp_path / "greedy.gguf").write_bytes(plain[:16] + count + added + plain[24:])
+    for model, is_greedy in (source, False), (tmp_path / "greedy.gguf", True):
+        with serve(model=model) as server:
+            choices = server.call(COMPLETIONS, {"prompt": "The", "n": 4, "seed": 1})[1]["choices"]
+            assert (len({choice["text"] for choice in choices}) == 1) == is_greedy

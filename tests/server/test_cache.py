@@ -1,12 +1,27 @@
 import os
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 from openai.types.chat import ChatCompletion
 from server_process import Server, document_message
-from support import CHAT, HANDBOOK, PROGRAM, ROOT, ask, cached, client_of, logprobs_of, run, serve, tokens_of, user
+from support import (
+    CHAT,
+    HANDBOOK,
+    MODELS,
+    PROGRAM,
+    ROOT,
+    ask,
+    cached,
+    client_of,
+    logprobs_of,
+    run,
+    serve,
+    tokens_of,
+    user,
+)
 
 SYSTEM = {"role": "system", "content": HANDBOOK[-500:]}
 HALF = ("--press", "knorm", "--compression-ratio", 0.5)
@@ -175,3 +190,22 @@ def test_a_prefix_folder_of_version_1_still_serves(tmp_path):
         warm, cold = ChatCompletion(**without_key[1]), ask(server, messages)
         assert cached(warm) > 15 and server.metric("prefix_disk_hits_total") == 1
         assert logprobs_of(warm) == pytest.approx(logprobs_of(cold), abs=1e-4)
+
+
+def test_a_full_disk_keeps_the_newest_prefixes(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    launcher = tmp_path / "on-a-small-disk"
+    launcher.write_text(
+        f'#!/bin/sh\nexec unshare -rm sh -c \'mount -t tmpfs -o size=4m none {disk} && exec "$0" "$@"\' {PROGRAM} "$@"\n'
+    )
+    launcher.chmod(0o755)
+    if subprocess.run([launcher, "--version"], capture_output=True).returncode != 0:
+        pytest.skip("this machine lets no process mount a disk of its own")
+    with Server(launcher, MODELS / "qwen3", "--cache-dir", disk, "--cache-limit", "3MiB") as server:
+        documents = [[document_message(f"{i} {HANDBOOK[:600]}", " Why?")] for i in range(16)]
+        for messages in documents:
+            ask(server, messages)
+        assert cached(ask(server, documents[9])) > 100 and server.metric("prefix_disk_hits_total") == 1
+        assert cached(ask(server, documents[0])) < 100
+        assert "cannot be saved" not in server.log()
