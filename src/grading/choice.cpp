@@ -50,6 +50,25 @@ Finding alternative_letters(std::string_view text) {
   return {{letters.begin(), letters.end()}};
 }
 
+/// The letters that a reply ends by holding possible, as in "Or maybe C" and "C is also correct".
+std::vector<std::string> hedged_letters(std::string_view text) {
+  static const Regex hedged(R"((?x)
+      (?i: \b(?: maybe | perhaps | possibly | alternatively | if\ not,?\ then
+           | (?:could|might|may)\ (?:also\ |well\ |instead\ )?be )
+         | (?:^|[.?]\ |\() or )
+      ,?\ (?:it\ is\ |it's\ |else\ )? (?:(?i:option|choice)\ )? \(? \K [A-J]
+      (?= [.,;?)] | $ | \ (?:too|as\ well|instead|if|or)\b )
+      | \b [A-J] (?= \)?\ (?: (?:is|seems)\ (?:also|equally|just\ as)\ (?:correct|right|likely|possible|plausible|valid)
+                          | is\ (?:possible|correct|plausible)\ (?:too|as\ well)
+                          | (?:could|might|may)\ (?:also\ be|be\ (?:correct|right)) ) ))");
+  static const Regex decision(R"((?x) \b[B-HJ]\b | \bA\b(?!\ [a-z]) | \b(?:but|however|no|unlikely|less|ruled)\b
+                                    | \bnot\b(?!\ (?:sure|certain)))");
+  const std::string line = without_markup(text.substr(text.rfind('\n') + 1));
+  const std::vector<std::string_view> letters = matches(hedged, line);
+  if (letters.empty() || has_match(decision, after(letters.back(), line))) return {};
+  return {letters.begin(), letters.end()};
+}
+
 class ChoiceReader : public AnswerReader {
  public:
   std::string boxed(std::string_view contents) const override { return stated_letter(contents); }
@@ -125,6 +144,11 @@ class ChoiceReader : public AnswerReader {
 Finding choice_in(const Reply& reply) {
   Finding letters = find_answer(reply, ChoiceReader());
   std::erase_if(letters.candidates, [](const std::string& letter) { return letter.size() != 1; });
+  const std::string text = searchable(reply.text);
+  if (letters.empty() || reply.is_cut_off || !last_boxes(text).empty()) return letters;
+  for (const std::string& letter : hedged_letters(trim(text))) {
+    if (std::ranges::count(letters.candidates, letter) == 0) letters.candidates.push_back(letter);
+  }
   return letters;
 }
 

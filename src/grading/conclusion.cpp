@@ -32,7 +32,9 @@ std::string_view lead_in(std::string_view sentence) {
                  (?<conjunction> (?:and|as|because|but|if|or|since|so|when|which) \b ) )
       ^ (?: (?:so|thus|therefore|hence),?\ )?
       (?: (?: (?&preposition) | if | when | since | because | given | to ) \ (?!total|all\b|least|most)
-          (?: [^.] | \.[0-9] ){1,120}? ,\ (?!(?&conjunction))
+          (?: (?: [^.] | \.[0-9] ){1,120}? ,\ (?!(?&conjunction))
+            | (?: (?!\ (?&conjunction)) [^.,] | [.,][0-9] ){1,120}? \ (?=   # With no comma, up to the subject
+                (?: he | she | they | we | you | it | (?:the\ )?[a-z]{2,20}\ (?:must|should|needs|has\ to) ) \ ) )
         | (?: (?&preposition)\ (?:the\ )? | (?:each\ of\ )?the\ ) \$?[0-9][0-9.,]{0,20} \ [a-z]{1,20} \s
           (?!(?&conjunction)|(?&preposition)) (?=[a-z]) ))");
   return first_match(phrase, sentence);
@@ -40,9 +42,16 @@ std::string_view lead_in(std::string_view sentence) {
 
 bool confirms(std::string_view sentence) {
   static const Regex words(R"((?ix) [✓✔✅] | \\checkmark | \b(?: checks\ out | as\ (?:required|expected|desired|given)
+      | as\ (?:stated|the\ problem\ (?:says|states|requires))
       | match(?:es|ing)\ (?:the|our) | which\ (?:matches|works) | is\ (?:indeed\ )?(?:correct|true|right)
       | confirm(?:s|ed|ing) | satisfie[sd] | holds | both\ sides | (?:left|right).hand\ side | LHS )\b )");
   return has_match(words, sentence);
+}
+
+/// As in "5, unless tax counts, in which case 7".
+bool has_exception(std::string_view sentence) {
+  static const Regex exception(R"(^[^.]*([0-9][^.]*\botherwise\b|\b(unless|otherwise)\b[^.]*[0-9]))");
+  return has_match(exception, sentence);
 }
 
 bool names_variable(std::string_view value) {
@@ -50,11 +59,29 @@ bool names_variable(std::string_view value) {
   return has_match(assignment, value);
 }
 
+/// The sign that the words around a value give it, if they make it a limit. "She needs at least 5 buses" gives a
+/// number, but "It is at least 5" does not.
+std::string_view bound_sign(std::string_view lead, std::string_view sequel) {
+  static const Regex above(R"((?ix) (?: (?<![0-9]\ )\b(?:greater|more|larger|bigger|higher)\ than | \bexceeds
+                                      | (?:^|\b(?:is|be|just|slightly|bit|little|well)\ ) (?:over|above) ) \ ? \z)");
+  static const Regex below(R"((?ix) (?: (?<![0-9]\ )\b(?:less|fewer|smaller|lower)\ than
+                                      | (?:^|\b(?:is|be|just|slightly|bit|little|well)\ ) (?:under|below) ) \ ? \z)");
+  static const Regex least(R"((?x) (?: (?:^|\b(?:is|be)\ ) at\ least | than\ or\ equal\ to ) \ \z)");
+  static const Regex most(R"((?x) (?: (?:^|\b(?:is|be)\ ) at\ most | \bno\ more\ than ) \ \z)");
+  static const Regex or_more(R"(^( [a-z]{1,20})? or (more|greater|higher|above)\W*$)");
+  static const Regex or_less(R"(^( [a-z]{1,20})? or (less|fewer|lower|below)\W*$)");
+  if (has_match(most, lead) || has_match(or_less, sequel) || lead.ends_with("less than or equal to ")) return "<= ";
+  if (has_match(least, lead) || has_match(or_more, sequel)) return ">= ";
+  if (has_match(above, lead)) return "> ";
+  return has_match(below, lead) ? "< " : "";
+}
+
 /// Leaves out the operands of a calculation, and what is denied.
 void add_mentions(std::string_view clause, Standing standing, const ValueKind& kind, std::vector<Mention>& found) {
   static const Regex equality(R"((?x) = | \b(?:is|are|was|be|equals) (?:\ equal\ to)? :?
                                       (?=\ (?:(?:about|approximately|exactly|just|also|indeed)\ )? [-$\\0-9]))");
-  static const Regex denial(R"((?i)(\bnot|n't|\brather than|\binstead of)( be| equal to)? $)");
+  static const Regex denial(
+      R"((?i)(\b(can)?not|n't|\banything but|(^|\bis )a multiple of|\brather than|\binstead of)( be| equal to)? $)");
   static const Regex whole(R"(\b(out of|of the) $)");
   static const Regex comparison(R"(^ (more|fewer|less) than\b)");
   static const Regex alternative(R"(^( [a-z]{1,20})?,? or\b|^ and )");
@@ -68,9 +95,9 @@ void add_mentions(std::string_view clause, Standing standing, const ValueKind& k
     if ((has_result && is_operand(mention)) || has_match(denial, before(mention, clause))) continue;
     const bool is_compared =
         !found.empty() && (has_match(whole, before(mention, clause)) || has_match(comparison, after(mention, clause)));
-    if (std::string value = kind.value_of(mention); !value.empty())
-      found.push_back(
-          {std::move(value), is_compared ? Standing::aside : standing, after(mention, clause), is_calculated});
+    const std::string bound(bound_sign(before(mention, clause), after(mention, clause)));
+    if (const std::string value = kind.value_of(mention); !value.empty())
+      found.push_back({bound + value, is_compared ? Standing::aside : standing, after(mention, clause), is_calculated});
     is_calculated = false;
     if (has_result && !has_match(alternative, after(mention, clause))) standing = Standing::aside;
   }
@@ -85,15 +112,19 @@ std::vector<Mention> mentions_in(std::string_view sentence, const ValueKind& kin
                             |(?:comes|amounts|simplifies)\ to|results\ in))?
               | (?:we|I)\ (?:get|obtain) | so | thus | therefore | hence | then
               | making | giving | leaving | resulting\ in | meaning | for\ a\ total\ of
-              | because | since | as | when | if | where | while | given | assuming | after | before | based\ on
+              | because | since | as | when | if | where | while | given | assuming | based\ on
+              | (?:after|before) (?:\ [a-z]{2,20}ing)?
               | (?<!has\ |have\ |needs\ |need\ |had\ |able\ ) to (?=\ (?!the\b|an?\b|be\b)[a-z]{2})
-              | but | (?:and|or) (?=\ [a-z]{2}) ) \b
+              | (?<!anything\ )but
+              | (?:and|or) (?=\ [a-z]{2}) (?!\ (?:more|less|fewer|greater|higher|lower|above|below|equal)\b) ) \b
       | [;:]\  | \ ?— | \\(?:implies|Rightarrow)\b | [⇒→] | => )");
   static const Regex result(
       R"((?ix) ^,?\ (?: which\ (?!is|about|approx|rough) | we | I\  | so$ | th(?:us|erefore|en) | hence
                                             | (?:mak|giv|leav|result|mean)ing | for ) | ^[:\\⇒→=])");
   static const Regex equal_rank(R"((?i)^(,? (which|but|and|or)|; )$)");
-  static const Regex spoken_operation(R"([0-9] (times|plus|minus|divided by) \$?[0-9])");
+  static const Regex spoken_operation(R"([0-9] (times|plus|minus|divided by|[-+*/]) \$?[0-9])");
+  static const Regex instruction(R"((?i)\b(add|subtract|multiply|divide)(ing)?\b[^,]*\z)");
+  static const Regex obtain(R"(^ (get|obtain|find) (that )?([a-z] ?= ?)?[-$0-9])");
   std::vector<Mention> found;
   const std::string_view lead = lead_in(sentence);
   add_mentions(lead, Standing::lead_in, kind, found);
@@ -103,7 +134,9 @@ std::vector<Mention> mentions_in(std::string_view sentence, const ValueKind& kin
   joint.split(after(lead, sentence), [&](std::string_view piece, bool is_joint) {
     if (!is_joint) return add_mentions(piece, standing, kind, found);
     if (piece.ends_with(')')) return add_mentions(piece.substr(2, piece.size() - 3), Standing::aside, kind, found);
-    const bool works_out = piece.ends_with("which") && has_match(spoken_operation, before(piece, sentence));
+    const bool works_out = (piece.ends_with("which") && has_match(spoken_operation, before(piece, sentence))) ||
+                           (piece.ends_with(" to") && has_match(obtain, after(piece, sentence)) &&
+                            has_match(instruction, before(piece, sentence)));
     if (has_match(result, piece) || works_out) {
       standing = Standing::main_clause;
       before_main_clause = found.size();
@@ -128,6 +161,11 @@ std::vector<Mention> mentions_in(std::string_view sentence, const ValueKind& kin
     return !has_match(number, mention.value);
   };
   if (!std::ranges::all_of(found, is_symbol)) std::erase_if(found, is_symbol);
+  const auto is_limit = [](const Mention& mention) { return is_bound(mention.value); };
+  const auto is_exact = [&](const Mention& mention) {
+    return !is_limit(mention) && mention.standing == Standing::main_clause;
+  };
+  if (std::ranges::any_of(found, is_exact)) std::erase_if(found, is_limit);
   return found;
 }
 
@@ -138,15 +176,21 @@ bool is_among(std::string_view value, const auto& values, const ValueKind& kind)
 Finding distinct_values(std::span<const Mention> mentions, const ValueKind& kind, const auto& counts) {
   Finding found;
   for (const Mention& mention : mentions) {
-    if (counts(mention) && !is_among(mention.value, found.candidates, kind)) found.candidates.push_back(mention.value);
+    if (!counts(mention)) continue;
+    const auto known = std::ranges::find_if(
+        found.candidates, [&](const std::string& value) { return kind.are_same(mention.value, value); });
+    if (known == found.candidates.end()) {
+      found.candidates.push_back(mention.value);
+    } else if (contains(*known, "=") && contains(mention.value, "=")) {
+      *known = mention.value;  // 3x = 12 is the same equation as x = 4, which solves it.
+    }
   }
   return found;
 }
 
-/// As "eggs" in "How many eggs are left?", without the plural's ending.
-std::string counted_noun(std::string_view question) {
-  static const Regex noun(R"((?i)\bhow many ((more|fewer|less|total|additional) )?\K[a-z]{3,30}?(?=s?\b))");
-  return to_lower(last_match(noun, question));
+bool is_count_of(const Mention& mention, std::string_view noun) {
+  static const Regex next_words(R"(^( [a-zA-Z]++){1,2})");
+  return !noun.empty() && contains(to_lower(first_match(next_words, mention.sequel)), noun);
 }
 
 Finding joined(Finding one, const Finding& other, const ValueKind& kind) {
@@ -165,7 +209,7 @@ struct Sentence {
 std::vector<Sentence> closing_sentences(std::string_view text, std::string_view question, const ValueKind& kind) {
   static const Regex boundary(R"((?x) \n++ | (?<![ap]\.m|\bMr|\bMrs|\bMs|\bDr|i\.e|e\.g|\bvs) [.?] (?:\s++|$)
       | (?: \.\$ | \\\] ) \K \ ++ (?=(?-i:[A-Z][a-z]|I\ )) | (?<![0-9)])!\ ++
-      | (?:[,;]\ |\ \() (?=(?i:(?:and\ |which\ |as\ )?(?:we\ can\ |to\ )?(?:check|verify)(?:ing)?\b)) )");
+      | (?:[,;]\ |\ \() (?=(?i:(?:and\ |which\ |as\ )?(?:(?:we|you|one)\ can\ |to\ )?(?:check|verify)(?:ing)?\b)) )");
   std::vector<std::string_view> all;
   boundary.split(text, [&](std::string_view piece, bool is_boundary) {
     if (!is_boundary && !trim(piece).empty()) all.push_back(trim(piece));
@@ -205,11 +249,20 @@ bool makes_use_of(std::span<const Sentence> sentences, const Finding& value, con
 }
 
 /// The answer before a check that announces itself and ends the reply. Empty if there is no such check.
-Finding before_announced_check(std::span<const Sentence> sentences, const ValueKind& kind) {
+Finding before_announced_check(std::span<const Sentence> sentences, std::string_view question, const ValueKind& kind) {
   static const Regex announcement(R"((?ix) ^\W{0,8}
       (?: (?:and|which|now|finally|let's|let\ (?:us|me)|we|I|can|to|as|a|quick(?:ly)?|double|sanity) [-,\ ]{1,2} ){0,5}
       (?: check(?:ing)? | verif(?:y|ying|ication) | confirm(?:ing|ation)? | indeed | proof
-        | test(?:ing)?\ (?:it|this|(?:the|our)\ (?:answer|result|solution)) ) \b (?!\ (?:how|what|which)\b))");
+        | test(?:ing)?\ (?:it|this|(?:the|our)\ (?:answer|result|solution)) ) \b (?!\ (?:how|what|which)\b)
+      | ^\W{0,8} (?: [a-z'’]{1,12} [-,\ ]{1,2} ){0,7}   # After other words, only what follows tells it from a cheque.
+        (?: (?: (?<!\bby\ |with\ a\ |the\ )check(?:ed|ing)? | verif(?:y|ied|ying|ication) | confirm(?:ed|ing)? )
+            (?= [:,] | \W*$ | \ (?:that|this|it|by|our|my|the\ (?:answer|result|solution|work|math))\b )
+          | (?:to\ be|make|making)\ (?:sure|certain|safe) (?= [:,] | \W*$ | \ (?:this|it|I|we)\b )
+          | to\ see\ (?:this|why) | sure\ enough | does\ (?:it|this)\ work
+          | th(?:is|at) (?: \ (?:works|checks\ out|makes\ sense|fits|agrees)
+                          | (?:\ is|'s)\ (?:(?:right|correct),?\ )? (?:because|since) ) ) \b
+      | ^(?:after\ all|working\ backwards), )");
+  static const Regex prose(R"(\b[a-zA-Z]{2,20} [a-z]{2,20} [a-z]{2,20}\b)");
   static const Regex failure(R"((?i)\b(not|wrong|wait|instead|mistake|fails)\b|n't\b|≠|\\neq?\b)");
   static const Regex tautology(R"((?<![\w.])([0-9.]{1,20}) ?= ?\1\W*$)");
   const Sentence& last = sentences.back();
@@ -220,7 +273,10 @@ Finding before_announced_check(std::span<const Sentence> sentences, const ValueK
     const auto fails = [](const Sentence& sentence) { return has_match(failure, sentence.text); };
     const bool concludes_anew = is_conclusion(last.text) && !confirms(last.text) && !has_match(tautology, last.text);
     if (concludes_anew || (check.size() > 1 && std::ranges::any_of(check, fails))) continue;
-    const bool is_its_check = is_settled(*checked) || makes_use_of(check, checked->value, kind);
+    // After a check that is complete, the working may go on.
+    const bool may_go_on = check.size() > 1 && !check.front().value.empty() && has_match(prose, last.text) &&
+                           !confirms(last.text) && !is_among(last.value.answer(), kind.atoms(question), kind);
+    const bool is_its_check = !may_go_on && (is_settled(*checked) || makes_use_of(check, checked->value, kind));
     return is_its_check ? checked->value : joined(checked->value, last.value, kind);
   }
   return {};
@@ -231,12 +287,40 @@ bool is_silent_check(const Sentence& last, const Sentence& checked, std::string_
   static const Regex substitution(R"((?i)\b(substitut|plug|put)[a-z]* .{0,40}\b(back|original)\b)");
   if (names_variable(last.value.answer()) && !confirms(last.text)) return false;
   if (!is_settled(checked) || is_settled(last) || !makes_use_of({&last, 1}, checked.value, kind)) return false;
-  const bool gives_what_was_given =
-      is_solved(checked.text) && is_among(last.value.answer(), kind.atoms(question), kind);
+  const std::string noun = counted_noun(question);
+  const auto counts_noun = [&](const Sentence& sentence) {
+    return std::ranges::any_of(mentions_in(sentence.text, kind),
+                               [&](const Mention& mention) { return is_count_of(mention, noun); });
+  };
+  const bool has_answered = is_solved(checked.text) || (counts_noun(checked) && !counts_noun(last));
+  const bool gives_what_was_given = has_answered && is_among(last.value.answer(), kind.atoms(question), kind);
   return gives_what_was_given || confirms(last.text) || has_match(substitution, last.text);
 }
 
 }  // namespace
+
+std::string counted_noun(std::string_view question) {
+  static const Regex noun(R"((?i)\bhow many ((more|fewer|less|total|additional) )?\K[a-z]{3,30}?(?=s?\b))");
+  return to_lower(last_match(noun, question));
+}
+
+bool is_bound(std::string_view value) {
+  static const Regex sign("^[<>≤≥]");
+  return has_match(sign, value);
+}
+
+bool leaves_open(std::string_view sequel) {
+  static const Regex second_value(R"(^ (to|and/or|(more|less|fewer) than) \$?[0-9])");
+  return has_match(second_value, sequel) || has_exception(sequel) || !bound_sign("", sequel).empty();
+}
+
+std::vector<std::string> main_clause_values(std::string_view sentence, const ValueKind& kind) {
+  std::vector<std::string> values;
+  for (const Mention& mention : mentions_in(sentence, kind)) {
+    if (mention.standing == Standing::main_clause) values.push_back(mention.value);
+  }
+  return values;
+}
 
 bool is_conclusion(std::string_view sentence) {
   static const Regex opener(
@@ -247,7 +331,7 @@ bool is_conclusion(std::string_view sentence) {
 Finding value_in_sentence(std::string_view sentence, std::string_view question, const ValueKind& kind) {
   const std::vector<Mention> mentions = mentions_in(sentence, kind);
   Finding all = distinct_values(mentions, kind, [](const Mention&) { return true; });
-  if (!all.is_undecided()) return all;
+  if (!all.is_undecided() || has_exception(sentence)) return all;
   // A sentence that works towards a last calculation has its result, unless that checks a variable's value.
   const bool may_check = confirms(sentence) || names_variable(mentions.front().value);
   const auto last = std::ranges::find(mentions.rbegin(), mentions.rend(), true, &Mention::is_calculated);
@@ -264,10 +348,8 @@ Finding value_in_sentence(std::string_view sentence, std::string_view question, 
   narrow([&](const Mention& mention) { return mention.standing == best; });
   const std::vector<std::string_view> givens = kind.atoms(question);
   narrow([&](const Mention& mention) { return !is_among(mention.value, givens, kind); });
-  if (const std::string noun = counted_noun(question); !noun.empty()) {
-    static const Regex next_words(R"(^( [a-zA-Z]++){1,2})");
-    narrow([&](const Mention& mention) { return contains(to_lower(first_match(next_words, mention.sequel)), noun); });
-  }
+  const std::string noun = counted_noun(question);
+  narrow([&](const Mention& mention) { return is_count_of(mention, noun); });
   return left.candidates.size() == 1 ? left : all;
 }
 
@@ -276,11 +358,12 @@ Finding concluding_value(std::string_view text, std::string_view question, const
   static const Regex bare_result(R"(= ?-?[0-9.]{1,20}\W{0,4}$)");
   const std::vector<Sentence> sentences = closing_sentences(text, question, kind);
   if (sentences.empty()) return {};
-  if (Finding checked = before_announced_check(sentences, kind); !checked.empty()) return checked;
+  if (Finding checked = before_announced_check(sentences, question, kind); !checked.empty()) return checked;
   const Sentence& last = sentences.back();
   const Sentence* const previous = last_with_value(std::span(sentences).first(sentences.size() - 1));
   if (previous == nullptr) return last.value;
-  if (is_silent_check(last, *previous, question, kind)) return previous->value;
+  const bool only_compares = is_bound(last.value.answer()) && is_settled(*previous) && !is_conclusion(last.text);
+  if (only_compares || is_silent_check(last, *previous, question, kind)) return previous->value;
   const bool may_be_remark = is_conclusion(previous->text) && has_match(remark, last.text);
   // Only the problem could tell whether a bare calculation with a variable's value checks it, or goes on from it.
   const bool may_be_check = is_solved(previous->text) && !is_conclusion(last.text) &&

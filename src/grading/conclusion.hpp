@@ -25,6 +25,18 @@ Finding value_in_sentence(std::string_view sentence, std::string_view question, 
 /// That of the last sentence with a value, unless it only checks or comments on the one before.
 Finding concluding_value(std::string_view text, std::string_view question, const ValueKind& kind);
 
+/// Those that stand in no reason, purpose or aside.
+std::vector<std::string> main_clause_values(std::string_view sentence, const ValueKind& kind);
+
+/// As "egg" in "How many eggs are left?". Empty if the question counts nothing.
+std::string counted_noun(std::string_view question);
+
+/// Whether a value is only a limit, as in "> 5", which is what "more than 5" gives.
+bool is_bound(std::string_view value);
+
+/// Whether the words that follow a value make it a limit or one of several, as "or more" and "otherwise" do.
+bool leaves_open(std::string_view sequel);
+
 /// Whether it starts with a word such as "Therefore".
 bool is_conclusion(std::string_view sentence);
 

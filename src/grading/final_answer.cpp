@@ -7,6 +7,7 @@
 #include "grading/math/compare.hpp"
 #include "grading/number_words.hpp"
 #include "grading/patterns.hpp"
+#include "grading/worded_values.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::detail {
@@ -42,7 +43,7 @@ std::vector<std::string_view> formulas_in(std::string_view line) {
         | (?<![a-zA-Z]) (?:sqrt|pi|sin|cos|tan|log|ln) (?![a-zA-Z])
         | (?<=[0-9])\ (?:thousand|million|billion|percent)\b
         | (?<=[0-9$)},])\ (?:and|(?<!,\ )or)\ (?=[-$\\(0-9]|[a-z]\ ?[=<>])       # between the items of a list
-        | (?<![a-zA-Z'’]) [a-zA-Z] (?![a-zA-Z'’])                                # a variable
+        | (?<![a-zA-Z'’]) [a-zA-Z] (?![a-zA-Z'’]|\.[eg]\.)                       # a variable
         | (?<=[0-9^{]) [a-zA-Z]{2} (?![a-zA-Z]) (?<!st|nd|rd|th)                 # the xy of 2xy
         | \.(?=[0-9]) | (?<=[0-9]):(?=[0-9]) | (?<=[0-9)])!
         | [-+*/^_=<>(){}\[\]|,&%$0-9\ −×·÷π∞√≤≥±∪∈≈°²³½¼¾] )++)");
@@ -80,6 +81,7 @@ class Formulas : public ValueKind {
   std::string value_of(std::string_view formula) const override {
     static const Regex before_attribute(R"([0-9]\K \$?[0-9]{1,2}$)");  // 3 5-dollar bills
     formula = before(first_match(before_attribute, formula), formula);
+    if (is_bound(formula)) return std::string(formula);
     const std::string_view right_side = formula.substr(formula.rfind('=') + 1);
     for (const std::string_view candidate : {formula, right_side}) {
       if (math::is_readable(candidate)) return std::string(candidate);
@@ -100,6 +102,7 @@ std::string leading_value(std::string_view statement) {
   const std::vector<std::string_view> formulas = formulas_in(clause);
   if (formulas.empty() || has_match(equality, after(formulas[0], clause))) return "";
   const std::string_view lead = before(formulas[0], clause);
+  if (leaves_open(after(formulas[0], statement))) return "";
   return lead.empty() || has_match(filler, lead) ? Formulas().value_of(formulas[0]) : "";
 }
 
@@ -115,7 +118,7 @@ bool opens_with_list(std::string_view text) {
 
 class ValueReader : public AnswerReader {
  public:
-  explicit ValueReader(std::string_view question) : question_(with_digits(searchable(question))) {}
+  explicit ValueReader(std::string_view question) : question_(question) {}
 
   Opening opening(std::string_view text) const override {
     static const Regex short_unit(R"(^\ ?[\p{L}/²³]{0,20}$)");
@@ -141,6 +144,7 @@ class ValueReader : public AnswerReader {
     const bool has_short_unit = unit.empty() || has_match(short_unit, unit);
     const bool has_long_unit = has_match(compound_unit, unit) || (stands_alone && has_match(long_unit, unit));
     if (!(has_short_unit || has_long_unit) || !math::is_readable(formulas[0])) return {};
+    if (leaves_open(after(formulas[0], line))) return {};
     const std::string_view sequel = after(clause, line);
     return {.answer = std::string(formulas[0]),
             .is_bare = has_short_unit && (sequel.empty() || has_match(ends_answer, sequel))};
@@ -162,7 +166,8 @@ class ValueReader : public AnswerReader {
   Finding concluded(std::string_view text) const override {
     static const Regex no_answer(R"((?imx) ^\#{1,6}\ (?!.{0,20}(?:check|verif)) (?=.{0,100}[a-z]{3}).*   # a heading
         | ^[*(\ ]{0,8} [0-9]{1,3} [.):] \**\ (?=\ {0,8}\S)                              # the number of a list's item
-        | \b(?:steps?|case|part|question|problem|method)\ \#?[0-9]++
+        | \b(?:steps?|(?<!which\ |that\ )case|part|question|problem|method)\ \#?[0-9]++
+        | \b(?:let\ me\ know|feel\ free\ to|hope\ (?:this|that|it)\ helps)\b [^.!\n]*+      # a farewell
         | <<[^<>]{0,200}>>                                                              # GSM8K's notes for a calculator
         | \\(?:begin|end)\{(?:align|equation|gather)[a-z]{0,4}\*?\} | &(?=\ ?=) )");
     static const Regex line_with_value(R"((?m)^(?=.*?(?:[0-9π]|\\[a-z])).+)");
@@ -183,8 +188,9 @@ class ValueReader : public AnswerReader {
   /// The one value in bold.
   static std::string emphasized_value(std::string_view line) {
     static const Regex bold(R"((?<![\w)-])\*\*[^*]{1,100}\*\*)");
+    static const Regex limit(R"(\bthan \z)");
     const std::vector<std::string_view> spans = matches(bold, line);
-    if (spans.size() != 1) return "";
+    if (spans.size() != 1 || has_match(limit, before(spans[0], line)) || leaves_open(after(spans[0], line))) return "";
     const std::string contents = without_markdown(spans[0]);
     const std::vector<std::string_view> formulas = formulas_in(contents);
     return formulas.size() == 1 && before(formulas[0], contents).empty() ? Formulas().value_of(formulas[0]) : "";
@@ -197,7 +203,7 @@ class ValueReader : public AnswerReader {
     return space == line.npos ? "" : line.substr(space);
   }
 
-  std::string question_;
+  std::string_view question_;
   Formulas kind_;
 };
 
@@ -231,9 +237,10 @@ Finding alternatives_in(const std::string& answer) {
 }  // namespace
 
 Finding final_value(const Reply& reply, bool one_value) {
-  const std::string text = with_minus_signs(with_digits(searchable(reply.text)));
+  const std::string question = with_digits(searchable(reply.question));
+  const std::string text = with_minus_signs(with_values_in_symbols(searchable(reply.text), question, Formulas()));
   Finding found = find_answer({.text = text, .is_student = reply.is_student, .is_cut_off = reply.is_cut_off},
-                              ValueReader(reply.question));
+                              ValueReader(question));
   if (!one_value || !last_boxes(text).empty()) return found;
   Finding alternatives = alternatives_in(found.answer());
   return alternatives.is_undecided() ? alternatives : found;

@@ -119,7 +119,7 @@ bool meets_truth(const MedCalcTruth& expected, const std::string& answer) {
   const std::optional<double> truth = measurement_in(expected.truth);
   if (!truth) return math::is_same_answer(expected.truth, answer);
   const std::optional<double> value = measurement_in(answer);
-  if (!value) return false;
+  if (!value || (is_bound(answer) && !is_bound(expected.truth))) return false;
 
   // The limits go before the type, since rows that are typed integer may have a fractional truth and a range.
   const auto [low, high] = std::minmax(

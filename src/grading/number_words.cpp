@@ -62,7 +62,7 @@ std::string digits_of(std::string_view phrase) {
 
 }  // namespace
 
-std::string with_digits(std::string_view text) {
+std::string with_digits(std::string_view text, const std::function<bool(std::string_view)>& counts) {
   static const Regex number(R"((?ix)
       (?(DEFINE)
         (?<digit> (?:one|two|three|four|five|six|seven|eight|nine) \b )
@@ -83,7 +83,7 @@ std::string with_digits(std::string_view text) {
              (?: \ point (?:\ (?:zero\b|(?&digit))){1,9} | \ and\ (?:a|(?&digit)) [-\ ] (?&part) )? ))");
   std::string result;
   number.split(text, [&](std::string_view piece, bool is_number) {
-    result += is_number ? digits_of(to_lower(piece)) : std::string(piece);
+    result += is_number && (!counts || counts(piece)) ? digits_of(to_lower(piece)) : std::string(piece);
   });
   return result;
 }

@@ -230,10 +230,12 @@ Finding answer_by_rules(const Reply& reply, const AnswerReader& reader) {
 std::string_view second_thought(std::string_view text) {
   static const Regex cue(R"((?imx)
       (?: (?: ^ | (?<=[.?!,;]\ ) | \( ) (?:but\ |although\ |though\ |alternatively,\ )?
-          (?: (?:it|the\ answer)\ (?:could|might|may)\ (?:also\ |instead\ )?be | maybe | perhaps | possibly
+          (?: (?:(?:it|the\ answer)\ )? (?:could|might|may)\ (?:also\ |instead\ )?be | maybe | perhaps | possibly
             | another\ possib[a-z]{1,6}(?:\ answer)?\ is )
         | (?: ^ | (?<=[.?!]\ ) ) or (?!\ rather|,?\ (?:in\ other|equivalently|about|approximately))
         | \b or,?\ (?: maybe | perhaps | possibly | else | (?:it|the\ answer)\ (?:is|could|might|may) )
+        | (?: \. | ,?\ (?:but|though|although) ) \ (?= [0-9][0-9./]{0,20}\ (?: (?:would|could|might)\ also\ work
+            | is\ (?:also|equally|just\ as)\ (?:possible|likely|plausible|correct) ) )
         | (?: ,\  | \( ) or (?=\ \$?[0-9]++\$?\)?\.?\z)
         | [0-9]\ ([a-z]{1,20}+),?\ \K or (?=\ \$?[0-9][0-9.,]{0,20}\ \1\b(?![^.]{0,80}[0-9])) ) \b
       (?= (?:[^.\n]|\.[0-9]){1,80}+ \.? \z ))");

@@ -224,8 +224,27 @@ TEST_CASE("grading: a blank reference is not graded, and is no alternative") {
 
 TEST_CASE("grading: endless and broken replies are wrong, and soon") {
   const auto start = std::chrono::steady_clock::now();
-  for (const char* const piece : {"(", "{", "\\boxed{", "\\sqrt", "9", "9,", "9^", "-", " ", "\n", "*", "\\[", "\xFF",
-                                  "é", "The answer is ", "Question: 9\n", "9!", "\\boxed{9}, ", "\"answer\": \""}) {
+  for (const char* const piece : {"(",
+                                  "{",
+                                  "\\boxed{",
+                                  "\\sqrt",
+                                  "9",
+                                  "9,",
+                                  "9^",
+                                  "-",
+                                  " ",
+                                  "\n",
+                                  "*",
+                                  "\\[",
+                                  "\xFF",
+                                  "é",
+                                  "The answer is ",
+                                  "Question: 9\n",
+                                  "9!",
+                                  "\\boxed{9}, ",
+                                  "\"answer\": \"",
+                                  "two ",
+                                  "It is 9. Two ways. "}) {
     for (const size_t size : {1500, 200'000}) {
       std::string text;
       while (text.size() < size) text += piece;
