@@ -22,7 +22,7 @@ TEST_CASE("the repetition penalty covers the whole prompt, however it came into 
   requests.push_back({.session = Session(model.info(), press), .context = {{context}}});
   requests.push_back({fed().fork()});
   requests.push_back(
-      {Session::load(folder / "cache", model.info(), [&](const std::string& /*spec*/) { return press; })});
+      {Session::load(folder / "cache", model.info(), [](const std::string& spec) { return make_press(spec); })});
   for (GenerationRequest& request : requests) {
     std::set<TokenId> seen(prompt.begin(), prompt.end());
     int changed = 0;

@@ -58,7 +58,8 @@ TEST_CASE("a request needs no byte beyond its reservation, so that no neighbour 
     }
     CAPTURE(round, spec, model.info()->name, type.has_value(), lengths, request.question.size(),
             request.protect_question);
-    CHECK(bytes_beyond_reservations(model, std::move(request)) == 0);
+    const int64_t excess = bytes_beyond_reservations(model, std::move(request));
+    CHECK(excess == 0);
   }
 }
 

@@ -1,3 +1,4 @@
+#include <random>
 #include "support/models.hpp"
 
 using namespace kvpress;
