@@ -1,4 +1,5 @@
 #include <random>
+
 #include "support/models.hpp"
 
 using namespace kvpress;
