@@ -244,8 +244,12 @@ bool is_solved(std::string_view sentence) {
 bool is_settled(const Sentence& sentence) { return is_conclusion(sentence.text) || is_solved(sentence.text); }
 
 bool makes_use_of(std::span<const Sentence> sentences, const Finding& value, const ValueKind& kind) {
-  return std::ranges::any_of(
-      sentences, [&](const Sentence& sentence) { return is_among(value.answer(), kind.atoms(sentence.text), kind); });
+  return std::ranges::any_of(sentences, [&](const Sentence& sentence) {
+    // 12/4 may be the value itself, or divide it.
+    const std::string divided = replace_all(sentence.text, "/", " over ");
+    return is_among(value.answer(), kind.atoms(sentence.text), kind) ||
+           is_among(value.answer(), kind.atoms(divided), kind);
+  });
 }
 
 /// The answer before a check that announces itself and ends the reply. Empty if there is no such check.
@@ -286,7 +290,8 @@ Finding before_announced_check(std::span<const Sentence> sentences, std::string_
 bool is_silent_check(const Sentence& last, const Sentence& checked, std::string_view question, const ValueKind& kind) {
   static const Regex substitution(R"((?i)\b(substitut|plug|put)[a-z]* .{0,40}\b(back|original)\b)");
   if (names_variable(last.value.answer()) && !confirms(last.text)) return false;
-  if (!is_settled(checked) || is_settled(last) || !makes_use_of({&last, 1}, checked.value, kind)) return false;
+  if (!is_settled(checked) || is_settled(last)) return false;
+  if (!makes_use_of({&last, 1}, checked.value, kind)) return confirms(last.text) && has_match(substitution, last.text);
   const std::string noun = counted_noun(question);
   const auto counts_noun = [&](const Sentence& sentence) {
     return std::ranges::any_of(mentions_in(sentence.text, kind),
