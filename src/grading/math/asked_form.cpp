@@ -50,7 +50,7 @@ std::string_view without_outer_brackets(std::string_view formula) {
 std::string result_side(std::string_view formula, bool wants_equation) {
   static const Regex side("[^=]++");
   static const Regex name(R"(^(0|[a-zA-Z](\([a-z]\))?)$)");
-  const std::string plain = without_spacing(formula);
+  std::string plain = without_spacing(formula);
   const std::vector<std::string_view> sides = matches(side, plain);
   for (const std::string_view candidate : sides | std::views::reverse) {
     if (!wants_equation || !has_match(name, candidate)) return std::string(without_outer_brackets(candidate));
