@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "text/unicode.hpp"
+
 namespace kvpress::detail {
 namespace {
 
@@ -9,7 +11,7 @@ namespace {
 constexpr char blank = '\xFF';
 
 bool has_reply_tag(std::string_view text) {
-  return std::ranges::any_of(reply_tags, [&](std::string_view tag) { return text.find(tag) != text.npos; });
+  return std::ranges::any_of(reply_tags, [&](std::string_view tag) { return contains(text, tag); });
 }
 
 /// Whether `later` could start within `earlier`, in one text.

@@ -162,15 +162,15 @@ void Sequence::plan_load(PrefixStore& store, int64_t limit, Scheduler::Demand& d
   to_load_.reset();
   if (!settings_ || !store.folder()) return;
   const std::optional<PrefixStore::Hit> hit = find_prefix(store);
-  to_load_ = store.folder()->find({*settings_, request_.context}, hit ? hit->spans : 0);
+  const size_t spans_in_memory = hit ? hit->spans : 0;
+  to_load_ = store.folder()->find({*settings_, request_.context}, spans_in_memory);
   if (!to_load_) return;
   // The file has its own copy of what the request would otherwise share.
   const int64_t shared_bytes = ByteLedger().cost(demand.shared);
   const int64_t own_bytes = std::max(demand.own_bytes + shared_bytes, to_load_->bytes);
   if (limit == 0 || own_bytes + shared_bytes <= limit) {
     demand.own_bytes = own_bytes;
-    for (size_t i = hit ? hit->spans : 0; i < to_load_->spans; ++i)
-      demand.prompt_tokens -= std::ssize(request_.context[i].tokens);
+    demand.prompt_tokens -= token_count(std::span(request_.context).first(to_load_->spans).subspan(spans_in_memory));
   } else {
     to_load_.reset();
   }

@@ -188,11 +188,6 @@ Finding distinct_values(std::span<const Mention> mentions, const ValueKind& kind
   return found;
 }
 
-bool is_count_of(const Mention& mention, std::string_view noun) {
-  static const Regex next_words(R"(^( [a-zA-Z]++){1,2})");
-  return !noun.empty() && contains(to_lower(first_match(next_words, mention.sequel)), noun);
-}
-
 Finding joined(Finding one, const Finding& other, const ValueKind& kind) {
   for (const std::string& value : other.candidates) {
     if (!is_among(value, one.candidates, kind)) one.candidates.push_back(value);
@@ -295,7 +290,7 @@ bool is_silent_check(const Sentence& last, const Sentence& checked, std::string_
   const std::string noun = counted_noun(question);
   const auto counts_noun = [&](const Sentence& sentence) {
     return std::ranges::any_of(mentions_in(sentence.text, kind),
-                               [&](const Mention& mention) { return is_count_of(mention, noun); });
+                               [&](const Mention& mention) { return leads_with(mention.sequel, noun); });
   };
   const bool has_answered = is_solved(checked.text) || (counts_noun(checked) && !counts_noun(last));
   const bool gives_what_was_given = has_answered && is_among(last.value.answer(), kind.atoms(question), kind);
@@ -307,6 +302,11 @@ bool is_silent_check(const Sentence& last, const Sentence& checked, std::string_
 std::string counted_noun(std::string_view question) {
   static const Regex noun(R"((?i)\bhow many ((more|fewer|less|total|additional) )?\K[a-z]{3,30}?(?=s?\b))");
   return to_lower(last_match(noun, question));
+}
+
+bool leads_with(std::string_view sequel, std::string_view noun) {
+  static const Regex next_words(R"(^( [a-zA-Z]++){1,2})");
+  return !noun.empty() && contains(to_lower(first_match(next_words, sequel)), noun);
 }
 
 bool is_bound(std::string_view value) {
@@ -354,7 +354,7 @@ Finding value_in_sentence(std::string_view sentence, std::string_view question, 
   const std::vector<std::string_view> givens = kind.atoms(question);
   narrow([&](const Mention& mention) { return !is_among(mention.value, givens, kind); });
   const std::string noun = counted_noun(question);
-  narrow([&](const Mention& mention) { return is_count_of(mention, noun); });
+  narrow([&](const Mention& mention) { return leads_with(mention.sequel, noun); });
   return left.candidates.size() == 1 ? left : all;
 }
 

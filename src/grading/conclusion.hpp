@@ -31,6 +31,9 @@ std::vector<std::string> main_clause_values(std::string_view sentence, const Val
 /// As "egg" in "How many eggs are left?". Empty if the question counts nothing.
 std::string counted_noun(std::string_view question);
 
+/// Whether the two words that follow a value have the counted noun, as " brown eggs" has "egg".
+bool leads_with(std::string_view sequel, std::string_view noun);
+
 /// Whether a value is only a limit, as in "> 5", which is what "more than 5" gives.
 bool is_bound(std::string_view value);
 

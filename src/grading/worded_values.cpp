@@ -51,11 +51,13 @@ class WordedValues {
     static const Regex statement(R"((?i)\banswer\W{0,2}( is\b|:)|\banswer\W*$|####)");
     if (sentence.size() > max_prose_size) return std::string(sentence);
     const std::string prose = replaced(label, sentence, "");
-    const bool follows_cue = std::exchange(awaits_answer_, has_match(statement, prose) && trim(prose).size() < 30 &&
-                                                               kind_.atoms(with_digits(prose)).empty());
+    const std::string all_digits = with_digits(prose);
+    const bool has_cue = has_match(statement, prose);
+    const bool is_heading = has_cue && trim(prose).size() < 30 && kind_.atoms(all_digits).empty();
+    const bool follows_cue = std::exchange(awaits_answer_, is_heading);
     std::string result(sentence);
-    if (with_digits(prose) != prose) {
-      const Setting setting = setting_of(prose, follows_cue || has_match(statement, prose));
+    if (all_digits != prose) {
+      const Setting setting = setting_of(prose, all_digits, follows_cue || has_cue);
       result = with_digits(sentence, [&](std::string_view words) { return counts(words, sentence, setting); });
     }
     if (!kind_.atoms(prose).empty()) last_with_digits_ = prose;
@@ -75,12 +77,12 @@ class WordedValues {
     return std::ranges::none_of(givens_, [&](std::string_view given) { return kind_.are_same(value, given); });
   }
 
-  Setting setting_of(std::string_view prose, bool is_statement) const {
+  Setting setting_of(std::string_view prose, std::string_view all_digits, bool is_statement) const {
     static const Regex calculation(R"([0-9] ?[-+*/×÷x] ?\$?[0-9][^=]*=)");
     static const Regex remark(R"(^\W*(An?|Every|I|Note|Remember|Recall|(This|That|It) took)\b)");
     Setting setting{.is_statement = is_statement};
     const std::vector<std::string_view> digits = kind_.atoms(prose);
-    for (const std::string& value : main_clause_values(with_digits(prose), kind_)) {
+    for (const std::string& value : main_clause_values(all_digits, kind_)) {
       if (std::ranges::none_of(digits, [&](std::string_view number) { return contains(value, number); })) continue;
       setting.has_digits = true;
       setting.has_new_digits = setting.has_new_digits || is_new(value);
@@ -100,7 +102,6 @@ class WordedValues {
     static const Regex before_operand(R"(\b(plus|minus|times|divided by|over|power of|root of) \z)");
     static const Regex after_value(R"((?x) ^[*$}]*+ (?: \W*\z | [,;(] | \ \(
         | \ (?:or|now|because|since|as|if|squared|cubed|factorial|plus|minus|times\ [0-9]|divided)\b ))");
-    static const Regex next_words(R"(^( [a-zA-Z]++){1,2})");
     static const Regex about_reply(
         R"((?x) ^(\ [a-z]++)? \ (?:step|way|method|approach|question|solution|answer|check|decimal|thing)(?:e?s)?\b)");
     static const Regex total(R"(^( [a-z]++){0,2} (left|remain(s|ing)?|in (total|all)|altogether)\b)");
@@ -116,7 +117,7 @@ class WordedValues {
     if (has_match(before_operand, lead) && !has_noun) return true;
     if (has_match(cue, lead) && has_match(without_verb, sequel)) return true;
 
-    const bool is_asked = !noun_.empty() && contains(to_lower(first_match(next_words, sequel)), noun_);
+    const bool is_asked = leads_with(sequel, noun_);
     if (is_asked && !is_article) return true;
     if (setting.has_digits) return !is_article && !setting.has_new_digits && !has_match(about_reply, sequel);
     if (is_asked || setting.is_statement || (!has_noun && to_lower(words) != "one")) return true;

@@ -120,7 +120,7 @@ void read_scales(const Field& config, const Family& family, ModelConfig& result)
 
 std::vector<TokenId> read_stop_tokens(const std::filesystem::path& folder, const Field& from_config) {
   const std::filesystem::path file = folder / "generation_config.json";
-  const Json document = exists(file) ? read_json(file) : Json::object();
+  const Json document = read_optional(file);
   const Field field = Field(document, file)["eos_token_id"].otherwise(from_config);
   std::vector<TokenId> tokens;
   if (field) {

@@ -37,7 +37,7 @@ std::vector<Tokenizer::AddedToken> PromptEncoder::control_tokens_in(std::string_
     const std::string_view spelling = trim(tokenizer.bytes_of(token.id));
     if (turn == Turn::assistant && std::ranges::count(reply_tags, spelling) > 0) return true;
     // A model may know the tags of calls and results though its template writes none, as SmolLM3's does not.
-    if (spelling.find("tool_call>") != spelling.npos || spelling.find("tool_response>") != spelling.npos) return false;
+    if (contains(spelling, "tool_call>") || contains(spelling, "tool_response>")) return false;
     return !tokenizer.is_special(token.id) && !std::ranges::binary_search(template_tokens_, token.id);
   });
   return tokens;

@@ -71,7 +71,7 @@ bool takes_parts(const ChatTemplate& chat, std::string_view role) {
   try {
     const std::string text = probed.render(chat, {});
     // A template that knows only strings may print the list itself.
-    const bool prints_list = text.find("'text'") != text.npos || text.find("\"text\"") != text.npos;
+    const bool prints_list = contains(text, "'text'") || contains(text, "\"text\"");
     return probes_in(text, 2) == std::vector{true, true} && !prints_list;
   } catch (const InputError&) {
     return false;
