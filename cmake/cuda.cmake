@@ -3,7 +3,7 @@ set(KVPRESS_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile fo
 set(KVPRESS_HAS_CUDA OFF)
 # From tensors to launches. The tests compile these against the emulated kernels too.
 set(KVPRESS_CUDA_FRONTS attention.cpp ops.cpp step_ops.cpp)
-list(TRANSFORM KVPRESS_CUDA_FRONTS PREPEND ${PROJECT_SOURCE_DIR}/src/ops/cuda/)
+list(TRANSFORM KVPRESS_CUDA_FRONTS PREPEND ${PROJECT_SOURCE_DIR}/src/kv/ops/cuda/)
 if(KVPRESS_CUDA)
   find_program(KVPRESS_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
   if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX} AND KVPRESS_NVCC)

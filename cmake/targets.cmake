@@ -1,3 +1,7 @@
+# Private headers are included by their room, as in "core/fail.hpp".
+set(KVPRESS_PRIVATE_HEADERS /kv /runtime /lab /.)
+list(TRANSFORM KVPRESS_PRIVATE_HEADERS PREPEND ${PROJECT_SOURCE_DIR}/src)
+
 # Settings for every target that is built here. None of them reaches the library's users.
 function(kvpress_configure target)
   target_compile_options(${target} PRIVATE

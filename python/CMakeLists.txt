@@ -4,7 +4,7 @@ kvpress_add_unit(_core bindings ${sources})
 kvpress_configure(_core)
 # The work is in the library, and optimising pybind11 further is slow.
 target_compile_options(_core PRIVATE -O1)
-target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(_core PRIVATE ${KVPRESS_PRIVATE_HEADERS})
 target_link_libraries(_core PRIVATE kvpress kvpress_fmt nlohmann_json::nlohmann_json ${KVPRESS_TORCH_PYTHON_LIBRARY})
 
 # A wheel can hold no links, so the library has one name. LibTorch is not looked for: it is loaded before us.

@@ -45,16 +45,17 @@ foreach(area IN LISTS areas)
 endforeach()
 
 # These drive the library's own comparison of kernels and twins over all instruction sets.
-target_include_directories(ops_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(ops_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
 target_link_libraries(ops_tests PRIVATE hwy::hwy)
-target_include_directories(gpu_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(gpu_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
 # The intervals are tried on thousands of simulated runs.
-target_include_directories(grading_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(grading_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
 # These write rows as a release did.
-target_include_directories(reasoning_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(reasoning_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
 # These also call what only `auto`, `eval` and the engine do, and forge checksums.
-target_include_directories(session_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_include_directories(engine_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(session_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
+target_include_directories(engine_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
+target_include_directories(pipeline_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
 target_link_libraries(session_tests PRIVATE ZLIB::ZLIB)
 foreach(area cli pipeline eval reasoning)
   if(area IN_LIST areas)

@@ -7,7 +7,7 @@
 
 #include <kvpress/session/session.hpp>
 
-#include "host/downloader.hpp"
+#include "cli/host/downloader.hpp"
 
 /// The module libkvpress._core. It is private: the Python files beside it give the public names and their docstrings.
 namespace kvpress::python {

@@ -5,7 +5,7 @@
 #include "bindings.hpp"
 #include "core/activation_type.hpp"
 #include "core/fail.hpp"
-#include "runs/driver.hpp"
+#include "store/driver.hpp"
 
 namespace kvpress::python {
 namespace {

@@ -1,7 +1,7 @@
 #include <kvpress/text/text_file.hpp>
 
 #include "bindings.hpp"
-#include "eval/evaluation.hpp"
+#include "sweep/evaluation.hpp"
 
 namespace kvpress::python {
 namespace {

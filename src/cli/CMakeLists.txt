@@ -8,6 +8,7 @@ file(READ ${document} text)
 file(CONFIGURE OUTPUT demo_document.inc CONTENT "R\"handbook(@text@)handbook\"\n" @ONLY)
 
 kvpress_sources(sources .)
+list(FILTER sources EXCLUDE REGEX "/(host/[^/]*|twins/[^/]*|prototypes.cpp)$")
 add_executable(kvpress_cli)
 kvpress_add_unit(kvpress_cli cli ${sources})
 kvpress_configure(kvpress_cli)
@@ -15,6 +16,6 @@ set_target_properties(kvpress_cli PROPERTIES OUTPUT_NAME kvpress)
 # Nothing here is hot, and optimising CLI11 is slow.
 target_compile_options(kvpress_cli PRIVATE -O0)
 target_compile_definitions(kvpress_cli PRIVATE KVPRESS_HF_PROGRAM="${KVPRESS_HF_PROGRAM}")
-target_include_directories(kvpress_cli PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(kvpress_cli PRIVATE ${KVPRESS_PRIVATE_HEADERS} ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(kvpress_cli PRIVATE kvpress CLI11::CLI11 kvpress_fmt nlohmann_json::nlohmann_json kvpress_openmp
   ZLIB::ZLIB $<TARGET_NAME_IF_EXISTS:kvpress_server>)

@@ -1,6 +1,6 @@
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
-#include "eval/eval.hpp"
+#include "sweep/eval.hpp"
 
 namespace kvpress::cli {
 namespace {

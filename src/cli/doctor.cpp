@@ -4,9 +4,9 @@
 #include <kvpress/ops/kernels.hpp>
 
 #include "cli/flags.hpp"
+#include "cli/host/host.hpp"
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
-#include "host/host.hpp"
 
 namespace kvpress::cli {
 namespace {

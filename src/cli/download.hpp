@@ -1,6 +1,6 @@
 #pragma once
 
-#include "host/host.hpp"
+#include "cli/host/host.hpp"
 
 namespace kvpress::cli {
 

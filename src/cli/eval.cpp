@@ -1,4 +1,4 @@
-#include "eval/eval.hpp"
+#include "sweep/eval.hpp"
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
 

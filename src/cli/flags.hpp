@@ -2,8 +2,8 @@
 
 #include "cli/command.hpp"
 #include "cli/download.hpp"
-#include "eval/eval.hpp"
-#include "runs/runs.hpp"
+#include "store/runs.hpp"
+#include "sweep/eval.hpp"
 
 // Flags that several commands share.
 namespace kvpress::cli {

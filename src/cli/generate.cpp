@@ -1,7 +1,7 @@
 #include "cli/answer_flags.hpp"
 #include "cli/reply_stream.hpp"
 #include "cli/terminal.hpp"
-#include "pipeline/prompt_encoder.hpp"
+#include "prompt/prompt_encoder.hpp"
 
 namespace kvpress::cli {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
-#include "eval/eval.hpp"
-#include "pipeline/prompt_encoder.hpp"
+#include "prompt/prompt_encoder.hpp"
+#include "sweep/eval.hpp"
 
 namespace kvpress::cli {
 namespace {

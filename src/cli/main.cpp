@@ -1,9 +1,9 @@
 #include <csignal>
 
 #include "cli/command.hpp"
+#include "cli/host/host.hpp"
 #include "cli/terminal.hpp"
 #include "core/suggest.hpp"
-#include "host/host.hpp"
 
 namespace kvpress::cli {
 namespace {

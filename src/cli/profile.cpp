@@ -1,4 +1,4 @@
-#include <kvpress/pipeline/prototypes.hpp>
+#include "cli/prototypes.hpp"
 
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"

@@ -1,9 +1,9 @@
 #include <sstream>
 
 #include "cli/flags.hpp"
+#include "cli/host/host.hpp"
 #include "cli/reply_stream.hpp"
 #include "cli/terminal.hpp"
-#include "host/host.hpp"
 #include "server/server.hpp"
 
 namespace kvpress::cli {

@@ -4,7 +4,7 @@
 
 #include "core/json.hpp"
 #include "core/stopwatch.hpp"
-#include "pages/table.hpp"
+#include "report/table.hpp"
 #include "text/text.hpp"
 
 namespace kvpress::cli {

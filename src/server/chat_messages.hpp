@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "pipeline/prompt_encoder.hpp"
+#include "prompt/prompt_encoder.hpp"
 #include "server/errors.hpp"
 #include "text/json_chat.hpp"
 

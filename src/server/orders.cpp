@@ -1,8 +1,8 @@
 #include "server/orders.hpp"
 
-#include "runs/digests.hpp"
 #include "server/secrets.hpp"
 #include "session/state.hpp"
+#include "store/digests.hpp"
 
 namespace kvpress::server {
 namespace {

@@ -1,6 +1,6 @@
 #include "server/sampling_defaults.hpp"
 
-#include "core/gguf.hpp"
+#include "formats/gguf.hpp"
 #include "server/request_fields.hpp"
 
 namespace kvpress::server {

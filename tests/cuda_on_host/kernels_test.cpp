@@ -8,9 +8,9 @@
 #include <fstream>
 #include <map>
 
+#include "cli/twins/twin_checks.hpp"
 #include "cuda_on_host/emulator.hpp"
 #include "ops/cuda/ops.hpp"
-#include "ops/twin_checks.hpp"
 #include "support/errors.hpp"
 
 using kvpress::emulator::Order;

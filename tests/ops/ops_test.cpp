@@ -4,7 +4,7 @@
 #include <kvpress/ops/kernels.hpp>
 #include <kvpress/ops/rows.hpp>
 
-#include "ops/twin_checks.hpp"
+#include "cli/twins/twin_checks.hpp"
 #include "support/models.hpp"
 
 using namespace kvpress;

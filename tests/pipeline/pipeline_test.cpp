@@ -1,5 +1,5 @@
 #include <kvpress/core/safetensors.hpp>
-#include <kvpress/pipeline/prototypes.hpp>
+#include "cli/prototypes.hpp"
 
 #include "support/models.hpp"
 

@@ -1,0 +1,61 @@
+#include "auto/exam.hpp"
+
+#include "core/fail.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+struct QuestionForm {
+  std::string_view opening;
+  std::string_view ending;
+};
+
+/// None is worded as a probe is.
+constexpr std::array<QuestionForm, 4> question_forms{{{"\n\nWho or what is meant by", "? Be brief."},
+                                                      {"\n\nWhen and where was it that", "?"},
+                                                      {"\n\nGive the exact detail that goes with", "."},
+                                                      {"\n\nWhy, or how many:", "? A short reply, please."}}};
+
+/// Each quotes another place among `entries`. Its answer is begun with the end of the quote, which makes even a small
+/// model read on from there.
+std::vector<std::vector<TokenId>> questions_about(const Runner& runner, EntryRange entries) {
+  constexpr int64_t questions = 8;
+  constexpr int64_t quoted_tokens = 8;
+  constexpr int64_t cue_tokens = 2;
+  const PromptInfo& prompt = runner.prompt();
+  if (prompt.opening_tokens + quoted_tokens < entries.end)
+    entries.begin = std::max(entries.begin, prompt.opening_tokens);
+  std::vector<std::vector<TokenId>> all;
+  for (int64_t i = 0; i < questions; ++i) {
+    const int64_t first = entries.begin + (entries.size() - quoted_tokens) * (2 * i + 1) / (2 * questions);
+    const std::span<const TokenId> quoted = runner.tokens().subspan(first, quoted_tokens);
+    const auto& [opening, ending] = question_forms[i % question_forms.size()];
+    std::vector<TokenId>& question = all.emplace_back(request_tokens(prompt, opening, quoted, ending));
+    question.insert(question.end(), quoted.end() - cue_tokens, quoted.end());
+  }
+  return all;
+}
+
+}  // namespace
+
+Exam::Exam(Trials& trials, EntryRange entries) : trials_(&trials) {
+  constexpr int64_t answer_tokens = 14;
+  // A template ends the model's turn as it ends the user's.
+  const std::vector<TokenId>& closing = trials.prompt().closing;
+  const std::optional<TokenId> stop = closing.empty() ? std::nullopt : std::optional(closing.front());
+  held_out_ = trials.continue_each(questions_about(trials, entries), answer_tokens, stop);
+}
+
+double Exam::loss_with(std::span<const Replacement> replacements) const {
+  const std::vector<at::Tensor> logits = trials_->logits_with(replacements, held_out_);
+  double sum = 0;
+  for (size_t i = 0; i < logits.size(); ++i) {
+    const at::Tensor reference = held_out_[i].logits.log_softmax(1);
+    sum += (reference.exp() * (reference - logits[i].log_softmax(1))).sum(1).mean().item<double>();
+  }
+  if (!std::isfinite(sum))
+    fail("auto: the model's logits are not finite; a weight may be damaged, or float16 may overflow");
+  return std::max(0.0, sum / static_cast<double>(logits.size()));
+}
+
+}  // namespace kvpress::detail

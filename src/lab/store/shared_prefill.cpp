@@ -1,0 +1,64 @@
+#include "store/shared_prefill.hpp"
+
+#include <kvpress/ops/rows.hpp>
+
+#include "session/state.hpp"
+#include "store/driver.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+/// Beyond this, a press's own prefill is better than keeping all layers' activations.
+constexpr int64_t max_recorded_bytes = int64_t{2} << 30;
+
+int64_t recorded_bytes(const ModelInfo& model, const Needs& needs, int64_t tokens) {
+  const int64_t floats = std::min(needs.step_queries(), tokens) * model.query_heads * model.head_dim +
+                         (needs.hidden_states > 0 ? tokens * model.hidden_size : 0);
+  return 4 * floats * std::ssize(model.layers);
+}
+
+}  // namespace
+
+SharedPrefill::SharedPrefill(Model model, std::vector<TokenId> context, const Needs& needs, SessionOptions session,
+                             PrefillOptions prefill)
+    : model_(std::move(model)),
+      context_(std::move(context)),
+      needs_(needs),
+      session_(session),
+      prefill_(std::move(prefill)),
+      records_fit_(recorded_bytes(*model_.info(), needs, std::ssize(context_)) <= max_recorded_bytes) {}
+
+/// A quantized cache is rounded after each layer's attention, and one of another floating type before it.
+RowType SharedPrefill::fed_type(std::optional<RowType> stored) const {
+  return stored && !RowFormat{*stored}.quantized() ? *stored : ops::row_type(model_.info()->dtype);
+}
+
+bool SharedPrefill::can_serve(const AnyPress& press, std::optional<CacheType> type) const {
+  const bool needs_records = press && press->needs().step_queries() + press->needs().hidden_states > 0;
+  const bool is_fed_alike = fed_type(type ? std::optional(type->keys) : std::nullopt) == fed_type(session_.cache_type);
+  return prefill_.chunk == 0 && is_fed_alike && (!needs_records || records_fit_);
+}
+
+Session SharedPrefill::compress(const AnyPress& press, std::optional<CacheType> type) {
+  if (can_serve(press, type)) return from_recording(press, type);
+  Session session(model_.info(), press, with_cache_type(session_, type));
+  model_.prefill(session, context_, prefill_);
+  return session;
+}
+
+Session SharedPrefill::uncompressed() { return from_recording({}, cache_type_of(session_)); }
+
+Session SharedPrefill::from_recording(const AnyPress& press, std::optional<CacheType> type) {
+  if (!recording_) {
+    SessionOptions options = session_;
+    options.record = records_fit_ ? needs_ : Needs();
+    Session recording(model_.info(), AnyPress(), options);
+    model_.prefill(recording, context_, {.progress = prefill_.progress});
+    recording_ = std::move(recording);
+  }
+  Session shared = fork_with(*recording_, press, type);
+  model_.finish_context(shared, context_, prefill_.prompt, prefill_.progress);
+  return shared;
+}
+
+}  // namespace kvpress::detail

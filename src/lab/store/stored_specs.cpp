@@ -1,0 +1,89 @@
+#include "store/stored_specs.hpp"
+
+#include <fmt/ranges.h>
+
+#include "press/spec.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+/// A part of a spec as one would type it: without the options that have their defaults.
+std::string brief_spec(const SpecNode& node, const std::vector<PressDescription>& known) {
+  const auto press = std::ranges::find(known, node.text, &PressDescription::name);
+  const auto is_default = [&](const SpecNode& option) {
+    return press != known.end() && std::ranges::any_of(press->parameters, [&](const auto& parameter) {
+             return parameter.name == option.key && parameter.default_value == option.source;
+           });
+  };
+  std::vector<std::string> parts;
+  for (const SpecNode& item : node.items) {
+    if (item.key.empty()) {
+      parts.push_back(item.kind == SpecNode::call ? brief_spec(item, known) : std::string(item.source));
+    } else if (!is_default(item)) {
+      parts.push_back(fmt::format("{}={}", item.key, item.source));
+    }
+  }
+  return parts.empty() ? node.text : fmt::format("{}({})", node.text, fmt::join(parts, ", "));
+}
+
+bool is_random(const SpecNode& press) {
+  if (press.text == "random" || press.text == "random_control") return true;
+  std::vector<const SpecNode*> inner;
+  for (const SpecNode& item : press.items) {
+    if (item.key.empty() && item.text != "none") inner.push_back(&item);
+  }
+  const bool edits = press.text == "attention_matching" || press.text == "merging" || press.text == "cam" ||
+                     press.text.starts_with("critical_");
+  return !edits && !inner.empty() && std::ranges::all_of(inner, [](const SpecNode* node) { return is_random(*node); });
+}
+
+bool holds_press(const SpecNode& node, const std::function<bool(const SpecNode&)>& is_wanted) {
+  return (node.kind == SpecNode::call && is_wanted(node)) ||
+         std::ranges::any_of(node.items, [&](const SpecNode& item) { return holds_press(item, is_wanted); });
+}
+
+std::string option_of(const SpecNode& press, std::string_view key) {
+  const auto option = std::ranges::find(press.items, key, &SpecNode::key);
+  return option == press.items.end() ? "" : option->text;
+}
+
+/// The built-in presses that could take an asset from the hub while results had no digests of those.
+bool reads_assets(const SpecNode& press) {
+  constexpr std::array by_default{"kvzap", "qfilter", "expected_attention_stats", "restorekv"};
+  constexpr std::array by_name{"duo_attention", "fastkvzip", "lukv", "triattention", "proactive"};
+  const bool names_one = !(option_of(press, "path") + option_of(press, "prototype_path")).empty() &&
+                         option_of(press, "on_the_fly_scoring") != "true";
+  return std::ranges::count(by_default, press.text) > 0 || (std::ranges::count(by_name, press.text) > 0 && names_one);
+}
+
+bool is_undigested_scorer(const SpecNode& press) {
+  const std::string inputs = option_of(press, "inputs");
+  return option_of(press, "code").size() == 8 && (inputs.empty() || inputs.starts_with("unknown"));
+}
+
+}  // namespace
+
+bool lacks_digests(const std::string& spec, const Json& digests) {
+  const auto is_asset = [](const auto& entry) { return entry.key().starts_with("asset "); };
+  const auto entries = digests.items();
+  const bool has_assets = std::any_of(entries.begin(), entries.end(), is_asset);
+  const SpecNode root = parse_spec(spec);
+  return holds_press(root, is_undigested_scorer) || (!has_assets && holds_press(root, reads_assets));
+}
+
+TypedSpec as_typed(const std::string& spec, const Registry& registry) {
+  TypedSpec typed;
+  SpecNode root = parse_spec(spec);
+  const auto is_count = [](const SpecNode& item) { return item.key == "budget" || item.key == "target_size"; };
+  for (const SpecNode& option : root.items) {
+    if (option.key == "compression_ratio") typed.compression_ratio = option.value;
+    if (is_count(option)) typed.budget = std::llround(option.value);
+  }
+  std::erase_if(root.items, [&](const SpecNode& item) { return item.key == "compression_ratio" || is_count(item); });
+  typed.press = brief_spec(root, registry.describe());
+  return typed;
+}
+
+bool is_random_control(const std::string& spec) { return is_random(parse_spec(spec)); }
+
+}  // namespace kvpress::detail

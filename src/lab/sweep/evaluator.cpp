@@ -1,0 +1,279 @@
+#include "sweep/evaluator.hpp"
+
+#include <numeric>
+
+#include "core/fail.hpp"
+#include "core/stopwatch.hpp"
+#include "prompt/prompt_encoder.hpp"
+#include "reasoning/verdict.hpp"
+#include "session/rounding_schedule.hpp"
+#include "session/state.hpp"
+#include "store/driver.hpp"
+#include "text/thinking.hpp"
+#include "text/unicode.hpp"
+
+namespace kvpress::detail {
+namespace {
+
+/// For the uncompressed model's log-probabilities, over all questions about a context. The rest are computed again.
+constexpr int64_t max_reference_bytes = int64_t{1} << 30;
+
+/// `done` gets each reply with the place of its request.
+void generate_together(const Model& model, std::vector<GenerationRequest> requests,
+                       const std::function<void(int64_t, Generation)>& done) {
+  if (requests.empty()) return;
+  auto next = requests.begin();
+  const auto take = [&]() -> std::optional<GenerationRequest> {
+    if (next == requests.end()) return std::nullopt;
+    return std::move(*next++);
+  };
+  generate_batch(model, std::ssize(requests), take, done);
+}
+
+std::optional<double> mean_expected_kl(std::span<const Choice> choices) {
+  if (choices.empty()) return std::nullopt;
+  double sum = 0;
+  for (const Choice& choice : choices) sum += choice.expected_kl.value_or(0);
+  return sum / static_cast<double>(choices.size());
+}
+
+}  // namespace
+
+Evaluator::Evaluator(Pipeline pipeline, std::span<const AnyPress> presses, EvaluationOptions options)
+    : pipeline_(std::move(pipeline)), options_(std::move(options)) {
+  if (options_.uses_template) {
+    prompt_ = pipeline_.prompt_info(options_.cache.enable_thinking);
+    after_question_ = pipeline_.chat().frame("", {.enable_thinking = options_.cache.enable_thinking}).after_question;
+  } else {
+    prompt_.encode = [tokenizer = pipeline_.tokenizer()](std::string_view text) {
+      return tokenizer.encode_continuation(text);
+    };
+  }
+  for (const AnyPress& press : presses) {
+    if (press) recorded_.include(press->needs());
+  }
+}
+
+std::vector<TokenId> Evaluator::context_of(const Sample& sample) const {
+  if (sample.is_text()) return {sample.text_before.begin(), sample.text_before.end() - 1};
+  return pipeline_.context_tokens(options_.query_aware ? *sample.context + sample.question : *sample.context,
+                                  options_.cache.enable_thinking);
+}
+
+void Evaluator::check(std::span<const Sample> samples, std::span<const int64_t> group) const {
+  const int64_t context_tokens = std::ssize(context_of(samples[group.front()]));
+  for (const int64_t member : group) {
+    const Sample& sample = samples[member];
+    if (!sample.is_text()) {
+      PromptEncoder(pipeline_).check_fit(sample.place, context_tokens, options_.query_aware ? "" : sample.question,
+                                         sample.answer_prefix, options_.cache.enable_thinking);
+      continue;
+    }
+    const int64_t tokens = context_tokens + std::ssize(sample.text_after);
+    const int64_t limit = pipeline_.model().info()->max_positions;
+    if (tokens > limit) fail("{}: it has {} tokens, but the model's maximum length is {}", sample.place, tokens, limit);
+  }
+}
+
+int64_t Evaluator::token_bytes() const {
+  const ModelInfo& model = *pipeline_.model().info();
+  const auto element_bytes = static_cast<int64_t>(c10::elementSize(model.dtype));
+  return 2 * std::ssize(model.layers) * model.kv_heads * model.head_dim * element_bytes;
+}
+
+std::vector<std::vector<int64_t>> Evaluator::group_by_context(std::span<const Sample> samples) const {
+  using Compressed = std::pair<std::string_view, std::string_view>;
+  std::map<Compressed, size_t> places;
+  std::vector<std::vector<int64_t>> groups;
+  for (int64_t i = 0; i < std::ssize(samples); ++i) {
+    const Sample& sample = samples[i];
+    const Compressed text{*sample.context, options_.query_aware ? std::string_view(sample.question) : ""};
+    const size_t place = sample.is_text() ? groups.size() : places.try_emplace(text, groups.size()).first->second;
+    if (place == groups.size()) groups.emplace_back();
+    groups[place].push_back(i);
+  }
+  return groups;
+}
+
+GenerationRequest Evaluator::request(const Session& context, size_t question) const {
+  const Sample& sample = *questions_[question].sample;
+  Session session = context.fork();
+  const GenerateOptions generate{.max_new_tokens = sample.max_new_tokens, .ignore_stop_tokens = sample.is_text()};
+  if (sample.is_text())
+    return {.session = std::move(session),
+            .question = {sample.text_before.back()},
+            .options = generate,
+            .forced = sample.text_after};
+  return pipeline_.request({std::move(session), options_.cache.enable_thinking},
+                           options_.query_aware ? "" : sample.question, {generate, sample.answer_prefix});
+}
+
+Outcome Evaluator::outcome_of(const Session& context, const Sample& sample, const Generation& reply) const {
+  const int64_t tokens = std::ssize(reply.tokens);
+  const AnyPress& press = context.press();
+  const std::string text = sample.is_text() ? "" : reply_text(pipeline_.tokenizer(), reply.tokens, reply.stopped);
+  const double logprob = std::reduce(reply.logprobs.begin(), reply.logprobs.end(), 0.0) / static_cast<double>(tokens);
+  // A problem's cache is mostly its answer's, so all lines are sized at the same moment.
+  const bool is_sized_at_end = sample.problem || (press && !press->schedule().context);
+  return {.text = text,
+          .hit_token_limit = !sample.is_text() && !reply.stopped,
+          .grade = sample.is_text() ? Grade{logprob} : grade(sample, text, !reply.stopped),
+          .expected_kl = mean_expected_kl(context.choices()),
+          .cache = is_sized_at_end ? reply.session.stats() : context.stats(),
+          .compress_seconds = context.compress_seconds() + reply.session.compress_seconds(),
+          .warnings = reply.session.warnings()};
+}
+
+/// The first question is answered alone, and gives all of them its speed, which so does not depend on the batches.
+void Evaluator::answer(const Session& context, std::span<const size_t> questions, const OnToken& on_token,
+                       const OnBatch& done) const {
+  int64_t timed_steps = 0;
+  double timed_seconds = 0;
+  while (!questions.empty()) {
+    const bool is_timed = timed_steps == 0;
+    const auto batch = questions.first(is_timed ? 1 : std::min(std::ssize(questions), options_.batch_size));
+    questions = questions.subspan(batch.size());
+
+    std::vector<double> watching_seconds;  // For each token: the engine's clock runs during on_token.
+    std::vector<GenerationRequest> requests;
+    for (const size_t question : batch) {
+      requests.push_back(request(context, question));
+      requests.back().on_token = [&, question](TokenId token, const at::Tensor& logprobs) {
+        const Stopwatch watch;
+        on_token(question, token, logprobs);
+        if (options_.cache.progress) options_.cache.progress(1);
+        watching_seconds.push_back(watch.seconds());
+      };
+    }
+    std::vector<Outcome> outcomes(batch.size());
+    generate_together(pipeline_.model(), std::move(requests), [&](int64_t place, const Generation& reply) {
+      if (is_timed) {
+        // An answer of one token has no decoding step but its question's.
+        timed_steps = std::max<int64_t>(std::ssize(reply.tokens) - 1, 1);
+        timed_seconds = (reply.tokens.size() > 1 ? reply.decode_seconds : reply.question_seconds) -
+                        std::reduce(watching_seconds.end() - timed_steps, watching_seconds.end());
+      }
+      outcomes[place] = outcome_of(context, *questions_[batch[place]].sample, reply);
+      outcomes[place].decode_steps = timed_steps;
+      outcomes[place].decode_seconds = timed_seconds;
+    });
+    done(batch, outcomes);
+  }
+}
+
+Grade Evaluator::grade(const Sample& sample, std::string_view reply, bool hit_token_limit) const {
+  PromptThinking thinking = thinking_after(after_question_ + sample.answer_prefix);
+  // A prefix begins the answer even where the template has opened the thinking, unless it opens that itself.
+  if (thinking == PromptThinking::opened && !sample.answer_prefix.empty())
+    thinking = thinking_after(sample.answer_prefix);
+  const SplitReply parts = split_reply(reply, thinking);
+  if (parts.thinking == SplitReply::Thinking::cut_off)
+    return {.cut_off_thinking = true, .answer = std::string(trim(reply))};
+  if (sample.problem) {
+    reasoning::Row row = *sample.problem;
+    row.meta = dump({{"finish_reason", hit_token_limit ? "length" : "stop"}});
+    const Verdict verdict = judge(row, parts.answer).value_or(Verdict());
+    return {.score = verdict.grade,
+            .overlap = {.exact_match = verdict.grade, .f1 = verdict.grade},
+            .answer = std::string(trim(parts.answer)),
+            .extracted = verdict.extracted,
+            .is_undecided = verdict.is_undecided};
+  }
+  const std::optional<double> score = sample.score(parts.answer);
+  return {.score = score.value_or(0),
+          .overlap = sample.overlap(parts.answer),
+          .answer = std::string(trim(parts.answer)),
+          .is_undecided = !score};
+}
+
+void Evaluator::begin(std::vector<const Sample*> questions, const OnOutcome& done) {
+  questions_.clear();
+  uncompressed_.reset();
+  const Model& model = pipeline_.model();
+  std::vector<TokenId> context = context_of(*questions.front());
+  SessionOptions session = with_cache_type(options_.cache.session, std::nullopt);
+  if (options_.keep_prompt)
+    session.protected_tokens = std::ssize(context) + (questions.front()->problem ? std::ssize(prompt_.closing) : 0);
+  prefill_.emplace(
+      model, std::move(context), recorded_, session,
+      PrefillOptions{.chunk = options_.cache.prefill_chunk, .prompt = prompt_, .progress = options_.cache.progress});
+  uncompressed_ = prefill_->uncompressed();
+
+  std::vector<size_t> all(questions.size());
+  std::iota(all.begin(), all.end(), 0);
+  for (const size_t i : all)
+    questions_.push_back({questions[i], {.ask = [this, i] { return request(*uncompressed_, i); }}, {}});
+  const int64_t kept_rows = max_reference_bytes / (model.vocab_size() * int64_t{sizeof(float)} * std::ssize(questions));
+  const auto remember = [&](size_t question, TokenId token, const at::Tensor& logprobs) {
+    ReferenceAnswer& reference = questions_[question].reference;
+    reference.tokens.push_back(token);
+    if (std::ssize(reference.logprobs) < kept_rows) reference.logprobs.push_back(logprobs);
+  };
+  answer(*uncompressed_, all, remember, [&](std::span<const size_t> batch, std::span<Outcome> outcomes) {
+    for (size_t i = 0; i < batch.size(); ++i) {
+      questions_[batch[i]].uncompressed = outcomes[i];
+      done(batch[i], outcomes[i]);
+    }
+  });
+}
+
+/// Feeds the reference answer where the press's own answer left it. Like the engine's prompts, each forced pass runs
+/// alone, so that its batch cannot change how it is rounded.
+void Evaluator::complete_divergences(const Session& context, std::span<const size_t> questions,
+                                     std::span<Divergence> divergences) const {
+  const Schedule schedule = context.press() ? context.press()->schedule() : Schedule();
+  const bool is_quantized = state_of(context).key_format().quantized();  // A press may have chosen that.
+  std::vector<GenerationRequest> stepwise;
+  for (const size_t question : questions) {
+    Divergence& divergence = divergences[question];
+    if (divergence.is_complete()) continue;
+    const std::vector<TokenId>& reference = questions_[question].reference.tokens;
+    GenerationRequest again = request(context, question);
+    const int64_t fed = std::ssize(again.question) + std::ssize(reference) - 1;
+    // A quantized cache rounds between steps, so longer steps would leave it more exact than the answer found it.
+    const bool is_rounded = is_quantized && fed > rounding_interval;
+    if (!schedule.decoding && !schedule.question && !is_rounded && fed <= context.room()) {
+      ForcedPass pass(pipeline_.model(), std::move(again), reference);
+      while (!divergence.is_complete()) divergence.add(pass.logprobs(divergence.compared()));
+      continue;
+    }
+    again.forced = reference;
+    again.options.max_new_tokens = std::ssize(reference);
+    again.on_token = [&divergence, index = int64_t{0}](TokenId, const at::Tensor& logprobs) mutable {
+      if (index++ == divergence.compared()) divergence.add(logprobs);
+    };
+    stepwise.push_back(std::move(again));
+  }
+  generate_together(pipeline_.model(), std::move(stepwise), [](int64_t, const Generation&) {});
+}
+
+void Evaluator::evaluate(const AnyPress& press, std::optional<CacheType> type, std::span<const size_t> questions,
+                         const OnOutcome& done) {
+  if (!press && !type && prefill_->can_serve(press, type)) {
+    for (const size_t question : questions) done(question, questions_[question].uncompressed);
+    return;
+  }
+  const Session context = prefill_->compress(press, type);
+  std::vector<Divergence> divergences;
+  divergences.reserve(questions_.size());
+  for (const Question& question : questions_) divergences.emplace_back(pipeline_.model(), question.reference);
+
+  // As long as an answer follows the reference, its distributions are the ones that KL needs.
+  std::vector<bool> follows(questions_.size(), true);
+  const auto compare = [&](size_t question, TokenId token, const at::Tensor& logprobs) {
+    Divergence& divergence = divergences[question];
+    if (!follows[question] || divergence.is_complete()) return;
+    follows[question] = token == questions_[question].reference.tokens[divergence.compared()];
+    divergence.add(logprobs);
+  };
+  answer(context, questions, compare, [&](std::span<const size_t> batch, std::span<Outcome> outcomes) {
+    complete_divergences(context, batch, divergences);
+    for (size_t i = 0; i < batch.size(); ++i) {
+      outcomes[i].kl = divergences[batch[i]].mean();
+      divergences[batch[i]].release_memory();
+      done(batch[i], outcomes[i]);
+    }
+  });
+}
+
+}  // namespace kvpress::detail

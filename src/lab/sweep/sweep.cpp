@@ -1,0 +1,36 @@
+#include "sweep/sweep.hpp"
+
+namespace kvpress::detail {
+
+OrderedJson SweepPoint::json() const {
+  OrderedJson fields{{"press", typed}, {"spec", press.spec()}, {"compression_ratio", nullptr}, {"budget", nullptr}};
+  if (budget && budget->as_ratio()) fields["compression_ratio"] = *budget->as_ratio();
+  if (budget && budget->as_count()) fields["budget"] = *budget->as_count();
+  return fields;
+}
+
+std::vector<SweepPoint> make_sweep(const Registry& registry, std::vector<std::string> specs,
+                                   std::vector<std::optional<Budget>> budgets, const Notify& warn) {
+  if (specs.empty()) specs.emplace_back("none");
+  if (budgets.empty()) budgets.emplace_back();
+  std::vector<SweepPoint> sweep;
+  for (const std::string& spec : specs) {
+    const AnyPress press = registry.make(spec);
+    // It has a size of its own, so a sweep sets several of its specs beside the ratios of other presses.
+    if (press && press->press_name() == "auto") {
+      sweep.push_back({spec, std::nullopt, press});
+      continue;
+    }
+    for (const std::optional<Budget>& budget : budgets) {
+      sweep.push_back({spec, budget, press});
+      try {
+        if (budget) sweep.back().press = press.with(*budget);
+      } catch (const TakesNoBudget& error) {
+        warn(error.what());  // One such press should not stop a sweep of many.
+      }
+    }
+  }
+  return sweep;
+}
+
+}  // namespace kvpress::detail

@@ -1,0 +1,158 @@
+#include <kvpress/core/hub.hpp>
+#include <kvpress/pipeline/pipeline.hpp>
+
+#include "core/fail.hpp"
+#include "core/model_path.hpp"
+#include "core/stopwatch.hpp"
+#include "engine/context_spans.hpp"
+#include "engine/run_to_end.hpp"
+#include "prompt/chat_prompt.hpp"
+#include "prompt/saved_notes.hpp"
+#include "session/state.hpp"
+#include "text/tokenizer_document.hpp"
+
+namespace kvpress {
+namespace {
+
+using detail::PromptEncoder;
+
+/// Feeds `spans`, and keeps the context's accounts.
+void feed_documents(const Pipeline& pipeline, Context& context, std::span<const ContextSpan> spans,
+                    const CompressOptions& options) {
+  Session& session = context.session;
+  const int64_t tokens = context.tokens() + detail::token_count(spans);
+  const detail::Stopwatch watch;
+  PrefillOptions prefill{.prompt = pipeline.prompt_info(context.enable_thinking), .progress = options.progress};
+  detail::reach_rope_range(pipeline.model(), session, detail::token_count(spans), prefill);
+  prefill.chunk = detail::fit_to_limits(session, detail::with_spans(detail::room_for_answer(options), spans));
+  detail::check_spans(session, spans, prefill.chunk);
+  detail::feed_spans(pipeline.model(), session, spans, prefill);
+  context.prefill_seconds += watch.seconds() - session.compress_seconds();
+  context.added_tokens = session.tokens_seen() - tokens;
+}
+
+void check_sizes(const PromptEncoder& encoder, std::span<const Document> documents, const Session& session) {
+  for (const Document& document : documents) encoder.check_size(document.text, detail::most_further_tokens(session));
+}
+
+}  // namespace
+
+void Context::save(const std::filesystem::path& file) const { session.save(file, detail::notes_of(*this)); }
+
+Pipeline::Pipeline(Model model, Tokenizer tokenizer, ChatTemplate chat, PromptOptions prompts)
+    : model_(std::move(model)),
+      tokenizer_(std::move(tokenizer)),
+      chat_(std::move(chat)),
+      prompts_(std::move(prompts)),
+      digests_(detail::digests_of(tokenizer_, chat_)) {}
+
+Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& options, const PromptOptions& prompts) {
+  // The small files first, so that a fault in one shows before the weights are read.
+  const std::filesystem::path folder = detail::find_model(folder_or_name);
+  ChatTemplate chat = ChatTemplate::load(folder, prompts.chat_template);
+  const Model model = Model::load(folder_or_name, options);
+  return {model, Tokenizer::load(detail::tokenizer_file(folder)), std::move(chat), prompts};
+}
+
+std::vector<TokenId> Pipeline::context_tokens(std::string_view document, bool enable_thinking) const {
+  const PromptEncoder encoder(*this);
+  encoder.check_size(document, model_.info()->max_positions);
+  return encoder.context(document, enable_thinking);
+}
+
+PromptInfo Pipeline::prompt_info(bool enable_thinking) const {
+  const PromptFrame frame = chat_.frame("x", {.enable_thinking = enable_thinking});
+  return {[tokenizer = tokenizer_](std::string_view text) { return tokenizer.encode_continuation(text); },
+          PromptEncoder(*this, /*uses_template=*/false).opening_length(enable_thinking),
+          tokenizer_.encode_continuation(frame.after_question)};
+}
+
+Context Pipeline::compress(std::string_view document, const AnyPress& press, const CompressOptions& options) const {
+  return compress_documents({{std::string(document)}}, press, options);
+}
+
+Context Pipeline::compress_documents(const std::vector<Document>& documents, const AnyPress& press,
+                                     const CompressOptions& options) const {
+  Context context{.session = Session(model_.info(), press, options.session),
+                  .enable_thinking = options.enable_thinking,
+                  .system = options.system,
+                  .digests = digests_};
+  PromptEncoder encoder(*this);
+  detail::warn_without_template(*this, context.session);
+  check_sizes(encoder.with_system(options.system), documents, context.session);
+  feed_documents(*this, context, encoder.opening_spans(documents, options), options);
+  return context;
+}
+
+void Pipeline::add_documents(Context& context, const std::vector<Document>& documents,
+                             const CompressOptions& options) const {
+  if (!options.system.empty() && options.system != context.system)
+    detail::fail("a system prompt comes before all documents, so a context cannot get another");
+  Context longer = context.fork();
+  longer.prefill_seconds = context.prefill_seconds;
+  PromptEncoder encoder(*this);
+  check_sizes(encoder.with_system(context.system), documents, longer.session);
+  const std::vector<ContextSpan> spans = encoder.further_spans(context.tokens(), documents, context.enable_thinking);
+  if (spans.empty()) return;
+  feed_documents(*this, longer, spans, options);
+  context = std::move(longer);
+}
+
+Context Pipeline::load_context(const std::filesystem::path& file,
+                               const std::function<AnyPress(const std::string&)>& make_press) const {
+  detail::SavedCache saved = detail::SavedCache::load(*this, file, make_press);
+  if (saved.notes.contains(detail::conversation_note))
+    detail::fail("{} holds a conversation; resume it with `kvpress chat` or Conversation::load()", file.string());
+  return std::move(saved).as_context();
+}
+
+GenerationRequest Pipeline::request(Context context, std::string_view question, const AnswerOptions& options) const {
+  PromptEncoder encoder(*this);
+  auto [tokens, closing_tokens] =
+      encoder.with_system(context.system)
+          .question(context.tokens(), question, options.answer_prefix, context.enable_thinking);
+  detail::warn_without_template(*this, context.session);
+  const ReplyForm reply = encoder.reply_after(tokens, closing_tokens);
+  return {.session = std::move(context.session),
+          .question = std::move(tokens),
+          .options = options.generate,
+          .closing_tokens = closing_tokens,
+          .prompt = prompt_info(context.enable_thinking),
+          .tokenizer = tokenizer_,
+          .reply = reply};
+}
+
+GenerationRequest Pipeline::chat_request(std::vector<Message> messages, const AnyPress& press,
+                                         const CompressOptions& compress, const AnswerOptions& options) const {
+  if (messages.empty()) detail::fail("a chat needs at least one message");
+  Session session(model_.info(), press, compress.session);
+  detail::state_of(session).is_chat = true;
+  const detail::ChatPrompt chat(*this, detail::with_system_message(std::move(messages), compress.system), {}, compress);
+  chat.check_messages(0, session);
+  chat.warn_if_system_moves(session);
+  detail::ChatPrompt::Turn turn = chat.turn(0, 0, session, options.answer_prefix);
+  return {.session = std::move(session),
+          .question = std::move(turn.question),
+          .options = options.generate,
+          .closing_tokens = turn.closing_tokens,
+          .context = std::move(turn.history),
+          .prompt = prompt_info(compress.enable_thinking),
+          .prefill_chunk = compress.prefill_chunk != 0 ? std::optional(compress.prefill_chunk) : std::nullopt,
+          .tokenizer = tokenizer_,
+          .reply = turn.reply};
+}
+
+Answer Pipeline::complete(GenerationRequest request, const std::function<void(std::string_view)>& on_text) const {
+  request.tokenizer = tokenizer_;
+  return detail::run_to_end(model_, std::move(request), on_text);
+}
+
+Answer Pipeline::answer(const Context& context, std::string_view question, const AnswerOptions& options) const {
+  return answer(context.fork(), question, options);
+}
+
+Answer Pipeline::answer(Context&& context, std::string_view question, const AnswerOptions& options) const {
+  return complete(request(std::move(context), question, options), options.on_text);
+}
+
+}  // namespace kvpress
