@@ -49,8 +49,7 @@ detail::Downloader downloader() {
   const auto scripts = in_python([] { return from_module("sysconfig", "get_path")("scripts").cast<std::string>(); });
   return {.preferred_client = scripts + "/hf",
           .terminal = isatty(STDERR_FILENO) != 0 ? std::optional(STDERR_FILENO) : std::nullopt,
-          .note = [](const std::string& /*message*/) {},
-          .warn = warn};
+          .note = [](const std::string& /*message*/) {}};
 }
 
 }  // namespace kvpress::python

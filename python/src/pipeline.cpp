@@ -47,9 +47,7 @@ Pipeline load_pipeline(const std::string& name, const std::string& dtype, const 
     detail::fail("weights must be int8 or int4, but got {:?}", weights);
   if (!weights.empty()) options.weights = weights == "int8" ? WeightFormat::int8 : WeightFormat::int4;
   for (const std::string& device : devices) options.devices.push_back(parse_device(device));
-  const detail::Downloader client = downloader();
-  client.complete_snapshot(name);
-  return client.retry([&] { return Pipeline::load(name, options, prompts); });
+  return downloader().retry([&] { return Pipeline::load(name, options, prompts); });
 }
 
 /// Makes the press that a saved cache names.

@@ -4,6 +4,7 @@
 
 #include <charconv>
 
+#include "cli/host/process.hpp"
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
 #include "ops/type_names.hpp"
@@ -169,14 +170,12 @@ ModelOptions ModelFlags::apply() const {
 }
 
 Model ModelFlags::load_model() const {
-  downloader().complete_snapshot(name);
   return downloader().retry([&] { return Model::load(name, apply()); });
 }
 
 Model ModelFlags::random_model() const { return Model::with_random_weights(name, apply()); }
 
 Pipeline ModelFlags::load_pipeline() const {
-  downloader().complete_snapshot(name);
   return downloader().retry([&] { return Pipeline::load(name, apply(), prompts); });
 }
 

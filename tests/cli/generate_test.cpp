@@ -147,26 +147,33 @@ cd "$HF_HOME/published" && cp $pattern "$repository/snapshots/abc"
   }
 }
 
-TEST_CASE("the hub is asked once whether a cached model has a template, and offline there is a warning") {
-  const TemporaryFolder cache;
-  const std::filesystem::path repository = cache / "models--owner--tiny";
+TEST_CASE("hf runs only if a file is missing, and kvpress itself writes nothing into the cache") {
+  const TemporaryFolder home;
+  const std::filesystem::path repository = home / "hub/models--owner--tiny";
   write_bytes(repository / "refs/main", "abc");
   create_directories(repository / "snapshots");
   copy_model("gemma3_text", repository / "snapshots/abc");
   remove(repository / "snapshots/abc/chat_template.jinja");
-  write_bytes(cache / "hf", "#!/bin/sh\necho \"$1 $2 $3 $4\" >> \"$HF_HUB_CACHE/calls\"\n");
-  permissions(cache / "hf", std::filesystem::perms::owner_all);
-  const auto warns = [&](int offline) {
-    const Outcome outcome =
-        run_program({"generate", "--model", "owner/tiny", "--max-new-tokens", "1"}, "",
-                    fmt::format("export HF_HUB_OFFLINE={0} HF_HUB_CACHE='{1}' KVPRESS_HF_PROGRAM='{1}/hf'", offline,
-                                cache.path().string()));
-    CHECK(outcome.status == 0);
-    return outcome.err.find("may be incomplete") != std::string::npos;
+  write_bytes(home / "hf", "#!/bin/sh\necho \"$1 $2\" >> \"$HF_HUB_CACHE/../calls\"\n");
+  permissions(home / "hf", std::filesystem::perms::owner_all);
+  const auto generate = [&] {
+    return run_program({"generate", "--model", "owner/tiny", "--max-new-tokens", "1"}, "",
+                       fmt::format("export HF_HUB_OFFLINE=0 HF_HUB_CACHE='{0}/hub' KVPRESS_HF_PROGRAM='{0}/hf'",
+                                   home.path().string()));
   };
-  CHECK(warns(1));
-  for (const int offline : {0, 0, 1}) CHECK(!warns(offline));
-  CHECK(read_bytes(cache / "calls") == "download owner/tiny --revision abc\n");
+  CHECK(generate().status == 0);
+  CHECK(!exists(home / "calls"));
+
+  write_bytes(repository / "trees/abc.json", R"({"format_version": 1, "files": {"chat_template.jinja": {}}})");
+  const auto count_files = [&] {
+    return std::ranges::distance(std::filesystem::recursive_directory_iterator(repository));
+  };
+  const auto before = count_files();
+  const Outcome outcome = generate();
+  CHECK(outcome.status == 2);
+  CHECK_THAT(outcome.err, Catch::Matchers::ContainsSubstring("has no chat_template.jinja, even after a download"));
+  CHECK(read_bytes(home / "calls") == "download owner/tiny\n");
+  CHECK(count_files() == before);
 }
 
 TEST_CASE("bench gives a line for each press and ratio") {

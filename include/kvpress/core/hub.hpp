@@ -10,11 +10,14 @@ namespace kvpress {
 class NotDownloaded : public InputError {
  public:
   explicit NotDownloaded(std::string repository);
-  NotDownloaded(std::string repository, const std::string& missing_file);
+  NotDownloaded(std::string repository, std::string missing_file);
   const std::string& repository() const { return repository_; }
+  /// Empty if the cache has nothing of the repository.
+  const std::string& missing_file() const { return missing_file_; }
 
  private:
   std::string repository_;
+  std::string missing_file_;
 };
 
 /// The folder itself if there is one of this name, else the main snapshot of "owner/name" in the Hugging Face cache,

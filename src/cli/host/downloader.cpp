@@ -1,7 +1,6 @@
 #include "cli/host/downloader.hpp"
 
 #include <fcntl.h>
-#include <fmt/ranges.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -10,15 +9,13 @@
 #include <memory>
 
 #include "core/fail.hpp"
-#include "core/snapshot.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::detail {
 namespace {
 
 // Clients before 1.0 obey only the last --include, and later ones take only one pattern after it. So one pattern spells
-// all of .json and .jinja, and the second .safetensors too.
-constexpr const char* settings_alone = "*.j[si][on]*[na]";
+// all of .json, .jinja and .safetensors.
 constexpr const char* settings_and_weights = "*.[js][sia][onf]*[nas]";
 
 std::string environment_text(const char* name) {
@@ -72,50 +69,26 @@ std::string reason_in(std::FILE* log) {
 
 }  // namespace
 
-std::optional<std::string> Downloader::fetch(const std::string& repository,
-                                             const std::vector<std::string>& options) const {
-  std::vector<std::string> arguments{hf_program(preferred_client), "download", repository};
-  arguments.insert(arguments.end(), options.begin(), options.end());
-  for (const char* const pattern : {"*/*", "consolidated*"}) arguments.insert(arguments.end(), {"--exclude", pattern});
-
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> log(terminal ? nullptr : std::tmpfile(), std::fclose);
-  if (terminal) note("fetching " + repository);
-  const std::optional<int> status = run_client(arguments, log ? fileno(log.get()) : terminal.value_or(STDERR_FILENO));
-  if (!status) return arguments[0] + " could not be run; the hf client comes with `pip install huggingface_hub`";
-  if (*status != 0) return "`hf download` could not fetch it" + (log ? ": " + reason_in(log.get()) : "");
-  if (const auto snapshot = Snapshot::find(repository)) snapshot->settle_doubts();
-  return std::nullopt;
-}
-
 void Downloader::download(const NotDownloaded& missing) const {
   if (const auto name = offline_switch()) fail("{} ({} is set)", missing.what(), *name);
-  if (const auto failure = fetch(missing.repository(), {"--include", settings_and_weights})) {
-    fail("{} is neither a folder nor whole in the Hugging Face cache, and {}", missing.repository(), *failure);
-  }
+  const std::string& repository = missing.repository();
+  const std::string client = hf_program(preferred_client);
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> log(terminal ? nullptr : std::tmpfile(), std::fclose);
+  if (terminal) note("fetching " + repository);
+  const std::optional<int> status = run_client({client, "download", repository, "--include", settings_and_weights,
+                                                "--exclude", "*/*", "--exclude", "consolidated*"},
+                                               log ? fileno(log.get()) : terminal.value_or(STDERR_FILENO));
+  if (status == 0) return;
+  const std::string failure =
+      status ? "`hf download` could not fetch it" + (log ? ": " + reason_in(log.get()) : "")
+             : client + " could not be run; the hf client comes with `pip install huggingface_hub`";
+  fail("{} is neither a folder nor whole in the Hugging Face cache, and {}", repository, failure);
 }
 
 void Downloader::refuse_incomplete(const NotDownloaded& missing) {
-  const auto snapshot = Snapshot::find(missing.repository());
-  const auto file = snapshot ? snapshot->missing_file() : std::nullopt;
-  if (!file) fail("`hf download` did not put {} into the Hugging Face cache", missing.repository());
-  fail("{} has no {}, even after a download; other formats are not read", missing.repository(), *file);
-}
-
-void Downloader::complete_snapshot(const std::string& folder_or_name) const {
-  std::error_code error;
-  if (std::filesystem::exists(folder_or_name, error)) return;
-  const auto snapshot = Snapshot::find(folder_or_name);
-  if (!snapshot || snapshot->missing_file()) return;  // Loading it leads to a full download.
-  const std::vector<std::string> files = snapshot->doubtful_files();
-  if (files.empty()) return;
-  const auto offline = offline_switch();
-  // The same commit, since a newer one could bring other weights.
-  const auto failure = offline ? *offline + " is set"
-                               : fetch(folder_or_name, {"--revision", snapshot->commit(), "--include", settings_alone});
-  if (failure) {
-    warn(fmt::format("the cached {} has no {}, so its download may be incomplete ({})", folder_or_name,
-                     fmt::join(files, " or "), *failure));
-  }
+  if (missing.missing_file().empty())
+    fail("`hf download` did not put {} into the Hugging Face cache", missing.repository());
+  fail("{} has no {}, even after a download; other formats are not read", missing.repository(), missing.missing_file());
 }
 
 }  // namespace kvpress::detail

@@ -3,7 +3,6 @@
 #include <kvpress/core/hub.hpp>
 #include <optional>
 #include <set>
-#include <vector>
 
 #include "core/notify.hpp"
 
@@ -16,7 +15,6 @@ struct Downloader {
   /// A descriptor on which the client shows its progress. Without one, its output serves only to explain a failure.
   std::optional<int> terminal;
   Notify note;
-  Notify warn;
 
   /// Runs `load` again after fetching each repository that it finds missing.
   auto retry(const auto& load) const {
@@ -30,16 +28,10 @@ struct Downloader {
     }
   }
 
-  /// Where the cache cannot tell whether a model's repository has a chat template or generation_config.json, asks the
-  /// hub once, or warns if it cannot.
-  void complete_snapshot(const std::string& folder_or_name) const;
-
  private:
   void download(const NotDownloaded& missing) const;
   /// For a repository that a download has not made whole.
   [[noreturn]] static void refuse_incomplete(const NotDownloaded& missing);
-  /// Runs `hf download` with `options`. Returns why it failed, if it did.
-  std::optional<std::string> fetch(const std::string& repository, const std::vector<std::string>& options) const;
 };
 
 }  // namespace kvpress::detail

@@ -1,11 +1,11 @@
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
 
-#include <kvpress/core/hub.hpp>
 #include <kvpress/press/assets.hpp>
 
 #include "core/fail.hpp"
 #include "core/json.hpp"
+#include "core/snapshot.hpp"
 #include "press/asset_watch.hpp"
 #include "press/options.hpp"
 
@@ -48,7 +48,12 @@ using detail::fail;
 
 Assets::Assets(const std::string& place, const std::string& file_name) {
   check_place(place);
-  file_ = std::filesystem::is_regular_file(place) ? std::filesystem::path(place) : find_checkpoint(place) / file_name;
+  file_ = place;
+  if (!is_regular_file(file_)) {
+    const detail::Snapshot snapshot(place);
+    file_ = snapshot.require(file_name);
+    snapshot.require_if_published("adapter_config.json");
+  }
   contents_ = read_safetensors(file_);
   note_asset(place, file_);
   if (const auto config = file_.parent_path() / "adapter_config.json"; is_regular_file(config))

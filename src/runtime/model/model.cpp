@@ -9,7 +9,7 @@
 
 #include "core/fail.hpp"
 #include "core/hash.hpp"
-#include "core/model_path.hpp"
+#include "formats/model_path.hpp"
 #include "model/forward.hpp"
 #include "model/model_parts.hpp"
 #include "model/prefill.hpp"

@@ -2,10 +2,10 @@
 #include <kvpress/pipeline/pipeline.hpp>
 
 #include "core/fail.hpp"
-#include "core/model_path.hpp"
 #include "core/stopwatch.hpp"
 #include "engine/context_spans.hpp"
 #include "engine/run_to_end.hpp"
+#include "formats/model_path.hpp"
 #include "prompt/chat_prompt.hpp"
 #include "prompt/saved_notes.hpp"
 #include "session/state.hpp"
