@@ -3,6 +3,7 @@ file(STRINGS include/kvpress/core/version.hpp version_line REGEX "define KVPRESS
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(kvpress VERSION ${version} LANGUAGES CXX DESCRIPTION "KV cache compression that frees memory")
 
+option(KVPRESS_BUILD_RUNTIME "Build all three libraries; without it only kvpress::kv, and no program" ON)
 option(KVPRESS_BUILD_PROGRAM "Build the kvpress program" ${PROJECT_IS_TOP_LEVEL})
 option(KVPRESS_BUILD_TESTS "Build the tests and examples" OFF)
 option(KVPRESS_BUILD_BENCHMARKS "Build the kernel benchmarks" OFF)
@@ -12,6 +13,9 @@ option(KVPRESS_EMULATOR_TESTS "With the tests, build the CUDA emulator and the p
 option(KVPRESS_UNITY "Compile each folder as one unit, which is several times quicker" ON)
 option(KVPRESS_WERROR "Treat compiler warnings as errors" OFF)
 
+if(NOT KVPRESS_BUILD_RUNTIME AND (KVPRESS_BUILD_TESTS OR KVPRESS_BUILD_BENCHMARKS OR KVPRESS_BUILD_WHEEL))
+  message(FATAL_ERROR "the tests, the benchmarks and the wheel need KVPRESS_BUILD_RUNTIME")
+endif()
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
     set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

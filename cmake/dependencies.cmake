@@ -7,7 +7,6 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 find_package(ZLIB REQUIRED)
-find_package(ICU REQUIRED COMPONENTS uc)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(hwy 1.2 CONFIG REQUIRED)
 
@@ -20,17 +19,6 @@ else()
   find_package(fmt 10 REQUIRED)
   target_link_libraries(kvpress_fmt INTERFACE fmt::fmt)
 endif()
-
-# Distributions ship these two without CMake packages.
-function(kvpress_find_library target header library)
-  find_path(${target}_INCLUDE_DIR ${header} REQUIRED)
-  find_library(${target}_LIBRARY ${library} REQUIRED)
-  add_library(${target} UNKNOWN IMPORTED)
-  set_target_properties(${target} PROPERTIES
-    IMPORTED_LOCATION ${${target}_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${${target}_INCLUDE_DIR})
-endfunction()
-kvpress_find_library(kvpress_pcre2 pcre2.h pcre2-8)
-kvpress_find_library(kvpress_utf8proc utf8proc.h utf8proc)
 
 # A conda environment's libraries need its own libstdc++, which may be newer than the compiler's.
 cmake_path(GET TORCH_LIBRARY PARENT_PATH KVPRESS_TORCH_LIBRARY_DIR)

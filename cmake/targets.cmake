@@ -1,6 +1,8 @@
-# Private headers are included by their room, as in "core/fail.hpp".
-set(KVPRESS_PRIVATE_HEADERS /kv /runtime /lab /.)
-list(TRANSFORM KVPRESS_PRIVATE_HEADERS PREPEND ${PROJECT_SOURCE_DIR}/src)
+# Private headers are included by their room, as in "core/fail.hpp". The program and the tests may use them all.
+set(KVPRESS_HEADERS_OF_kv ${PROJECT_SOURCE_DIR}/src/kv)
+set(KVPRESS_HEADERS_OF_runtime ${KVPRESS_HEADERS_OF_kv} ${PROJECT_SOURCE_DIR}/src/runtime)
+set(KVPRESS_HEADERS_OF_lab ${KVPRESS_HEADERS_OF_runtime} ${PROJECT_SOURCE_DIR}/src/lab)
+set(KVPRESS_PRIVATE_HEADERS ${KVPRESS_HEADERS_OF_lab} ${PROJECT_SOURCE_DIR}/src)
 
 # Settings for every target that is built here. None of them reaches the library's users.
 function(kvpress_configure target)
@@ -43,8 +45,8 @@ function(kvpress_configure_like_library target release_optimisation)
   kvpress_configure(${target})
   target_compile_options(${target} PRIVATE -fPIC $<$<CONFIG:Release>:${release_optimisation}>)
   set_target_properties(${target} PROPERTIES VISIBILITY_INLINES_HIDDEN ON)
-  target_link_libraries(${target} PRIVATE torch kvpress_fmt nlohmann_json::nlohmann_json kvpress_openmp hwy::hwy)
-  if(NOT target STREQUAL "kvpress_hot")
-    target_precompile_headers(${target} REUSE_FROM kvpress_hot)
+  target_link_libraries(${target} PRIVATE torch kvpress_fmt nlohmann_json::nlohmann_json kvpress_openmp ZLIB::ZLIB)
+  if(NOT target STREQUAL "kvpress_kv_hot")
+    target_precompile_headers(${target} REUSE_FROM kvpress_kv_hot)
   endif()
 endfunction()

@@ -1,21 +1,20 @@
 kvpress_sources(sources src)
 pybind11_add_module(_core NO_EXTRAS)
-kvpress_add_unit(_core bindings ${sources})
+kvpress_add_unit(_core bindings ${sources} ${PROJECT_SOURCE_DIR}/src/cli/host/downloader.cpp)
 kvpress_configure(_core)
 # The work is in the library, and optimising pybind11 further is slow.
 target_compile_options(_core PRIVATE -O1)
 target_include_directories(_core PRIVATE ${KVPRESS_PRIVATE_HEADERS})
 target_link_libraries(_core PRIVATE kvpress kvpress_fmt nlohmann_json::nlohmann_json ${KVPRESS_TORCH_PYTHON_LIBRARY})
 
-# A wheel can hold no links, so the library has one name. LibTorch is not looked for: it is loaded before us.
-set_property(TARGET kvpress PROPERTY VERSION)
-set_property(TARGET kvpress PROPERTY SOVERSION)
+# LibTorch is not looked for: it is loaded before us.
+set(libraries kvpress_kv kvpress_runtime kvpress_lab)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
-set_target_properties(kvpress kvpress_cli PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
+set_target_properties(${libraries} kvpress_cli PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
 
 install(DIRECTORY libkvpress DESTINATION . PATTERN __pycache__ EXCLUDE)
 install(TARGETS _core DESTINATION libkvpress)
-install(TARGETS kvpress DESTINATION libkvpress/lib)
+install(TARGETS ${libraries} DESTINATION libkvpress/lib)
 install(TARGETS kvpress_cli DESTINATION libkvpress/bin)
 install(PROGRAMS packaging/launcher.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME kvpress)
 file(CONFIGURE OUTPUT torch_version.txt CONTENT "${KVPRESS_TORCH_VERSION}\n")

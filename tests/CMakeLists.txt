@@ -46,7 +46,8 @@ endforeach()
 
 # These drive the library's own comparison of kernels and twins over all instruction sets.
 target_include_directories(ops_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
-target_link_libraries(ops_tests PRIVATE hwy::hwy)
+target_link_libraries(ops_tests PRIVATE kvpress_twin_checks hwy::hwy)
+target_link_libraries(pipeline_tests PRIVATE kvpress_prototypes)
 target_include_directories(gpu_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
 # The intervals are tried on thousands of simulated runs.
 target_include_directories(grading_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})

@@ -18,7 +18,8 @@ import pybind11
 ROOT = Path(__file__).resolve().parents[1]
 CLANG = ["clang-22", "--driver-mode=g++"]
 HEAVY_HEADERS = "#include <ATen/ATen.h>\n#include <fmt/ranges.h>\n#include <nlohmann/json.hpp>\n"
-LIGHT_FOLDERS = ("src/text/", "src/ops/cpu/kernels/")
+HEADER_FOLDERS = ("include", "src/kv", "src/runtime", "src/lab", "src", "tests", "cuda")
+LIGHT_FOLDERS = ("src/runtime/text/", "src/kv/ops/cpu/kernels/")
 
 
 def output_of(command: list[str]) -> str:
@@ -27,7 +28,7 @@ def output_of(command: list[str]) -> str:
 
 def common_flags(build: Path) -> list[str]:
     """One set of flags for all files, so that one precompiled header serves them."""
-    folders = [ROOT / name for name in ("include", "src", "tests", "cuda")] + [build / "include", build / "src/cli"]
+    folders = [ROOT / name for name in HEADER_FOLDERS] + [build / "include", build / "src/cli"]
     flags = ["-std=c++20", "-fopenmp", "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE", "-DHWY_COMPILE_ONLY_STATIC"]
     flags += [f'-DKVPRESS_{name}=""' for name in ("SOURCE_DIR", "BINARY_DIR", "CUDA_DIR", "HF_PROGRAM")]
     system: dict[str, None] = {}
@@ -50,7 +51,7 @@ def main() -> int:
     cache.mkdir(parents=True, exist_ok=True)
     sources = sys.argv[3:] or output_of(["git", "ls-files", "-co", "--exclude-standard", "*.cpp", "*.cu"]).splitlines()
     if "stream.cpp.o" not in (build / "compile_commands.json").read_text():  # Built without the CUDA headers.
-        sources = [source for source in sources if source != "src/ops/cuda/stream.cpp"]
+        sources = [source for source in sources if source != "src/kv/ops/cuda/stream.cpp"]
     flags = common_flags(build)
     settings = [(ROOT / name).read_text() for name in (".clang-tidy", "environment.yml", "tools/tidy.py")]
     salt = output_of(["clang-tidy", "--version"]) + "".join(settings)

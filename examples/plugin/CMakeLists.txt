@@ -5,4 +5,4 @@ project(value_norm LANGUAGES CXX)
 find_package(kvpress REQUIRED)
 
 add_library(value_norm MODULE value_norm.cpp)
-target_link_libraries(value_norm PRIVATE kvpress::kvpress)
+target_link_libraries(value_norm PRIVATE kvpress::kv)

@@ -48,7 +48,7 @@ def copy_licences(libraries: set[Path], environment: Path, target: Path) -> None
 def main(package: Path, environment: Path) -> None:
     os.environ["PATH"] = f"{environment / 'bin'}:{os.environ['PATH']}"
     copied = set()
-    for binary in [*package.glob("_core.*.so"), package / "lib/libkvpress.so", package / "bin/kvpress"]:
+    for binary in [*package.glob("_core.*.so"), *package.glob("lib/libkvpress*.so"), package / "bin/kvpress"]:
         copied |= bundle_for(binary, environment / "lib", package / "lib")
     copy_licences(copied, environment, package / "lib/licences")
 

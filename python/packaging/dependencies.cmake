@@ -32,7 +32,7 @@ target_link_libraries(torch INTERFACE "-Wl,--push-state,--no-as-needed,${TORCH_L
   ${torch_libraries}/libtorch_cpu.so ${torch_libraries}/libc10.so)
 if(torch_cuda_version)
   add_library(torch_cuda INTERFACE IMPORTED)
-  target_link_libraries(torch INTERFACE ${torch_libraries}/libc10_cuda.so)
+  target_link_libraries(torch INTERFACE ${torch_libraries}/libtorch_cuda.so ${torch_libraries}/libc10_cuda.so)
 else()
   set(KVPRESS_CUDA OFF)
 endif()

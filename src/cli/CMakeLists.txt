@@ -7,8 +7,19 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${document})
 file(READ ${document} text)
 file(CONFIGURE OUTPUT demo_document.inc CONTENT "R\"handbook(@text@)handbook\"\n" @ONLY)
 
+# What `doctor` and `profile` compute. The tests link these too.
+add_library(kvpress_twin_checks STATIC)
+kvpress_add_rooms(kvpress_twin_checks twins)
+add_library(kvpress_prototypes STATIC prototypes.cpp)
+foreach(part kvpress_twin_checks kvpress_prototypes)
+  kvpress_configure_like_library(${part} -O1)
+  target_include_directories(${part} PRIVATE ${KVPRESS_PRIVATE_HEADERS})
+endforeach()
+target_link_libraries(kvpress_twin_checks PRIVATE kvpress::kv)
+target_link_libraries(kvpress_prototypes PRIVATE kvpress::runtime)
+
 kvpress_sources(sources .)
-list(FILTER sources EXCLUDE REGEX "/(host/[^/]*|twins/[^/]*|prototypes.cpp)$")
+list(FILTER sources EXCLUDE REGEX "/(twins/[^/]*|prototypes\\.cpp)$")
 add_executable(kvpress_cli)
 kvpress_add_unit(kvpress_cli cli ${sources})
 kvpress_configure(kvpress_cli)
@@ -17,5 +28,5 @@ set_target_properties(kvpress_cli PROPERTIES OUTPUT_NAME kvpress)
 target_compile_options(kvpress_cli PRIVATE -O0)
 target_compile_definitions(kvpress_cli PRIVATE KVPRESS_HF_PROGRAM="${KVPRESS_HF_PROGRAM}")
 target_include_directories(kvpress_cli PRIVATE ${KVPRESS_PRIVATE_HEADERS} ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(kvpress_cli PRIVATE kvpress CLI11::CLI11 kvpress_fmt nlohmann_json::nlohmann_json kvpress_openmp
-  ZLIB::ZLIB $<TARGET_NAME_IF_EXISTS:kvpress_server>)
+target_link_libraries(kvpress_cli PRIVATE kvpress_twin_checks kvpress_prototypes kvpress CLI11::CLI11 kvpress_fmt
+  nlohmann_json::nlohmann_json kvpress_openmp hwy::hwy ZLIB::ZLIB $<TARGET_NAME_IF_EXISTS:kvpress_server>)

@@ -1,6 +1,6 @@
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
-#include "sweep/eval.hpp"
+#include "sweep/benchmark.hpp"
 
 namespace kvpress::cli {
 namespace {

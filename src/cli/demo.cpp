@@ -2,7 +2,7 @@
 
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
-#include "text/text.hpp"
+#include "text/unicode.hpp"
 
 namespace kvpress::cli {
 namespace {

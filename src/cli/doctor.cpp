@@ -4,7 +4,7 @@
 #include <kvpress/ops/kernels.hpp>
 
 #include "cli/flags.hpp"
-#include "cli/host/host.hpp"
+#include "cli/host/diagnosis.hpp"
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cli/host/host.hpp"
+#include "cli/host/downloader.hpp"
 
 namespace kvpress::cli {
 

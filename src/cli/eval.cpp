@@ -1,6 +1,7 @@
-#include "sweep/eval.hpp"
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
+#include "sweep/evaluation.hpp"
+#include "sweep/sweep.hpp"
 
 namespace kvpress::cli {
 namespace {

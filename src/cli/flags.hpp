@@ -2,8 +2,9 @@
 
 #include "cli/command.hpp"
 #include "cli/download.hpp"
-#include "store/runs.hpp"
-#include "sweep/eval.hpp"
+#include "store/driver.hpp"
+#include "store/inputs.hpp"
+#include "sweep/sweep.hpp"
 
 // Flags that several commands share.
 namespace kvpress::cli {

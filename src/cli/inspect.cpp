@@ -3,7 +3,7 @@
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
 #include "prompt/prompt_encoder.hpp"
-#include "sweep/eval.hpp"
+#include "sweep/inspection.hpp"
 
 namespace kvpress::cli {
 namespace {

@@ -1,7 +1,7 @@
 #include <csignal>
 
 #include "cli/command.hpp"
-#include "cli/host/host.hpp"
+#include "cli/host/process.hpp"
 #include "cli/terminal.hpp"
 #include "core/suggest.hpp"
 

@@ -1,6 +1,6 @@
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
-#include "reasoning/reasoning.hpp"
+#include "reasoning/score_report.hpp"
 
 namespace kvpress::cli {
 namespace {

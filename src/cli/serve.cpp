@@ -1,7 +1,7 @@
 #include <sstream>
 
 #include "cli/flags.hpp"
-#include "cli/host/host.hpp"
+#include "cli/host/process.hpp"
 #include "cli/reply_stream.hpp"
 #include "cli/terminal.hpp"
 #include "server/server.hpp"

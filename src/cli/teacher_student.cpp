@@ -1,7 +1,7 @@
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
-#include "reasoning/reasoning.hpp"
+#include "reasoning/jobs.hpp"
 
 namespace kvpress::cli {
 namespace {

@@ -5,7 +5,8 @@
 #include "core/json.hpp"
 #include "core/stopwatch.hpp"
 #include "report/table.hpp"
-#include "text/text.hpp"
+#include "text/display.hpp"
+#include "text/unicode.hpp"
 
 namespace kvpress::cli {
 

@@ -66,7 +66,8 @@ TEST_CASE("the docs' links and flags exist, and every press is listed") {
   }
   // Of CMake, torchrun, bench/compare, the scripts, grading_agreement.py, vllm-router and lm-eval
   help +=
-      "--build --install --prefix --config --no-python --nproc-per-node --only --rounds --counts --gpus --logs "
+      "--build --install --component --prefix --config --no-python --nproc-per-node --only --rounds --counts --gpus "
+      "--logs "
       "--disagreements --policy --worker-urls --tasks --model-args";
   const std::regex link_or_flag(R"([^&]\]\((?!http)([^)#]+)|[ `](--[a-z][\w-]*))");
   for (const auto& page : pages()) {

@@ -12,7 +12,7 @@ target_compile_definitions(cuda_on_host_tests PRIVATE KVPRESS_CUDA_DIR="${PROJEC
 set(sanitizers -fsanitize=address,alignment -fno-sanitize-recover=all)
 target_compile_options(cuda_on_host_tests PRIVATE -O1 -g1 -fno-strict-aliasing ${sanitizers})
 target_link_options(cuda_on_host_tests PRIVATE ${sanitizers} -static-libasan -static-libubsan)
-target_link_libraries(cuda_on_host_tests PRIVATE kvpress::kvpress kvpress_fmt Catch2::Catch2WithMain)
+target_link_libraries(cuda_on_host_tests PRIVATE kvpress_twin_checks kvpress::kv kvpress_fmt Catch2::Catch2WithMain)
 
 foreach(part twins barriers)
   add_test(NAME cuda_on_host_${part} COMMAND cuda_on_host_tests "[${part}]")

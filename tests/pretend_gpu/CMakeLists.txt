@@ -9,7 +9,7 @@ add_library(pretend_gpu SHARED ${emulated})
 kvpress_add_unit(pretend_gpu device ${sources} ${KVPRESS_CUDA_FRONTS})
 kvpress_configure_like_library(pretend_gpu -O1)
 target_include_directories(pretend_gpu PRIVATE .. ${KVPRESS_PRIVATE_HEADERS} ${PROJECT_SOURCE_DIR}/cuda)
-target_link_libraries(pretend_gpu PRIVATE kvpress::kvpress)
+target_link_libraries(pretend_gpu PRIVATE kvpress::kv)
 
 function(kvpress_add_pretend_test name environment)
   add_test(NAME pretend_gpu_${name} COMMAND ${ARGN})

@@ -26,7 +26,7 @@ def test_it_is_installed_outside_the_checkout_with_its_program():
 
 def test_it_loads_its_own_libraries_and_one_libtorch():
     loaded = set(re.findall(r"/\S+\.so\S*", Path("/proc/self/maps").read_text()))
-    for library in ("libtorch_cpu", "libc10.", "libstdc++", "libkvpress.so"):
+    for library in ("libtorch_cpu", "libc10.", "libstdc++", "libkvpress.so", "libkvpress_runtime", "libkvpress_lab"):
         assert len([path for path in loaded if library in path]) == 1
     for library in ("icuuc", "pcre2", "hwy", "utf8proc"):
         assert any(path.startswith(f"{PACKAGE}/lib/kvpress-lib{library}") for path in loaded)

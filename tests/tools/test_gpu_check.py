@@ -157,7 +157,7 @@ def test_a_late_run_keeps_what_it_printed():
 
 
 def test_a_run_without_graphs_gives_no_figures():
-    warning = re.search('"(a CUDA graph of .*)"', (ROOT / "src/model/replay.cpp").read_text())[1]
+    warning = re.search('"(a CUDA graph of .*)"', (ROOT / "src/runtime/model/replay.cpp").read_text())[1]
     assert gpu_runs.json_lines(["sh", "-c", f"""echo '{warning}' >&2; echo '{{"a": 1}}'"""], 20) == []
 
 
