@@ -1,7 +1,6 @@
 #include "server/orders.hpp"
 
 #include "server/secrets.hpp"
-#include "session/state.hpp"
 #include "store/digests.hpp"
 
 namespace kvpress::server {
@@ -33,11 +32,11 @@ void check_logprob_count(const Order& order, int64_t max_positions) {
 /// Makes a long newest message a span, so that several answers feed it once. If the cache is lossy, a later turn has
 /// the message compressed and no use for this span.
 void share_long_question(GenerationRequest& request, bool has_several_answers) {
-  const Session::State& state = detail::state_of(request.session);
+  const Session& session = request.session;
   std::vector<TokenId>& question = request.question;
   const int64_t asked = std::ssize(question) - request.closing_tokens;
-  if (asked < long_question_tokens || request.closing_tokens == 0 || state.traits.schedule.question) return;
-  const bool is_lossy = state.press || state.key_format().quantized();
+  if (asked < long_question_tokens || request.closing_tokens == 0 || session.schedule().question) return;
+  const bool is_lossy = session.press() || session.is_quantized();
   request.context.push_back({.tokens = {question.begin(), question.begin() + asked},
                              .protect = is_lossy,
                              .is_stored = !is_lossy || has_several_answers});
@@ -70,7 +69,7 @@ OrderReader::OrderReader(const Pipeline& pipeline, const ServerOptions& options)
           detail::PressFiles(options.plugins)
               .settings_of(options.press.bound_to(pipeline.model().info()), *pipeline.model().info())["digests"])) {
   const Session trial(pipeline.model().info(), options.press, options.session);
-  if (detail::state_of(trial).traits.counts_one_span()) detail::refuse_budget_over_spans(options.press);
+  trial.check_further_spans(2);  // Every message is one.
 }
 
 bool OrderReader::enables_thinking(const Field& request) const {
@@ -122,7 +121,7 @@ GenerationRequest OrderReader::request_for(const Order& order, int64_t choice) c
       .protect_question = order.endpoint == Endpoint::chat,
       .reserved_tokens = order.fields.asks_for_tokens ? std::nullopt : std::optional(open_answer_tokens),
       .reply = prompt.reply};
-  detail::state_of(request.session).is_chat = true;
+  request.session.expect_chat();
   if (prompt.has_lost_cuts)
     request.session.warn("the chat template hides where some messages end, so less is compressed and shared");
   // An engine feeds no question for an answer of no tokens. Some presses would let an answer go on for ever.

@@ -18,7 +18,7 @@ int64_t bytes_beyond_reservations(const Model& model, GenerationRequest request)
     bytes = scheduler.reserved_bytes();
   };
   reserve();
-  sequence.set_grant([&](int64_t total_bytes, std::span<const kvpress::detail::SharedBlock> blocks) {
+  sequence.set_grant([&](int64_t total_bytes, std::span<const kvpress::SharedBlock> blocks) {
     for (auto& [scheduler, bytes] : reservations) scheduler.cover(0, total_bytes, blocks);
     return true;
   });

@@ -5,8 +5,8 @@
 
 #include "support/errors.hpp"
 
+using kvpress::SharedBlock;
 using kvpress::detail::Scheduler;
-using kvpress::detail::SharedBlock;
 
 namespace {
 

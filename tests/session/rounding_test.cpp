@@ -229,16 +229,14 @@ TEST_CASE("one recorded prefill gives each quantized type as a direct prefill do
   model.prefill(recording, tokens);
   for (const char* const spec : {"none", "snapkv(compression_ratio=0.3)", "kvzip(compression_ratio=0.3)"}) {
     CAPTURE(spec);
-    Session forked = kvpress::detail::fork_with(recording, make_press(spec),
-                                                kvpress::detail::CacheType{RowType::int4, RowType::int3});
+    Session forked = recording.fork_with(make_press(spec), RowType::int4, RowType::int3);
     model.finish_context(forked, tokens, {});
     Session direct(model.info(), make_press(spec), {.cache_type = RowType::int4, .value_type = RowType::int3});
     model.prefill(direct, tokens);
     CHECK(forked.stats().bytes == direct.stats().bytes);
     CHECK(continued(model, forked.fork(), 4).logprobs == continued(model, direct.fork(), 4).logprobs);
   }
-  CHECK_REFUSED(kvpress::detail::fork_with(recording, {}, kvpress::detail::CacheType{RowType::bfloat16}),
-                "cannot stand for");
+  CHECK_REFUSED(recording.fork_with({}, RowType::bfloat16, {}), "cannot stand for");
 }
 
 TEST_CASE("rounded keys turn when LongRoPE switches") {
@@ -263,7 +261,7 @@ TEST_CASE("the expected peak of a quantized cache is never passed") {
       const Model& model = tiny().model();
       Session session(model.info(), make_press(spec), {RowType::int4});
       const auto expected = [&](const kvpress::detail::Workload& work) {
-        return kvpress::detail::expected_peak(session, kvpress::detail::state_of(session).traits, work).bytes();
+        return kvpress::detail::expected_peak(session, work).bytes();
       };
       const int64_t of_context = expected({.context_tokens = 700, .longest_span = 700, .chunk = chunk});
       model.prefill(session, random_tokens(700), {.chunk = chunk});
@@ -303,7 +301,7 @@ TEST_CASE("the expected peak under auto counts what it frees, and is not passed"
   const auto expected = [&](const Model& model, const char* spec) {
     const Session session(model.info(), make_press(spec), {type});
     const kvpress::detail::Workload work{.context_tokens = 2048, .longest_span = 2048, .chunk = 256};
-    return kvpress::detail::expected_peak(session, kvpress::detail::state_of(session).traits, work).bytes();
+    return kvpress::detail::expected_peak(session, work).bytes();
   };
   const Model deep = deep_model();
   const int64_t uncompressed = 2048 * prefilled(deep, {}, 1).stats().uncompressed_bytes;

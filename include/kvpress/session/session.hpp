@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <kvpress/cache/shared_block.hpp>
 #include <kvpress/press/base_press.hpp>
 #include <kvpress/press/choice.hpp>
 #include <kvpress/press/runner.hpp>
@@ -75,6 +76,11 @@ class Session {
   /// What feeding the context under `press` would have given, short of finish_context(). This session must have no
   /// press, and must have been fed one step of context with SessionOptions::record covering the press's needs.
   Session fork_with(const AnyPress& press) const;
+  /// Likewise, as if SessionOptions had had these types. Throws if they would have changed the recorded prefill, as
+  /// another floating type does. A quantized one does not.
+  Session fork_with(const AnyPress& press, std::optional<RowType> cache_type, std::optional<RowType> value_type) const;
+  /// A session with the same settings and warnings, which has been fed nothing.
+  Session emptied() const;
 
   /// Says that a context of `tokens` more follows, in steps of `chunk` (0 for one step). Throws at once if the model or
   /// the press cannot take it. Optional for one step. A press that needs_whole_context() takes each chunk as a span,
@@ -90,15 +96,28 @@ class Session {
   /// Ends the span too, and makes the next `tokens` a protected one: no press evicts them, they do not count against a
   /// budget, and they are not quantized. A step may not pass their end.
   void protect_next(int64_t tokens);
+  /// Ends a protected span where it has come to.
+  void end_protection();
   /// Protects all that has been fed and is left.
   void protect_all();
   /// Replaces SessionOptions::cache_limit. Throws OverCacheLimit if the cache takes more already.
   void set_cache_limit(int64_t bytes);
+  /// Says that more spans will come, and many of them short. A press that has little to do on one then does not warn.
+  void expect_chat();
 
   const std::shared_ptr<const ModelInfo>& model() const;
   const AnyPress& press() const;
+  const SessionOptions& options() const;
+  /// Of the press together with all that it wraps. Without a press, it names no phase.
+  Schedule schedule() const;
+  /// Whether older entries are rounded to SessionOptions::cache_type.
+  bool is_quantized() const;
+  /// Whether some tokens of protect_next() have yet to be fed.
+  bool is_protecting() const;
   /// The position of the next token.
   int64_t tokens_seen() const;
+  /// The ids that steps were told to remember, each once, in rising order.
+  std::vector<TokenId> distinct_tokens() const;
   /// The tokens that can be fed before the model's maximum length. A press that closes gaps gains room as it evicts.
   int64_t room() const;
   CacheStats stats() const;
@@ -110,6 +129,8 @@ class Session {
   const std::vector<std::string>& warnings() const;
   /// Adds to warnings(), unless it is there.
   void warn(const std::string& message);
+  /// Returns warnings(), and forgets them.
+  std::vector<std::string> take_warnings();
 
   /// Throws if the layer's heads differ in length, or its entries have logit biases.
   DenseLayer dense(int64_t layer) const;
@@ -122,6 +143,32 @@ class Session {
   static Session load(const std::filesystem::path& file, std::shared_ptr<const ModelInfo> model,
                       const std::function<AnyPress(const std::string& spec)>& make_press,
                       std::map<std::string, std::string>* notes = nullptr);
+
+  // For an engine, which feeds many sessions within one limit, and starts them from stored prefixes.
+
+  /// Throws unless there is room() for `tokens` more. The message calls them `what`.
+  void check_length(int64_t tokens, std::string_view what = "the input") const;
+  /// Throws if the press has a budget that it could not keep with `count` more spans to press.
+  void check_further_spans(int64_t count) const;
+  /// Takes the memory for a step of one generated token. If that throws OverCacheLimit, the session stays usable.
+  void reserve_token();
+
+  /// Decides whether a cache may take `total_bytes`, of which `blocks` may be other sessions' too.
+  using Grant = std::function<bool(int64_t total_bytes, std::span<const SharedBlock> blocks)>;
+  /// From now on `grant`, unless it is empty, must agree to each allocation. Forks do not inherit it.
+  void set_grant(Grant grant);
+  /// Whether the limit and the grant would allow `bytes` more.
+  bool affords(int64_t bytes) const;
+  /// CacheStats::bytes, without counting the rest.
+  int64_t bytes() const;
+  /// All that a fork would share.
+  std::vector<SharedBlock> shared_blocks() const;
+
+  /// Equal for sessions of one model that make the same of the same spans. Prefix folders store it.
+  std::string settings_key() const;
+  /// Takes what `prefix` holds in place of its own, but keeps its settings, and drops its grant. Throws if the two
+  /// differ in model or cache type.
+  void go_on_from(Session prefix);
 
   struct State;
 

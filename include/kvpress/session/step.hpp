@@ -51,6 +51,10 @@ class Step {
   /// [tokens, pairs], on the layer's device.
   const Rope::Angles& angles(int64_t layer);
 
+  /// Optional: tells the sessions the id of each row's token. An engine needs them for its repetition penalty, and to
+  /// feed a sequence again that outgrows LongRoPE's short range.
+  void remember(std::span<const TokenId> ids);
+
   /// Caches the keys and values, attends over the cache, and then lets the press act. Returns [tokens, query heads,
   /// dim]. In a batch, a press that throws costs only its own sequence, and the step goes on. `before_rope` is for
   /// queries and keys that have yet to be rotated.

@@ -124,6 +124,13 @@ int64_t LayerCache::inherited_bytes() const {
   return total + bytes_of_rounded(rounded_, /*only_inherited=*/true);
 }
 
+void LayerCache::add_shared_blocks(std::vector<SharedBlock>& blocks) const {
+  for (const SealedPart& part : sealed_) blocks.push_back({part.rows.identity(), part.rows.bytes()});
+  for (const CachePart& part : rounded_) blocks.push_back({part.identity(), part.bytes()});
+  for (const auto& calibration : calibrations())
+    blocks.push_back({calibration, static_cast<int64_t>(calibration->nbytes())});
+}
+
 int64_t LayerCache::largest_part_bytes() const {
   int64_t largest = tail_.bytes();
   for (const SealedPart& part : sealed_) largest = std::max(largest, part.rows.bytes());

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <kvpress/cache/shared_block.hpp>
+
 #include "cache/cache_part.hpp"
 #include "cache/rounding.hpp"
 #include "ops/batch_edits.hpp"
@@ -47,6 +49,8 @@ class LayerCache {
   void borrow(const LayerCache& source);
   /// Puts the tail among the sealed parts as it is, and starts an empty one.
   void set_tail_aside();
+  /// Frees its entries.
+  void clear() { *this = LayerCache(tail_.heads(), tail_.format(), tail_.device(), *meter_); }
 
   CachePart& tail() { return tail_; }
   const CachePart& tail() const { return tail_; }
@@ -66,6 +70,8 @@ class LayerCache {
   int64_t entries() const;
   int64_t bytes() const;
   int64_t inherited_bytes() const;
+  /// Appends all that a fork would share.
+  void add_shared_blocks(std::vector<SharedBlock>& blocks) const;
   /// The most that an edit of one part may allocate, with the thawing that it needs.
   int64_t largest_part_bytes() const;
   /// Of the sealed parts that spans of `tokens` in all may come to be joined with.

@@ -42,11 +42,4 @@ PressTraits traits_of(const AnyPress& press) {
   return traits;
 }
 
-void refuse_budget_over_spans(const AnyPress& press) {
-  fail(
-      "a budget bounds all documents and turns together, but {} judges each only once, while it is whole, and cannot "
-      "evict from an earlier one; give it a compression ratio",
-      press->press_name());
-}
-
 }  // namespace kvpress::detail

@@ -4,6 +4,9 @@
 
 namespace kvpress::detail {
 
+/// Renumbered keys have their offsets in float32, which counts exactly up to here.
+constexpr int64_t most_renumbered_tokens = int64_t{1} << 24;
+
 /// What a session must know of a press together with all that it wraps.
 struct PressTraits {
   Schedule schedule{.context = false};  ///< From `revisits` on, with what the inner presses say too.
@@ -23,8 +26,5 @@ struct PressTraits {
 };
 
 PressTraits traits_of(const AnyPress& press);
-
-/// For a press that counts_one_span().
-[[noreturn]] void refuse_budget_over_spans(const AnyPress& press);
 
 }  // namespace kvpress::detail

@@ -7,11 +7,9 @@ namespace {
 
 /// A session without a press, whose tails are those of `source`.
 std::shared_ptr<Session::State> borrower_of(const Session::State& source) {
-  SessionOptions options;
-  options.cache_type = source.format().type;
-  auto state = std::make_shared<Session::State>(source.model, AnyPress(), options);
-  state->long_range = source.long_range;
-  state->tokens_seen = source.tokens_seen;
+  const SessionSettings settings(source.settings.model, {}, {.cache_type = source.settings.exact_type()});
+  auto state = std::make_shared<Session::State>(settings, source.cursor);
+  state->cursor.status = Status::ready;
   for (size_t layer = 0; layer < source.layers.size(); ++layer)
     state->layers[layer].cache.borrow(source.layers[layer].cache);
   return state;
@@ -22,15 +20,15 @@ std::shared_ptr<Session::State> borrower_of(const Session::State& source) {
 Branches::Branches(Session::State& source, int64_t count, const Session::Forward& forward,
                    std::span<const Replacement> replacements)
     : forward_(forward) {
-  for (Session::State::LayerState& layer : source.layers) layer.cache.refreeze();
+  for (SessionLayer& layer : source.layers) layer.cache.refreeze();
   const std::shared_ptr<Session::State> trunk = borrower_of(source);
   auto replacement = replacements.begin();
   for (int64_t layer = 0; replacement != replacements.end(); ++layer) {
-    if (trunk->is_pressed(layer)) trunk->layers[layer].cache.replace_tail(*replacement++);
+    if (trunk->layers[layer].is_pressed()) trunk->layers[layer].cache.replace_tail(*replacement++);
   }
   for (int64_t i = 0; i < count; ++i) {
     states_.push_back(borrower_of(*trunk));
-    for (Session::State::LayerState& layer : states_.back()->layers) layer.cache.set_tail_aside();
+    for (SessionLayer& layer : states_.back()->layers) layer.cache.set_tail_aside();
   }
 }
 

@@ -38,8 +38,9 @@ struct ExpectedPeak {
   int64_t bytes() const { return resting_bytes + new_bytes; }
 };
 
-/// Under a press with `traits`. It holds if the press keeps to its budget. One without a budget counts as keeping
-/// everything.
+/// It holds if the press keeps to its budget. One without a budget counts as keeping everything.
+ExpectedPeak expected_peak(const Session& session, const Workload& work);
+/// The same under a press with other `traits`.
 ExpectedPeak expected_peak(const Session& session, const PressTraits& traits, const Workload& work);
 
 /// How many more tokens the session could ever take.

@@ -4,9 +4,9 @@ namespace kvpress::detail {
 namespace {
 
 std::vector<TokenId> read_token_list(const Field& list) {
-  constexpr int64_t highest_token = 1 << 24;
   std::vector<TokenId> tokens;
-  for (const Field& token : list.items()) tokens.push_back(static_cast<TokenId>(token.integer(0, highest_token)));
+  for (const Field& token : list.items())
+    tokens.push_back(static_cast<TokenId>(token.integer(0, FedTokens::highest_token)));
   return tokens;
 }
 

@@ -14,6 +14,8 @@ namespace kvpress::detail {
 /// penalty, and while they may have to be fed again, their order.
 class FedTokens {
  public:
+  static constexpr TokenId highest_token = 1 << 24;
+
   struct Span {
     std::vector<TokenId> tokens;
     bool protect;

@@ -28,26 +28,29 @@ bool has_lost_entries(const Session& session) {
 void warn_if_context_untouched(Session& session) {
   Session::State& state = state_of(session);
   // A press that has warned has given its own reason, and one that acts later still may evict.
-  if (!state.traits.schedule.context || state.traits.schedule.decoding || state.press_has_warned) return;
-  if (state.tokens_seen == 0 || !is_meant_to_evict(state.press) || !state.choices.empty()) return;
+  if (!state.settings.traits.schedule.context || state.settings.traits.schedule.decoding ||
+      state.remarks.press_has_warned)
+    return;
+  if (state.cursor.tokens_seen == 0 || !is_meant_to_evict(state.settings.press) || !state.remarks.choices.empty())
+    return;
   // A chat has yet to grow, and a limit asks for no eviction that is not needed.
-  if ((state.is_chat && state.traits.bounds_all_spans()) || state.limit_chose_budget) return;
-  const std::string opening = fmt::format("{} evicted nothing from a context", state.press->press_name());
+  if ((state.settings.is_chat && state.settings.traits.bounds_all_spans()) || state.settings.limit_chose_budget) return;
+  const std::string opening = fmt::format("{} evicted nothing from a context", state.settings.press->press_name());
   // It may have been said of an earlier part of this one.
-  std::erase_if(state.warnings, [&](const std::string& warning) { return warning.starts_with(opening); });
+  std::erase_if(state.remarks.warnings, [&](const std::string& warning) { return warning.starts_with(opening); });
   const CacheStats stats = session.stats();
   if (stats.entries < stats.entries_without_press) return;
   const bool slides = stats.entries < stats.tokens * stats.heads;
-  state.warn(opening + (slides ? ", beyond what the model's sliding window drops by itself"
-                               : ": its budget, window or threshold let all of it stay"));
+  state.remarks.warn(opening + (slides ? ", beyond what the model's sliding window drops by itself"
+                                       : ": its budget, window or threshold let all of it stay"));
 }
 
 void warn_if_answer_untouched(Session& session) {
   Session::State& state = state_of(session);
-  if (!state.traits.schedule.decoding && !state.traits.schedule.question) return;
-  if (state.is_chat && state.traits.schedule.decoding) return;
-  if (!is_meant_to_evict(state.press) || has_lost_entries(session)) return;
-  state.warn(fmt::format("{} had evicted nothing by the end of an answer", state.press->press_name()));
+  if (!state.settings.traits.schedule.decoding && !state.settings.traits.schedule.question) return;
+  if (state.settings.is_chat && state.settings.traits.schedule.decoding) return;
+  if (!is_meant_to_evict(state.settings.press) || has_lost_entries(session)) return;
+  state.remarks.warn(fmt::format("{} had evicted nothing by the end of an answer", state.settings.press->press_name()));
 }
 
 }  // namespace kvpress::detail

@@ -8,6 +8,14 @@
 // range, and a sequence that outgrows the short one is computed again, as in transformers.
 namespace kvpress::detail {
 
+/// Says that the next tokens start a span, and how they would have to be fed again.
+void note_span_start(Session& session, int64_t opening_tokens = 0, int64_t chunk = 0);
+
+bool is_in_long_range(const Session& session);
+
+/// Whether a sequence of `length` tokens needs the long range, which `session` is not in.
+bool outgrows_range(const Session& session, int64_t length);
+
 /// What a decoding press has evicted, only all its steps could choose again. Such a cache has its keys turned instead.
 bool has_evicted_by_steps(const Session& session);
 

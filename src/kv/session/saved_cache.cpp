@@ -22,6 +22,7 @@ using detail::CachePart;
 using detail::fail;
 using detail::Field;
 using detail::Hold;
+using detail::SessionLayer;
 
 constexpr std::string_view format_name = "kvpress-cache";
 constexpr std::string_view format_version = "3";
@@ -108,20 +109,20 @@ bool positions_are_sound(const at::Tensor& positions, std::span<const int64_t> l
 class LayerReader {
  public:
   LayerReader(Session::State& state, int64_t layer, Safetensors& file)
-      : state_(state), own_(state.layers[layer]), layer_(layer), file_(file) {}
+      : state_(state), own_(state.layers[layer]), layer_(layer), dim_(own_.exact_format().dim), file_(file) {}
 
   /// Version 1 has all entries in one part, of the cache's type.
   void read_single_part(const Field& entry, const Field& type) {
-    const int64_t tokens = state_.tokens_seen;
+    const int64_t tokens = state_.cursor.tokens_seen;
     CachePart part = read_plain_part(entry, type, fmt::format("layers.{}", layer_), {.end = tokens, .tokens = tokens});
-    const int64_t protected_end = std::min(state_.options.protected_tokens, tokens);
+    const int64_t protected_end = std::min(state_.settings.options.protected_tokens, tokens);
     own_.trimmed_to = protected_end - (part.head_rows(CachePart::positions, 0) < protected_end).sum().item<int64_t>();
     if (tokens > 0) own_.cache.add_sealed(std::move(part), Hold::open);
   }
 
   void read_parts(const Field& entry) {
-    own_.trimmed_to = entry["trimmed_to"].integer(0, state_.tokens_seen);
-    own_.cache.set_lowest_rope_position(entry["lowest_rope_position"].integer(0, state_.tokens_seen));
+    own_.trimmed_to = entry["trimmed_to"].integer(0, state_.cursor.tokens_seen);
+    own_.cache.set_lowest_rope_position(entry["lowest_rope_position"].integer(0, state_.cursor.tokens_seen));
     const std::vector<Field> parts = entry["parts"].items();
     int64_t unprotected_end = 0;
     for (size_t i = 0; i < parts.size(); ++i) {
@@ -131,14 +132,15 @@ class LayerReader {
       if (!is_tail && hold == hold_names.end()) part["hold"].refuse("is unknown");
       const bool is_protected = part["hold"].text() == "protected";
 
-      detail::Coverage coverage{.first = part["first"].integer(is_protected ? 0 : unprotected_end, state_.tokens_seen)};
-      coverage.end = part["end"].integer(coverage.first + 1, state_.tokens_seen);
+      detail::Coverage coverage{
+          .first = part["first"].integer(is_protected ? 0 : unprotected_end, state_.cursor.tokens_seen)};
+      coverage.end = part["end"].integer(coverage.first + 1, state_.cursor.tokens_seen);
       coverage.tokens = part["tokens"].integer(1, coverage.end - coverage.first);
       if (!is_protected) unprotected_end = coverage.end;
       CachePart rows = read_plain_part(part, part["type"], part_prefix(layer_, i), coverage);
       // A quantized cache's newest entries have the type of the model that saved it, which may not be this one's.
-      const bool goes_on = is_tail && rows.format() == state_.format();
-      if (is_tail && !goes_on && !state_.key_format().quantized())
+      const bool goes_on = is_tail && rows.format() == own_.exact_format();
+      if (is_tail && !goes_on && !state_.settings.is_quantized())
         part["type"].refuse("is not that of the cache's newest entries");
       if (goes_on) {
         own_.cache.tail() = std::move(rows);
@@ -151,7 +153,7 @@ class LayerReader {
   void read_rounded_parts(const Field& entry) {
     const std::vector<Field> parts = entry["rounded"].items();
     if (!parts.empty() && has_unpacked_) entry["rounded"].refuse("cannot go with other parts that are quantized");
-    const int64_t until = entry["rounded_until"].integer(0, state_.tokens_seen);
+    const int64_t until = entry["rounded_until"].integer(0, state_.cursor.tokens_seen);
     const int64_t horizon = entry["horizon"].integer(0, parts.empty() ? 0 : until + 2 * detail::calibrated_tokens);
     if (!has_unpacked_) own_.cache.set_progress({until, horizon});
     std::vector<std::shared_ptr<const at::Tensor>> calibrations;
@@ -164,8 +166,8 @@ class LayerReader {
       detail::Coverage coverage{.first = part["first"].integer(0, until)};
       coverage.end = part["end"].integer(coverage.first + 1, until);
       coverage.tokens = coverage.end - coverage.first;
-      const std::array formats{read_format(part["type"], state_.model->head_dim, /*is_rounded=*/true),
-                               read_format(part["value_type"], state_.model->head_dim, /*is_rounded=*/true)};
+      const std::array formats{read_format(part["type"], dim_, /*is_rounded=*/true),
+                               read_format(part["value_type"], dim_, /*is_rounded=*/true)};
       CachePart rows = read_part(part, rounded_prefix(layer_, i), formats, coverage);
       rows.set_calibration(calibrations.back(), formats[CachePart::values]);
       own_.cache.add_rounded(std::move(rows));
@@ -180,7 +182,7 @@ class LayerReader {
     for (auto it = file_.tensors.lower_bound(prefix); it != file_.tensors.end() && it->first.starts_with(prefix); ++it)
       own_.press_state.set(it->first.substr(prefix.size()), own_copy(it->second));
     const at::Tensor energy = own_.press_state.tensor(std::string(detail::query_energy_name));
-    const std::array shape{state_.model->kv_heads, state_.model->head_dim};
+    const std::array shape{own_.heads(), dim_};
     if (energy.defined() && (energy.sizes() != at::IntArrayRef(shape) || energy.scalar_type() != at::kFloat))
       counters.refuse(fmt::format("does not agree with the tensor {}{}", prefix, detail::query_energy_name));
   }
@@ -188,7 +190,7 @@ class LayerReader {
  private:
   std::shared_ptr<const at::Tensor> read_calibration(const Field& field, int64_t index) const {
     const auto found = file_.tensors.find(calibration_name(layer_, index));
-    const std::array<int64_t, 3> shape{state_.model->kv_heads, ops::calibration_rows, state_.model->head_dim};
+    const std::array<int64_t, 3> shape{own_.heads(), ops::calibration_rows, dim_};
     if (found == file_.tensors.end() || found->second.sizes() != at::IntArrayRef(shape) ||
         found->second.scalar_type() != at::kBFloat16 || !found->second.isfinite().all().item<bool>() ||
         (found->second.select(1, ops::key_balance) == 0).any().item<bool>()) {
@@ -205,13 +207,13 @@ class LayerReader {
 
   /// The file is only mapped, and may be replaced.
   at::Tensor own_copy(const at::Tensor& tensor) const {
-    return tensor.to(state_.model->layers[layer_].device, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+    return tensor.to(own_.info().device, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
   }
 
   /// Grouped rows are unpacked to the type of new entries, and stay so: rounding them again would lose more.
   CachePart read_plain_part(const Field& entry, const Field& type, const std::string& prefix,
                             detail::Coverage coverage) {
-    const RowFormat format = read_format(type, state_.model->head_dim, /*is_rounded=*/false);
+    const RowFormat format = read_format(type, dim_, /*is_rounded=*/false);
     if (!format.quantized()) return read_part(entry, prefix, {format, format}, coverage);
     for (const size_t plane : {CachePart::keys, CachePart::values}) {
       at::Tensor& rows = file_.tensors[plane_name(prefix, plane)];
@@ -219,11 +221,11 @@ class LayerReader {
           rows.size(1) != detail::grouped_row_bytes(format)) {
         entry.refuse(fmt::format("does not agree with the tensor {}", plane_name(prefix, plane)));
       }
-      rows = ops::encode_rows(detail::unpack_grouped_rows(rows, format), state_.format());
+      rows = ops::encode_rows(detail::unpack_grouped_rows(rows, format), own_.exact_format());
     }
     has_unpacked_ = true;
-    own_.cache.set_progress({.until = state_.tokens_seen});
-    CachePart part = read_part(entry, prefix, {state_.format(), state_.format()}, coverage);
+    own_.cache.set_progress({.until = state_.cursor.tokens_seen});
+    CachePart part = read_part(entry, prefix, {own_.exact_format(), own_.exact_format()}, coverage);
     for (const size_t plane : {CachePart::keys, CachePart::values}) file_.tensors.erase(plane_name(prefix, plane));
     return part;
   }
@@ -234,7 +236,7 @@ class LayerReader {
     std::vector<int64_t> lengths;
     for (const Field& length : entry["lengths"].items())
       lengths.push_back(length.integer(0, coverage.end - coverage.first));
-    if (std::ssize(lengths) != state_.model->kv_heads) entry["lengths"].refuse("must have one number for each head");
+    if (std::ssize(lengths) != own_.heads()) entry["lengths"].refuse("must have one number for each head");
     std::vector<std::string> columns;
     for (const Field& column : entry["columns"].items()) columns.push_back(column.text());
 
@@ -257,8 +259,9 @@ class LayerReader {
   }
 
   Session::State& state_;
-  Session::State::LayerState& own_;
+  SessionLayer& own_;
   int64_t layer_;
+  int64_t dim_;
   Safetensors& file_;
   bool has_unpacked_ = false;
 };
@@ -285,7 +288,7 @@ Choice read_choice(const Field& entry) {
 }
 
 /// Adds the layer's tensors to `contents`, and returns the rest.
-detail::OrderedJson write_layer(const Session::State::LayerState& own, int64_t layer, Safetensors& contents) {
+detail::OrderedJson write_layer(const SessionLayer& own, int64_t layer, Safetensors& contents) {
   const auto write_rows = [&](const CachePart& part, const std::string& prefix) {
     for (size_t plane = 0; plane < CachePart::first_column + part.columns().size(); ++plane)
       contents.tensors[plane_name(prefix, plane)] = part.packed(plane).cpu();
@@ -333,22 +336,22 @@ void Session::save(const std::filesystem::path& file, const std::map<std::string
   for (int64_t layer = 0; layer < std::ssize(state.layers); ++layer)
     layers.push_back(write_layer(state.layers[layer], layer, contents));
   detail::OrderedJson choices = detail::OrderedJson::array();
-  for (const Choice& choice : state.choices) choices.push_back(write_choice(choice));
-  const detail::OrderedJson session{{"press", state.press.spec()},
-                                    {"cache_type", detail::name_of(state.cache_type().keys)},
-                                    {"value_type", detail::name_of(state.cache_type().values)},
-                                    {"tokens_seen", state.tokens_seen},
-                                    {"protected_tokens", state.options.protected_tokens},
-                                    {"seed", state.options.seed},
-                                    {"long_rope", state.long_range},
-                                    {"fed", state.fed.json()},
+  for (const Choice& choice : state.remarks.choices) choices.push_back(write_choice(choice));
+  const detail::OrderedJson session{{"press", state.settings.press.spec()},
+                                    {"cache_type", detail::name_of(state.settings.cache_type().keys)},
+                                    {"value_type", detail::name_of(state.settings.cache_type().values)},
+                                    {"tokens_seen", state.cursor.tokens_seen},
+                                    {"protected_tokens", state.settings.options.protected_tokens},
+                                    {"seed", state.settings.options.seed},
+                                    {"long_rope", state.cursor.long_range},
+                                    {"fed", state.cursor.fed.json()},
                                     {"layers", layers},
                                     {"choices", choices},
-                                    {"warnings", state.warnings},
+                                    {"warnings", state.remarks.warnings},
                                     {"notes", notes}};
   contents.metadata = {{"format", std::string(format_name)},
                        {"version", std::string(format_version)},
-                       {"fingerprint", fingerprint(*state.model)},
+                       {"fingerprint", fingerprint(state.model())},
                        {"session", detail::dump(session)}};
   contents.metadata["checksum"] = checksum(contents);
   write_safetensors(file, contents, /*is_private=*/true);
@@ -369,10 +372,11 @@ Session Session::load(const std::filesystem::path& file, std::shared_ptr<const M
   if (is_current && session["value_type"].text() != session["cache_type"].text())
     options.value_type = read_row_type(session["value_type"]);
 
-  auto state = std::make_shared<State>(std::move(model), make_press(session["press"].text()), options);
-  state->tokens_seen = session["tokens_seen"].integer(0);
-  state->long_range = session["long_rope"].flag_or(false) && state->model->long_rope;
-  state->fed = detail::FedTokens(session["fed"]);
+  auto state =
+      std::make_shared<State>(detail::SessionSettings(std::move(model), make_press(session["press"].text()), options));
+  state->cursor.tokens_seen = session["tokens_seen"].integer(0);
+  state->cursor.long_range = session["long_rope"].flag_or(false) && state->model().long_rope;
+  state->cursor.fed = detail::FedTokens(session["fed"]);
   const std::vector<Field> layers = session["layers"].items();
   if (layers.size() != state->layers.size()) session["layers"].refuse("must have an entry for each layer");
   for (int64_t layer = 0; layer < std::ssize(layers); ++layer) {
@@ -387,10 +391,10 @@ Session Session::load(const std::filesystem::path& file, std::shared_ptr<const M
   }
   state->meter.set_peak(state->meter.held());
   if (session["choices"]) {
-    for (const Field& choice : session["choices"].items()) state->choices.push_back(read_choice(choice));
+    for (const Field& choice : session["choices"].items()) state->remarks.choices.push_back(read_choice(choice));
   }
   if (session["warnings"]) {
-    for (const Field& warning : session["warnings"].items()) state->warnings.push_back(warning.text());
+    for (const Field& warning : session["warnings"].items()) state->remarks.warn(warning.text());
   }
   if (notes != nullptr) {
     for (const auto& note : session["notes"].json().items()) (*notes)[note.key()] = session["notes"][note.key()].text();

@@ -11,6 +11,7 @@ namespace {
 
 using detail::CachePart;
 using detail::fail;
+using detail::SessionLayer;
 using detail::Status;
 
 /// For a module that does its own attention, which would be wrong without the biases.
@@ -35,22 +36,24 @@ at::Tensor whole_head(const detail::LayerCache& cache, size_t plane, int64_t hea
   return at::cat(pieces);
 }
 
-/// `source` under `press`, with empty layers.
-std::shared_ptr<Session::State> empty_like(const Session::State& source, const AnyPress& press,
-                                           const SessionOptions& options) {
-  auto copy = std::make_shared<Session::State>(source.model, press, options);
-  copy->options.record.reset();
-  copy->long_range = source.long_range;
-  copy->fed = source.fed;
-  copy->is_chat = source.is_chat;
-  copy->limit_chose_budget = source.limit_chose_budget;
-  return copy;
+/// Makes of `recorded` what a step of `tokens` would have left in `layer`. `entries` are those of `recorded`.
+void press_recording(SessionLayer& layer, const SessionLayer& recorded, const DenseLayer& entries, int64_t tokens) {
+  if (entries.keys.size(1) != tokens || !recorded.cache.sealed().empty())
+    fail("fork_with() needs a session that was fed one step of context");
+  Activations activations = recorded.recorded;
+  activations.keys = entries.keys.transpose(0, 1);
+  activations.values = entries.values.transpose(0, 1);
+  const bool is_timed = layer.presses(Phase::context);
+  if (is_timed) layer.press_watch.start();
+  layer.press({tokens}, activations);
+  layer.after_press({tokens}, activations);
+  if (is_timed) layer.press_watch.stop();
 }
 
 }  // namespace
 
 Session::Session(std::shared_ptr<const ModelInfo> model, const AnyPress& press, const SessionOptions& options)
-    : state_(std::make_shared<State>(std::move(model), press, options)) {}
+    : state_(std::make_shared<State>(detail::SessionSettings(std::move(model), press, options))) {}
 Session::Session(std::shared_ptr<State> state) : state_(std::move(state)) {}
 Session::Session(Session&&) noexcept = default;
 Session& Session::operator=(Session&&) noexcept = default;
@@ -58,88 +61,89 @@ Session::~Session() = default;
 
 Session::State& Session::usable() const {
   if (!state_) fail("this session was moved from");
-  if (state_->status == Status::busy) fail("this session is in the middle of a step");
-  if (state_->status == Status::failed) fail("a step on this session failed; use a fork made earlier");
+  if (state_->cursor.status == Status::busy) fail("this session is in the middle of a step");
+  if (state_->cursor.status == Status::failed) fail("a step on this session failed; use a fork made earlier");
   return *state_;
 }
 
 Session Session::fork() const {
   const State& source = usable();
   const detail::NoAutograd no_autograd;
-  std::shared_ptr<State> copy = empty_like(source, source.press, source.options);
-  for (size_t i = 0; i < source.layers.size(); ++i) {
-    copy->layers[i].cache.share(source.layers[i].cache);
-    copy->layers[i].press_state = source.layers[i].press_state;
-    copy->layers[i].trimmed_to = source.layers[i].trimmed_to;
-  }
-  copy->status = source.status;
-  copy->tokens_seen = source.tokens_seen;
-  copy->announced = source.announced;
-  copy->protect_until = source.protect_until;
+  auto copy = std::make_shared<State>(source.settings, source.cursor);
+  copy->settings.options.record.reset();
+  copy->remarks = source.remarks;
   copy->meter.set_peak(source.meter.peak());
-  copy->choices = source.choices;
-  copy->warnings = source.warnings;
-  copy->press_has_warned = source.press_has_warned;
+  for (size_t i = 0; i < source.layers.size(); ++i) copy->layers[i].share(source.layers[i]);
   return Session(std::move(copy));
 }
 
-Session detail::emptied(const Session& session) {
-  const Session::State& source = state_of(session);
-  auto state = std::make_shared<Session::State>(source.model, source.press, source.options);
-  state->is_chat = source.is_chat;
-  state->limit_chose_budget = source.limit_chose_budget;
-  state->warnings = source.warnings;
-  return SessionAccess::from(std::move(state));
+Session Session::emptied() const {
+  auto empty = std::make_shared<State>(usable().settings);
+  empty->remarks.warnings = warnings();
+  return Session(std::move(empty));
 }
 
 Session Session::fork_with(const AnyPress& press) const {
-  return detail::fork_with(*this, press, usable().cache_type());
+  return fork_with(press, options().cache_type, options().value_type);
 }
 
-Session detail::fork_with(const Session& session, const AnyPress& press, std::optional<CacheType> type) {
-  const Session::State& source = state_of(session);
-  const NoAutograd no_autograd;
-  SessionOptions options = source.options;
-  options.cache_type = type ? std::optional(type->keys) : std::nullopt;
-  options.value_type = type && type->values != type->keys ? std::optional(type->values) : std::nullopt;
-  std::shared_ptr<Session::State> copy = empty_like(source, press, options);
-  if (copy->format() != source.format()) {
-    fail("a prefill with {} entries cannot stand for one with a cache of {}", name_of(source.format().type),
-         name_of(copy->cache_type()));
+Session Session::fork_with(const AnyPress& press, std::optional<RowType> cache_type,
+                           std::optional<RowType> value_type) const {
+  const State& source = usable();
+  const detail::NoAutograd no_autograd;
+  SessionOptions chosen = options();
+  chosen.cache_type = cache_type;
+  chosen.value_type = value_type;
+  const std::optional<Needs> record = std::exchange(chosen.record, std::nullopt);
+  detail::SessionSettings settings = source.settings;
+  settings.set_options(chosen);
+  settings.set_press(press);
+  if (settings.exact_type() != source.settings.exact_type()) {
+    fail("a prefill with {} entries cannot stand for one with a cache of {}",
+         detail::name_of(source.settings.exact_type()), detail::name_of(settings.cache_type()));
   }
-  const std::optional<Needs>& record = source.options.record;
-  const Needs& needs = copy->traits.needs;
-  if (source.press || !record || needs.step_queries() > record->step_queries() ||
+  const Needs& needs = settings.traits.needs;
+  if (source.settings.press || !record || needs.step_queries() > record->step_queries() ||
       (needs.hidden_states > 0 && record->hidden_states == 0)) {
     fail("fork_with() needs a session without a press that recorded what {} needs", press.spec());
   }
-  const int64_t tokens = source.tokens_seen;
-  for (int64_t layer = 0; tokens > 0 && layer < std::ssize(source.layers); ++layer) {
-    const Session::State::LayerState& recorded = source.layers[layer];
-    copy->meter.admit(recorded.cache.bytes());
-    copy->layers[layer].cache.share(recorded.cache);
-    copy->layers[layer].trimmed_to = recorded.trimmed_to;
-    if (copy->rounds(layer)) copy->layers[layer].press_state = recorded.press_state;  // The queries' sizes
-    if (!copy->is_pressed(layer)) {
-      copy->round_context(layer, tokens);
-      continue;
-    }
-    const DenseLayer entries = session.dense(layer);
-    if (entries.keys.size(1) != tokens || !recorded.cache.sealed().empty())
-      fail("fork_with() needs a session that was fed one step of context");
-    Activations activations = recorded.recorded;
-    activations.keys = entries.keys.transpose(0, 1);
-    activations.values = entries.values.transpose(0, 1);
-    if (press) copy->press_watches[layer].start();
-    copy->press_layer(layer, tokens, Phase::context, activations);
-    copy->after_press(layer, tokens, Phase::context, activations);
-    if (press) copy->press_watches[layer].stop();
+
+  auto copy = std::make_shared<State>(settings,
+                                      detail::Cursor{.long_range = source.cursor.long_range, .fed = source.cursor.fed});
+  const int64_t tokens = tokens_seen();
+  for (int64_t i = 0; tokens > 0 && i < std::ssize(source.layers); ++i) {
+    SessionLayer& layer = copy->layers[i];
+    copy->meter.admit(source.layers[i].cache.bytes());
+    layer.share(source.layers[i]);
+    if (!layer.rounds()) layer.press_state = {};  // It has only the queries' sizes.
+    layer.is_pressed() ? press_recording(layer, source.layers[i], dense(i), tokens) : layer.round_context({tokens});
   }
   copy->wait_for_devices();
   copy->compress_seconds = copy->take_press_seconds();
-  copy->tokens_seen = tokens;
-  if (copy->traits.schedule.whole_context && tokens > 0) copy->status = Status::unpressed;
-  return SessionAccess::from(std::move(copy));
+  copy->cursor.tokens_seen = tokens;
+  if (settings.traits.schedule.whole_context && tokens > 0) copy->cursor.status = Status::unpressed;
+  return Session(std::move(copy));
+}
+
+void Session::go_on_from(Session prefix) {
+  const detail::SessionSettings& own = usable().settings;
+  State& other = prefix.usable();
+  if (other.settings.model != own.model || other.settings.cache_type() != own.cache_type())
+    fail("a session cannot go on from one with another model or cache type");
+  prefix.set_cache_limit(own.options.cache_limit);
+  prefix.set_grant({});
+  other.settings = own;
+  *this = std::move(prefix);
+}
+
+std::string Session::settings_key() const {
+  const detail::SessionSettings& settings = usable().settings;
+  // Two classes may go by one name.
+  const BasePress* const own = settings.press.get();
+  const std::string_view press_class = own != nullptr ? typeid(*own).name() : "";
+  return fmt::format("{:?} {} {} {} {} {} {}", settings.press.spec(), press_class, settings.is_chat,
+                     detail::name_of(settings.cache_type()), options().seed, options().protected_tokens,
+                     options().cache_limit);
 }
 
 void Session::set_cache_limit(int64_t bytes) {
@@ -147,39 +151,63 @@ void Session::set_cache_limit(int64_t bytes) {
   if (bytes < 0) fail("a cache limit cannot be {} bytes", bytes);
   if (bytes > 0 && state.meter.held() > bytes)
     fail<OverCacheLimit>("the cache takes {} bytes, which is above the limit of {}", state.meter.held(), bytes);
-  state.options.cache_limit = bytes;
+  state.settings.options.cache_limit = bytes;
   state.meter.set_limit(bytes);
 }
 
-const std::shared_ptr<const ModelInfo>& Session::model() const { return usable().model; }
-const AnyPress& Session::press() const { return usable().press; }
-int64_t Session::tokens_seen() const { return usable().tokens_seen; }
+void Session::set_grant(Grant grant) {
+  State& state = usable();
+  if (!grant) return state.meter.set_grant({});
+  state.meter.set_grant(
+      [&state, grant = std::move(grant)](int64_t total) { return grant(total, state.shared_blocks()); });
+}
+
+void Session::reserve_token() {
+  const detail::NoAutograd no_autograd;
+  usable().prepare({1, Phase::generated});
+}
+
+void Session::expect_chat() { usable().settings.is_chat = true; }
+void Session::warn(const std::string& message) { usable().remarks.warn(message); }
+std::vector<std::string> Session::take_warnings() { return std::exchange(usable().remarks.warnings, {}); }
+void Session::check_length(int64_t tokens, std::string_view what) const { usable().check_length(tokens, what); }
+void Session::check_further_spans(int64_t count) const { usable().check_further_spans(count); }
+
+const std::shared_ptr<const ModelInfo>& Session::model() const { return usable().settings.model; }
+const AnyPress& Session::press() const { return usable().settings.press; }
+const SessionOptions& Session::options() const { return usable().settings.options; }
+Schedule Session::schedule() const { return usable().settings.traits.schedule; }
+bool Session::is_quantized() const { return usable().settings.is_quantized(); }
+bool Session::is_protecting() const { return usable().cursor.is_protecting(); }
+int64_t Session::tokens_seen() const { return usable().cursor.tokens_seen; }
+std::vector<TokenId> Session::distinct_tokens() const { return usable().cursor.fed.distinct(); }
 int64_t Session::room() const { return usable().room(); }
 double Session::compress_seconds() const { return usable().compress_seconds; }
-const std::vector<Choice>& Session::choices() const { return usable().choices; }
-const std::vector<std::string>& Session::warnings() const { return usable().warnings; }
-void Session::warn(const std::string& message) { usable().warn(message); }
+const std::vector<Choice>& Session::choices() const { return usable().remarks.choices; }
+const std::vector<std::string>& Session::warnings() const { return usable().remarks.warnings; }
+bool Session::affords(int64_t bytes) const { return usable().meter.affords(bytes); }
+int64_t Session::bytes() const { return usable().meter.held(); }
+std::vector<SharedBlock> Session::shared_blocks() const { return usable().shared_blocks(); }
 
 CacheStats Session::stats() const {
   const State& state = usable();
-  CacheStats stats{.tokens = state.tokens_seen, .bytes = state.meter.held(), .peak_bytes = state.meter.peak()};
-  for (const State::LayerState& layer : state.layers) {
+  CacheStats stats{.tokens = state.cursor.tokens_seen, .bytes = state.meter.held(), .peak_bytes = state.meter.peak()};
+  const RowType model_type = ops::row_type(state.model().dtype);
+  for (const SessionLayer& layer : state.layers) {
     stats.entries += layer.cache.entries();
-    stats.heads += state.model->kv_heads;
+    stats.heads += layer.heads();
+    stats.uncompressed_bytes += 2 * stats.tokens * layer.heads() * layer.format_of(model_type).bytes();
     stats.press_state_bytes += layer.press_state.bytes();
+    stats.entries_without_press += layer.heads() * (stats.tokens - layer.info().first_visible(stats.tokens));
     stats.shared_bytes += layer.cache.inherited_bytes();
   }
-  for (const LayerInfo& layer : state.model->layers)
-    stats.entries_without_press += state.model->kv_heads * (stats.tokens - layer.first_visible(stats.tokens));
-  stats.uncompressed_bytes =
-      2 * stats.tokens * stats.heads * RowFormat{ops::row_type(state.model->dtype), state.model->head_dim}.bytes();
   return stats;
 }
 
 KeptTokens Session::kept() const {
   KeptTokens all;
-  for (const State::LayerState& layer : usable().layers) {
-    std::vector<std::vector<int32_t>>& heads = all.emplace_back(state_->model->kv_heads);
+  for (const SessionLayer& layer : usable().layers) {
+    std::vector<std::vector<int32_t>>& heads = all.emplace_back(layer.heads());
     for (const CachePart* const part : layer.cache.parts()) {
       const at::Tensor positions = part->plane(CachePart::positions).cpu();
       const auto* const rows = positions.const_data_ptr<int32_t>();
@@ -198,22 +226,21 @@ DenseLayer Session::dense(int64_t layer) const {
   std::vector<at::Tensor> keys;
   std::vector<at::Tensor> values;
   std::vector<at::Tensor> positions;
-  for (int64_t head = 0; head < state_->model->kv_heads; ++head) {
+  for (int64_t head = 0; head < cache.tail().heads(); ++head) {
     const auto [sorted, order] = whole_head(cache, CachePart::positions, head).sort();
     if (head > 0 && sorted.size(0) != positions[0].size(0))
       fail("the heads of layer {} differ in length, so it has no dense form; use masked_key_indices()", layer);
     positions.push_back(sorted);
-    keys.push_back(whole_head(cache, CachePart::keys, head).index_select(0, order).to(state_->model->dtype));
-    values.push_back(whole_head(cache, CachePart::values, head).index_select(0, order).to(state_->model->dtype));
+    keys.push_back(whole_head(cache, CachePart::keys, head).index_select(0, order).to(model()->dtype));
+    values.push_back(whole_head(cache, CachePart::values, head).index_select(0, order).to(model()->dtype));
   }
   return {at::stack(keys), at::stack(values), at::stack(positions)};
 }
 
 at::Tensor Session::masked_key_indices(int64_t layer) const {
   const detail::LayerCache& cache = unbiased_cache(usable(), layer);
-  const int64_t heads = state_->model->kv_heads;
-  const at::Tensor gone =
-      at::ones({heads, state_->tokens_seen}, at::TensorOptions(cache.tail().device()).dtype(at::kBool));
+  const int64_t heads = cache.tail().heads();
+  const at::Tensor gone = at::ones({heads, tokens_seen()}, at::TensorOptions(cache.tail().device()).dtype(at::kBool));
   for (int64_t h = 0; h < heads; ++h) gone[h].index_fill_(0, whole_head(cache, CachePart::positions, h), false);
   return gone.nonzero().t();
 }

@@ -28,25 +28,24 @@ void SessionRunner::probe_each(std::span<const std::vector<TokenId>> probes, con
     lengths.push_back(std::ssize(probe));
   }
   Branches(state_, std::ssize(probes), forward_).observe(feeds, [&](int64_t index, const Activations& all) {
-    if (!state_.is_pressed(index)) return;
-    const Layer layer = state_.open_layer(index, state_.tokens_seen, Phase::context,
-                                          Activations{.output_projection = all.output_projection});
+    if (!state_.layers[index].is_pressed()) return;
+    const Layer layer = state_.layers[index].open({}, Activations{.output_projection = all.output_projection});
     visit(layer, probe_queries(layer, all, lengths));
   });
 }
 
 void SessionRunner::extend(const Pass& pass) {
-  if (!rehearsed_.empty()) fail("{} cannot wrap a press that adds entries", state_.press->press_name());
+  if (!rehearsed_.empty()) fail("{} cannot wrap a press that adds entries", state_.settings.press->press_name());
   // The rest of an announced context comes that much later.
-  if (state_.tokens_seen < state_.announced.end) {
-    state_.announced.first += pass.size();
-    state_.announced.end += pass.size();
+  if (state_.cursor.tokens_seen < state_.cursor.announced.end) {
+    state_.cursor.announced.first += pass.size();
+    state_.cursor.announced.end += pass.size();
   }
   run(pass, {});
 }
 
 std::vector<at::Tensor> SessionRunner::rehearse(const std::function<void()>& act) {
-  if (!rehearsed_.empty()) fail("{} cannot wrap a press that rehearses too", state_.press->press_name());
+  if (!rehearsed_.empty()) fail("{} cannot wrap a press that rehearses too", state_.settings.press->press_name());
   for (const Layer& layer : layers_) rehearsed_.push_back(at::ones_like(layer.positions(), at::kBool));
   open_layers();
   act();
@@ -110,9 +109,9 @@ void SessionRunner::run(const Pass& pass, const ExtraPass& purpose) {
 
 void SessionRunner::open_layers() {
   layers_.clear();
-  for (int64_t layer = 0; layer < std::ssize(state_.layers); ++layer) {
-    if (!state_.is_pressed(layer)) continue;
-    layers_.push_back(state_.open_layer(layer, state_.tokens_seen, Phase::context, std::nullopt));
+  for (SessionLayer& layer : state_.layers) {
+    if (!layer.is_pressed()) continue;
+    layers_.push_back(layer.open());
     if (!rehearsed_.empty()) LayerAccess::rehearse(layers_.back(), rehearsed_[layers_.size() - 1]);
   }
 }

@@ -25,7 +25,7 @@ class SessionRunner final : public Trials {
   std::vector<at::Tensor> logits_with(std::span<const Replacement> replacements,
                                       std::span<const Continuation> known) override;
   void adopt(std::span<const Replacement> replacements) override;
-  void report(const Choice& choice) override { state_.choices.push_back(choice); }
+  void report(const Choice& choice) override { state_.remarks.choices.push_back(choice); }
 
  private:
   void run(const Pass& pass, const ExtraPass& purpose);

@@ -42,7 +42,7 @@ Step::Run::Run(std::span<const Sequence> sequences, const detail::ExtraPass* ext
   for (const Sequence& sequence : sequences) {
     if (sequence.tokens < 1) fail("a step must feed each sequence at least one token");
     if (extra_) continue;
-    sequence.session->usable().check_room(sequence.tokens, sequence.phase);
+    sequence.session->usable().check_room({sequence.tokens, sequence.phase});
     if (std::ranges::count(sequences, sequence.session, &Sequence::session) > 1)
       fail("a session cannot be in one step twice");
     if (sequence.session->model() != sequences[0].session->model()) fail("a step's sessions must share their model");
@@ -50,15 +50,15 @@ Step::Run::Run(std::span<const Sequence> sequences, const detail::ExtraPass* ext
   const detail::NoAutograd no_autograd;
   int64_t rows = 0;
   for (const auto& [session, count, phase] : sequences) {
-    if (!extra_) session->state_->prepare(count, phase);
+    if (!extra_) session->state_->prepare({count, phase});
     rows += count;
   }
   positions_ = at::empty({rows}, at::kLong);
   members_.reserve(sequences.size());
   for (int64_t row = 0; const auto& [session, count, phase] : sequences) {
     const std::span own(positions_.data_ptr<int64_t>() + row, count);
-    std::iota(own.begin(), own.end(), session->state_->tokens_seen);
-    members_.push_back({session->state_, row, count, phase, detail::Change(session->state_->status)});
+    std::iota(own.begin(), own.end(), session->state_->cursor.tokens_seen);
+    members_.push_back({session->state_, row, count, phase, detail::Change(session->state_->cursor.status)});
     row += count;
   }
 }
@@ -69,9 +69,9 @@ Rope::Angles Step::Run::host_angles(int64_t layer) const {
   for (const Member& member : members_) {
     // Renumbered keys let positions grow until float32 angles would be noise.
     const bool is_past_maximum = !extra_ && member.next_position() > model().max_positions;
-    if (!member.state->long_range && !is_past_maximum) continue;
+    if (!member.state->cursor.long_range && !is_past_maximum) continue;
     const at::Tensor own = positions_.narrow(0, member.first_row, member.tokens);
-    const auto [cos, sin] = member.state->rope(layer).angles(is_past_maximum ? own.to(at::kDouble) : own);
+    const auto [cos, sin] = member.layer(layer).rope().angles(is_past_maximum ? own.to(at::kDouble) : own);
     angles.cos.narrow(0, member.first_row, member.tokens).copy_(cos);
     angles.sin.narrow(0, member.first_row, member.tokens).copy_(sin);
   }
@@ -111,7 +111,7 @@ void Step::Run::check(int64_t layer, const Activations& activations) const {
   expect(activations.keys, {tokens(), info.kv_heads, info.head_dim}, "keys");
   expect(activations.values, {tokens(), info.kv_heads, info.head_dim}, "values");
   for (const Member& member : members_) {
-    const Needs& needs = member.state->traits.needs;
+    const Needs& needs = member.state->settings.traits.needs;
     if (needs.hidden_states > 0) expect(activations.hidden_states, {tokens(), info.hidden_size}, "hidden states");
     if (needs.output_projection && !info.layers[layer].output_projection) {
       expect(activations.output_projection, {info.hidden_size, info.query_heads * info.head_dim},
@@ -146,8 +146,7 @@ at::Tensor Step::Run::run_layer(int64_t layer, const Activations& activations, c
   if (planned_ != nullptr) return attend_by_table(layer, activations, transform, attends);
 
   for (Member& member : members_) {
-    if (!extra_ && member.tokens > 1)
-      on_behalf_of(member, [&] { member.state->make_room(layer, member.tokens, member.phase); });
+    if (!extra_ && member.tokens > 1) on_behalf_of(member, [&] { member.layer(layer).make_room(member.intake()); });
     if (extra_) member.cache(layer).refreeze();
     if (member.failure) member.state->discard_cache();
   }
@@ -163,7 +162,7 @@ at::Tensor Step::Run::run_layer(int64_t layer, const Activations& activations, c
     after_extra_pass(layer, activations);
   } else {
     for (size_t i = 0; i < parts.size(); ++i)
-      members_[i].state->note_queries(layer, members_[i].phase, parts[i].queries);
+      members_[i].layer(layer).note_queries(members_[i].phase, parts[i].queries);
     press_layer(layer, parts);
   }
   ++next_layer_;
@@ -176,11 +175,10 @@ void Step::Run::after_extra_pass(int64_t layer, const Activations& activations) 
   Session::State& state = *member.state;
   if (extra_->probe == nullptr) {
     // The press has yet to choose among the entries of its own layers.
-    if (!state.is_pressed(layer)) state.trim_to_window(layer, member.next_position(), member.phase);
+    if (!member.layer(layer).is_pressed()) member.layer(layer).trim_to_window(member.intake());
     return;
   }
-  if (state.is_pressed(layer))
-    (*extra_->probe)(state.open_layer(layer, member.next_position(), member.phase, activations));
+  if (member.layer(layer).is_pressed()) (*extra_->probe)(member.layer(layer).open(member.intake(), activations));
   state.layers[layer].cache.tail().drop_newest(member.tokens);
 }
 
@@ -204,18 +202,28 @@ at::Tensor Step::Run::settle_edits(const at::Tensor& result) {
     const int64_t layer = waiting[i].second;
     on_behalf_of(member, [&] {
       member.state->layers[layer].cache.tail().settle({on_host.first.const_data_ptr<int64_t>() + i * each, each});
-      member.state->trim_to_window(layer, member.next_position(), member.phase);
+      member.layer(layer).trim_to_window(member.intake());
     });
   }
   return on_host.second;
 }
 
+void Step::Run::remember(std::span<const TokenId> ids) {
+  if (std::ssize(ids) != tokens()) fail("a step of {} tokens cannot remember {} ids", tokens(), ids.size());
+  for (const TokenId id : ids) {
+    if (id < 0 || id > detail::FedTokens::highest_token) fail("{} cannot be a token's id", id);
+  }
+  ids_.assign(ids.begin(), ids.end());
+}
+
 void Step::Run::commit(Member& member) {
   Session::State& state = *member.state;
-  const bool was_protected = state.is_protecting();
-  if (!extra_ || extra_->probe == nullptr) state.tokens_seen += member.tokens;
-  if (was_protected && !state.is_protecting()) state.seal(detail::Hold::fixed);
-  if (!extra_ && !was_protected && member.phase == Phase::context && state.traits.schedule.whole_context) {
+  const bool was_protected = state.cursor.is_protecting();
+  if (!ids_.empty())
+    state.cursor.fed.add(std::span(ids_).subspan(member.first_row, member.tokens), member.phase, was_protected);
+  if (!extra_ || extra_->probe == nullptr) state.cursor.tokens_seen += member.tokens;
+  if (was_protected && !state.cursor.is_protecting()) state.seal(detail::Hold::fixed);
+  if (!extra_ && !was_protected && member.phase == Phase::context && state.settings.traits.schedule.whole_context) {
     member.change.end_as(detail::Status::unpressed);
   } else {
     member.change.complete();
@@ -255,6 +263,7 @@ Step::~Step() = default;
 int64_t Step::tokens() const { return run_->tokens(); }
 const at::Tensor& Step::positions() const { return run_->positions(); }
 const Rope::Angles& Step::angles(int64_t layer) { return run_->angles(layer); }
+void Step::remember(std::span<const TokenId> ids) { run_->remember(ids); }
 
 at::Tensor Step::attend(int64_t layer, const Activations& activations, const std::optional<BeforeRope>& before_rope) {
   return run_->run_layer(layer, activations, before_rope ? &*before_rope : nullptr, /*attends=*/true);

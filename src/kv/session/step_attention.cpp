@@ -25,7 +25,7 @@ int64_t Step::Run::window_of(int64_t layer) const {
 
 at::Tensor Step::Run::attend_by_member(int64_t layer, const Activations& all, const ByMember& parts, bool attends) {
   for (size_t i = 0; i < members_.size(); ++i)
-    members_[i].cache(layer).tail().append(parts[i].keys, parts[i].values, members_[i].state->tokens_seen);
+    members_[i].cache(layer).tail().append(parts[i].keys, parts[i].values, members_[i].state->cursor.tokens_seen);
   if (!attends) return {};
   size_t most = 0;
   for (const Member& member : members_)
@@ -61,7 +61,7 @@ void Step::Run::add_to_table(ops::DecodeTable& table, int64_t layer) {
     sequences.push_back({.tail = tail.rows(),
                          .sealed = &member.cache(layer).sealed_list(),
                          .columns = tail.planes().subspan(detail::CachePart::first_column),
-                         .position = member.state->tokens_seen});
+                         .position = member.state->cursor.tokens_seen});
   }
   table.add_layer(sequences, window_of(layer));
 }
@@ -84,7 +84,7 @@ at::Tensor Step::Run::attend_by_table(int64_t layer, const Activations& all,
   add_to_table(*layer_table_, layer);
   layer_table_->upload();
   layer_table_->append(0, all.queries, all.keys, all.values, transform);
-  for (const Member& member : members_) member.cache(layer).tail().note_appended(1, member.state->tokens_seen);
+  for (const Member& member : members_) member.cache(layer).tail().note_appended(1, member.state->cursor.tokens_seen);
   if (!attends) return {};
   at::Tensor output = at::empty(all.queries.sizes(), all.queries.options());
   layer_table_->attend(0, all.queries, model().scale(), output);
@@ -115,7 +115,8 @@ detail::WantedActivations Step::Run::wanted_activations() const {
   for (const Member& member : members_) {
     if (!member.is_watched()) continue;
     wanted.heads = true;
-    wanted.hidden_states = wanted.hidden_states || member.records() || member.state->traits.needs.hidden_states > 0;
+    wanted.hidden_states =
+        wanted.hidden_states || member.records() || member.state->settings.traits.needs.hidden_states > 0;
   }
   return wanted;
 }
@@ -124,13 +125,14 @@ void Step::Run::catch_up(const std::function<Activations(int64_t)>& activations_
   const detail::NoAutograd no_autograd;
   planned_ = nullptr;
   for (; next_layer_ < std::ssize(model().layers); ++next_layer_) {
-    for (const Member& member : members_) member.cache(next_layer_).tail().note_appended(1, member.state->tokens_seen);
+    for (const Member& member : members_)
+      member.cache(next_layer_).tail().note_appended(1, member.state->cursor.tokens_seen);
     press_layer(next_layer_, by_member(activations_of(next_layer_)));
   }
 }
 
 void Step::Run::warn(const std::string& message) const {
-  for (const Member& member : members_) member.state->warn(message);
+  for (const Member& member : members_) member.state->remarks.warn(message);
 }
 
 namespace detail {

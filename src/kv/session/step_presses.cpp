@@ -21,14 +21,14 @@ std::vector<Step::Run::PressGroup> Step::Run::press_groups(int64_t layer, const 
   for (size_t i = 0; i < members_.size(); ++i) {
     Member& member = members_[i];
     Session::State& state = *member.state;
-    const detail::BatchedPress* const press = state.traits.batched;
+    const detail::BatchedPress* const press = state.settings.traits.batched;
     if (press == nullptr || member.tokens != 1 || member.phase != Phase::generated) continue;
-    if (!state.presses(layer, member.phase)) continue;
+    if (!member.layer(layer).presses(member.phase)) continue;
     on_behalf_of(member, [&] {
-      Layer opened = state.open_layer(layer, member.next_position(), member.phase, activations[i]);
+      Layer opened = member.layer(layer).open(member.intake(), activations[i]);
       const auto [scorer, is_stored] = press->batch_scoring();
       if ((is_stored && !detail::has_stored_scores(opened, *scorer)) || !press->joins_batch(opened)) return;
-      if (scorer == nullptr) state.as_press(layer, [&] { state.press->observe(opened); });
+      if (scorer == nullptr) member.layer(layer).as_press([&] { state.settings.press->observe(opened); });
       auto group = std::ranges::find_if(groups, [&](const PressGroup& known) {
         return known.press == press || spec_of(known.press) == spec_of(press);
       });
@@ -52,7 +52,7 @@ void Step::Run::press_together(int64_t layer, PressGroup& group) {
   // What fails from here on is no one sequence's fault, so it costs them all.
   Member& first = *group.members[0];
   on_behalf_of(first, [&] {
-    first.state->as_press(layer, [&] {
+    first.layer(layer).as_press([&] {
       if (scoring.is_stored) detail::store_scores_together(group.layers, *scoring.scorer, scores);
       group.press->act_on_batch(group.layers, scores);
     });
@@ -66,9 +66,9 @@ void Step::Run::press_together(int64_t layer, PressGroup& group) {
 }
 
 void Step::Run::press_layer(int64_t layer, const ByMember& activations) {
-  const auto is_pressed = [&](const Member& member) { return member.state->presses(layer, member.phase); };
+  const auto is_pressed = [&](const Member& member) { return member.layer(layer).presses(member.phase); };
   const bool any_pressed = std::ranges::any_of(members_, is_pressed);
-  detail::DeviceStopwatch& batch_watch = members_[0].state->press_watches[layer];
+  detail::DeviceStopwatch& batch_watch = members_[0].layer(layer).press_watch;
   if (any_pressed) batch_watch.start();
   // A CPU has no launches to save, and promises that a sequence's bits do not depend on its batch.
   if (any_pressed && model().layers[layer].device.is_cuda()) {
@@ -78,9 +78,8 @@ void Step::Run::press_layer(int64_t layer, const ByMember& activations) {
     Member& member = members_[i];
     const detail::Stopwatch watch;
     on_behalf_of(member, [&] {
-      if (!member.press_has_acted)
-        member.state->press_layer(layer, member.next_position(), member.phase, activations[i]);
-      member.state->after_press(layer, member.next_position(), member.phase, activations[i]);
+      if (!member.press_has_acted) member.layer(layer).press(member.intake(), activations[i]);
+      member.layer(layer).after_press(member.intake(), activations[i]);
     });
     member.press_has_acted = false;
     if (is_pressed(member)) member.press_seconds += watch.seconds();

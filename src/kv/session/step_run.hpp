@@ -19,6 +19,7 @@ class Step::Run {
   const Rope::Angles& angles(int64_t layer);
   /// `before_rope` is null for activations that are rotated already.
   at::Tensor run_layer(int64_t layer, const Activations& activations, const BeforeRope* before_rope, bool attends);
+  void remember(std::span<const TokenId> ids);
   Outcome finish(const at::Tensor& result);
 
   // As in detail::PlannedStep.
@@ -39,16 +40,18 @@ class Step::Run {
     double press_seconds = 0;      ///< On the host's clock
     bool press_has_acted = false;  ///< In this layer, together with those of other members
 
-    int64_t next_position() const { return state->tokens_seen + tokens; }
+    int64_t next_position() const { return state->cursor.tokens_seen + tokens; }
+    detail::Intake intake() const { return {tokens, phase}; }
+    detail::SessionLayer& layer(int64_t index) const { return state->layers[index]; }
     detail::LayerCache& cache(int64_t layer) const { return state->layers[layer].cache; }
-    bool records() const { return state->options.record && state->tokens_seen == 0; }
+    bool records() const { return state->settings.options.record && state->cursor.tokens_seen == 0; }
     /// Whether anything reads the activations of a token that it generates.
-    bool is_watched() const { return records() || state->traits.schedule.decoding; }
+    bool is_watched() const { return records() || state->settings.traits.schedule.decoding; }
   };
   struct PressGroup;
   using ByMember = c10::SmallVector<Activations, 8>;
 
-  const ModelInfo& model() const { return *members_[0].state->model; }
+  const ModelInfo& model() const { return members_[0].state->model(); }
   void check(int64_t layer, const Activations& activations) const;
   Rope::Angles host_angles(int64_t layer) const;
   ByMember by_member(const Activations& all) const;
@@ -88,6 +91,7 @@ class Step::Run {
   std::optional<detail::ExtraPass> extra_;
   int64_t next_layer_ = 0;
   at::Tensor positions_;
+  std::vector<TokenId> ids_;  ///< Empty unless they are to be remembered
   std::vector<std::pair<const LayerInfo*, Rope::Angles>> angles_;
   std::vector<ops::CachedHeads> sealed_rows_;      ///< All members', during one layer's attention
   std::unique_ptr<ops::DecodeTable> layer_table_;  ///< For one layer at a time

@@ -2,7 +2,6 @@
 
 #include <kvpress/ops/rows.hpp>
 
-#include "session/state.hpp"
 #include "store/driver.hpp"
 
 namespace kvpress::detail {
@@ -56,7 +55,8 @@ Session SharedPrefill::from_recording(const AnyPress& press, std::optional<Cache
     model_.prefill(recording, context_, {.progress = prefill_.progress});
     recording_ = std::move(recording);
   }
-  Session shared = fork_with(*recording_, press, type);
+  const SessionOptions typed = with_cache_type({}, type);
+  Session shared = recording_->fork_with(press, typed.cache_type, typed.value_type);
   model_.finish_context(shared, context_, prefill_.prompt, prefill_.progress);
   return shared;
 }

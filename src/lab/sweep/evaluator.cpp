@@ -7,7 +7,6 @@
 #include "prompt/prompt_encoder.hpp"
 #include "reasoning/verdict.hpp"
 #include "session/rounding_schedule.hpp"
-#include "session/state.hpp"
 #include "store/driver.hpp"
 #include "text/thinking.hpp"
 #include "text/unicode.hpp"
@@ -222,7 +221,7 @@ void Evaluator::begin(std::vector<const Sample*> questions, const OnOutcome& don
 void Evaluator::complete_divergences(const Session& context, std::span<const size_t> questions,
                                      std::span<Divergence> divergences) const {
   const Schedule schedule = context.press() ? context.press()->schedule() : Schedule();
-  const bool is_quantized = state_of(context).key_format().quantized();  // A press may have chosen that.
+  const bool is_quantized = context.is_quantized();  // A press may have chosen that.
   std::vector<GenerationRequest> stepwise;
   for (const size_t question : questions) {
     Divergence& divergence = divergences[question];

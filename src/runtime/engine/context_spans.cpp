@@ -1,8 +1,5 @@
 #include "engine/context_spans.hpp"
 
-#include "core/fail.hpp"
-#include "session/state.hpp"
-
 namespace kvpress::detail {
 
 int64_t token_count(std::span<const ContextSpan> spans) {
@@ -18,12 +15,9 @@ Workload with_spans(Workload work, std::span<const ContextSpan> spans) {
 
 void check_spans(const Session& session, std::span<const ContextSpan> spans, int64_t chunk, int64_t tokens_after,
                  std::string_view what) {
-  const Session::State& state = state_of(session);
-  const auto pressed = std::ranges::count(spans, false, &ContextSpan::protect);
-  if (pressed > 0) state.check_further_span();
-  if (pressed > 1 && state.traits.counts_one_span()) refuse_budget_over_spans(state.press);
-  const bool gains_room = state.traits.schedule.closes_gaps && (chunk > 0 || spans.size() > 1 || tokens_after > 0);
-  if (!gains_room) state.check_length(token_count(spans) + tokens_after, what);
+  session.check_further_spans(std::ranges::count(spans, false, &ContextSpan::protect));
+  const bool gains_room = session.schedule().closes_gaps && (chunk > 0 || spans.size() > 1 || tokens_after > 0);
+  if (!gains_room) session.check_length(token_count(spans) + tokens_after, what);
 }
 
 Prefill begin_span(const Model& model, Session& session, const ContextSpan& span, PrefillOptions options,

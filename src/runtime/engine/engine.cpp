@@ -179,7 +179,7 @@ class Engine::Loop {
   }
 
   /// A reservation is only an estimate, so every allocation is held against it.
-  bool grant(RequestId id, int64_t total_bytes, std::span<const detail::SharedBlock> blocks) {
+  bool grant(RequestId id, int64_t total_bytes, std::span<const SharedBlock> blocks) {
     const int64_t held_before = scheduler_.held_bytes();
     const bool is_covered = scheduler_.cover(id, total_bytes, blocks);
     if (scheduler_.held_bytes() > held_before) trim_prefixes();

@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "session/state.hpp"
+#include "session/rope_range.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -17,28 +17,11 @@ bool ends_with_document(std::span<const ContextSpan> spans) {
 
 }  // namespace
 
-std::vector<SharedBlock> sealed_blocks(const Session::State& state) {
-  std::vector<SharedBlock> blocks;
-  for (const Session::State::LayerState& layer : state.layers) {
-    for (const SealedPart& part : layer.cache.sealed()) blocks.push_back({part.rows.identity(), part.rows.bytes()});
-    for (const CachePart& part : layer.cache.rounded()) blocks.push_back({part.identity(), part.bytes()});
-    for (const auto& calibration : layer.cache.calibrations())
-      blocks.push_back({calibration, static_cast<int64_t>(calibration->nbytes())});
-  }
-  return blocks;
-}
-
 PrefixStore::Settings PrefixStore::settings_of(const Session& session, const GenerationRequest& request,
                                                int64_t chunk) {
   const PromptInfo& prompt = request.prompt;
-  const Session::State& state = state_of(session);
-  // Two classes may go by one name.
-  const BasePress* const press = state.press.get();
-  const std::string_view press_class = press != nullptr ? typeid(*press).name() : "";
-  return fmt::format("{:?} {} {} {} {} {} {} {} {} {} {} {:?}{}", state.press.spec(), press_class, state.is_chat,
-                     name_of(state.cache_type()), state.options.seed, state.options.protected_tokens,
-                     state.options.cache_limit, chunk, static_cast<bool>(prompt.encode), prompt.closing, prompt.earlier,
-                     request.prefix_salt, state.long_range ? " long" : "");
+  return fmt::format("{} {} {} {} {} {:?}{}", session.settings_key(), chunk, static_cast<bool>(prompt.encode),
+                     prompt.closing, prompt.earlier, request.prefix_salt, is_in_long_range(session) ? " long" : "");
 }
 
 auto PrefixStore::path(const Settings& settings, std::span<const ContextSpan> spans)
@@ -84,7 +67,7 @@ void PrefixStore::add(const Settings& settings, std::span<const ContextSpan> spa
   Prefix& prefix = *found.back();
   if (prefix.session) return;
   prefix.session = session.fork();
-  prefix.blocks = sealed_blocks(state_of(session));
+  prefix.blocks = session.shared_blocks();
   ledger_.add(prefix.blocks);
   ByteLedger own;
   own.add(prefix.blocks);

@@ -9,8 +9,6 @@
 
 namespace kvpress::detail {
 
-std::vector<SharedBlock> sealed_blocks(const Session::State& state);
-
 /// Keeps sessions as they were at the ends of spans, for later requests that start with the same spans.
 ///
 /// A compressed cache cannot be cut back, and what survives depends on where compression fell. So a prefix is whole

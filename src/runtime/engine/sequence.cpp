@@ -3,10 +3,9 @@
 #include <ATen/ATen.h>
 
 #include "core/fail.hpp"
-#include "core/no_autograd.hpp"
+#include "core/stopwatch.hpp"
 #include "session/idle.hpp"
 #include "session/rope_range.hpp"
-#include "session/state.hpp"
 
 namespace kvpress::detail {
 
@@ -18,9 +17,9 @@ Sequence::Sequence(const Model& model, GenerationRequest request, int64_t defaul
       chunk_(request_.prefill_chunk.value_or(default_chunk)) {
   std::erase_if(request_.context, [](const ContextSpan& span) { return span.tokens.empty(); });
   if (request_.options.max_new_tokens == 0) request_.question.clear();
-  const Schedule schedule = state_of(session()).traits.schedule;
+  const Schedule schedule = session().schedule();
   request_.options.protect_prompt = request_.options.protect_prompt && schedule.decoding;
-  const bool may_spoil_question = schedule.decoding || state_of(session()).key_format().quantized();
+  const bool may_spoil_question = schedule.decoding || session().is_quantized();
   request_.protect_question =
       request_.protect_question && may_spoil_question && !schedule.question && !request_.options.protect_prompt;
   check_request();
@@ -33,11 +32,10 @@ Sequence::Sequence(const Model& model, GenerationRequest request, int64_t defaul
   chunk_ = fit_to_limits(session(), workload(request_.context));
   check_spans(session(), request_.context, chunk_, std::ssize(request_.question));
 
-  Session::State& state = state_of(session());
-  const bool is_new = state.tokens_seen == 0 && !state.options.record && !state.is_protecting();
+  const bool is_new = session().tokens_seen() == 0 && !session().options().record && !session().is_protecting();
   if (is_new && !request_.context.empty() && !request_.on_prompt) {
     settings_ = PrefixStore::settings_of(session(), request_, chunk_);
-    warnings_ = std::exchange(state.warnings, {});
+    warnings_ = session().take_warnings();
   }
   if (const auto held = spans_to_feed_again(session())) {
     put_first(*held);
@@ -59,7 +57,7 @@ void Sequence::penalise_prompt() {
       if (token >= 0 && token < model_.vocab_size()) sampler_.note(token);
     }
   };
-  note(state_of(session()).fed.distinct());
+  note(session().distinct_tokens());
   for (const ContextSpan& span : request_.context) note(span.tokens);
   note(request_.question);
 }
@@ -103,18 +101,18 @@ Scheduler::Demand Sequence::demand(PrefixStore& store) const {
   const std::optional<PrefixStore::Hit> hit = find_prefix(store);
   const Session& first = hit ? hit->session : session();
   const Workload work = workload(std::span(request_.context).subspan(hit ? hit->spans : spans_fed_));
-  ExpectedPeak peak = expected_peak(first, state_of(first).traits, work);
-  const int64_t own_limit = state_of(first).options.cache_limit;
+  ExpectedPeak peak = expected_peak(first, work);
+  const int64_t own_limit = first.options().cache_limit;
   if (own_limit > 0) peak.new_bytes = std::min(peak.new_bytes, own_limit - peak.resting_bytes);
   const int64_t prompt_tokens = work.protected_tokens + work.context_tokens + work.question_tokens;
   const bool may_start_over = starts_over_at(first.tokens_seen() + prompt_tokens + work.new_tokens);
   return {.own_bytes = std::max(peak.new_bytes + peak.copied_bytes, may_start_over ? bytes_to_start_over() : 0),
-          .shared = sealed_blocks(state_of(first)),
+          .shared = first.shared_blocks(),
           .prompt_tokens = prompt_tokens};
 }
 
 bool Sequence::starts_over_at(int64_t length) const {
-  return can_start_over_ && state_of(session()).outgrows_range(length) && !has_evicted_by_steps(session());
+  return can_start_over_ && outgrows_range(session(), length) && !has_evicted_by_steps(session());
 }
 
 int64_t Sequence::bytes_to_start_over() const {
@@ -124,8 +122,8 @@ int64_t Sequence::bytes_to_start_over() const {
   const int64_t answered = std::clamp<int64_t>(model_.info()->long_rope->after + 1 - prompt_tokens, 0, work.new_tokens);
   work.new_tokens -= answered;
   (request_.protect_question ? work.protected_tokens : work.question_tokens) += answered;
-  const int64_t bytes = expected_peak(in_long_range(session()), state_of(session()).traits, work).bytes();
-  const int64_t own_limit = state_of(session()).options.cache_limit;
+  const int64_t bytes = expected_peak(in_long_range(session()), work).bytes();
+  const int64_t own_limit = session().options().cache_limit;
   return own_limit > 0 ? std::min(bytes, own_limit) : bytes;
 }
 
@@ -178,24 +176,18 @@ void Sequence::plan_load(PrefixStore& store, int64_t limit, Scheduler::Demand& d
 
 bool Sequence::load_prefix(PrefixFolder& folder) {
   const std::optional<PrefixFolder::Found> found = std::exchange(to_load_, std::nullopt);
-  const Session::State& own = state_of(session());
   if (!found) return false;
-  const bool has_room = own.meter.affords(found->bytes);
+  const bool has_room = session().affords(found->bytes);
   was_denied_ = false;  // Feeding the prefix gives the same.
   if (!has_room) return false;
-  std::optional<Session> loaded = folder.load(*found, {*settings_, request_.context}, own.press);
+  std::optional<Session> loaded = folder.load(*found, {*settings_, request_.context}, session().press());
   if (!loaded) return false;
-  // A saved cache leaves these out.
-  loaded->set_cache_limit(own.options.cache_limit);
-  state_of(*loaded).is_chat = own.is_chat;
-  state_of(*loaded).limit_chose_budget = own.limit_chose_budget;
   go_on_from({std::move(*loaded), found->spans});
   return true;
 }
 
 void Sequence::go_on_from(PrefixStore::Hit hit) {
-  state_of(hit.session).set_press(session().press());
-  answer_.session = std::move(hit.session);
+  session().go_on_from(std::move(hit.session));
   set_grant(grant_);
   for (; spans_fed_ < hit.spans; ++spans_fed_) answer_.cached_tokens += std::ssize(request_.context[spans_fed_].tokens);
   is_finished_ = prompt_tokens_left() == 0;
@@ -203,17 +195,16 @@ void Sequence::go_on_from(PrefixStore::Hit hit) {
 
 void Sequence::set_grant(Grant grant) {
   grant_ = std::move(grant);
-  Session::State& state = state_of(session());
-  const auto ask = [this, &state](int64_t total_bytes) {
-    const bool is_granted = grant_(total_bytes, sealed_blocks(state));
+  const auto ask = [this](int64_t total_bytes, std::span<const SharedBlock> blocks) {
+    const bool is_granted = grant_(total_bytes, blocks);
     was_denied_ = was_denied_ || !is_granted;
     return is_granted;
   };
-  state.meter.set_grant(grant_ ? ask : std::function<bool(int64_t)>());
+  session().set_grant(grant_ ? ask : Grant());
 }
 
-int64_t Sequence::cache_bytes() const { return state_of(session()).meter.held(); }
-std::vector<SharedBlock> Sequence::blocks() const { return sealed_blocks(state_of(session())); }
+int64_t Sequence::cache_bytes() const { return session().bytes(); }
+std::vector<SharedBlock> Sequence::blocks() const { return session().shared_blocks(); }
 
 void Sequence::store_prefix(PrefixStore& store) const {
   const std::span<const ContextSpan> fed = std::span(request_.context).first(spans_fed_);
@@ -252,7 +243,7 @@ Sequence::Advance Sequence::advance_question(const PassHooks& hooks) {
     if (request_.options.protect_prompt) session().protect_all();
     session().protect_next(std::ssize(request_.question));
   }
-  const Schedule schedule = state_of(session()).traits.schedule;
+  const Schedule schedule = session().schedule();
   std::span<const TokenId> tokens = std::span(request_.question).subspan(question_tokens_fed_);
   Phase phase = Phase::question;
   if (schedule.question && request_.closing_tokens > 0 && request_.closing_tokens < std::ssize(request_.question)) {
@@ -280,8 +271,7 @@ std::optional<Model::Feed> Sequence::prepare_token() {
   bool has_room =
       !was_denied_ || std::ssize(answer_.tokens) < request_.reserved_tokens.value_or(request_.options.max_new_tokens);
   try {
-    const NoAutograd no_autograd;
-    if (has_room) state_of(session()).prepare(1, Phase::generated);
+    if (has_room) session().reserve_token();
   } catch (const OverCacheLimit&) {
     has_room = false;
   }
@@ -322,8 +312,7 @@ void Sequence::cut_off(const std::string& reason) {
 }
 
 void Sequence::cancel() {
-  const NoAutograd no_autograd;
-  state_of(session()).end_protection();
+  session().end_protection();
   answer_.cancelled = !is_finished_;
   is_finished_ = true;
 }

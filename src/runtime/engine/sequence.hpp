@@ -37,8 +37,8 @@ class Sequence {
   void plan_load(PrefixStore& store, int64_t limit, Scheduler::Demand& demand);
   /// Goes on from that prefix, if there was one and it is sound.
   bool load_prefix(PrefixFolder& folder);
-  /// Until it is finished, its cache grows only as far as `grant` agrees. That gets the bytes, and the sealed parts.
-  using Grant = std::function<bool(int64_t total_bytes, std::span<const SharedBlock> blocks)>;
+  /// Until it is finished, its cache grows only as far as `grant` agrees.
+  using Grant = Session::Grant;
   void set_grant(Grant grant);
   int64_t cache_bytes() const;
   std::vector<SharedBlock> blocks() const;

@@ -6,7 +6,6 @@
 #include "core/fail.hpp"
 #include "model/model_parts.hpp"
 #include "ops/cuda/ops.hpp"
-#include "session/state.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -48,21 +47,18 @@ NextToken next_token(const at::Tensor& logits, const ops::Draw& draw) {
 Step::Outcome Forward::run(const Model& model, std::span<const Model::Feed> batch, Logits which,
                            const std::function<at::Tensor(const at::Tensor&)>& to_read, const Progress& before_layer) {
   std::vector<Step::Sequence> sequences;
-  std::vector<Session::State*> states;
   std::vector<TokenId> tokens;
   std::vector<int64_t> rows;
   for (const Model::Feed& feed : batch) {
     model.check(*feed.session, feed.tokens);
     sequences.push_back({feed.session, std::ssize(feed.tokens), feed.phase});
-    states.push_back(&state_of(*feed.session));
     tokens.insert(tokens.end(), feed.tokens.begin(), feed.tokens.end());
     if (which == Logits::last) rows.push_back(std::ssize(tokens) - 1);
     while (which == Logits::all && rows.size() < tokens.size()) rows.push_back(std::ssize(rows));
   }
   const Model::Parts& parts = *model.parts_;
   Step step(sequences);
-  for (size_t i = 0; i < batch.size(); ++i)
-    states[i]->fed.add(batch[i].tokens, batch[i].phase, states[i]->is_protecting());
+  step.remember(tokens);
   if (rows.empty() || !parts.decoder.can_replay() || !PlannedStep::is_possible(step))
     return step.finish_each(to_read(parts.decoder.run(step, {.tokens = tokens}, rows, before_layer)));
   Step::Outcome outcome;

@@ -14,7 +14,6 @@
 #include "model/model_parts.hpp"
 #include "model/prefill.hpp"
 #include "ops/cuda/ops.hpp"
-#include "session/state.hpp"
 
 namespace kvpress {
 namespace {
@@ -147,9 +146,8 @@ at::Tensor Model::forward(Session& session, std::span<const TokenId> tokens, Pha
 }
 
 void Model::feed_context(Session& session, std::span<const TokenId> tokens, const Progress& progress) const {
-  Session::State& state = detail::state_of(session);
   Step step(session, std::ssize(tokens), Phase::context);
-  state.fed.add(tokens, Phase::context, state.is_protecting());
+  step.remember(tokens);
   parts_->decoder.run(step, {.tokens = tokens}, {}, progress);
   step.finish();
 }

@@ -4,7 +4,6 @@
 #include "model/forward.hpp"
 #include "session/byte_plan.hpp"
 #include "session/rope_range.hpp"
-#include "session/state.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -25,7 +24,7 @@ Prefill::Prefill(const Model& model, Session& session, std::span<const TokenId> 
   const bool can_bound = session.press() && session.press()->schedule().context;
   const int64_t bounding_chunk = can_bound || !only_paces ? options_.chunk : 0;
   session.announce_context(std::ssize(tokens), bounding_chunk);
-  state_of(session).fed.cut(options_.prompt.opening_tokens, bounding_chunk);
+  note_span_start(session, options_.prompt.opening_tokens, bounding_chunk);
 }
 
 PromptInfo Prefill::prompt_from(int64_t first) const {
@@ -69,7 +68,7 @@ int64_t Prefill::advance(Session& session, const PassHooks& hooks) {
     model_.finish_context(session, tokens_, options_.prompt, while_pressing);
   }
   fed_ += count;
-  if (is_done_) state_of(session).fed.cut();
+  if (is_done_) note_span_start(session);
   if (is_done_ && options_.progress) options_.progress(1);
   return count;
 }

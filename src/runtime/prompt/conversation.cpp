@@ -5,7 +5,6 @@
 #include "engine/context_spans.hpp"
 #include "prompt/chat_prompt.hpp"
 #include "prompt/saved_notes.hpp"
-#include "session/state.hpp"
 #include "text/json_chat.hpp"
 
 namespace kvpress {
@@ -49,8 +48,8 @@ Conversation::Conversation(Pipeline pipeline, CompressOptions options, History h
   if (!pipeline_.chat().exists()) throw InputError(detail::no_chat_template);
   // So that a template which takes no system prompt says so before the first turn.
   if (!options_.system.empty()) detail::PromptEncoder(pipeline_).with_system(options_.system).context("", false);
-  detail::state_of(session_).is_chat = true;
-  if (detail::state_of(session_).traits.counts_one_span()) detail::refuse_budget_over_spans(session_.press());
+  session_.expect_chat();
+  session_.check_further_spans(2);  // Every turn is one.
   if (options_.session.cache_limit != 0) session_.set_cache_limit(options_.session.cache_limit);
 }
 
@@ -91,7 +90,7 @@ Session Conversation::session_to_extend(History& history, const ChatPrompt& prom
   }
   history.fed.clear();
   history.fed_messages = 0;
-  return detail::emptied(session_);
+  return session_.emptied();
 }
 
 void Conversation::reach_rope_range(Session& session, int64_t more_tokens) const {

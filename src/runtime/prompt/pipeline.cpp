@@ -8,7 +8,6 @@
 #include "formats/model_path.hpp"
 #include "prompt/chat_prompt.hpp"
 #include "prompt/saved_notes.hpp"
-#include "session/state.hpp"
 #include "text/tokenizer_document.hpp"
 
 namespace kvpress {
@@ -126,7 +125,7 @@ GenerationRequest Pipeline::chat_request(std::vector<Message> messages, const An
                                          const CompressOptions& compress, const AnswerOptions& options) const {
   if (messages.empty()) detail::fail("a chat needs at least one message");
   Session session(model_.info(), press, compress.session);
-  detail::state_of(session).is_chat = true;
+  session.expect_chat();
   const detail::ChatPrompt chat(*this, detail::with_system_message(std::move(messages), compress.system), {}, compress);
   chat.check_messages(0, session);
   chat.warn_if_system_moves(session);

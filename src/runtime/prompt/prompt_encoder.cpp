@@ -1,7 +1,7 @@
 #include "prompt/prompt_encoder.hpp"
 
 #include "core/fail.hpp"
-#include "session/state.hpp"
+#include "press/traits.hpp"
 #include "text/reply_splitter.hpp"
 #include "text/unicode.hpp"
 

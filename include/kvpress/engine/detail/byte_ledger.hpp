@@ -1,17 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
+#include <kvpress/cache/shared_block.hpp>
 #include <span>
 #include <unordered_map>
 
 namespace kvpress::detail {
-
-/// Memory that several holders may have in common.
-struct SharedBlock {
-  std::shared_ptr<const void> identity;
-  int64_t bytes = 0;
-};
 
 /// Adds up blocks, each once however many hold it.
 class ByteLedger {
