@@ -40,7 +40,7 @@ struct AttentionMatchingPress : Press<AttentionMatchingPress, WholeContextPress>
   void compress_context(Runner& runner, Budget wanted) const override {
     std::vector<Edit> edits;
     for (const at::Tensor& mask : choose(runner, wanted))
-      edits.push_back({mask.cpu().view({runner.layers().front().heads(), -1})});
+      edits.push_back({mask.cpu().view({runner.layers()[edits.size()].heads(), -1})});
     for (const detail::EntryRange& chunk : detail::open_entries(runner).split(chunk_length)) {
       auto edit = edits.begin();
       runner.probe_each(detail::rereading_probes(runner, chunk), [&](const Layer& layer, const ProbeQueries& probes) {

@@ -25,7 +25,7 @@ inline at::Tensor non_causal_scores(const LayerView& view, int64_t chunk_size) {
 
 inline at::Tensor leverage_scores(const LayerView& view, int64_t sketch_dimension) {
   const at::Tensor draws =
-      at::randn({view.heads(), view.model().head_dim, sketch_dimension}, view.generator(), at::kFloat);
+      at::randn({view.heads(), view.shape().head_dim, sketch_dimension}, view.generator(), at::kFloat);
   const at::Tensor sketch = upload(draws, view.options().device()) / std::sqrt(sketch_dimension);
   const auto sketched = [&](const LayerView& block) {
     return at::bmm(block.keys_before_rope(), sketch).transpose(1, 2);

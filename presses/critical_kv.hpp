@@ -14,7 +14,7 @@ inline at::Tensor projected_norms(const LayerView& view, int order) {
   const at::Tensor projection = view.output_projection();
   const at::Tensor values = view.values().unsqueeze(1);
   // Made beforehand: small results that were kept between the large products would stop the heap from reusing those.
-  at::Tensor norms = at::empty({view.heads(), view.model().group_size(), view.entries()}, view.options());
+  at::Tensor norms = at::empty({view.heads(), view.shape().group_size(), view.entries()}, view.options());
   constexpr int64_t tile = 256;
   for (int64_t first = 0; first < view.entries(); first += tile) {
     norms.slice(2, first, first + tile)

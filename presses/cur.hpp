@@ -31,7 +31,7 @@ struct CURPress : ScorerPress<CURPress> {
   at::Tensor score(const LayerView& view) const override {
     at::Tensor sketch;
     if (use_random_leverage)
-      sketch = upload(at::randn({view.model().head_dim, 20}, view.generator(), at::kFloat), view.options().device());
+      sketch = upload(at::randn({view.shape().head_dim, 20}, view.generator(), at::kFloat), view.options().device());
     const auto leverage = [&](auto keys_or_values) {
       const at::Tensor energy = view.in_blocks([&](const LayerView& block) {
         const at::Tensor states = std::invoke(keys_or_values, block);

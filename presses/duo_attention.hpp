@@ -30,10 +30,11 @@ struct DuoAttentionPress : Press<DuoAttentionPress> {
 
   void prepare(const ModelInfo& model) override {
     if (on_the_fly_scoring) return;
+    const HeadShape shape = common_shape(model);
     const Assets assets(path);
     const auto size = [&](const char* what) { return assets.get(what, {1}).clamp(0, 1 << 30).item<int64_t>(); };
     window_ = {size("sink_size"), size("recent_size")};
-    streams_ = streaming_heads(assets.get("head_scores", {std::ssize(model.layers), model.kv_heads}).clamp(0, 1));
+    streams_ = streaming_heads(assets.get("head_scores", {std::ssize(model.layers), shape.kv_heads}).clamp(0, 1));
   }
 
   Schedule schedule() const override { return {.whole_context = on_the_fly_scoring, .revisits = true}; }
@@ -49,8 +50,11 @@ struct DuoAttentionPress : Press<DuoAttentionPress> {
   void after_context(Runner& runner) const override {
     std::vector<at::Tensor> scores;
     for (Layer& layer : runner.layers()) scores.push_back(layer.state().tensor("head_scores").cpu());
-    const at::Tensor streams = streaming_heads(at::stack(scores));
-    for (int64_t i = 0; i < streams.size(0); ++i) cut(runner.layers()[i], streams[i]);
+    const at::Tensor streams = streaming_heads(at::cat(scores));
+    for (int64_t first = 0; Layer& layer : runner.layers()) {
+      cut(layer, streams.narrow(0, first, layer.heads()));
+      first += layer.heads();
+    }
   }
 
  private:
@@ -65,7 +69,7 @@ struct DuoAttentionPress : Press<DuoAttentionPress> {
     const at::Tensor positions = at::arange(span, view.options());
     const at::Tensor query = view.rope().rotate(view.queries_before_rope().mean(2), positions[-1]);
     const at::Tensor keys = view.rope().rotate(view.keys_before_rope().mean(1, true).expand({-1, span, -1}), positions);
-    return (at::bmm(query, keys.transpose(1, 2)) * view.model().scale()).softmax(-1).cumsum(-1).mean({1, 2});
+    return (at::bmm(query, keys.transpose(1, 2)) * view.scale()).softmax(-1).cumsum(-1).mean({1, 2});
   }
 
   void cut(Layer& layer, const at::Tensor& streams) const {

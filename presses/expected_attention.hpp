@@ -12,7 +12,7 @@ inline at::Tensor mean_future_rotation(const LayerView& view, int64_t count) {
   const auto [cos, sin] =
       view.rope().angles(at::arange(view.next_position(), view.next_position() + count, view.options()));
   const int64_t pairs = cos.size(1);
-  at::Tensor rotation = at::eye(view.model().head_dim, view.options());
+  at::Tensor rotation = at::eye(view.shape().head_dim, view.options());
   const at::Tensor turning = rotation.slice(0, 0, 2 * pairs).slice(1, 0, 2 * pairs);
   turning.diagonal().copy_(cos.mean(0).repeat({2}));
   turning.diagonal(pairs).copy_(sin.mean(0));
@@ -56,7 +56,7 @@ struct ExpectedAttentionPress : ScorerPress<ExpectedAttentionPress> {
     const LayerView rest = view.slice(sinks, view.entries(), 0);
     const auto statistics = query_statistics(view);
     // Turning the keys back is the same as turning the statistics forward.
-    const at::Tensor turn_back = detail::mean_future_rotation(view, n_future_positions).t() * view.model().scale();
+    const at::Tensor turn_back = detail::mean_future_rotation(view, n_future_positions).t() * view.scale();
     const auto logits_of = [&](const LayerView& block) {
       const auto& [mean, covariance] = statistics;
       const at::Tensor keys = at::matmul(block.keys(), turn_back).unsqueeze(1);  // [heads, 1, entries, dim]
@@ -99,15 +99,16 @@ struct ExpectedAttentionStatsPress : Press<ExpectedAttentionStatsPress, Expected
   void validate() const override { Assets::check_place(stats_folder); }
 
   void prepare(const ModelInfo& model) override {
+    const HeadShape shape = common_shape(model);
     std::string published = "exp_att_stats_" + model.name + "_" + dataset_name;
     for (const int64_t number : {num_samples, sample_seq_len, n_sink}) published += "_" + std::to_string(number);
     std::ranges::replace(published, '/', '_');
     const Assets assets(stats_folder.empty() ? "alessiodevoto/" + published : stats_folder);
     const int64_t layers = std::ssize(model.layers);
-    const auto by_group = [&](const at::Tensor& all) { return all.unflatten(1, {model.kv_heads, -1}); };
-    mean_ = Assets::by_layer(by_group(assets.get("query_mean", {layers, model.query_heads, model.head_dim})), model);
+    const auto by_group = [&](const at::Tensor& all) { return all.unflatten(1, {shape.kv_heads, -1}); };
+    mean_ = Assets::by_layer(by_group(assets.get("query_mean", {layers, shape.query_heads, shape.head_dim})), model);
     covariance_ = Assets::by_layer(
-        by_group(assets.get("query_cov", {layers, model.query_heads, model.head_dim, model.head_dim})), model);
+        by_group(assets.get("query_cov", {layers, shape.query_heads, shape.head_dim, shape.head_dim})), model);
   }
 
   Needs needs() const override { return {}; }

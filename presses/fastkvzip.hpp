@@ -35,12 +35,13 @@ struct FastKVzipPress : ScorerPress<FastKVzipPress> {
       const auto get = [&](const char* part, at::IntArrayRef shape) {
         return assets.get("layers." + std::to_string(gates_.size()) + "." + part, shape, layer.device);
       };
+      const HeadShape shape = model.shape_of(std::ssize(gates_));
       const int64_t dim = get("q_norm.weight", {-1}).size(0);
-      gates_.push_back({get("q_proj.weight", {model.query_heads * dim, model.hidden_size}),
-                        get("q_proj.bias", {model.query_heads * dim}),
-                        get("k_proj.weight", {model.kv_heads * dim, model.hidden_size}), get("q_norm.weight", {dim}),
-                        get("k_norm.weight", {dim}), get("k_base", {model.kv_heads, 1, -1, dim}),
-                        get("b", {model.kv_heads, 1, model.group_size()})});
+      gates_.push_back({get("q_proj.weight", {shape.query_heads * dim, model.hidden_size}),
+                        get("q_proj.bias", {shape.query_heads * dim}),
+                        get("k_proj.weight", {shape.kv_heads * dim, model.hidden_size}), get("q_norm.weight", {dim}),
+                        get("k_norm.weight", {dim}), get("k_base", {shape.kv_heads, 1, -1, dim}),
+                        get("b", {shape.kv_heads, 1, shape.group_size()})});
     }
   }
 
@@ -56,7 +57,7 @@ struct FastKVzipPress : ScorerPress<FastKVzipPress> {
     const at::Tensor hidden = view.hidden_states();
     const int64_t dim = gate.query_norm.size(0);
     const auto project = [&](const at::Tensor& weight, const at::Tensor& bias, const at::Tensor& norm) {
-      const at::Tensor heads = at::linear(hidden, weight, bias).unflatten(1, {view.model().kv_heads, -1, dim});
+      const at::Tensor heads = at::linear(hidden, weight, bias).unflatten(1, {view.shape().kv_heads, -1, dim});
       return at::rms_norm(heads, {dim}, norm, 1e-6).transpose(0, 1);  // [heads, tokens, group or 1, dim]
     };
     const at::Tensor queries = project(gate.query_weight, gate.query_bias, gate.query_norm) / std::sqrt(dim);

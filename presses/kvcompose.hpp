@@ -44,7 +44,7 @@ struct KVComposePress : Press<KVComposePress, WholeContextPress> {
                  [&](const Layer& layer) { scores.push_back(score(layer.views().front(), length).cpu()); });
 
     const Layer& first = runner.layers().front();
-    const at::Tensor counts = share_out(at::stack(scores).slice(2, first.protected_entries()), first.kept(wanted, 0));
+    const std::vector<at::Tensor> counts = share_out(scores, first.protected_entries(), first.kept(wanted, 0));
     for (int64_t i = 0; i < std::ssize(scores); ++i) {
       Layer& layer = runner.layers()[i];
       const auto kept = [&](int64_t head) { return counts[i][structured ? 0 : head].item<int64_t>(); };
@@ -68,20 +68,28 @@ struct KVComposePress : Press<KVComposePress, WholeContextPress> {
     return add_mean_across_heads ? scores + scores.mean(0) : scores;
   }
 
-  /// How many of `scores` ([layers, heads, entries]) each head keeps: [layers, heads], or [layers, 1] if structured.
-  at::Tensor share_out(const at::Tensor& scores, int64_t kept) const {
-    at::Tensor ranked = std::get<0>(scores.sort(2, /*descending=*/true));
-    if (structured) {
-      ranked = aggregate(ranked, 1, agg_head).unsqueeze(1);
-      ranked[0].copy_(ranked.amax(0));  // So the first layer is the longest, as published.
+  /// For each layer, how many of its `scores` ([heads, entries]) from `first` on a head keeps: [heads], or [1] if
+  /// structured.
+  std::vector<at::Tensor> share_out(std::span<const at::Tensor> scores, int64_t first, int64_t kept) const {
+    std::vector<at::Tensor> by_layer;
+    std::vector<int64_t> rows_of_layer;
+    std::vector<int64_t> heads_of_row;
+    for (const at::Tensor& own : scores) {
+      const at::Tensor sorted = std::get<0>(own.slice(1, first).sort(1, /*descending=*/true));
+      by_layer.push_back(structured ? aggregate(sorted, 0, agg_head).unsqueeze(0) : sorted);
+      rows_of_layer.push_back(by_layer.back().size(0));
+      heads_of_row.insert(heads_of_row.end(), rows_of_layer.back(), structured ? own.size(0) : 1);
     }
-    const int64_t rows = ranked.size(0) * ranked.size(1);
+    const at::Tensor ranked = at::cat(by_layer);
+    if (structured) ranked[0].copy_(ranked.amax(0));  // So the first layer is the longest, as published.
     const int64_t assured = std::min(std::max<int64_t>(keep_token_lower_bound, structured ? 1 : 0), kept);
-    const at::Tensor rest = ranked.slice(2, assured);
-    const at::Tensor best =
-        rest.flatten().argsort(/*stable=*/true, 0, /*descending=*/true).narrow(0, 0, rows * (kept - assured));
-    return best.div(std::max<int64_t>(1, rest.size(2)), "floor").bincount({}, rows).view({ranked.size(0), -1}) +
-           assured;
+    const at::Tensor rest = ranked.slice(1, assured);
+    const at::Tensor rows = rest.flatten()
+                                .argsort(/*stable=*/true, 0, /*descending=*/true)
+                                .div(std::max<int64_t>(1, rest.size(1)), "floor");
+    const at::Tensor heads = at::tensor(heads_of_row);
+    const at::Tensor fits = heads.index_select(0, rows).cumsum(0) <= heads.sum() * (kept - assured);
+    return (rows.masked_select(fits).bincount({}, ranked.size(0)) + assured).split_with_sizes(rows_of_layer);
   }
 };
 

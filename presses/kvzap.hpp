@@ -25,20 +25,21 @@ struct KVzapPress : ScorerPress<KVzapPress> {
 
   void prepare(const ModelInfo& model) override {
     const Assets assets(path.empty() ? "nvidia/KVzap-" + model_type + "-" + Assets::short_name(model) : path);
-    const auto prefix = [](size_t layer) { return "layers." + std::to_string(layer) + "."; };
+    const auto prefix = [](int64_t layer) { return "layers." + std::to_string(layer) + "."; };
     const bool is_linear = assets.contains("layers.0.weight");
-    if (assets.contains(prefix(model.layers.size()) + (is_linear ? "weight" : "0.weight"))) {
+    if (assets.contains(prefix(std::ssize(model.layers)) + (is_linear ? "weight" : "0.weight"))) {
       refuse(assets.file().string() + " does not fit this model: it has more layers");
     }
     networks_.assign(model.layers.size(), {});
-    for (size_t layer = 0; layer < networks_.size(); ++layer) {
+    for (int64_t layer = 0; layer < std::ssize(networks_); ++layer) {
       const auto add = [&](const std::string& part, int64_t out, int64_t in) {
         const at::Device device = model.layers[layer].device;
         const at::Tensor weight = assets.get(prefix(layer) + part + "weight", {out, in}, device);
         networks_[layer].push_back({weight, assets.get(prefix(layer) + part + "bias", {weight.size(0)}, device)});
         return weight.size(0);
       };
-      add(is_linear ? "" : "2.", model.kv_heads, is_linear ? model.hidden_size : add("0.", -1, model.hidden_size));
+      add(is_linear ? "" : "2.", model.shape_of(layer).kv_heads,
+          is_linear ? model.hidden_size : add("0.", -1, model.hidden_size));
     }
   }
 

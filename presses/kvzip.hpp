@@ -79,7 +79,7 @@ struct KVzipPress : Press<KVzipPress, WholeContextPress> {
     // The kernel keeps no weights in memory, but cannot scale them by query.
     if (!kvzip_plus_normalization) return seen.peak_attention().narrow(2, sinks, end - begin).amax(1);
     const at::Tensor scales = all.hidden_states().norm(2, 1, true).reciprocal();
-    at::Tensor peaks = at::zeros({all.heads(), all.model().group_size(), end - begin}, all.options());
+    at::Tensor peaks = at::zeros({all.heads(), all.shape().group_size(), end - begin}, all.options());
     seen.for_attention_tiles([&](int64_t first, const at::Tensor& weights) {
       const at::Tensor own = weights.narrow(3, sinks, end - begin);
       peaks = peaks.maximum((own * scales.narrow(0, first, own.size(2))).amax(2));

@@ -30,7 +30,8 @@ struct LUKVPress : Press<LUKVPress, Selector> {
   void validate() const override { Assets::check_converted(name, path); }
 
   void prepare(const ModelInfo& model) override {
-    kept_shares_ = (1 - Assets(path).get("budget_curves", {99, std::ssize(model.layers), model.kv_heads})).clamp(0, 1);
+    const HeadShape shape = common_shape(model);
+    kept_shares_ = (1 - Assets(path).get("budget_curves", {99, std::ssize(model.layers), shape.kv_heads})).clamp(0, 1);
   }
 
   /// The curves may ask more of a head than the mean budget does, so only a budget that keeps everything is skipped.

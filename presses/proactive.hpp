@@ -35,7 +35,8 @@ struct ProactiveCachePress : ScorerPress<ProactiveCachePress> {
 
   void prepare(const ModelInfo& model) override {
     if (prototype_path.empty()) return;
-    const at::Tensor centroids = prototypes().get("centroids", {std::ssize(model.layers), model.query_heads, -1, -1});
+    const HeadShape shape = common_shape(model);
+    const at::Tensor centroids = prototypes().get("centroids", {std::ssize(model.layers), shape.query_heads, -1, -1});
     const at::Tensor sum = centroids.select(2, 0).to(at::kDouble).sum(at::IntArrayRef{0, 1});
     // As ranks, because a running sum's late steps are too small for float32. Equal values keep equal ranks.
     const at::Tensor worth = cumulative ? sum.cumsum(0) : sum;

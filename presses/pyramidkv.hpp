@@ -34,14 +34,22 @@ struct PyramidKVPress : Press<PyramidKVPress, SnapKVPress> {
   }
 
  private:
-  /// From 0 to 1 among the layers of this kind, as a hybrid model's sliding layers are not pressed.
+  /// From 0 to 1 among the layers of this kind, as a hybrid model's sliding layers are not pressed. Layers are as thick
+  /// as they have heads, so the mean over all heads is 0.5.
   static double depth(const Layer& layer) {
-    const std::vector<LayerInfo>& all = layer.model().layers;
-    const auto alike = [&](auto end) {
-      return std::ranges::count(all.begin(), end, all[layer.index()].sliding_window, &LayerInfo::sliding_window);
-    };
-    const auto steps = static_cast<double>(alike(all.end()) - 1);
-    return steps == 0 ? 0.5 : static_cast<double>(alike(all.begin() + layer.index())) / steps;
+    const ModelInfo& model = layer.model();
+    int64_t before = 0;
+    int64_t all = 0;
+    int64_t thinnest = layer.heads();
+    for (int64_t other = 0; other < std::ssize(model.layers); ++other) {
+      if (model.layers[other].sliding_window != model.layers[layer.index()].sliding_window) continue;
+      const int64_t heads = model.shape_of(other).kv_heads;
+      before += other < layer.index() ? heads : 0;
+      all += heads;
+      thinnest = std::min(thinnest, heads);
+    }
+    if (all == thinnest) return 0.5;
+    return static_cast<double>(2 * before + layer.heads() - thinnest) / static_cast<double>(2 * (all - thinnest));
   }
 };
 

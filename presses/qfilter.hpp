@@ -18,11 +18,12 @@ struct QFilterPress : ScorerPress<QFilterPress> {
   void validate() const override { Assets::check_place(path); }
 
   void prepare(const ModelInfo& model) override {
+    const HeadShape shape = common_shape(model);
     std::string base = Assets::short_name(model);
     if (base.starts_with("Meta-Llama") && !base.starts_with("Meta-Llama-3.1-405B")) base.erase(0, 5);
     const Assets assets(path.empty() ? "nthngdy/" + base + "_qfilt" : path);
     filters_ =
-        Assets::by_layer(assets.get("q_filters", {std::ssize(model.layers), model.kv_heads, model.head_dim}), model);
+        Assets::by_layer(assets.get("q_filters", {std::ssize(model.layers), shape.kv_heads, shape.head_dim}), model);
   }
 
   Needs needs() const override { return {.entrywise = true}; }

@@ -32,8 +32,8 @@ struct RestoreKVPress : Press<RestoreKVPress, KVzipPress> {
     const int64_t kept = runner.layers().front().kept(wanted, 0);
     std::vector<at::Tensor> scores = repetition_scores(runner);
     runner.extend({.embeddings = embeddings_, .adapter = &adapter_});
-    const int64_t heads = runner.layers().front().heads();
-    for (at::Tensor& own : scores) own = at::constant_pad_nd(own.view({heads, -1}), {0, added}).flatten();
+    for (at::Tensor& own : scores)
+      own = at::constant_pad_nd(own.view({-1, std::ssize(runner.tokens())}), {0, added}).flatten();
     runner.keep_best(scores, {n_sink, added}, kept, layerwise, name);
   }
 

@@ -41,8 +41,8 @@ struct RKVPress : ScorerPress<RKVPress> {
 
  private:
   at::Tensor importance(const LayerView& view, const at::Tensor& keys) const {
-    const at::Tensor logits = at::bmm(view.queries().flatten(1, 2), keys.mT()) * view.model().scale();
-    const at::Tensor attention = logits.unflatten(1, {view.model().group_size(), -1}).amax(1).softmax(-1).mean(1);
+    const at::Tensor logits = at::bmm(view.queries().flatten(1, 2), keys.mT()) * view.scale();
+    const at::Tensor attention = logits.unflatten(1, {view.shape().group_size(), -1}).amax(1).softmax(-1).mean(1);
     return at::max_pool1d(attention, kernel_size, 1, kernel_size / 2);
   }
 

@@ -21,7 +21,7 @@ struct ThinKPress : Press<ThinKPress> {
   Needs needs() const override { return {.queries = window_size}; }
 
   void after_attention(Layer& layer) const override {
-    const int64_t count = floor_share(layer.model().head_dim, key_channel_compression_ratio);
+    const int64_t count = floor_share(layer.shape().head_dim, key_channel_compression_ratio);
     if (count == 0) return layer.warn("think has no key_channel_compression_ratio, so it changes nothing");
     layer.warn("think zeroes key channels, but frees no memory");
     for (int64_t head = 0; head < layer.heads(); ++head) {

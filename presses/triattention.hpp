@@ -27,12 +27,13 @@ struct TriAttentionPress : ScorerPress<TriAttentionPress> {
   }
 
   void prepare(const ModelInfo& model) override {
+    const HeadShape shape = common_shape(model);
     const Assets assets(path);
     assets.require_version("1");
     if (!assets.contains("query_means")) refuse(path + " has no query statistics; `kvpress profile` writes them");
     const auto by_layer = [&](const std::string& tensor) {
-      const at::Tensor all = assets.get(tensor, {std::ssize(model.layers), model.query_heads, model.head_dim});
-      return Assets::by_layer(all.unflatten(1, {model.kv_heads, -1}), model);
+      const at::Tensor all = assets.get(tensor, {std::ssize(model.layers), shape.query_heads, shape.head_dim});
+      return Assets::by_layer(all.unflatten(1, {shape.kv_heads, -1}), model);
     };
     means_ = by_layer("query_means");
     magnitudes_ = by_layer("query_magnitudes");

@@ -116,7 +116,7 @@ TEST_CASE("probes in one batch ask what each asks alone, and leave nothing behin
   std::map<int64_t, std::vector<at::Tensor>> own_mass;
   const auto remember = [&](const Layer& layer) {
     const Activations& step = layer.activations();
-    const at::Tensor own = step.queries.cpu().transpose(0, 1).unflatten(0, {layer.heads(), -1}) * layer.model().scale();
+    const at::Tensor own = step.queries.cpu().transpose(0, 1).unflatten(0, {layer.heads(), -1}) * layer.scale();
     const at::Tensor logits = at::einsum("hgqd,khd->hgqk", {own, step.keys.cpu()});
     queries[layer.index()].push_back(own);
     own_mass[layer.index()].push_back(logits.exp().tril().sum(3).log());

@@ -11,12 +11,28 @@
 
 namespace kvpress {
 
+/// The heads of one layer's attention.
+struct HeadShape {
+  int64_t query_heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+
+  int64_t group_size() const { return query_heads / kv_heads; }
+  bool operator==(const HeadShape&) const = default;
+};
+
+/// One layer of attention.
 struct LayerInfo {
   Rope rope;
   int64_t sliding_window = 0;  ///< 0 for full attention
   at::Device device = at::kCPU;
   /// For a model whose weights are packed: makes Activations::output_projection when a press needs it.
   std::function<std::shared_ptr<const at::Tensor>()> output_projection = nullptr;
+  // Each of these is 0 for the model's. Read them through ModelInfo::shape_of() and scale_of().
+  int64_t query_heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  double attention_scale = 0;
 
   /// The oldest position that the token at `position` attends to.
   int64_t first_visible(int64_t position) const {
@@ -30,7 +46,8 @@ struct LongRope {
   int64_t after = 0;
 };
 
-/// What caches and presses know of a model.
+/// What caches and presses know of a model. Its heads, their size and the scale are those of the layers that state
+/// none.
 struct ModelInfo {
   std::string name;  ///< The hub name or the folder. Presses derive the names of their published assets from it.
   std::vector<LayerInfo> layers;
@@ -45,6 +62,20 @@ struct ModelInfo {
   /// Identifies the weights in saved caches. Without it, only the shape is compared.
   std::function<std::string()> fingerprint;
 
+  HeadShape shape_of(int64_t layer) const {
+    const LayerInfo& own = layers[layer];
+    return {.query_heads = own.query_heads != 0 ? own.query_heads : query_heads,
+            .kv_heads = own.kv_heads != 0 ? own.kv_heads : kv_heads,
+            .head_dim = own.head_dim != 0 ? own.head_dim : head_dim};
+  }
+
+  /// What the layer multiplies each query · key by.
+  double scale_of(int64_t layer) const {
+    const double stated = layers[layer].attention_scale != 0 ? layers[layer].attention_scale : attention_scale;
+    return stated != 0 ? stated : 1 / std::sqrt(static_cast<double>(shape_of(layer).head_dim));
+  }
+
+  // Of the layers that state nothing.
   int64_t group_size() const { return query_heads / kv_heads; }
   double scale() const { return attention_scale != 0 ? attention_scale : 1 / std::sqrt(static_cast<double>(head_dim)); }
 };

@@ -71,6 +71,8 @@ class BasePress {
   [[noreturn]] void refuse(const std::string& reason) const;
   void require_one_of(std::string_view option, const std::string& value,
                       const std::vector<std::string_view>& allowed) const;
+  /// For a prepare() whose assets have one shape for all layers: refuses a model whose layers differ.
+  HeadShape common_shape(const ModelInfo& model) const;
   /// For a set_budget() that has no use for a count.
   double ratio_of(Budget budget) const;
   /// For a promise that a subclass, which may override anything, must not inherit.

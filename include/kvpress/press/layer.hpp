@@ -30,6 +30,9 @@ class Layer {
   // Where and when.
   const ModelInfo& model() const;
   int64_t index() const;
+  /// This layer's, which may differ from the model's.
+  const HeadShape& shape() const;
+  double scale() const { return model().scale_of(index()); }
   at::Device device() const;
   Phase phase() const { return phase_; }
   /// In this step.

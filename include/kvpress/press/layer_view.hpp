@@ -37,6 +37,10 @@ class LayerView {
  public:
   const ModelInfo& model() const;
   int64_t layer_index() const;
+  /// Of the whole layer, which may differ from the model's.
+  const HeadShape& shape() const;
+  /// What the layer multiplies each query · key by.
+  double scale() const;
   const Rope& rope() const;
   at::TensorOptions options() const;
 

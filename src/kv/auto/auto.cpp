@@ -97,8 +97,9 @@ class AutoRun {
       LayerAccess::parts(own).cache->set_progress({.until = own.next_position()});
     const CachePart& tail = LayerAccess::exact_tail(layer());
     trials_.report({.tokens = entries_.size(),
-                    .bytes = entry_count() * tail.row_bytes(),
-                    .uncompressed_bytes = entry_count() * uncompressed_entry_bytes(layer().model()),
+                    .bytes = entries_.size() *
+                             sum_over_heads([](const Layer& own) { return LayerAccess::exact_tail(own).row_bytes(); }),
+                    .uncompressed_bytes = entries_.size() * sum_over_heads(uncompressed_entry_bytes),
                     .key_type = tail.format().type,
                     .value_type = tail.format().type,
                     .expected_kl = 0});
@@ -122,7 +123,7 @@ class AutoRun {
     }
     return {.tokens = entries_.size(),
             .bytes = bytes,
-            .uncompressed_bytes = entry_count() * uncompressed_entry_bytes(layer().model()),
+            .uncompressed_bytes = entries_.size() * sum_over_heads(uncompressed_entry_bytes),
             .kept = static_cast<double>(kept) / static_cast<double>(entry_count()),
             .key_type = candidate.widths.keys,
             .value_type = candidate.widths.values,
@@ -130,14 +131,22 @@ class AutoRun {
   }
 
   const Layer& layer() const { return trials_.layers().front(); }
-  int64_t entry_count() const { return std::ssize(trials_.layers()) * layer().heads() * entries_.size(); }
+  int64_t sum_over_heads(const std::function<int64_t(const Layer&)>& of_a_head) const {
+    int64_t sum = 0;
+    for (const Layer& own : trials_.layers()) sum += own.heads() * of_a_head(own);
+    return sum;
+  }
+  int64_t entry_count() const {
+    return sum_over_heads([&](const Layer&) { return entries_.size(); });
+  }
   std::vector<EntryRange> chunks() const { return entries_.split(most_fitted_tokens); }
 
   /// The widest that leave room for enough entries. From there on, evicting more loses more than rounding does.
   Widths widths_for(double shrink) const {
-    const double bytes_for_a_token = static_cast<double>(uncompressed_entry_bytes(layer().model())) / shrink;
+    const double bytes_for_a_token = static_cast<double>(sum_over_heads(uncompressed_entry_bytes)) / shrink;
     for (const auto& [widths, least_share] : wider_choices) {
-      if (bytes_for_a_token >= least_share * static_cast<double>(rounded_entry_bytes(layer(), widths))) return widths;
+      const int64_t rounded = sum_over_heads([&](const Layer& own) { return rounded_entry_bytes(own, widths); });
+      if (bytes_for_a_token >= least_share * static_cast<double>(rounded)) return widths;
     }
     return {RowType::int4, RowType::int4};
   }

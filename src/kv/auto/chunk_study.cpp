@@ -1,6 +1,7 @@
 #include "auto/chunk_study.hpp"
 
 #include <kvpress/ops/rows.hpp>
+#include <numeric>
 
 #include "ops/calibration.hpp"
 #include "press/layer_parts.hpp"
@@ -8,7 +9,7 @@
 namespace kvpress::detail {
 namespace {
 
-RowFormat calibrated_format(const Layer& layer, RowType type) { return {type, layer.model().head_dim}; }
+RowFormat calibrated_format(const Layer& layer, RowType type) { return {type, layer.shape().head_dim}; }
 
 /// A bias, and those of another press.
 int64_t column_count(const Layer& layer) { return 1 + std::ssize(LayerAccess::exact_tail(layer).columns()); }
@@ -35,8 +36,8 @@ int64_t exact_entry_bytes(const Layer& layer) {
   return CachePart::bytes_per_row(LayerAccess::exact_tail(layer).format(), column_count(layer));
 }
 
-int64_t uncompressed_entry_bytes(const ModelInfo& model) {
-  return 2 * RowFormat{ops::row_type(model.dtype), model.head_dim}.bytes();
+int64_t uncompressed_entry_bytes(const Layer& layer) {
+  return 2 * RowFormat{ops::row_type(layer.model().dtype), layer.shape().head_dim}.bytes();
 }
 
 ChunkStudy::ChunkStudy(Runner& runner, EntryRange chunk)
@@ -46,20 +47,29 @@ ChunkStudy::ChunkStudy(Runner& runner, EntryRange chunk)
       sinks_(first_position_ == 0 ? 1 : 0) {
   std::vector<at::Tensor> importance;
   runner.probe_each(rereading_probes(runner, chunk), [&](const Layer& layer, const ProbeQueries& queries) {
-    if (!wide_targets_.defined()) {
-      const int64_t count = std::min(queries.queries.size(1), target_queries());
-      wide_targets_ = at::empty({std::ssize(runner.layers()), 2, layer.heads(), count, layer.model().head_dim},
-                                queries.queries.options().dtype(at::kBFloat16));
-    }
+    if (wide_targets_.empty()) allocate_targets(queries.queries.size(1) / layer.shape().group_size());
     layers_.push_back(study(layer, queries, importance));
   });
   for (at::Tensor& own : importance) own = own.cpu();
-  const at::Tensor all = at::stack(importance);
+  const at::Tensor all = at::cat(importance);
   if (!all.isfinite().all().item<bool>())
     fail("auto: the model's attention is not finite; a weight may be damaged, or float16 may overflow");
-  all.slice(2, 0, sinks_).fill_(INFINITY);
+  all.slice(1, 0, sinks_).fill_(INFINITY);
   const at::Tensor order = all.flatten().argsort(/*stable=*/true, 0, /*descending=*/true);
   ranks_ = at::empty_like(order).index_copy_(0, order, at::arange(order.size(0))).view(all.sizes());
+}
+
+void ChunkStudy::allocate_targets(int64_t probe_tokens) {
+  const std::span<const Layer> all = runner_->layers();
+  std::vector<int64_t> sizes;
+  for (const Layer& layer : all) {
+    const int64_t queries = std::min(probe_tokens * layer.shape().group_size(), target_queries());
+    sizes.push_back(2 * layer.heads() * queries * layer.shape().head_dim);
+  }
+  const at::TensorOptions options = at::TensorOptions(all[0].device()).dtype(at::kBFloat16);
+  wide_targets_ = at::empty({std::reduce(sizes.begin(), sizes.end())}, options).split_with_sizes(sizes);
+  for (size_t i = 0; i < all.size(); ++i)
+    wide_targets_[i] = wide_targets_[i].view({2, all[i].heads(), -1, all[i].shape().head_dim});
 }
 
 ChunkStudy::LayerStudy ChunkStudy::study(const Layer& layer, const ProbeQueries& all_probes,
@@ -73,7 +83,7 @@ ChunkStudy::LayerStudy ChunkStudy::study(const Layer& layer, const ProbeQueries&
   const at::Tensor values = own.values();
 
   LayerStudy result;
-  const at::Tensor room = wide_targets_[std::ssize(layers_)];
+  const at::Tensor room = wide_targets_[layers_.size()];
   // [heads, entries]: about the square of what the outputs would change by without each entry
   std::vector<at::Tensor> changes;
   for (const EntryRange& heads : head_batches(layer)) {
@@ -94,18 +104,31 @@ ChunkStudy::LayerStudy ChunkStudy::study(const Layer& layer, const ProbeQueries&
 /// Over all layers and heads, with the sinks. A short text gets a few, even if its calibration uses up its bytes.
 int64_t ChunkStudy::affordable_entries(double shrink, Widths widths) const {
   constexpr int64_t least_for_a_head = 8;
-  const Layer& layer = runner_->layers().front();
-  const int64_t heads = ranks_.size(0) * ranks_.size(1);
-  const auto uncompressed = static_cast<double>(ranks_.numel() * uncompressed_entry_bytes(layer.model()));
-  const int64_t fixed = calibration_bytes(heads, layer.model().head_dim) + heads * sinks_ * exact_entry_bytes(layer);
-  const int64_t left = static_cast<int64_t>(uncompressed / shrink) - fixed;
-  return heads * sinks_ + std::max(heads * least_for_a_head, left / rounded_entry_bytes(layer, widths));
+  int64_t uncompressed = 0;
+  int64_t fixed = 0;
+  std::vector<int64_t> entry_bytes;  // By head
+  for (const Layer& layer : runner_->layers()) {
+    uncompressed += layer.heads() * chunk_.size() * uncompressed_entry_bytes(layer);
+    fixed +=
+        calibration_bytes(layer.heads(), layer.shape().head_dim) + layer.heads() * sinks_ * exact_entry_bytes(layer);
+    entry_bytes.insert(entry_bytes.end(), layer.heads(), rounded_entry_bytes(layer, widths));
+  }
+  const int64_t heads = ranks_.size(0);
+  const int64_t left = static_cast<int64_t>(static_cast<double>(uncompressed) / shrink) - fixed;
+  const at::Tensor by_entry = at::tensor(entry_bytes).repeat_interleave(chunk_.size());
+  const at::Tensor by_rank = at::empty_like(by_entry).index_copy_(0, ranks_.flatten(), by_entry);
+  const auto fitting = (by_rank.slice(0, heads * sinks_).cumsum(0) <= left).sum().item<int64_t>();
+  return heads * sinks_ + std::max(heads * least_for_a_head, fitting);
 }
 
 void ChunkStudy::compress(double shrink, Widths widths, std::span<Replacement> replacements) const {
   const at::Tensor stays = ranks_ < affordable_entries(shrink, widths);
-  for (int64_t i = 0; i < stays.size(0); ++i)
-    compress_layer(runner_->layers()[i], layers_[i], stays[i], widths, replacements[i]);
+  int64_t first_head = 0;
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    const Layer& layer = runner_->layers()[i];
+    compress_layer(layer, layers_[i], stays.narrow(0, first_head, layer.heads()), widths, replacements[i]);
+    first_head += layer.heads();
+  }
 }
 
 void ChunkStudy::compress_layer(const Layer& layer, const LayerStudy& study, const at::Tensor& stays, Widths widths,

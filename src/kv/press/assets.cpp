@@ -113,7 +113,7 @@ Adapter Assets::adapter(const ModelInfo& model) const {
                                           "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"}) {
       const std::string prefix = fmt::format("base_model.model.model.layers.{}.{}.lora_", layer, module);
       if (!contains(prefix + "A.weight")) continue;
-      const int64_t queries = model.query_heads * model.head_dim;
+      const int64_t queries = model.shape_of(layer).query_heads * model.shape_of(layer).head_dim;
       const int64_t in = module.ends_with("o_proj") ? queries : module.ends_with("down_proj") ? -1 : model.hidden_size;
       const at::Tensor down = get(prefix + "A.weight", {-1, in});
       const auto rank = static_cast<double>(down.size(0));

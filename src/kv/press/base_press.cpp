@@ -24,6 +24,14 @@ void BasePress::set_budget(Budget /*budget*/) {
                               press_name());
 }
 
+HeadShape BasePress::common_shape(const ModelInfo& model) const {
+  for (int64_t layer = 1; layer < std::ssize(model.layers); ++layer) {
+    if (model.shape_of(layer) != model.shape_of(0))
+      refuse(fmt::format("its assets have the same heads in all layers, but layers 0 and {} differ in theirs", layer));
+  }
+  return model.layers.empty() ? HeadShape() : model.shape_of(0);
+}
+
 double BasePress::ratio_of(Budget budget) const {
   if (!budget.as_ratio()) detail::fail<TakesNoBudget>("{} takes a compression ratio, not a budget", press_name());
   return *budget.as_ratio();

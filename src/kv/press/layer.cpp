@@ -10,9 +10,10 @@ Layer::Layer(std::shared_ptr<const detail::LayerParts> parts, Phase phase, Activ
 
 const ModelInfo& Layer::model() const { return *parts_->model; }
 int64_t Layer::index() const { return parts_->index; }
+const HeadShape& Layer::shape() const { return parts_->shape; }
 at::Device Layer::device() const { return parts_->cache->tail().device(); }
 int64_t Layer::next_position() const { return parts_->next_position; }
-int64_t Layer::heads() const { return parts_->model->kv_heads; }
+int64_t Layer::heads() const { return parts_->shape.kv_heads; }
 int64_t Layer::length(int64_t head) const { return parts_->cache->open_length(head); }
 int64_t Layer::protected_entries() const { return parts_->protected_entries; }
 PressState& Layer::state() { return *parts_->state; }

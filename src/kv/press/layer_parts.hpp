@@ -23,6 +23,7 @@ struct LayerParts {
   const ModelInfo* model;
   const Rope* rope;
   int64_t index;
+  HeadShape shape;
   int64_t next_position;
   int64_t protected_end;      ///< The position after the leading protected tokens that were fed.
   int64_t protected_entries;  ///< Those of them that are in the tail.

@@ -39,6 +39,8 @@ LayerView::LayerView(const Layer& layer, int64_t first_head, int64_t heads, int6
 
 const ModelInfo& LayerView::model() const { return layer_->model(); }
 int64_t LayerView::layer_index() const { return layer_->index(); }
+const HeadShape& LayerView::shape() const { return layer_->shape(); }
+double LayerView::scale() const { return layer_->scale(); }
 const Rope& LayerView::rope() const { return *LayerAccess::parts(*layer_).rope; }
 at::TensorOptions LayerView::options() const { return at::TensorOptions(layer_->device()).dtype(at::kFloat); }
 int64_t LayerView::next_position() const { return layer_->next_position(); }
@@ -85,7 +87,7 @@ at::Tensor LayerView::key_norms() const { return norms(CachePart::keys); }
 at::Tensor LayerView::value_norms() const { return norms(CachePart::values); }
 
 at::Tensor LayerView::in_blocks(const std::function<at::Tensor(const LayerView&)>& compute) const {
-  const int64_t size = std::max<int64_t>(1, block_floats / (heads_ * model().head_dim));
+  const int64_t size = std::max<int64_t>(1, block_floats / (heads_ * shape().head_dim));
   if (entering_ || entries_ <= size) return compute(*this);
   std::vector<at::Tensor> parts;
   for (int64_t first = 0; first < entries_; first += size)
@@ -127,7 +129,7 @@ at::Tensor LayerView::recent(const at::Tensor& activations, int64_t wanted, cons
 }
 
 at::Tensor LayerView::token_major_queries() const {
-  const int64_t group = model().group_size();
+  const int64_t group = shape().group_size();
   return recent(layer_->activations().queries, needs_.queries, "queries")
       .narrow(1, first_head_ * group, heads_ * group);
 }
@@ -142,7 +144,7 @@ at::Tensor LayerView::query_positions() const {
 }
 
 at::Tensor LayerView::queries() const {
-  return token_major_queries().to(at::kFloat).transpose(0, 1).unflatten(0, {heads_, model().group_size()});
+  return token_major_queries().to(at::kFloat).transpose(0, 1).unflatten(0, {heads_, shape().group_size()});
 }
 
 at::Tensor LayerView::queries_before_rope() const { return undo_rope(rope(), queries(), query_positions()); }
@@ -179,12 +181,12 @@ void LayerView::for_attention_tiles(const std::function<void(int64_t, const at::
   const at::Tensor all_queries = queries();
   const at::Tensor query_at = query_positions().unsqueeze(1);
   const std::optional<detail::SinkEntries> sinks = detail::sealed_sinks(*layer_, first_head_, heads_);
-  const at::Tensor key_columns = (sinks ? at::cat({sinks->keys, keys()}, 1) : keys()).transpose(1, 2) * model().scale();
+  const at::Tensor key_columns = (sinks ? at::cat({sinks->keys, keys()}, 1) : keys()).transpose(1, 2) * scale();
   const int64_t columns = key_columns.size(2);
   const at::Tensor key_at =
       (sinks ? at::cat({sinks->positions.to(at::kLong), positions()}, 1) : positions()).view({heads_, 1, 1, columns});
   const int64_t window = model().layers[layer_index()].sliding_window;
-  const int64_t tile = std::max<int64_t>(16, tile_weights / (heads_ * model().group_size() * entries_ + 1));
+  const int64_t tile = std::max<int64_t>(16, tile_weights / (heads_ * shape().group_size() * entries_ + 1));
   for (int64_t first = 0; first < query_at.size(0); first += tile) {
     const at::Tensor some = all_queries.slice(2, first, first + tile);
     const at::Tensor at_now = query_at.slice(0, first, first + tile);
@@ -203,7 +205,7 @@ at::Tensor LayerView::output_projection() const {
   const at::Tensor& weight = layer_->activations().output_projection;
   if (!needs_.output_projection || !weight.defined())
     fail("a press that reads the output projection must ask for it in needs()");
-  return own_heads(weight.t().unflatten(0, {model().kv_heads, model().group_size(), model().head_dim})).to(at::kFloat);
+  return own_heads(weight.t().unflatten(0, {shape().kv_heads, shape().group_size(), shape().head_dim})).to(at::kFloat);
 }
 
 at::Tensor LayerView::own_heads(const at::Tensor& per_head) const {

@@ -43,7 +43,7 @@ std::optional<SinkEntries> sealed_sinks(const Layer& layer, int64_t first_head, 
 
 ProbeQueries probe_queries(const Layer& layer, const Activations& activations, std::span<const int64_t> lengths) {
   const at::Tensor by_head = activations.queries.transpose(0, 1).unflatten(0, {layer.heads(), -1});
-  const at::Tensor queries = by_head.to(at::kFloat).contiguous() * layer.model().scale();
+  const at::Tensor queries = by_head.to(at::kFloat).contiguous() * layer.scale();
   const at::Tensor keys = activations.keys.transpose(0, 1).to(at::kFloat);
   ProbeQueries all{queries.flatten(1, 2), log_mass_within_probes(queries, keys, lengths).flatten(1)};
   if (const std::optional<SinkEntries> sinks = sealed_sinks(layer, 0, layer.heads()))

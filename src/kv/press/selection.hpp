@@ -18,7 +18,7 @@ inline at::Tensor mean_by_position(const at::Tensor& values, const at::Tensor& p
 }
 
 inline ops::AttentionOptions attention_options(const ModelInfo& model, int64_t layer) {
-  return {model.scale(), model.layers[layer].sliding_window};
+  return {model.scale_of(layer), model.layers[layer].sliding_window};
 }
 
 /// `kept` of `length` entries, after `protected_entries` that are free.

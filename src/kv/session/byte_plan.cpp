@@ -80,7 +80,7 @@ class PeakEstimate {
         now.resting_bytes += rows.bytes();
       }
     }
-    now.resting_bytes += std::ssize(cache.calibrations()) * calibration_bytes(layer.heads(), layer.exact_format().dim);
+    now.resting_bytes += std::ssize(cache.calibrations()) * calibration_bytes(layer.heads(), layer.shape().head_dim);
     const int64_t first_open = first_unfixed_position(cache);
     for (const CachePart& part : cache.rounded()) {
       if (reopens && part.coverage().end > first_open) now.entries += part.entries();
@@ -136,7 +136,7 @@ class PeakEstimate {
     const int64_t other_spans =
         std::max<int64_t>(0, work_.protected_tokens + work_.context_tokens - work_.longest_span);
     const int64_t count = 3 + 2 * tokens / calibrated_tokens + 2 * other_spans / least_document_tokens;
-    return std::min(count, entries * layer.heads()) * calibration_bytes(layer.heads(), layer.exact_format().dim);
+    return std::min(count, entries * layer.heads()) * calibration_bytes(layer.heads(), layer.shape().head_dim);
   }
 
   int64_t unrounded_bytes(const SessionLayer& layer) const {

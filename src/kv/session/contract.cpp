@@ -29,7 +29,7 @@ class Driver {
   Session context(const AnyPress& press, int64_t tokens, const SessionOptions& options = {}) const {
     Session session = unfinished_context(press, tokens, options);
     session.finish_context(std::vector<TokenId>(tokens), [&](Step& step, const Pass& pass) {
-      const at::Tensor attended = run(step, 0)[-1].flatten(1);
+      const at::Tensor attended = run(step, 0);
       if (pass.logits == nullptr) return;
       *pass.logits = attended.index_select(0, at::tensor(at::ArrayRef(pass.logit_rows.data(), pass.logit_rows.size())));
     });
@@ -49,6 +49,7 @@ class Driver {
     return step.finish(run(step, seed));
   }
 
+  /// [tokens, the outputs of all layers]
   at::Tensor run(Step& step, uint64_t seed) const {
     const ModelInfo& model = *model_;
     at::Generator random = at::detail::createCPUGenerator(detail::mix(seed, step.positions()[0].item<int64_t>()));
@@ -58,13 +59,14 @@ class Driver {
       const auto draw = [&](at::IntArrayRef shape) {
         return at::randn(shape, random, at::kFloat).to(device, detail::activation_type(model.dtype, device));
       };
-      const auto heads = [&](int64_t count) { return draw({step.tokens(), count, model.head_dim}); };
-      const Activations activations{heads(model.query_heads), heads(model.kv_heads), heads(model.kv_heads),
+      const HeadShape own = model.shape_of(layer);
+      const auto heads = [&](int64_t count) { return draw({step.tokens(), count, own.head_dim}); };
+      const Activations activations{heads(own.query_heads), heads(own.kv_heads), heads(own.kv_heads),
                                     draw({step.tokens(), model.hidden_size}),
-                                    draw({model.hidden_size, model.query_heads * model.head_dim})};
-      outputs.push_back(step.attend(layer, activations).to(at::kCPU, at::kFloat));
+                                    draw({model.hidden_size, own.query_heads * own.head_dim})};
+      outputs.push_back(step.attend(layer, activations).to(at::kCPU, at::kFloat).flatten(1));
     }
-    return at::stack(outputs);
+    return at::cat(outputs, 1);
   }
 
   std::shared_ptr<const ModelInfo> model_;
@@ -84,18 +86,17 @@ std::optional<AnyPress> budgeted(const AnyPress& press, Budget budget) {
 }
 
 void check_cache(const Session& session) {
-  for (const auto& layer : session.kept()) {
-    for (const std::vector<int32_t>& head : layer) {
+  const ModelInfo& model = *session.model();
+  double allowed = 0;
+  for (int64_t layer = 0; const auto& heads : session.kept()) {
+    const auto entry_bytes = static_cast<double>(2 * model.shape_of(layer++).head_dim * at::elementSize(model.dtype));
+    for (const std::vector<int32_t>& head : heads) {
       require(std::ranges::adjacent_find(head, std::greater_equal()) == head.end(), "entries are out of token order");
+      allowed += entry_bytes * (1.15 * static_cast<double>(head.size()) + 64);
     }
   }
   const CacheStats stats = session.stats();
-  const double entry_bytes =
-      static_cast<double>(stats.uncompressed_bytes) / static_cast<double>(stats.tokens * stats.heads);
-  const double allowed =
-      entry_bytes * (1.15 * static_cast<double>(stats.entries) + 64.0 * static_cast<double>(stats.heads));
-  require(stats.tokens == 0 || static_cast<double>(stats.bytes) <= allowed, "{} bytes hold only {} entries",
-          stats.bytes, stats.entries);
+  require(static_cast<double>(stats.bytes) <= allowed, "{} bytes hold only {} entries", stats.bytes, stats.entries);
 }
 
 /// A press that names no target() may read a ratio in its own way, such as a share of heads, but it must act on it.

@@ -6,10 +6,17 @@
 
 namespace kvpress::detail {
 
-/// Device memory that planned steps of one size use in turn.
+/// Device memory that a model's planned steps of one size use in turn.
 struct StepBuffers {
-  std::unique_ptr<ops::DecodeTable> table;
-  at::Tensor attended;               ///< [rows, query heads, dim]
+  /// What the layers of one shape have together.
+  struct Alike {
+    HeadShape shape;
+    std::unique_ptr<ops::DecodeTable> table;
+    std::vector<int64_t> layers;
+    at::Tensor attended;  ///< [rows, query heads, dim]
+  };
+
+  std::vector<Alike> by_shape;
   std::vector<Rope::Angles> angles;  ///< [rows, pairs], for each RoPE that the model has
 };
 

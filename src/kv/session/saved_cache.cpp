@@ -36,9 +36,16 @@ std::string checksum(const Safetensors& file) {
   return fmt::format("{:016x}", detail::digest(state, file.tensors));
 }
 
+/// The shape of the first layer, and then those that differ from it.
 std::string fingerprint(const ModelInfo& model) {
-  return fmt::format("{}x{}x{}x{}:{}", model.layers.size(), model.query_heads, model.kv_heads, model.head_dim,
-                     model.fingerprint ? model.fingerprint() : "");
+  std::string shapes = std::to_string(model.layers.size());
+  for (int64_t layer = 0; layer < std::ssize(model.layers); ++layer) {
+    const HeadShape shape = model.shape_of(layer);
+    if (layer > 0 && shape == model.shape_of(0)) continue;
+    shapes += layer == 0 ? "x" : fmt::format(",{}=", layer);
+    shapes += fmt::format("{}x{}x{}", shape.query_heads, shape.kv_heads, shape.head_dim);
+  }
+  return fmt::format("{}:{}", shapes, model.fingerprint ? model.fingerprint() : "");
 }
 
 std::string part_prefix(int64_t layer, size_t part) { return fmt::format("layers.{}.parts.{}", layer, part); }
@@ -109,7 +116,7 @@ bool positions_are_sound(const at::Tensor& positions, std::span<const int64_t> l
 class LayerReader {
  public:
   LayerReader(Session::State& state, int64_t layer, Safetensors& file)
-      : state_(state), own_(state.layers[layer]), layer_(layer), dim_(own_.exact_format().dim), file_(file) {}
+      : state_(state), own_(state.layers[layer]), layer_(layer), dim_(own_.shape().head_dim), file_(file) {}
 
   /// Version 1 has all entries in one part, of the cache's type.
   void read_single_part(const Field& entry, const Field& type) {

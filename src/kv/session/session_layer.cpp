@@ -47,7 +47,7 @@ ChunkShare share_of_chunk(const Cursor::Announced& context, const Coverage& chun
 
 SessionLayer::SessionLayer(int64_t index, const SessionSettings& settings, const Cursor& cursor, Remarks& remarks,
                            ByteMeter& meter)
-    : cache(settings.model->kv_heads, {settings.exact_type(), settings.model->head_dim},
+    : cache(settings.model->shape_of(index).kv_heads, {settings.exact_type(), settings.model->shape_of(index).head_dim},
             settings.model->layers[index].device, meter),
       press_watch(settings.model->layers[index].device),
       index_(index),
@@ -102,6 +102,7 @@ Layer SessionLayer::open(Intake intake, const std::optional<Activations>& activa
                  .model = settings_.model.get(),
                  .rope = &rope(),
                  .index = index_,
+                 .shape = shape(),
                  .next_position = cursor_.after(intake),
                  .protected_end = protected_end,
                  .protected_entries = std::max<int64_t>(0, protected_end - std::max(tail.first, trimmed_to)),

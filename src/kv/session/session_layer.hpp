@@ -29,12 +29,13 @@ class SessionLayer {
 
   const LayerInfo& info() const { return settings_.model->layers[index_]; }
   const Rope& rope() const { return cursor_.long_range ? settings_.model->long_rope->rope : info().rope; }
-  int64_t heads() const { return settings_.model->kv_heads; }
+  HeadShape shape() const { return settings_.model->shape_of(index_); }
+  int64_t heads() const { return shape().kv_heads; }
   /// Of most entries, once they are older.
   RowFormat key_format() const { return format_of(settings_.cache_type().keys); }
   RowFormat value_format() const { return format_of(settings_.cache_type().values); }
   RowFormat exact_format() const { return format_of(settings_.exact_type()); }
-  RowFormat format_of(RowType type) const { return {type, settings_.model->head_dim}; }
+  RowFormat format_of(RowType type) const { return {type, shape().head_dim}; }
   /// False for the sliding layers of a model that has full ones too.
   bool is_pressed() const { return !settings_.has_full_layers || info().sliding_window == 0; }
   /// Whether a step calls the press.

@@ -9,9 +9,16 @@ namespace kvpress::detail {
 SessionSettings::SessionSettings(std::shared_ptr<const ModelInfo> info, const AnyPress& unbound,
                                  const SessionOptions& chosen)
     : model(std::move(info)) {
-  if (!model || model->layers.empty() || model->head_dim < 1 || model->kv_heads < 1 || model->query_heads < 1 ||
-      model->query_heads % model->kv_heads != 0) {
-    fail("a ModelInfo needs layers, a head_dim, and query_heads that are a multiple of its kv_heads");
+  if (!model || model->layers.empty()) fail("a ModelInfo needs layers");
+  for (int64_t layer = 0; layer < std::ssize(model->layers); ++layer) {
+    const auto [query_heads, kv_heads, head_dim] = model->shape_of(layer);
+    if (head_dim < 1 || kv_heads < 1 || query_heads < 1 || query_heads % kv_heads != 0) {
+      fail(
+          "a ModelInfo needs a head_dim, and query_heads that are a multiple of its kv_heads, but layer {} has {}, {} "
+          "and {}",
+          layer, head_dim, query_heads, kv_heads);
+    }
+    if (!std::isfinite(model->scale_of(layer))) fail("the attention_scale of layer {} is not finite", layer);
   }
   has_full_layers = std::ranges::count(model->layers, 0, &LayerInfo::sliding_window) > 0;
   set_options(chosen);

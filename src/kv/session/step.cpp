@@ -107,15 +107,15 @@ void Step::Run::check(int64_t layer, const Activations& activations) const {
     if (tensor.defined() && tensor.sizes() == shape) return;
     fail("layer {}: expected {} of [{}], but got {}", layer, what, fmt::join(shape, ", "), ops::describe(tensor));
   };
-  expect(activations.queries, {tokens(), info.query_heads, info.head_dim}, "queries");
-  expect(activations.keys, {tokens(), info.kv_heads, info.head_dim}, "keys");
-  expect(activations.values, {tokens(), info.kv_heads, info.head_dim}, "values");
+  const HeadShape own = info.shape_of(layer);
+  expect(activations.queries, {tokens(), own.query_heads, own.head_dim}, "queries");
+  expect(activations.keys, {tokens(), own.kv_heads, own.head_dim}, "keys");
+  expect(activations.values, {tokens(), own.kv_heads, own.head_dim}, "values");
   for (const Member& member : members_) {
     const Needs& needs = member.state->settings.traits.needs;
     if (needs.hidden_states > 0) expect(activations.hidden_states, {tokens(), info.hidden_size}, "hidden states");
     if (needs.output_projection && !info.layers[layer].output_projection) {
-      expect(activations.output_projection, {info.hidden_size, info.query_heads * info.head_dim},
-             "an output projection");
+      expect(activations.output_projection, {info.hidden_size, own.query_heads * own.head_dim}, "an output projection");
     }
   }
 }
@@ -196,14 +196,15 @@ at::Tensor Step::Run::settle_edits(const at::Tensor& result) {
   const std::pair<at::Tensor, at::Tensor> on_host = read_together(std::move(outcomes), result);
   // Otherwise the read has waited. Whoever times a step must not leave its work to be charged to the next.
   if (!result.defined() || result.is_cpu()) members_[0].state->wait_for_devices();
-  const size_t each = 1 + model().kv_heads;
-  for (size_t i = 0; i < waiting.size(); ++i) {
+  for (size_t i = 0, first = 0; i < waiting.size(); ++i) {
     Member& member = *waiting[i].first;
     const int64_t layer = waiting[i].second;
+    const size_t size = 1 + member.layer(layer).heads();
     on_behalf_of(member, [&] {
-      member.state->layers[layer].cache.tail().settle({on_host.first.const_data_ptr<int64_t>() + i * each, each});
+      member.state->layers[layer].cache.tail().settle({on_host.first.const_data_ptr<int64_t>() + first, size});
       member.layer(layer).trim_to_window(member.intake());
     });
+    first += size;
   }
   return on_host.second;
 }

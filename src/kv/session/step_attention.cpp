@@ -9,11 +9,26 @@
 #include "session/step_run.hpp"
 
 namespace kvpress {
+namespace {
+
+std::vector<detail::StepBuffers::Alike> tables_for(const ModelInfo& model) {
+  std::vector<detail::StepBuffers::Alike> all;
+  for (int64_t layer = 0; layer < std::ssize(model.layers); ++layer) {
+    const HeadShape shape = model.shape_of(layer);
+    auto alike = std::ranges::find(all, shape, &detail::StepBuffers::Alike::shape);
+    if (alike == all.end())
+      alike = all.insert(alike, {shape, ops::gpu_ops_for(model.layers[0].device)->decode_table()});
+    alike->layers.push_back(layer);
+  }
+  return all;
+}
+
+}  // namespace
 
 bool Step::Run::fits_table(int64_t layer) const {
   const auto fits = [](const Member& member) { return member.tokens == 1; };
   return !extra_ && ops::gpu_ops_for(model().layers[layer].device) != nullptr &&
-         model().head_dim <= ops::cuda::backend()->max_head_dim && std::ranges::all_of(members_, fits);
+         model().shape_of(layer).head_dim <= ops::cuda::backend()->max_head_dim && std::ranges::all_of(members_, fits);
 }
 
 /// A window that hides nothing yet would only keep a GPU from its quickest kernels.
@@ -38,7 +53,7 @@ at::Tensor Step::Run::attend_by_member(int64_t layer, const Activations& all, co
     member.cache(layer).add_sealed_rows(sealed_rows_);
     sequences.push_back({member.cache(layer).tail().rows(), member.tokens, std::span(sealed_rows_).subspan(first)});
   }
-  at::Tensor output = ops::attention(all.queries, sequences, {model().scale(), window_of(layer)});
+  at::Tensor output = ops::attention(all.queries, sequences, {model().scale_of(layer), window_of(layer)});
   if (tokens() >= ops::least_cudnn_tokens && ops::has_cudnn_failed())
     warn("cuDNN's attention failed, perhaps for want of NVRTC, so long prefills go on without it, more slowly");
   sealed_rows_.clear();  // They hold planes that the window may be about to free.
@@ -48,9 +63,9 @@ at::Tensor Step::Run::attend_by_member(int64_t layer, const Activations& all, co
 ops::DecodeTable::Shape Step::Run::table_shape(int64_t first_layer, int64_t layers) const {
   return {.device = members_[0].cache(first_layer).tail().device(),
           .layers = layers,
-          .heads = model().kv_heads,
-          .group = model().group_size(),
-          .dim = model().head_dim};
+          .heads = model().shape_of(first_layer).kv_heads,
+          .group = model().shape_of(first_layer).group_size(),
+          .dim = model().shape_of(first_layer).head_dim};
 }
 
 void Step::Run::add_to_table(ops::DecodeTable& table, int64_t layer) {
@@ -73,10 +88,12 @@ at::Tensor Step::Run::attend_by_table(int64_t layer, const Activations& all,
   ops::expect(all.keys.device() == device, "append", "keys on the cache's device", all.keys);
   ops::expect(ops::is_heads(all.values) && all.values.device() == device, "append", "values like the keys", all.values);
   if (planned_ != nullptr) {
-    planned_->table->append(layer, all.queries, all.keys, all.values, transform);
-    if (!planned_->attended.defined()) planned_->attended = at::empty(all.queries.sizes(), all.queries.options());
-    planned_->table->attend(layer, all.queries, model().scale(), planned_->attended);
-    return planned_->attended;
+    auto& alike = *std::ranges::find(planned_->by_shape, model().shape_of(layer), &detail::StepBuffers::Alike::shape);
+    const int64_t place = std::ranges::lower_bound(alike.layers, layer) - alike.layers.begin();
+    alike.table->append(place, all.queries, all.keys, all.values, transform);
+    if (!alike.attended.defined()) alike.attended = at::empty(all.queries.sizes(), all.queries.options());
+    alike.table->attend(place, all.queries, model().scale_of(layer), alike.attended);
+    return alike.attended;
   }
 
   if (!layer_table_) layer_table_ = ops::gpu_ops_for(device)->decode_table();
@@ -87,7 +104,7 @@ at::Tensor Step::Run::attend_by_table(int64_t layer, const Activations& all,
   for (const Member& member : members_) member.cache(layer).tail().note_appended(1, member.state->cursor.tokens_seen);
   if (!attends) return {};
   at::Tensor output = at::empty(all.queries.sizes(), all.queries.options());
-  layer_table_->attend(0, all.queries, model().scale(), output);
+  layer_table_->attend(0, all.queries, model().scale_of(layer), output);
   return output;
 }
 
@@ -104,10 +121,14 @@ bool Step::Run::plan(detail::StepBuffers& buffers, int64_t rows) {
   positions_ = at::constant_pad_nd(positions_, {0, rows - tokens()});
   planned_ = &buffers;
   for (int64_t layer = 0; layer < layers; ++layer) angles(layer);
-  if (!buffers.table) buffers.table = ops::gpu_ops_for(model().layers[0].device)->decode_table();
-  buffers.table->start(table_shape(0, layers));
-  for (int64_t layer = 0; layer < layers; ++layer) add_to_table(*buffers.table, layer);
-  return buffers.table->upload();
+  if (buffers.by_shape.empty()) buffers.by_shape = tables_for(model());
+  bool has_moved = false;
+  for (const detail::StepBuffers::Alike& alike : buffers.by_shape) {
+    alike.table->start(table_shape(alike.layers[0], std::ssize(alike.layers)));
+    for (const int64_t layer : alike.layers) add_to_table(*alike.table, layer);
+    has_moved = alike.table->upload() || has_moved;
+  }
+  return has_moved;
 }
 
 detail::WantedActivations Step::Run::wanted_activations() const {
