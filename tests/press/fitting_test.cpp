@@ -137,6 +137,32 @@ TEST_CASE("probes in one batch ask what each asks alone, and leave nothing behin
   CHECK(max_difference(after.logprobs, continued(model, prefilled(model, {}, context), 5).logprobs) < 1e-4);
 }
 
+TEST_CASE("a probe sees the context and itself, is counted against the limit, and leaves only its warnings") {
+  const Model& model = tiny(GENERATE("qwen3", "gemma3_text")).model();
+  const int64_t length = GENERATE(3, 200);  // Within a tail's slack, and beyond it
+  RunnerPress press;
+  const auto after_context = [&](const SessionOptions& options) {
+    Session session(model.info(), press, options);
+    model.forward(session, random_tokens(50), Phase::context);
+    model.finish_context(session, random_tokens(50), {});
+    return session;
+  };
+  press.use = [](Runner& /*runner*/) {};
+  const Session plain = after_context({});
+  press.use = [&](Runner& runner) {
+    runner.probe(random_tokens(length, 1), [&](const Layer& layer) {
+      CHECK(layer.positions().cpu().equal(at::arange(50 + length).repeat(layer.heads())));
+      layer.warn("seen");
+    });
+    CHECK(runner.layers().front().length(0) == 50);
+  };
+  const Session probed = after_context({});
+  CHECK(std::ranges::count(probed.warnings(), "seen") == 1);
+  CHECK(probed.bytes() == plain.bytes());
+  CHECK(continued(model, probed.fork(), 3).logprobs == continued(model, plain.fork(), 3).logprobs);
+  if (length > 3) CHECK_THROWS_AS(after_context({.cache_limit = plain.stats().peak_bytes}), OverCacheLimit);
+}
+
 TEST_CASE("a rehearsal says what would stay, and evicts nothing") {
   RunnerPress press;
   press.use = [](Runner& runner) {

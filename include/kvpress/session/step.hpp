@@ -6,9 +6,8 @@
 namespace kvpress {
 
 namespace detail {
-struct ExtraPass;
-class PlannedStep;
-}  // namespace detail
+struct StepAccess;
+}
 
 /// Says that a module's queries and keys come straight from their projection. The step then norms each head, if there
 /// are weights for that, and applies RoPE, in place. On a GPU, one kernel does both and caches a batch's new tokens.
@@ -39,8 +38,6 @@ class Step {
   /// may differ. If this throws, every session is still usable.
   explicit Step(std::span<const Sequence> sequences);
   Step(Session& session, int64_t tokens, Phase phase);
-  Step(Session& session, int64_t tokens, const detail::ExtraPass& pass);
-  Step(std::span<const Sequence> sequences, const detail::ExtraPass& pass);
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
   ~Step();
@@ -69,8 +66,10 @@ class Step {
   Outcome finish_each(const at::Tensor& result = {});
 
  private:
-  friend class detail::PlannedStep;
-  class Run;
+  friend struct detail::StepAccess;
+  struct Run;
+  explicit Step(std::unique_ptr<Run> run);
+
   std::unique_ptr<Run> run_;
 };
 

@@ -372,15 +372,6 @@ void CachePart::note_evicted(int64_t unbroken_tail, const at::Tensor& counts, co
   pending_ = {counts, nan_found, std::move(nan_message)};
 }
 
-void CachePart::drop_newest(int64_t count) {
-  settle();
-  for (ops::Segment& segment : segments_) segment.length -= count;
-  coverage_.end -= count;
-  coverage_.tokens -= count;
-  coverage_.unbroken_tail = std::max<int64_t>(0, coverage_.unbroken_tail - count);
-  release_excess();
-}
-
 void CachePart::cut_out(int64_t count, int64_t newest) {
   std::vector<int64_t> left = lengths();
   for (int64_t& length : left) length -= count;

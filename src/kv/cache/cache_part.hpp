@@ -57,6 +57,8 @@ class CachePart {
   CachePart fork(ByteMeter& meter) const;
   /// The same planes in any case, for a sequence that only reads them, and only while this part stays as it is.
   CachePart lend(ByteMeter& meter) const;
+  /// `meter` hears of its allocations from now on.
+  void charge_to(ByteMeter& meter) { meter_ = &meter; }
   /// A tail with the entries of all `parts`, whose tokens follow each other, and room for `room` more tokens. With a
   /// room of 0 it has no slack.
   static CachePart join(std::span<const CachePart* const> parts, RowFormat format, int64_t room);
@@ -130,7 +132,6 @@ class CachePart {
   void keep(const ops::TopK& top, std::string nan_message);
   void keep(const at::Tensor& mask);
   void evict_tail(int64_t tail, const ops::MaskedKeys& masked, std::string nan_message);
-  void drop_newest(int64_t count);
   /// Drops the `count` entries before the `newest`, all within the unbroken tail. It leaves no slack.
   void cut_out(int64_t count, int64_t newest);
   // The bookkeeping of append() and evict_tail(), for rows that a kernel has written or moved for a whole batch.

@@ -37,11 +37,6 @@ int64_t bytes_of_rounded(std::span<const CachePart> parts, bool only_inherited) 
 LayerCache::LayerCache(int64_t heads, RowFormat format, at::Device device, ByteMeter& meter)
     : tail_(heads, format, device, meter), meter_(&meter) {}
 
-void LayerCache::share(const LayerCache& source) {
-  borrow(source);
-  tail_ = source.tail_.fork(*meter_);
-}
-
 void LayerCache::borrow(const LayerCache& source) {
   sealed_.clear();
   for (const auto& [rows, hold] : source.sealed_) sealed_.push_back({rows.fork(*meter_), hold});

@@ -43,10 +43,11 @@ struct RoundingProgress {
 class LayerCache {
  public:
   LayerCache(int64_t heads, RowFormat format, at::Device device, ByteMeter& meter);
-  /// Becomes a fork of `source`.
-  void share(const LayerCache& source);
-  /// Likewise, but with the very planes of its tail. Call replace_tail() or set_tail_aside() before any other edit.
+  /// Takes the very planes of `source`, which must stay as it is while the tail has them. Until copy_tail(),
+  /// replace_tail() or set_tail_aside(), the only edit allowed is to append.
   void borrow(const LayerCache& source);
+  /// Makes a cache that has borrowed a fork.
+  void copy_tail() { tail_ = tail_.fork(*meter_); }
   /// Puts the tail among the sealed parts as it is, and starts an empty one.
   void set_tail_aside();
   /// Frees its entries.

@@ -6,6 +6,9 @@
 
 namespace kvpress::detail {
 
+class DeferringStage;
+class StepBatch;
+
 /// Device memory that a model's planned steps of one size use in turn.
 struct StepBuffers {
   /// What the layers of one shape have together.
@@ -27,7 +30,7 @@ struct WantedActivations {
 
 /// Takes a decoding step's work on the host out of its pass through the model: the layout of all layers comes before
 /// the pass, and the bookkeeping and the presses after it. In between, Step::attend() only launches kernels, so the
-/// pass may be run twice, or be replaced by a graph. That changes no result, as a press touches only its own layer.
+/// pass may be run twice, or be replaced by a graph.
 class PlannedStep {
  public:
   /// True of one generated token for each sequence, on one GPU with our kernels.
@@ -45,8 +48,9 @@ class PlannedStep {
   void warn(const std::string& message) const;
 
  private:
-  Step& step_;
-  bool has_new_buffers_;
+  StepBatch& batch_;
+  DeferringStage* stage_ = nullptr;
+  bool has_new_buffers_ = false;
 };
 
 }  // namespace kvpress::detail

@@ -63,7 +63,12 @@ bool SessionLayer::presses(Phase phase) const {
 }
 
 void SessionLayer::share(const SessionLayer& source) {
-  cache.share(source.cache);
+  borrow(source);
+  cache.copy_tail();
+}
+
+void SessionLayer::borrow(const SessionLayer& source) {
+  cache.borrow(source.cache);
   press_state = source.press_state;
   trimmed_to = source.trimmed_to;
 }

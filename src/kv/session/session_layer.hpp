@@ -44,6 +44,8 @@ class SessionLayer {
 
   /// Becomes a fork of `source`.
   void share(const SessionLayer& source);
+  /// Likewise, as by LayerCache::borrow().
+  void borrow(const SessionLayer& source);
 
   // A step, in this order.
   /// Puts the entries that the press may edit into the tail, and makes room there for the step's.

@@ -1,23 +1,22 @@
 #include "session/session_runner.hpp"
 
-#include <kvpress/session/step.hpp>
-
 #include "core/fail.hpp"
 #include "press/layer_parts.hpp"
 #include "press/probe_queries.hpp"
 #include "session/branches.hpp"
+#include "session/step_run.hpp"
 
 namespace kvpress::detail {
 
-SessionRunner::SessionRunner(Session& session, Session::State& state, std::span<const TokenId> context,
+SessionRunner::SessionRunner(std::shared_ptr<Session::State> state, std::span<const TokenId> context,
                              const Session::Forward& forward, const PromptInfo& info)
-    : session_(session), state_(state), tokens_(context), forward_(forward), prompt_(info) {
+    : state_(std::move(state)), tokens_(context), forward_(forward), prompt_(info) {
   open_layers();
 }
 
 void SessionRunner::probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) {
-  const Pass::Branch only{.tokens = std::ssize(probe_tokens)};
-  run({.tokens = probe_tokens, .branches = {&only, 1}}, {.probe = &visit});
+  Branches::probe(*state_, forward_, probe_tokens, visit);
+  open_layers();
 }
 
 void SessionRunner::probe_each(std::span<const std::vector<TokenId>> probes, const QueryVisitor& visit) {
@@ -27,25 +26,33 @@ void SessionRunner::probe_each(std::span<const std::vector<TokenId>> probes, con
     feeds.push_back({std::ssize(feeds), probe});
     lengths.push_back(std::ssize(probe));
   }
-  Branches(state_, std::ssize(probes), forward_).observe(feeds, [&](int64_t index, const Activations& all) {
-    if (!state_.layers[index].is_pressed()) return;
-    const Layer layer = state_.layers[index].open({}, Activations{.output_projection = all.output_projection});
+  Branches(*state_, forward_, std::ssize(probes)).observe(feeds, [&](int64_t index, const Activations& all) {
+    if (!state_->layers[index].is_pressed()) return;
+    const Layer layer = state_->layers[index].open({}, Activations{.output_projection = all.output_projection});
     visit(layer, probe_queries(layer, all, lengths));
   });
 }
 
 void SessionRunner::extend(const Pass& pass) {
-  if (!rehearsed_.empty()) fail("{} cannot wrap a press that adds entries", state_.settings.press->press_name());
+  if (!rehearsed_.empty()) fail("{} cannot wrap a press that adds entries", state_->settings.press->press_name());
   // The rest of an announced context comes that much later.
-  if (state_.cursor.tokens_seen < state_.cursor.announced.end) {
-    state_.cursor.announced.first += pass.size();
-    state_.cursor.announced.end += pass.size();
+  if (state_->cursor.tokens_seen < state_->cursor.announced.end) {
+    state_->cursor.announced.first += pass.size();
+    state_->cursor.announced.end += pass.size();
   }
-  run(pass, {});
+  const Intake intake{pass.size()};
+  Step step =
+      StepAccess::watched(std::array{StepBatch::Sequence(state_, intake)}, [&](int64_t index, const Activations&) {
+        // The press has yet to choose among the entries of its own layers.
+        if (SessionLayer& layer = state_->layers[index]; !layer.is_pressed()) layer.trim_to_window(intake);
+      });
+  forward_(step, pass);
+  step.finish();
+  open_layers();
 }
 
 std::vector<at::Tensor> SessionRunner::rehearse(const std::function<void()>& act) {
-  if (!rehearsed_.empty()) fail("{} cannot wrap a press that rehearses too", state_.settings.press->press_name());
+  if (!rehearsed_.empty()) fail("{} cannot wrap a press that rehearses too", state_->settings.press->press_name());
   for (const Layer& layer : layers_) rehearsed_.push_back(at::ones_like(layer.positions(), at::kBool));
   open_layers();
   act();
@@ -56,7 +63,7 @@ std::vector<at::Tensor> SessionRunner::rehearse(const std::function<void()>& act
 
 std::vector<Trials::Continuation> SessionRunner::continue_each(std::span<const std::vector<TokenId>> prompts,
                                                                int64_t most_tokens, std::optional<TokenId> stop) {
-  Branches branches(state_, std::ssize(prompts), forward_);
+  Branches branches(*state_, forward_, std::ssize(prompts));
   std::vector<Continuation> all;
   std::vector<Branches::Feed> feeds;
   for (const std::vector<TokenId>& prompt : prompts) {
@@ -93,23 +100,16 @@ std::vector<at::Tensor> SessionRunner::logits_with(std::span<const Replacement> 
     feeds.push_back({std::ssize(feeds), text, std::ssize(answer)});
     lengths.push_back(std::ssize(answer));
   }
-  return Branches(state_, std::ssize(known), forward_, replacements).feed(feeds).split_with_sizes(lengths);
+  return Branches(*state_, forward_, std::ssize(known), replacements).feed(feeds).split_with_sizes(lengths);
 }
 
 void SessionRunner::adopt(std::span<const Replacement> replacements) {
   for (size_t i = 0; i < layers_.size(); ++i) LayerAccess::parts(layers_[i]).cache->replace_tail(replacements[i]);
 }
 
-void SessionRunner::run(const Pass& pass, const ExtraPass& purpose) {
-  Step step(session_, pass.size(), purpose);
-  forward_(step, pass);
-  step.finish();
-  open_layers();
-}
-
 void SessionRunner::open_layers() {
   layers_.clear();
-  for (SessionLayer& layer : state_.layers) {
+  for (SessionLayer& layer : state_->layers) {
     if (!layer.is_pressed()) continue;
     layers_.push_back(layer.open());
     if (!rehearsed_.empty()) LayerAccess::rehearse(layers_.back(), rehearsed_[layers_.size() - 1]);

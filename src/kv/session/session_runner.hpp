@@ -8,7 +8,7 @@ namespace kvpress::detail {
 /// What Session::finish_context() hands to a press.
 class SessionRunner final : public Trials {
  public:
-  SessionRunner(Session& session, Session::State& state, std::span<const TokenId> context,
+  SessionRunner(std::shared_ptr<Session::State> state, std::span<const TokenId> context,
                 const Session::Forward& forward, const PromptInfo& info);
 
   std::span<const TokenId> tokens() const override { return tokens_; }
@@ -25,14 +25,12 @@ class SessionRunner final : public Trials {
   std::vector<at::Tensor> logits_with(std::span<const Replacement> replacements,
                                       std::span<const Continuation> known) override;
   void adopt(std::span<const Replacement> replacements) override;
-  void report(const Choice& choice) override { state_.remarks.choices.push_back(choice); }
+  void report(const Choice& choice) override { state_->remarks.choices.push_back(choice); }
 
  private:
-  void run(const Pass& pass, const ExtraPass& purpose);
   void open_layers();
 
-  Session& session_;
-  Session::State& state_;
+  std::shared_ptr<Session::State> state_;
   std::span<const TokenId> tokens_;
   const Session::Forward& forward_;
   const PromptInfo& prompt_;

@@ -14,15 +14,16 @@ using detail::Hold;
 using detail::SessionLayer;
 using detail::Status;
 
-void press_whole_context(Session& session, Session::State& state, std::span<const TokenId> tokens,
+void press_whole_context(const std::shared_ptr<Session::State>& shared, std::span<const TokenId> tokens,
                          const Session::Forward& forward, const PromptInfo& prompt) {
+  Session::State& state = *shared;
   const int64_t fed = state.first_pressed_layer().cache.tail().coverage().tokens;
   if (std::ssize(tokens) != fed) fail("the context has {} tokens, not {}", fed, tokens.size());
   state.wait_for_devices();
   const detail::Stopwatch watch;
   detail::Change change(state.cursor.status);
   const size_t warnings_before = state.remarks.warnings.size();
-  detail::SessionRunner runner(session, state, tokens, forward, prompt);
+  detail::SessionRunner runner(shared, tokens, forward, prompt);
   state.settings.press->after_context(runner);
   state.remarks.press_has_warned = state.remarks.press_has_warned || state.remarks.warnings.size() > warnings_before;
   for (SessionLayer& layer : state.layers) {
@@ -85,7 +86,7 @@ void Session::finish_context(std::span<const TokenId> tokens, const Forward& for
   if (state.cursor.is_protecting()) state.check_between_spans("the context is finished");
   const detail::NoAutograd no_autograd;
   if (state.cursor.status == Status::unpressed) {
-    press_whole_context(*this, state, tokens, forward, prompt);
+    press_whole_context(state_, tokens, forward, prompt);
     detail::Change change(state.cursor.status);
     for (SessionLayer& layer : state.layers) layer.round_context();
     change.complete();

@@ -7,17 +7,8 @@ namespace kvpress {
 
 namespace detail {
 
-/// A pass through the model that a press makes from within Session::finish_context(). No press acts on its entries.
-struct ExtraPass {
-  /// If given, it is shown each layer, and the entries are rolled back.
-  const std::function<void(const Layer&)>* probe = nullptr;
-  /// If given instead, it is shown each layer's activations, and the entries stay as they are.
-  const std::function<void(int64_t layer, const Activations&)>* watch = nullptr;
-};
-
 struct SessionAccess {
   static Session::State& usable(const Session& session) { return session.usable(); }
-  static Session from(std::shared_ptr<Session::State> state) { return Session(std::move(state)); }
 };
 
 /// Throws if the session was moved from, or if a step on it failed or is under way.
