@@ -20,37 +20,12 @@ std::vector<at::Tensor> rows_by_head(const at::Tensor& plane, std::span<const op
   return parts;
 }
 
-Coverage followed_by(const Coverage& earlier, const Coverage& later) {
-  if (earlier.tokens == 0) return later;
-  if (later.tokens == 0) return earlier;
-  const bool runs_on = earlier.end == later.first && later.unbroken_tail == later.end - later.first;
-  return {.first = earlier.first,
-          .end = later.end,
-          .tokens = earlier.tokens + later.tokens,
-          .unbroken_tail = later.unbroken_tail + (runs_on ? earlier.unbroken_tail : 0),
-          .consecutive = runs_on && earlier.consecutive};
-}
-
 }  // namespace
 
 std::vector<ops::Segment> packed_segments(std::span<const int64_t> lengths) {
   std::vector<ops::Segment> heads;
   for (const int64_t length : lengths) heads.push_back({heads.empty() ? 0 : heads.back().end(), length});
   return heads;
-}
-
-Coverage with_gaps(Coverage coverage, const at::Tensor& positions, std::span<const int64_t> lengths) {
-  const auto* end = positions.const_data_ptr<int32_t>();
-  coverage.unbroken_tail = coverage.end - coverage.first;
-  coverage.consecutive = true;
-  for (const int64_t length : lengths) {
-    end += length;
-    int64_t run = 0;
-    while (run < length && end[-1 - run] == coverage.end - 1 - run) ++run;
-    coverage.unbroken_tail = std::min(coverage.unbroken_tail, run);
-    coverage.consecutive = coverage.consecutive && run == length;
-  }
-  return coverage;
 }
 
 CachePart::CachePart(int64_t heads, RowFormat format, at::Device device, ByteMeter& meter)
@@ -331,117 +306,6 @@ void CachePart::note_appended(int64_t tokens, int64_t first_position) {
   for (ops::Segment& segment : segments_) segment.length += tokens;
   coverage_ = followed_by(
       coverage_, {.first = first_position, .end = first_position + tokens, .tokens = tokens, .unbroken_tail = tokens});
-}
-
-void CachePart::note_gaps(int64_t unbroken_tail) {
-  coverage_.consecutive = false;
-  coverage_.unbroken_tail = std::min(coverage_.unbroken_tail, unbroken_tail);
-}
-
-void CachePart::keep(const ops::TopK& top, std::string nan_message) {
-  const int64_t kept = ops::total_kept(top);
-  const int64_t slack = slack_for(kept);
-  meter_->admit((kept + heads() * slack) * row_bytes());
-  ops::Compacted result = ops::select_and_compact(planes_, top, slack);
-  adopt(std::move(result.planes));
-  note_gaps(0);
-  pending_ = {result.counts, result.nan_found, std::move(nan_message), slack};
-}
-
-void CachePart::keep(const at::Tensor& mask) {
-  const auto kept = mask.sum().item<int64_t>();
-  if (kept == entries()) return;
-  const int64_t slack = slack_for(kept);
-  meter_->admit((kept + heads() * slack) * row_bytes());
-  ops::Compacted result = ops::compact(planes_, segments(), mask, slack);
-  adopt(std::move(result.planes));
-  note_gaps(0);
-  const at::Tensor counts = result.counts.cpu();
-  lay_out({counts.const_data_ptr<int64_t>(), segments_.size()}, slack);
-}
-
-void CachePart::evict_tail(int64_t tail, const ops::MaskedKeys& masked, std::string nan_message) {
-  const std::span<const ops::Segment> heads_now = segments();
-  ops::evict_tail(planes_, heads_now, tail, masked);
-  note_evicted(tail - masked.indices.size(1), masked.counts, masked.nan_found, std::move(nan_message));
-}
-
-void CachePart::note_evicted(int64_t unbroken_tail, const at::Tensor& counts, const at::Tensor& nan_found,
-                             std::string nan_message) {
-  note_gaps(unbroken_tail);
-  pending_ = {counts, nan_found, std::move(nan_message)};
-}
-
-void CachePart::cut_out(int64_t count, int64_t newest) {
-  std::vector<int64_t> left = lengths();
-  for (int64_t& length : left) length -= count;
-  const int64_t kept = entries() - heads() * count;
-  meter_->admit(kept * row_bytes());
-  std::vector<at::Tensor> planes = ops::empty_planes(planes_, kept);
-  const std::vector<ops::Segment> old = segments_;
-  lay_out(left, 0);
-  std::vector<ops::RowCopy> copies;
-  for (size_t p = 0; p < planes.size(); ++p) {
-    for (size_t h = 0; h < old.size(); ++h) {
-      copies.push_back({&planes_[p], {old[h].offset, left[h] - newest}, &planes[p], segments_[h].offset});
-      copies.push_back({&planes_[p], {old[h].end() - newest, newest}, &planes[p], segments_[h].end() - newest});
-    }
-  }
-  ops::copy_rows(copies);
-  adopt(std::move(planes));
-  coverage_.unbroken_tail = newest;
-  coverage_.consecutive = kept == heads() * newest;
-}
-
-void CachePart::shorten_fronts(const std::function<int64_t(const ops::Segment&)>& count) {
-  settle();
-  for (ops::Segment& head : segments_) {
-    const int64_t dropped = std::clamp<int64_t>(count(head), 0, head.length);
-    head = {head.offset + dropped, head.length - dropped};
-    coverage_.unbroken_tail = std::min(coverage_.unbroken_tail, head.length);
-  }
-  release_excess();
-}
-
-void CachePart::keep_newest(int64_t count) {
-  shorten_fronts([&](const ops::Segment& head) { return head.length - count; });
-}
-
-void CachePart::drop_oldest(int64_t count) {
-  shorten_fronts([&](const ops::Segment&) { return count; });
-}
-
-void CachePart::drop_before(int64_t position) {
-  settle();
-  if (coverage_.consecutive) return keep_newest(coverage_.end - position);
-  const at::Tensor on_host = host_positions();
-  shorten_fronts([&](const ops::Segment& head) {
-    const std::span own(on_host.const_data_ptr<int32_t>() + head.offset, head.length);
-    return std::ranges::lower_bound(own, position) - own.begin();
-  });
-}
-
-std::vector<at::Tensor> CachePart::pending() const {
-  if (!pending_.nan_found.defined()) return {};
-  return {pending_.nan_found, pending_.counts};
-}
-
-void CachePart::settle(std::span<const int64_t> outcome) {
-  const Pending edit = std::exchange(pending_, {});
-  const auto counts = outcome.subspan(1, segments_.size());
-  if (edit.slack) {
-    lay_out(counts, *edit.slack);
-  } else {
-    for (size_t h = 0; h < counts.size(); ++h) segments_[h].length -= counts[h];
-    release_excess();
-  }
-  if (outcome[0] != 0) throw InputError(edit.nan_message);
-}
-
-void CachePart::settle() {
-  if (!pending_.nan_found.defined()) return;
-  const at::Tensor outcome = at::cat(pending()).cpu();
-  settle({outcome.const_data_ptr<int64_t>(), static_cast<size_t>(outcome.numel())});
 }
 
 }  // namespace kvpress::detail

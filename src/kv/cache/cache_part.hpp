@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "cache/byte_meter.hpp"
+#include "cache/coverage.hpp"
 
 namespace kvpress::detail {
 
@@ -19,20 +20,8 @@ constexpr std::string_view rope_offset_column = "rope_offset";
 /// The column that attention adds to an entry's logit.
 constexpr std::string_view logit_bias_column = "logit_bias";
 
-/// The tokens that a part stands for, whether or not their entries are left.
-struct Coverage {
-  int64_t first = 0;
-  int64_t end = 0;
-  int64_t tokens = 0;         ///< Fewer than end − first if a protected span lies in between.
-  int64_t unbroken_tail = 0;  ///< Every head is known to end with at least this many of the tokens before `end`.
-  bool consecutive = true;    ///< Until an edit may have left gaps in the positions.
-};
-
 /// Heads of these lengths, one after another.
 std::vector<ops::Segment> packed_segments(std::span<const int64_t> lengths);
-
-/// `coverage` with what `positions` (packed, on the CPU) tell of gaps.
-Coverage with_gaps(Coverage coverage, const at::Tensor& positions, std::span<const int64_t> lengths);
 
 /// Some of a sequence's entries in one layer: its tail, or a sealed part. Each head is a segment of rows in planes that
 /// all heads share: keys, values, positions and any named float32 columns. An edit moves all planes together.
@@ -128,14 +117,17 @@ class CachePart {
   void reserve(int64_t tokens);
   /// `new_keys` and `new_values` are [tokens, heads, dim].
   void append(const at::Tensor& new_keys, const at::Tensor& new_values, int64_t first_position);
+  /// The bookkeeping of append(), for rows that a kernel has written for a whole batch.
+  void note_appended(int64_t tokens, int64_t first_position);
+
+  // Taking entries out, in eviction.cpp.
   /// `nan_message` is thrown when the outcome is read, if a score was NaN.
   void keep(const ops::TopK& top, std::string nan_message);
   void keep(const at::Tensor& mask);
   void evict_tail(int64_t tail, const ops::MaskedKeys& masked, std::string nan_message);
   /// Drops the `count` entries before the `newest`, all within the unbroken tail. It leaves no slack.
   void cut_out(int64_t count, int64_t newest);
-  // The bookkeeping of append() and evict_tail(), for rows that a kernel has written or moved for a whole batch.
-  void note_appended(int64_t tokens, int64_t first_position);
+  /// The bookkeeping of evict_tail(), for rows that a kernel has moved for a whole batch.
   void note_evicted(int64_t unbroken_tail, const at::Tensor& counts, const at::Tensor& nan_found,
                     std::string nan_message);
 
