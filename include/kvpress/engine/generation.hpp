@@ -32,6 +32,9 @@ struct ContextSpan {
   bool protect = false;        ///< No press evicts them.
   int64_t opening_tokens = 0;  ///< As in PromptInfo.
   bool is_stored = true;       ///< An Engine keeps the prefix that ends here for later requests.
+  /// An earlier question or answer is fed in its own phase, so that a decoding press counts it as it did then. A
+  /// request with such a span shares no prefix.
+  Phase phase = Phase::context;
 };
 
 /// What an answer's text is, and so where stop strings count.
@@ -75,6 +78,12 @@ struct GenerationRequest {
   /// Gets the log-probabilities ([tokens, vocab]) that follow each token of the context and the question, in order and
   /// a chunk at a time. Such a request shares no prefix.
   std::function<void(const at::Tensor& logprobs)> on_prompt;
+  /// Hears of the context before each layer. If it throws, the request fails.
+  Progress progress;
+  /// For a request without an answer, which only feeds its context: the question and the answer that must still fit
+  /// the session's cache limit afterwards.
+  int64_t later_question_tokens = 0;
+  int64_t later_answer_tokens = 0;
 };
 
 struct Generation {

@@ -34,6 +34,10 @@ enum class Logits { none, last, all };
 /// Gets the fraction of the work that is done.
 using Progress = std::function<void(double)>;
 
+/// The point before each layer where a pass lets others go on. It may run the model on other sessions, or throw to
+/// break the pass off.
+using Pause = std::function<void()>;
+
 struct PrefillOptions {
   /// If not 0, the press acts after every `chunk` tokens, which bounds the cache.
   int64_t chunk = 0;
@@ -75,10 +79,10 @@ class Model {
 
   /// Feeds and compresses a whole context. Call Session::seal() first to leave what was fed earlier as it is.
   void prefill(Session& session, std::span<const TokenId> tokens, const PrefillOptions& options = {}) const;
-  /// The last part of prefill(), for a session from Session::fork_with(). Calls `before_layer` in each pass that the
-  /// press makes, with the fraction of that pass.
+  /// The last part of prefill(), for a session from Session::fork_with(). The passes that the press makes take
+  /// the `pause`.
   void finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt = {},
-                      const Progress& before_layer = {}) const;
+                      const Pause& pause = {}) const;
 
  private:
   friend class detail::Forward;
@@ -86,7 +90,7 @@ class Model {
   struct Parts;
   explicit Model(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
   void check(const Session& session, std::span<const TokenId> tokens) const;
-  void feed_context(Session& session, std::span<const TokenId> tokens, const Progress& progress) const;
+  void feed_context(Session& session, std::span<const TokenId> tokens, const Pause& pause) const;
 
   std::shared_ptr<const Parts> parts_;
 };

@@ -48,10 +48,6 @@ class Conversation {
 
   Conversation(Pipeline pipeline, CompressOptions options, History history, Session session);
   Session session_to_extend(History& history, const detail::ChatPrompt& prompt, std::span<const TokenId> tokens) const;
-  /// Feeds the history again if a prompt with so many tokens to come needs that.
-  void reach_rope_range(Session& session, int64_t more_tokens) const;
-  void feed(Session& session, std::span<const ContextSpan> spans, int64_t chunk,
-            const std::stop_token& cancel = {}) const;
 
   Pipeline pipeline_;
   CompressOptions options_;

@@ -22,6 +22,9 @@ class FedTokens {
     int64_t opening_tokens;
     int64_t chunk;
     bool is_context;  ///< And not a question or an answer
+
+    /// In which it is fed again.
+    Phase phase() const { return is_context ? Phase::context : Phase::question; }
   };
 
   explicit FedTokens(bool keeps_spans = false);

@@ -57,7 +57,9 @@ Session SharedPrefill::from_recording(const AnyPress& press, std::optional<Cache
   }
   const SessionOptions typed = with_cache_type({}, type);
   Session shared = recording_->fork_with(press, typed.cache_type, typed.value_type);
-  model_.finish_context(shared, context_, prefill_.prompt, prefill_.progress);
+  model_.finish_context(shared, context_, prefill_.prompt, [&] {
+    if (prefill_.progress) prefill_.progress(1);
+  });
   return shared;
 }
 

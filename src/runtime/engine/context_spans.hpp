@@ -2,7 +2,6 @@
 
 #include <kvpress/engine/generation.hpp>
 
-#include "model/prefill.hpp"
 #include "session/byte_plan.hpp"
 
 namespace kvpress::detail {
@@ -13,15 +12,6 @@ int64_t token_count(std::span<const ContextSpan> spans);
 Workload with_spans(Workload work, std::span<const ContextSpan> spans);
 
 /// Throws before any of `spans` is fed if the model's length or the press's budget would stop a later one.
-void check_spans(const Session& session, std::span<const ContextSpan> spans, int64_t chunk, int64_t tokens_after = 0,
-                 std::string_view what = "the input");
-
-/// Ends the session's last span, and starts on `span`, which must outlive the result.
-Prefill begin_span(const Model& model, Session& session, const ContextSpan& span, PrefillOptions options,
-                   bool only_paces = false);
-
-/// Feeds all `spans`, each as its own.
-void feed_spans(const Model& model, Session& session, std::span<const ContextSpan> spans,
-                const PrefillOptions& options);
+void check_spans(const Session& session, std::span<const ContextSpan> spans, int64_t chunk, int64_t tokens_after);
 
 }  // namespace kvpress::detail

@@ -113,8 +113,8 @@ class Engine::Loop {
     return being_fed_.size() == 1 && !is_being_fed(turn.request) && turn.tokens <= options_.prefill_tokens_per_step / 2;
   }
 
-  /// For a prefill to call between layers. It takes a turn for the others once it has run as long as the last took.
-  std::function<void()> make_pause() {
+  /// Takes a turn for the others, once the prefill that pauses has run as long as the last such turn took.
+  Pause make_pause() {
     if (!on_event_) return {};
     return [this, watch = detail::Stopwatch(), due = options_.prefill_slice_seconds]() mutable {
       const double start = watch.seconds();
@@ -220,7 +220,7 @@ class Engine::Loop {
   }
 
   void prefill(const Scheduler::Prefill& turn) {
-    const std::function<void()> pause = make_pause();
+    const Pause pause = make_pause();
     being_fed_.push_back(turn.request);
     attend_to(turn.request, [&](Sequence& sequence) {
       for (int64_t fed = 0; fed < turn.tokens && sequence.prompt_tokens_left() > 0;) {

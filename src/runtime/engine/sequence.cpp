@@ -27,13 +27,17 @@ Sequence::Sequence(const Model& model, GenerationRequest request, int64_t defaul
   if (is_finished_) return;
   if (request_.tokenizer) text_.emplace(*request_.tokenizer, request_.options.stop, request_.reply);
   if (request_.options.repetition_penalty != 1) penalise_prompt();
-  if (!request_.on_prompt || session().tokens_seen() == 0)
+  // What will be refused must not empty the session first, as the error would then count all its tokens as new.
+  const bool may_fit = prompt_tokens_left() <= most_further_tokens(session());
+  if (may_fit && (!request_.on_prompt || session().tokens_seen() == 0))
     put_first(choose_rope_range(session(), prompt_tokens_left()));
   chunk_ = fit_to_limits(session(), workload(request_.context));
   check_spans(session(), request_.context, chunk_, std::ssize(request_.question));
 
   const bool is_new = session().tokens_seen() == 0 && !session().options().record && !session().is_protecting();
-  if (is_new && !request_.context.empty() && !request_.on_prompt) {
+  const bool is_all_context =
+      std::ranges::count(request_.context, Phase::context, &ContextSpan::phase) == std::ssize(request_.context);
+  if (is_new && !request_.context.empty() && is_all_context && !request_.on_prompt) {
     settings_ = PrefixStore::settings_of(session(), request_, chunk_);
     warnings_ = session().take_warnings();
   }
@@ -46,7 +50,9 @@ Sequence::Sequence(const Model& model, GenerationRequest request, int64_t defaul
 
 void Sequence::put_first(std::span<const FedTokens::Span> spans) {
   std::vector<ContextSpan> earlier;
-  for (const FedTokens::Span& span : spans) earlier.push_back({span.tokens, span.protect, span.opening_tokens});
+  for (const FedTokens::Span& span : spans)
+    earlier.push_back(
+        {.tokens = span.tokens, .protect = span.protect, .opening_tokens = span.opening_tokens, .phase = span.phase()});
   request_.context.insert(request_.context.begin(), earlier.begin(), earlier.end());
 }
 
@@ -67,6 +73,8 @@ void Sequence::check_request() const {
   if (session().model() != model_.info()) fail("the session was made for another model than {}", model_.info()->name);
   if (chunk_ < 0) fail("a prefill chunk cannot have {} tokens", chunk_);
   if (request_.reserved_tokens.value_or(0) < 0) fail("cannot reserve memory for {} tokens", *request_.reserved_tokens);
+  if (request_.later_question_tokens < 0 || request_.later_answer_tokens < 0)
+    fail("room for an answer cannot be negative");
   if (!request_.options.stop.empty() && !request_.tokenizer) fail("stop strings need the request to have a tokenizer");
   if (request_.question.empty() && request_.options.max_new_tokens > 0)
     fail("generation needs at least one token to continue from");
@@ -86,6 +94,8 @@ Workload Sequence::workload(std::span<const ContextSpan> spans) const {
   } else {
     work.question_tokens = std::ssize(request_.question);
   }
+  work.question_tokens += request_.later_question_tokens;
+  work.new_tokens += request_.later_answer_tokens;
   return with_spans(work, spans);
 }
 
@@ -211,20 +221,15 @@ void Sequence::store_prefix(PrefixStore& store) const {
   if (settings_ && fed.back().is_stored && !was_denied_) store.add(*settings_, fed, session());
 }
 
-Sequence::Advance Sequence::advance_prompt(PrefixStore& store, const std::function<void()>& pause) {
+Sequence::Advance Sequence::advance_prompt(PrefixStore& store, const Pause& pause) {
   // A request ahead of this one may have fed the same spans meanwhile.
   if (!span_ && !spans_left().empty()) take_prefix(store);
   if (is_finished_) return {};
-  PassHooks hooks;
-  if (pause) hooks.before_layer = [&](double /*part*/) { pause(); };
+  PassHooks hooks{pause};
   if (request_.on_prompt)
     hooks.on_logits = [&](const at::Tensor& logits) { request_.on_prompt(logits.log_softmax(1)); };
   if (spans_left().empty()) return advance_question(hooks);
-  if (!span_) {
-    const bool only_paces = !request_.prefill_chunk;
-    span_.emplace(
-        begin_span(model_, session(), spans_left()[0], {.chunk = chunk_, .prompt = request_.prompt}, only_paces));
-  }
+  if (!span_) begin_span();
   const int64_t tokens = span_->advance(session(), hooks);
   span_tokens_fed_ += tokens;
   if (!span_->is_done()) return {.tokens = tokens};
@@ -233,6 +238,21 @@ Sequence::Advance Sequence::advance_prompt(PrefixStore& store, const std::functi
   ++spans_fed_;
   is_finished_ = prompt_tokens_left() == 0;
   return {.tokens = tokens, .sealed_span = true};
+}
+
+void Sequence::begin_span() {
+  const ContextSpan& span = spans_left()[0];
+  PrefillOptions options{.chunk = chunk_, .prompt = request_.prompt, .protect = span.protect};
+  options.prompt.opening_tokens = span.opening_tokens;
+  if (request_.progress) {
+    const auto all = static_cast<double>(token_count(request_.context));
+    options.progress = [this, all, left = static_cast<double>(token_count(spans_left())),
+                        own = static_cast<double>(span.tokens.size())](double part) {
+      request_.progress((all - left + part * own) / all);
+    };
+  }
+  session().seal();
+  span_.emplace(model_, session(), span.tokens, std::move(options), span.phase, /*only_paces=*/!request_.prefill_chunk);
 }
 
 /// Prompts run alone, so that what shares the batch cannot change how their products are rounded.
@@ -257,7 +277,7 @@ Sequence::Advance Sequence::advance_question(const PassHooks& hooks) {
   const bool is_last = question_tokens_fed_ + std::ssize(tokens) == std::ssize(request_.question);
   const Logits needed = is_last ? Logits::last : Logits::none;
   const at::Tensor logits =
-      Forward::alone(model_, {&session(), tokens, phase}, hooks.on_logits ? Logits::all : needed, hooks.before_layer);
+      Forward::alone(model_, {&session(), tokens, phase}, hooks.on_logits ? Logits::all : needed, hooks.pause);
   if (hooks.on_logits) hooks.on_logits(logits);
   question_tokens_fed_ += std::ssize(tokens);
   Advance advance{.tokens = std::ssize(tokens)};

@@ -8,6 +8,7 @@
 #include "engine/prefix_store.hpp"
 #include "engine/sampler.hpp"
 #include "model/forward.hpp"
+#include "model/prefill.hpp"
 #include "session/fed_tokens.hpp"
 
 namespace kvpress::detail {
@@ -49,8 +50,8 @@ class Sequence {
     bool sealed_span = false;
     std::optional<Event> token;  ///< The answer's first, after the question's last chunk.
   };
-  /// Feeds a chunk of the context or of the question, or takes spans from `store`. It calls `pause` between layers.
-  Advance advance_prompt(PrefixStore& store, const std::function<void()>& pause);
+  /// Feeds a chunk of the context or of the question, or takes spans from `store`.
+  Advance advance_prompt(PrefixStore& store, const Pause& pause);
   /// Offers the spans that are complete to `store`.
   void store_prefix(PrefixStore& store) const;
 
@@ -76,6 +77,7 @@ class Sequence {
   std::optional<PrefixStore::Hit> find_prefix(PrefixStore& store) const;
   Workload workload(std::span<const ContextSpan> spans) const;
   void go_on_from(PrefixStore::Hit hit);
+  void begin_span();
   Advance advance_question(const PassHooks& hooks);
   void cut_off(const std::string& reason);
 

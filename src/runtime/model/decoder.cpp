@@ -120,14 +120,14 @@ void Decoder::finish_layer(const LayerWeights& layer, const at::Tensor& hidden, 
   }
 }
 
-at::Tensor Decoder::run(Step& step, const Pass& pass, std::span<const int64_t> rows, const Progress& progress,
+at::Tensor Decoder::run(Step& step, const Pass& pass, std::span<const int64_t> rows, const Pause& pause,
                         const Workspace& space) const {
   const detail::NoAutograd no_autograd;
   const int64_t layers = std::ssize(weights.layers);
   at::Tensor hidden = embed(pass, space);
   const at::Tensor scales = space.query_scales.defined() ? space.query_scales : query_scales(step.positions());
   for (int64_t index = 0; index < layers; ++index) {
-    if (progress) progress(static_cast<double>(index) / static_cast<double>(layers));
+    if (pause) pause();
     std::optional<LayerWeights> changed;
     if (pass.adapter != nullptr) changed = adapted(weights.layers[index], *pass.adapter, index, config.info.dtype);
     const LayerWeights& layer = changed ? *changed : weights.layers[index];

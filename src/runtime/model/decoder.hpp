@@ -14,7 +14,7 @@ struct Decoder {
   Weights weights;
 
   /// Returns the float32 logits of `rows` (rising), on the last layer's device; undefined if there are none.
-  at::Tensor run(Step& step, const Pass& pass, std::span<const int64_t> rows, const Progress& progress = {},
+  at::Tensor run(Step& step, const Pass& pass, std::span<const int64_t> rows, const Pause& pause = {},
                  const Workspace& space = {}) const;
 
   /// As views of `projected`, which is [tokens, (query heads + 2 × kv heads) × dim].

@@ -45,7 +45,7 @@ NextToken next_token(const at::Tensor& logits, const ops::Draw& draw) {
 }
 
 Step::Outcome Forward::run(const Model& model, std::span<const Model::Feed> batch, Logits which,
-                           const std::function<at::Tensor(const at::Tensor&)>& to_read, const Progress& before_layer) {
+                           const std::function<at::Tensor(const at::Tensor&)>& to_read, const Pause& pause) {
   std::vector<Step::Sequence> sequences;
   std::vector<TokenId> tokens;
   std::vector<int64_t> rows;
@@ -60,7 +60,7 @@ Step::Outcome Forward::run(const Model& model, std::span<const Model::Feed> batc
   Step step(sequences);
   step.remember(tokens);
   if (rows.empty() || !parts.decoder.can_replay() || !PlannedStep::is_possible(step))
-    return step.finish_each(to_read(parts.decoder.run(step, {.tokens = tokens}, rows, before_layer)));
+    return step.finish_each(to_read(parts.decoder.run(step, {.tokens = tokens}, rows, pause)));
   Step::Outcome outcome;
   parts.replayers.lend(parts.info->layers[0].device, [&](Replayer& replayer) {
     outcome = step.finish_each(to_read(replayer.run(parts.decoder, step, tokens)));
@@ -69,8 +69,8 @@ Step::Outcome Forward::run(const Model& model, std::span<const Model::Feed> batc
 }
 
 Step::Outcome Forward::logits(const Model& model, std::span<const Model::Feed> batch, Logits which,
-                              const Progress& before_layer) {
-  Step::Outcome outcome = run(model, batch, which, std::identity(), before_layer);
+                              const Pause& pause) {
+  Step::Outcome outcome = run(model, batch, which, std::identity(), pause);
   if (!outcome.result.defined() || are_finite(outcome.result)) return outcome;
   for (int64_t i = 0, row = 0; i < std::ssize(batch); ++i) {
     const int64_t own_rows = which == Logits::all ? std::ssize(batch[i].tokens) : 1;
@@ -81,8 +81,8 @@ Step::Outcome Forward::logits(const Model& model, std::span<const Model::Feed> b
   return outcome;
 }
 
-at::Tensor Forward::alone(const Model& model, const Model::Feed& feed, Logits which, const Progress& before_layer) {
-  const Step::Outcome outcome = logits(model, {&feed, 1}, which, before_layer);
+at::Tensor Forward::alone(const Model& model, const Model::Feed& feed, Logits which, const Pause& pause) {
+  const Step::Outcome outcome = logits(model, {&feed, 1}, which, pause);
   if (outcome.failures[0]) std::rethrow_exception(outcome.failures[0]);
   return outcome.result;
 }

@@ -24,11 +24,11 @@ NextToken next_token(const at::Tensor& logits, const ops::Draw& draw);
 /// One step of a batch through a model.
 class Forward {
  public:
-  /// As Model::forward_each(). `before_layer` may run the model on other sessions.
+  /// As Model::forward_each().
   static Step::Outcome logits(const Model& model, std::span<const Model::Feed> batch, Logits which,
-                              const Progress& before_layer = {});
+                              const Pause& pause = {});
   /// The same for one sequence, whose failure it throws.
-  static at::Tensor alone(const Model& model, const Model::Feed& feed, Logits which, const Progress& before_layer);
+  static at::Tensor alone(const Model& model, const Model::Feed& feed, Logits which, const Pause& pause);
   /// The token that follows each feed. A GPU chooses them itself, so that their logits need not cross to the host.
   static std::vector<NextToken> next_tokens(const Model& model, std::span<const Model::Feed> batch,
                                             std::span<const TokenRequest> requests);
@@ -36,8 +36,7 @@ class Forward {
  private:
   /// `to_read` makes of the logits, on their device, what the step brings to the host.
   static Step::Outcome run(const Model& model, std::span<const Model::Feed> batch, Logits which,
-                           const std::function<at::Tensor(const at::Tensor& logits)>& to_read,
-                           const Progress& before_layer = {});
+                           const std::function<at::Tensor(const at::Tensor& logits)>& to_read, const Pause& pause = {});
 };
 
 }  // namespace kvpress::detail

@@ -145,10 +145,10 @@ at::Tensor Model::forward(Session& session, std::span<const TokenId> tokens, Pha
   return detail::Forward::alone(*this, {&session, tokens, phase}, logits, {});
 }
 
-void Model::feed_context(Session& session, std::span<const TokenId> tokens, const Progress& progress) const {
+void Model::feed_context(Session& session, std::span<const TokenId> tokens, const Pause& pause) const {
   Step step(session, std::ssize(tokens), Phase::context);
   step.remember(tokens);
-  parts_->decoder.run(step, {.tokens = tokens}, {}, progress);
+  parts_->decoder.run(step, {.tokens = tokens}, {}, pause);
   step.finish();
 }
 
@@ -160,10 +160,10 @@ void Model::prefill(Session& session, std::span<const TokenId> tokens, const Pre
 }
 
 void Model::finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt,
-                           const Progress& before_layer) const {
+                           const Pause& pause) const {
   check(session, tokens);
   const auto forward = [&](Step& step, const Pass& pass) {
-    const at::Tensor logits = parts_->decoder.run(step, pass, pass.logit_rows, before_layer);
+    const at::Tensor logits = parts_->decoder.run(step, pass, pass.logit_rows, pause);
     if (pass.logits != nullptr) *pass.logits = logits;
   };
   session.finish_context(tokens, forward, prompt);

@@ -13,14 +13,17 @@ constexpr int64_t earlier_tokens = 8;
 }  // namespace
 
 Prefill::Prefill(const Model& model, Session& session, std::span<const TokenId> tokens, PrefillOptions options,
-                 bool only_paces)
+                 Phase phase, bool only_paces)
     : model_(model),
       tokens_(tokens),
       options_(std::move(options)),
-      chunks_are_spans_(!options_.protect && session.press() && session.press()->needs_whole_context()) {
+      phase_(phase),
+      chunks_are_spans_(phase == Phase::context && !options_.protect && session.press() &&
+                        session.press()->needs_whole_context()) {
   model.check(session, tokens);
   if (options_.chunk < 0) fail("a prefill chunk cannot have {} tokens", options_.chunk);
   if (options_.protect) session.protect_next(std::ssize(tokens));
+  if (phase != Phase::context) return;
   const bool can_bound = session.press() && session.press()->schedule().context;
   const int64_t bounding_chunk = can_bound || !only_paces ? options_.chunk : 0;
   session.announce_context(std::ssize(tokens), bounding_chunk);
@@ -37,35 +40,40 @@ PromptInfo Prefill::prompt_from(int64_t first) const {
   return prompt;
 }
 
+int64_t Prefill::next_count() const {
+  const int64_t left = std::ssize(tokens_) - fed_;
+  if (phase_ == Phase::generated) return std::min<int64_t>(1, left);
+  if (phase_ == Phase::question || options_.chunk == 0 || options_.chunk >= left) return left;
+  if (!chunks_are_spans_) return options_.chunk;
+  // Equal chunks, as a short last one would leave the press little to choose from.
+  const int64_t chunks = (left + options_.chunk - 1) / options_.chunk;
+  return (left + chunks - 1) / chunks;
+}
+
 int64_t Prefill::advance(Session& session, const PassHooks& hooks) {
-  const int64_t total = std::ssize(tokens_);
-  const int64_t left = total - fed_;
-  int64_t count = options_.chunk > 0 ? std::min(options_.chunk, left) : left;
-  if (chunks_are_spans_ && count < left) {
-    // Equal chunks, as a short last one would leave the press little to choose from.
-    const int64_t chunks = (left + count - 1) / count;
-    count = (left + chunks - 1) / chunks;
-  }
+  const int64_t count = next_count();
   const std::span<const TokenId> chunk = tokens_.subspan(fed_, count);
-  double reported = 0;
-  const auto report = [&](double part) {
-    reported = (static_cast<double>(fed_) + part * static_cast<double>(count)) / static_cast<double>(total);
-    options_.progress(reported);
+  const auto layers = static_cast<double>(session.model()->layers.size());
+  double layers_begun = 0;
+  const Pause pause = [&] {
+    // No one knows how many passes a press will make, so the progress stands still in them.
+    const double done =
+        static_cast<double>(fed_) + static_cast<double>(count) * std::min(layers_begun++, layers - 1) / layers;
+    if (options_.progress) options_.progress(done / std::max(1.0, static_cast<double>(tokens_.size())));
+    if (hooks.pause) hooks.pause();
   };
-  // No one knows how many passes a press will make. The caller still hears of each layer, and so can break them off.
-  const auto report_again = [&](double /*part*/) { options_.progress(reported); };
-  const Progress while_pressing = options_.progress ? report_again : hooks.before_layer;
-  const Progress before_layer = options_.progress ? report : hooks.before_layer;
   if (count > 0 && hooks.on_logits) {
-    hooks.on_logits(Forward::alone(model_, {&session, chunk, Phase::context}, Logits::all, before_layer));
+    hooks.on_logits(Forward::alone(model_, {&session, chunk, phase_}, Logits::all, pause));
+  } else if (count > 0 && phase_ == Phase::context) {
+    model_.feed_context(session, chunk, pause);
   } else if (count > 0) {
-    model_.feed_context(session, chunk, before_layer);
+    Forward::alone(model_, {&session, chunk, phase_}, Logits::none, pause);
   }
-  is_done_ = count == left;
+  is_done_ = fed_ + count == std::ssize(tokens_);
   if (chunks_are_spans_) {
-    model_.finish_context(session, chunk, prompt_from(fed_), while_pressing);
-  } else if (is_done_) {
-    model_.finish_context(session, tokens_, options_.prompt, while_pressing);
+    model_.finish_context(session, chunk, prompt_from(fed_), pause);
+  } else if (is_done_ && phase_ == Phase::context) {
+    model_.finish_context(session, tokens_, options_.prompt, pause);
   }
   fed_ += count;
   if (is_done_) note_span_start(session);
@@ -77,17 +85,12 @@ void reach_rope_range(const Model& model, Session& session, int64_t more_tokens,
   // What will be refused must not empty the session first.
   if (more_tokens > most_further_tokens(session)) return;
   PassHooks hooks;
-  if (options.progress) hooks.before_layer = [&](double /*part*/) { options.progress(0); };
+  if (options.progress) hooks.pause = [&] { options.progress(0); };
   for (const FedTokens::Span& span : choose_rope_range(session, more_tokens)) {
-    if (span.is_context) {
-      PrefillOptions own{.chunk = span.chunk, .prompt = options.prompt, .protect = span.protect};
-      own.prompt.opening_tokens = span.opening_tokens;
-      Prefill prefill(model, session, span.tokens, std::move(own));
-      while (!prefill.is_done()) prefill.advance(session, hooks);
-    } else {
-      if (span.protect) session.protect_next(std::ssize(span.tokens));
-      Forward::alone(model, {&session, span.tokens, Phase::question}, Logits::none, hooks.before_layer);
-    }
+    PrefillOptions own{.chunk = span.chunk, .prompt = options.prompt, .protect = span.protect};
+    own.prompt.opening_tokens = span.opening_tokens;
+    Prefill prefill(model, session, span.tokens, std::move(own), span.phase());
+    while (!prefill.is_done()) prefill.advance(session, hooks);
     session.seal();
   }
 }

@@ -6,19 +6,19 @@ namespace kvpress::detail {
 
 /// What an engine may ask of the passes over a prompt.
 struct PassHooks {
-  /// Also in the passes that a press makes. It may run the model on other sessions.
-  Progress before_layer;
+  Pause pause;  ///< Also in the passes that a press makes
   /// Gets the logits of all the tokens that were fed: [tokens, vocab].
   std::function<void(const at::Tensor&)> on_logits;
 };
 
-/// Model::prefill() a chunk at a time, so that other work can come in between.
+/// Feeds one span a pass at a time, so that other work can come in between.
 class Prefill {
  public:
-  /// Announces the context to `session`. `model` and `tokens` must outlive this. With `only_paces`, the chunk is not
-  /// meant to bound the cache, so no one is warned if it does not.
+  /// Announces a context to `session`. `model` and `tokens` must outlive this. With `only_paces`, the chunk is not
+  /// meant to bound the cache, so no one is warned if it does not. A question is one pass, and an answer one for each
+  /// token.
   Prefill(const Model& model, Session& session, std::span<const TokenId> tokens, PrefillOptions options,
-          bool only_paces = false);
+          Phase phase = Phase::context, bool only_paces = false);
 
   bool is_done() const { return is_done_; }
   /// Feeds the next chunk, and finishes the context after the last. Returns the number of tokens fed.
@@ -27,17 +27,19 @@ class Prefill {
  private:
   /// How a chunk that is compressed on its own sits in the prompt.
   PromptInfo prompt_from(int64_t first) const;
+  int64_t next_count() const;
 
   const Model& model_;
   std::span<const TokenId> tokens_;
   PrefillOptions options_;
+  Phase phase_;
   bool chunks_are_spans_;
   int64_t fed_ = 0;
   bool is_done_ = false;
 };
 
 /// For a session whose prompt has `more_tokens` to come. If they take it into LongRoPE's long range, what it holds is
-/// fed again there, as it was before. `options` give the prompt's information, and hear of each layer.
+/// fed again there, as it was before. `options` give the prompt's information, and hear of the progress.
 void reach_rope_range(const Model& model, Session& session, int64_t more_tokens, const PrefillOptions& options);
 
 }  // namespace kvpress::detail

@@ -11,14 +11,6 @@ constexpr const char* no_chat_template =
 /// `messages` after a system message with this text, unless it is empty.
 std::vector<Message> with_system_message(std::vector<Message> messages, const std::string& system);
 
-/// The work of the question and the answer that `options` leave room for.
-inline Workload room_for_answer(const CompressOptions& options) {
-  if (options.question_tokens < 0 || options.answer_tokens < 0)
-    throw InputError("room for an answer cannot be negative");
-  return {
-      .chunk = options.prefill_chunk, .question_tokens = options.question_tokens, .new_tokens = options.answer_tokens};
-}
-
 /// A chat as tokens, cut into spans where its messages end. The messages alone decide where, so a longer chat is cut
 /// at the same places.
 ///

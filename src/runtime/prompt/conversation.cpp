@@ -4,6 +4,7 @@
 #include "core/json.hpp"
 #include "engine/context_spans.hpp"
 #include "prompt/chat_prompt.hpp"
+#include "prompt/feeding.hpp"
 #include "prompt/saved_notes.hpp"
 #include "text/json_chat.hpp"
 
@@ -14,25 +15,11 @@ using detail::ChatPrompt;
 using detail::fail;
 
 /// A decoding press counts steps. The last reply's ran on a fork, so they are taken again before the user's.
-struct Decoded {
-  std::vector<TokenId> reply;
-  std::vector<TokenId> question;
-
-  void feed(const Model& model, Session& session) const {
-    for (const TokenId& token : reply) model.forward(session, {&token, 1}, Phase::generated, Logits::none);
-    if (!question.empty()) model.forward(session, question, Phase::question, Logits::none);
-  }
-};
-
-/// Takes the spans that are the decoding press's business out of `spans`, which start with a reply if `has_reply`.
-Decoded take_decoded(std::vector<ContextSpan>& spans, const AnyPress& press, bool has_reply) {
-  if (!has_reply || !press || !press->schedule().decoding || spans.empty()) return {};
-  Decoded decoded{.reply = std::move(spans.front().tokens)};
-  spans.erase(spans.begin());
-  if (press->schedule().context) return decoded;
-  for (const ContextSpan& span : spans) std::ranges::copy(span.tokens, back_inserter(decoded.question));
-  spans.clear();
-  return decoded;
+void count_as_steps(std::vector<ContextSpan>& from_reply, Schedule schedule) {
+  if (!schedule.decoding || from_reply.empty()) return;
+  from_reply.front().phase = Phase::generated;
+  if (schedule.context) return;
+  for (ContextSpan& span : std::span(from_reply).subspan(1)) span.phase = Phase::question;
 }
 
 /// Breaks off the feeding of a turn.
@@ -93,21 +80,6 @@ Session Conversation::session_to_extend(History& history, const ChatPrompt& prom
   return session_.emptied();
 }
 
-void Conversation::reach_rope_range(Session& session, int64_t more_tokens) const {
-  detail::reach_rope_range(pipeline_.model(), session, more_tokens,
-                           {.prompt = pipeline_.prompt_info(options_.enable_thinking), .progress = options_.progress});
-}
-
-void Conversation::feed(Session& session, std::span<const ContextSpan> spans, int64_t chunk,
-                        const std::stop_token& cancel) const {
-  const auto progress = [&](double part) {
-    if (options_.progress) options_.progress(part);
-    if (cancel.stop_requested()) throw TurnCancelled();
-  };
-  detail::feed_spans(pipeline_.model(), session, spans,
-                     {chunk, pipeline_.prompt_info(options_.enable_thinking), progress});
-}
-
 Answer Conversation::say(std::string_view text, const AnswerOptions& options) {
   options.generate.validate();
   History history = history_;
@@ -121,24 +93,20 @@ Answer Conversation::say(std::string_view text, const AnswerOptions& options) {
   Session session = session_to_extend(history, prompt, turn.all_history);
   if (history.fed != history_.fed) turn = next_turn();
   if (history.fed_messages == 0) prompt.warn_if_system_moves(session);
-  reach_rope_range(session, detail::token_count(turn.history) + std::ssize(turn.question));
 
   const bool follows_reply = history.fed_messages > 0 && history.fed_messages + 1 < history.messages.size();
-  const Decoded decoded =
-      take_decoded(turn.history, session.press(), follows_reply && !options.generate.protect_prompt);
-  std::vector<ContextSpan> spans = turn.history;
-  if (!turn.question_as_history.tokens.empty()) spans.push_back(turn.question_as_history);
-  const int64_t asked_tokens = std::ssize(decoded.question) + std::ssize(turn.question);
-  const detail::Workload work{
-      .chunk = options_.prefill_chunk, .question_tokens = asked_tokens, .new_tokens = options.generate.max_new_tokens};
-  const int64_t chunk = detail::fit_to_limits(session, detail::with_spans(work, spans));
-  detail::check_spans(session, spans, chunk,
-                      std::ssize(decoded.reply) + std::ssize(decoded.question) + turn.closing_tokens,
-                      "the conversation");
-
-  decoded.feed(pipeline_.model(), session);
+  if (follows_reply && !options.generate.protect_prompt) count_as_steps(turn.history, session.schedule());
+  CompressOptions feeding = options_;
+  feeding.question_tokens = std::ssize(turn.question);
+  feeding.answer_tokens = options.generate.max_new_tokens;
+  feeding.progress = [&](double part) {
+    if (options_.progress) options_.progress(part);
+    if (options.generate.cancel.stop_requested()) throw TurnCancelled();
+  };
+  if (!session.schedule().closes_gaps)
+    session.check_length(detail::token_count(turn.history) + std::ssize(turn.question), "the conversation");
   try {
-    feed(session, turn.history, chunk, options.generate.cancel);
+    session = detail::with_spans_fed(pipeline_, std::move(session), std::move(turn.history), feeding);
   } catch (const TurnCancelled&) {
     return {{.session = session_.fork(), .cancelled = true}};
   }
@@ -149,7 +117,9 @@ Answer Conversation::say(std::string_view text, const AnswerOptions& options) {
                                       .prompt = pipeline_.prompt_info(options_.enable_thinking),
                                       .reply = turn.reply},
                                      options.on_text);
-  feed(session, std::span(spans).subspan(turn.history.size()), chunk);
+  feeding.question_tokens = feeding.answer_tokens = 0;
+  feeding.progress = options_.progress;
+  session = detail::with_spans_fed(pipeline_, std::move(session), {std::move(turn.question_as_history)}, feeding);
 
   history.fed = std::move(turn.all_history);
   history.fed_messages = history.messages.size();
@@ -189,10 +159,7 @@ void Conversation::add_documents(const std::vector<Document>& documents) {
     spans[1].tokens.insert(spans[1].tokens.begin(), spans[0].tokens.begin(), spans[0].tokens.end());
     spans.erase(spans.begin());
   }
-  reach_rope_range(session, detail::token_count(spans));
-  const int64_t chunk = detail::fit_to_limits(session, detail::with_spans(detail::room_for_answer(options_), spans));
-  detail::check_spans(session, spans, chunk, 0, "the conversation");
-  feed(session, spans, chunk);
+  session = detail::with_spans_fed(pipeline_, std::move(session), std::move(spans), options_);
 
   history.fed = std::move(opening.all_history);
   history.fed_messages = history.messages.size();

@@ -7,6 +7,7 @@
 #include "engine/run_to_end.hpp"
 #include "formats/model_path.hpp"
 #include "prompt/chat_prompt.hpp"
+#include "prompt/feeding.hpp"
 #include "prompt/saved_notes.hpp"
 #include "text/tokenizer_document.hpp"
 
@@ -16,18 +17,14 @@ namespace {
 using detail::PromptEncoder;
 
 /// Feeds `spans`, and keeps the context's accounts.
-void feed_documents(const Pipeline& pipeline, Context& context, std::span<const ContextSpan> spans,
-                    const CompressOptions& options) {
-  Session& session = context.session;
+void feed_documents(const Pipeline& pipeline, Context& context, std::vector<ContextSpan> spans,
+                    CompressOptions options) {
   const int64_t tokens = context.tokens() + detail::token_count(spans);
   const detail::Stopwatch watch;
-  PrefillOptions prefill{.prompt = pipeline.prompt_info(context.enable_thinking), .progress = options.progress};
-  detail::reach_rope_range(pipeline.model(), session, detail::token_count(spans), prefill);
-  prefill.chunk = detail::fit_to_limits(session, detail::with_spans(detail::room_for_answer(options), spans));
-  detail::check_spans(session, spans, prefill.chunk);
-  detail::feed_spans(pipeline.model(), session, spans, prefill);
-  context.prefill_seconds += watch.seconds() - session.compress_seconds();
-  context.added_tokens = session.tokens_seen() - tokens;
+  options.enable_thinking = context.enable_thinking;
+  context.session = detail::with_spans_fed(pipeline, std::move(context.session), std::move(spans), options);
+  context.prefill_seconds += watch.seconds() - context.session.compress_seconds();
+  context.added_tokens = context.session.tokens_seen() - tokens;
 }
 
 void check_sizes(const PromptEncoder& encoder, std::span<const Document> documents, const Session& session) {

@@ -1,0 +1,19 @@
+#include "prompt/feeding.hpp"
+
+namespace kvpress::detail {
+
+Session with_spans_fed(const Pipeline& pipeline, Session session, std::vector<ContextSpan> spans,
+                       const CompressOptions& options) {
+  if (spans.empty()) return session;
+  return generate(pipeline.model(), {.session = std::move(session),
+                                     .options = {.max_new_tokens = 0},
+                                     .context = std::move(spans),
+                                     .prompt = pipeline.prompt_info(options.enable_thinking),
+                                     .prefill_chunk = options.prefill_chunk,
+                                     .progress = options.progress,
+                                     .later_question_tokens = options.question_tokens,
+                                     .later_answer_tokens = options.answer_tokens})
+      .session;
+}
+
+}  // namespace kvpress::detail
