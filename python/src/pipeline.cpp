@@ -151,7 +151,7 @@ void bind_conversation(py::module_& module) {
       .def("messages",
            [](const Conversation& chat) {
              Messages messages;
-             for (const auto& [role, content] : chat.messages()) messages.emplace_back(role, content);
+             for (const Message& message : chat.messages()) messages.emplace_back(message.role, message.content);
              return messages;
            })
       .def_property_readonly("session", &Conversation::session);

@@ -85,7 +85,7 @@ OrderedJson Completion::take_message(Choice& choice) const {
   if (is_first || !parts.content.empty()) message["content"] = parts.content;
   if (!is_delta && parts.content.empty() && !parts.calls.empty()) message["content"] = nullptr;
   if (!parts.reasoning.empty()) message["reasoning_content"] = parts.reasoning;
-  for (const detail::ToolCall& call : parts.calls) {
+  for (const ToolCall& call : parts.calls) {
     if (choice.calls_given_out > 0 && !order_.allows_parallel_calls) break;
     OrderedJson entry{{"id", random_id("call_")},
                       {"type", "function"},

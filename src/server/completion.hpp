@@ -27,7 +27,7 @@ class Completion {
   struct ReplyParts {
     std::string reasoning;
     std::string content;
-    std::vector<detail::ToolCall> calls;
+    std::vector<ToolCall> calls;
   };
 
   struct Choice {

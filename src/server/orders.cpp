@@ -31,16 +31,11 @@ void check_logprob_count(const Order& order, int64_t max_positions) {
 
 /// Makes a long newest message a span, so that several answers feed it once. If the cache is lossy, a later turn has
 /// the message compressed and no use for this span.
-void share_long_question(GenerationRequest& request, bool has_several_answers) {
-  const Session& session = request.session;
-  std::vector<TokenId>& question = request.question;
-  const int64_t asked = std::ssize(question) - request.closing_tokens;
-  if (asked < long_question_tokens || request.closing_tokens == 0 || session.schedule().question) return;
+void share_long_question(Prompt& prompt, const Session& session, bool has_several_answers) {
+  const int64_t asked = std::ssize(prompt.question) - prompt.closing_tokens;
+  if (asked < long_question_tokens || prompt.closing_tokens == 0 || session.schedule().question) return;
   const bool is_lossy = session.press() || session.is_quantized();
-  request.context.push_back({.tokens = {question.begin(), question.begin() + asked},
-                             .protect = is_lossy,
-                             .is_stored = !is_lossy || has_several_answers});
-  question.erase(question.begin(), question.begin() + asked);
+  prompt.move_question_to_history(0, /*protect=*/is_lossy, /*is_stored=*/!is_lossy || has_several_answers);
 }
 
 /// Equal for those who may share prefixes, and so could tell what each other has sent. It gives no secret away.
@@ -106,14 +101,16 @@ Order OrderReader::read(const Field& request, std::string_view body, std::string
 }
 
 GenerationRequest OrderReader::request_for(const Order& order, int64_t choice) const {
-  const Prompt& prompt = order.prompt_of(choice);
+  Session session(pipeline_.model().info(), order.press, options_.session);
+  Prompt prompt = order.prompt_of(choice);
+  share_long_question(prompt, session, order.fields.answers > 1);
   const std::optional<int64_t>& max_tokens = order.fields.max_tokens;
   GenerationRequest request{
-      .session = Session(pipeline_.model().info(), order.press, options_.session),
-      .question = prompt.question,
+      .session = std::move(session),
+      .question = std::move(prompt.question),
       .options = order.fields.options_for(choice % order.fields.answers),
       .closing_tokens = prompt.closing_tokens,
-      .context = prompt.history,
+      .context = std::move(prompt.history),
       .prompt = prompt_infos_[order.enable_thinking ? 1 : 0],
       .tokenizer = pipeline_.tokenizer(),
       .prefix_salt = order.prefix_salt,
@@ -122,12 +119,10 @@ GenerationRequest OrderReader::request_for(const Order& order, int64_t choice) c
       .reserved_tokens = order.fields.asks_for_tokens ? std::nullopt : std::optional(open_answer_tokens),
       .reply = prompt.reply};
   request.session.expect_chat();
-  if (prompt.has_lost_cuts)
-    request.session.warn("the chat template hides where some messages end, so less is compressed and shared");
+  if (prompt.has_lost_cuts) request.session.warn(detail::lost_cuts_warning);
   // An engine feeds no question for an answer of no tokens. Some presses would let an answer go on for ever.
   const int64_t longest = pipeline_.model().info()->max_positions;
   request.options.max_new_tokens = std::clamp<int64_t>(max_tokens.value_or(longest), 1, longest);
-  share_long_question(request, order.fields.answers > 1);
   return request;
 }
 

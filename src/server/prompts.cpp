@@ -1,9 +1,8 @@
 #include "server/prompts.hpp"
 
 #include "core/fail.hpp"
-#include "server/chat_pieces.hpp"
+#include "server/chat_messages.hpp"
 #include "server/request_fields.hpp"
-#include "text/thinking.hpp"
 
 namespace kvpress::server {
 namespace {
@@ -11,14 +10,12 @@ namespace {
 constexpr size_t most_prompts = 128;
 /// Real text has 3 to 5. Tokenizing far more only to refuse it would take seconds.
 constexpr int64_t most_bytes_for_a_token = 32;
-/// Of a prompt's end, where a template may open the reply's thinking.
-constexpr size_t reply_heading_bytes = 32;
 /// A plain completion has no messages, so it is cut into blocks, short of its last tokens.
 constexpr int64_t block_tokens = 256;
 constexpr int64_t least_exact_tokens = 64;
 
 Prompt in_blocks(const std::vector<TokenId>& tokens) {
-  Prompt prompt{.reply = {.continues_text = true}};
+  Prompt prompt{{.reply = {.continues_text = true}}};
   auto next = tokens.begin();
   for (; tokens.end() - next >= block_tokens + least_exact_tokens; next += block_tokens)
     prompt.history.push_back({{next, next + block_tokens}});
@@ -28,15 +25,7 @@ Prompt in_blocks(const std::vector<TokenId>& tokens) {
 
 }  // namespace
 
-std::vector<TokenId> Prompt::tokens() const {
-  std::vector<TokenId> all;
-  for (const ContextSpan& span : history) all.insert(all.end(), span.tokens.begin(), span.tokens.end());
-  all.insert(all.end(), question.begin(), question.end());
-  return all;
-}
-
-PromptReader::PromptReader(const Pipeline& pipeline)
-    : pipeline_(pipeline), encoder_(pipeline), form_(pipeline.chat(), encoder_) {
+PromptReader::PromptReader(const Pipeline& pipeline) : pipeline_(pipeline), encoder_(pipeline) {
   encoder_.for_untrusted_text();
 }
 
@@ -60,41 +49,16 @@ void PromptReader::check_length(const Prompt& prompt, const std::string& name) c
 }
 
 Prompt PromptReader::chat(const Field& request, std::string_view body, const ChatOptions& options) const {
-  const ChatMessages messages(request, body, form_, options);
-  const auto [pieces, closing, has_lost_cuts] =
-      cut_chat(pipeline_, messages, options, request, [&](size_t bytes) { check_size(bytes, "messages"); });
-  Prompt prompt{.reply = {.offers_tools = !messages.plain().tools.is_null(), .shows_tags = true},
-                .has_lost_cuts = has_lost_cuts};
-  bool is_first = true;
-  const auto encode = [&](const std::string& text) {
-    if (text.empty()) return std::vector<TokenId>();
-    return std::exchange(is_first, false) ? encoder_.encode(text) : encoder_.encode_continuation(text);
-  };
-  std::string text;
-  bool is_question = false;
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    text += pieces[i].text;
-    const bool opening_goes_on = i + 1 < pieces.size() && is_of_system(pieces[i + 1].ends_with);
-    if (pieces[i].ends_with == Mark::system_end && opening_goes_on) continue;
-    std::vector<TokenId> tokens = encode(std::exchange(text, ""));
-    is_question = is_question || pieces[i].ends_with == Mark::question_end;
-    if (is_question) {
-      prompt.question.insert(prompt.question.end(), tokens.begin(), tokens.end());
-    } else if (!tokens.empty()) {
-      prompt.history.push_back({std::move(tokens), pieces[i].is_exact});
-    }
+  detail::Chat chat = read_chat(request, body);
+  chat.options = options;
+  try {
+    Prompt prompt{detail::cut_chat(chat, pipeline_, encoder_, [&](size_t bytes) { check_size(bytes, "messages"); })};
+    prompt.reply.offers_tools = !chat.tools.is_null();
+    prompt.reply.shows_tags = true;
+    return prompt;
+  } catch (const detail::NotShown& fault) {
+    refuse_field(request, fault);
   }
-  const std::vector<TokenId> closing_tokens = encode(closing);
-  prompt.question.insert(prompt.question.end(), closing_tokens.begin(), closing_tokens.end());
-  if (is_question) prompt.closing_tokens = std::ssize(closing_tokens);
-  // The reply needs a token to go on from.
-  if (prompt.question.empty() && !prompt.history.empty()) {
-    prompt.question = std::move(prompt.history.back().tokens);
-    prompt.history.pop_back();
-  }
-  const std::string heading = closing.substr(closing.size() - std::min(closing.size(), reply_heading_bytes));
-  prompt.reply.starts_as_thinking = detail::thinking_after(heading) == detail::PromptThinking::opened;
-  return prompt;
 }
 
 std::vector<TokenId> PromptReader::tokens(const Field& list) const {

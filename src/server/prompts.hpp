@@ -1,19 +1,12 @@
 #pragma once
 
-#include "server/chat_messages.hpp"
+#include "prompt/chat_prompt.hpp"
+#include "server/errors.hpp"
 
 namespace kvpress::server {
 
-/// A prompt as tokens, cut into spans. The prompt alone decides where, so one that goes on from another has its spans.
-struct Prompt {
-  std::vector<ContextSpan> history;
-  std::vector<TokenId> question;  ///< Stays exact
-  int64_t closing_tokens = 0;     ///< The template's, at the end of `question`
-  ReplyForm reply;
-  bool has_lost_cuts = false;  ///< Some messages share a span, as their ends were not found.
-  std::string text;            ///< Of a plain completion
-
-  std::vector<TokenId> tokens() const;
+struct Prompt : detail::CutPrompt {
+  std::string text;  ///< Of a plain completion
 };
 
 /// Turns the prompts of requests into tokens. Any thread may call it. Errors name the field that is at fault.
@@ -38,7 +31,6 @@ class PromptReader {
 
   const Pipeline& pipeline_;
   detail::PromptEncoder encoder_;
-  ChatForm form_;
 };
 
 }  // namespace kvpress::server

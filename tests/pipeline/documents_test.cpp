@@ -294,8 +294,8 @@ TEST_CASE("a chat stays within the bounds of presses that act while decoding") {
     for (size_t turn = 0; turn < 8; ++turn) CHECK(chat.say(passage(300 * turn, 50), answer).tokens.size() == 8);
     return chat.session().stats();
   };
-  CHECK(after_turns("prefill_decoding(snapkv(budget=100), decoding(knorm))", {}, eight_tokens).entries_per_head() ==
-        100);
+  CHECK(after_turns("prefill_decoding(snapkv(budget=100), decoding(knorm))", {.protect_system = false}, eight_tokens)
+            .entries_per_head() == 100);
   const CacheStats limited =
       after_turns("decoding(knorm, compression_interval=8)", {.session = {.cache_limit = 2'000'000}}, eight_tokens);
   CHECK((limited.peak_bytes <= 2'000'000 && limited.uncompressed_bytes > 2'000'000));
@@ -335,8 +335,8 @@ TEST_CASE("a template that rewrites earlier turns costs neither the documents no
   CHECK(ruled.session().warnings().empty());
   std::vector<Message> messages = ruled.messages();
   messages.pop_back();
-  CHECK_THAT(moving.chat_request(messages, press).session.warnings().at(0),
-             Catch::Matchers::ContainsSubstring("moves the system prompt"));
+  const std::vector<ContextSpan> spans = moving.chat_request(messages, press).context;
+  CHECK((spans.back().protect && moving.tokenizer().decode(spans.back().tokens).ends_with(house_rules)));
 }
 
 TEST_CASE("a turn that is cancelled while it is fed leaves no trace") {

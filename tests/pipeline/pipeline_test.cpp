@@ -44,11 +44,13 @@ TEST_CASE("a conversation equals feeding its whole transcript, and a press bound
                                     pipeline.tokenizer().encode(pipeline.chat().render(messages)), options.generate});
     CHECK(plain.say(text, options).tokens == afresh.tokens);
   }
+  // The template's own system prompt is protected, on top of the budget.
+  const int64_t opening_tokens = std::ssize(pipeline.chat_request({{"user", "Hello"}}).context.at(0).tokens);
   for (const char* const spec : {"snapkv(budget=100)", "decoding(adakv, target_size=90, compression_interval=10)"}) {
     Conversation pressed(pipeline, make_press(spec));
     for (int turn = 0; turn < 6; ++turn) pressed.say(document().substr(0, 200), options);
     CHECK(pressed.session().tokens_seen() > 600);
-    CHECK(pressed.session().stats().entries_per_head() <= 100);
+    CHECK(pressed.session().stats().entries_per_head() <= opening_tokens + 100);
     CHECK_REFUSED(pressed.say("\xFF", options), "UTF-8");
     CHECK(pressed.messages().size() == 12);
   }

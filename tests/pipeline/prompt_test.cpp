@@ -121,7 +121,8 @@ TEST_CASE("no text of a user's becomes a token that the template spells, unless 
     std::vector<Tokens> all{pipeline.context_tokens(text), pipeline.request(pipeline.compress("A"), text).question};
     for (const char* const role : {"system", "user", "tool"}) {
       const GenerationRequest request = pipeline.chat_request({{role, text}, {"user", "B"}});
-      all.push_back(request.context.at(0).tokens);
+      all.emplace_back();
+      for (const ContextSpan& span : request.context) std::ranges::copy(span.tokens, back_inserter(all.back()));
     }
     return all;
   };
@@ -155,13 +156,16 @@ TEST_CASE("no text of a user's becomes a token that the template spells, unless 
   CHECK((chat.session().tokens_seen() > std::ssize(pipeline.context_tokens("A")) + 3) == as_text);
 }
 
-TEST_CASE("a chat is refused if the template would leave a message out") {
+TEST_CASE(
+    "system messages that the template would leave out join the first, and a chat that loses another is refused") {
   const Pipeline pipeline =
-      Variant{"qwen3", "{}", "{% for m in messages %}{{ m.content if m.role != 'system' or loop.first }}.{% endfor %}"}
+      Variant{"qwen3", "{}", "{% for m in messages %}{{ m.content if m.role == 'user' or loop.first }}.{% endfor %}"}
           .load();
   std::vector<Message> messages{{"system", "A"}, {"user", "B"}, {"system", " "}};
   CHECK_NOTHROW(Conversation(pipeline, {}, {}, messages).say("C", {{.max_new_tokens = 1}}));
   messages.push_back({"system", "D"});
+  CHECK(pipeline.tokenizer().decode(pipeline.chat_request(messages).context.at(0).tokens).starts_with("A\n\n \n\nD"));
+  messages.back().role = "tool";
   CHECK_REFUSED(Conversation(pipeline, {}, {}, messages).say("C"), "leaves out message 4");
   CHECK_REFUSED(pipeline.chat_request(messages), "leaves out message 4");
 }

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -209,3 +210,18 @@ def test_a_full_disk_keeps_the_newest_prefixes(tmp_path):
         assert cached(ask(server, documents[9])) > 100 and server.metric("prefix_disk_hits_total") == 1
         assert cached(ask(server, documents[0])) < 100
         assert "cannot be saved" not in server.log()
+
+
+def test_the_chat_command_and_the_server_compress_a_chat_alike(tmp_path):
+    questions = [HANDBOOK[300 * turn :][:200].replace("\n", " ").strip() for turn in range(6)]
+    flags = ["--model", MODELS / "qwen3", "--dtype", "float32", "--device", "cpu", *HALF, "--max-new-tokens", 6]
+    command = [PROGRAM, "chat", *flags, "--system", SYSTEM["content"], "--save-cache", tmp_path / "chat"]
+    subprocess.run(list(map(str, command)), input="\n".join(questions).encode(), capture_output=True, check=True)
+    saved = (tmp_path / "chat").read_bytes()
+    header = json.loads(saved[8 : 8 + int.from_bytes(saved[:8], "little")])
+    messages = json.loads(json.loads(header["__metadata__"]["session"])["notes"]["conversation"])["messages"]
+    assert len(messages) == 1 + 2 * len(questions)
+    with serve(*HALF) as server:
+        for end in range(2, len(messages), 2):
+            reply = ask(server, messages[:end], max_tokens=6, ignore_eos=False)
+            assert reply.choices[0].message.content == messages[end]["content"]

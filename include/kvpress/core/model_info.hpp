@@ -75,6 +75,14 @@ struct ModelInfo {
     return stated != 0 ? stated : 1 / std::sqrt(static_cast<double>(shape_of(layer).head_dim));
   }
 
+  /// Of one token's keys and values in all layers, in the model's type.
+  int64_t token_bytes() const {
+    int64_t channels = 0;
+    for (int64_t layer = 0; layer < std::ssize(layers); ++layer)
+      channels += shape_of(layer).kv_heads * shape_of(layer).head_dim;
+    return 2 * channels * static_cast<int64_t>(c10::elementSize(dtype));
+  }
+
   // Of the layers that state nothing.
   int64_t group_size() const { return query_heads / kv_heads; }
   double scale() const { return attention_scale != 0 ? attention_scale : 1 / std::sqrt(static_cast<double>(head_dim)); }

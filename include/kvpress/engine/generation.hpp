@@ -46,6 +46,13 @@ struct ReplyForm {
   bool shows_tags = false;  ///< Those around thinking and calls are in the text even if they are special tokens.
 };
 
+/// What must still fit a session's cache limit after a request.
+struct LaterTokens {
+  int64_t context = 0;  ///< Of one more span
+  int64_t question = 0;
+  int64_t answer = 0;
+};
+
 /// One answer to generate: from a session, which may be new, a fork or loaded, after more context and a question.
 struct GenerationRequest {
   Session session;
@@ -80,10 +87,8 @@ struct GenerationRequest {
   std::function<void(const at::Tensor& logprobs)> on_prompt;
   /// Hears of the context before each layer. If it throws, the request fails.
   Progress progress;
-  /// For a request without an answer, which only feeds its context: the question and the answer that must still fit
-  /// the session's cache limit afterwards.
-  int64_t later_question_tokens = 0;
-  int64_t later_answer_tokens = 0;
+  /// For a request that only feeds its context, with max_new_tokens = 0.
+  LaterTokens later;
 };
 
 struct Generation {

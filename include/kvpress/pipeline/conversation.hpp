@@ -5,13 +5,14 @@
 namespace kvpress {
 
 namespace detail {
-class ChatPrompt;
+class Transcript;
 }
 
 /// A chat over many turns whose history is compressed as it grows. Each turn feeds only what is new.
 ///
 /// A ratio applies to each message and document once, and a budget bounds them all together. A system message is
-/// protected, and a reply sees the last 256 tokens of its own question uncompressed.
+/// protected, and a reply sees its own question uncompressed: in a cache that a limit or chunks bound, the last 256
+/// tokens of it.
 class Conversation {
  public:
   /// `opening` may hold a system message, and earlier turns. A press that needs_whole_context() must have a ratio.
@@ -34,24 +35,16 @@ class Conversation {
   void add_documents(const std::vector<Document>& documents);
 
   /// Without the text of documents, nor the system prompt of a context that has some.
-  const std::vector<Message>& messages() const { return history_.messages; }
+  const std::vector<Message>& messages() const;
   /// The history up to the user's last message.
   const Session& session() const { return session_; }
 
  private:
-  struct History {
-    std::vector<Message> messages;
-    std::vector<size_t> with_documents;  ///< The messages that start with some. The last may be yet to come.
-    std::vector<TokenId> fed;            ///< The tokens in the session, but for the documents'.
-    size_t fed_messages = 0;
-  };
-
-  Conversation(Pipeline pipeline, CompressOptions options, History history, Session session);
-  Session session_to_extend(History& history, const detail::ChatPrompt& prompt, std::span<const TokenId> tokens) const;
+  Conversation(Pipeline pipeline, CompressOptions options, detail::Transcript transcript, Session session);
 
   Pipeline pipeline_;
   CompressOptions options_;
-  History history_;
+  std::shared_ptr<detail::Transcript> transcript_;  // Shared with none. Its deleter lets the type stay incomplete.
   Session session_;
 };
 

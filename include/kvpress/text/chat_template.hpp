@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <kvpress/text/message.hpp>
 #include <memory>
 #include <optional>
 #include <span>
@@ -12,11 +13,6 @@ namespace kvpress {
 namespace detail {
 struct JsonChat;
 }
-
-struct Message {
-  std::string role;
-  std::string content;
-};
 
 struct ChatOptions {
   bool add_generation_prompt = true;

@@ -73,7 +73,7 @@ void Sequence::check_request() const {
   if (session().model() != model_.info()) fail("the session was made for another model than {}", model_.info()->name);
   if (chunk_ < 0) fail("a prefill chunk cannot have {} tokens", chunk_);
   if (request_.reserved_tokens.value_or(0) < 0) fail("cannot reserve memory for {} tokens", *request_.reserved_tokens);
-  if (request_.later_question_tokens < 0 || request_.later_answer_tokens < 0)
+  if (std::min({request_.later.context, request_.later.question, request_.later.answer}) < 0)
     fail("room for an answer cannot be negative");
   if (!request_.options.stop.empty() && !request_.tokenizer) fail("stop strings need the request to have a tokenizer");
   if (request_.question.empty() && request_.options.max_new_tokens > 0)
@@ -94,8 +94,9 @@ Workload Sequence::workload(std::span<const ContextSpan> spans) const {
   } else {
     work.question_tokens = std::ssize(request_.question);
   }
-  work.question_tokens += request_.later_question_tokens;
-  work.new_tokens += request_.later_answer_tokens;
+  work.add_span(request_.later.context, /*is_protected=*/false);
+  work.question_tokens += request_.later.question;
+  work.new_tokens += request_.later.answer;
   return with_spans(work, spans);
 }
 

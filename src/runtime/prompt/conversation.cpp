@@ -1,18 +1,16 @@
 #include <kvpress/pipeline/conversation.hpp>
 
 #include "core/fail.hpp"
-#include "core/json.hpp"
 #include "engine/context_spans.hpp"
-#include "prompt/chat_prompt.hpp"
 #include "prompt/feeding.hpp"
 #include "prompt/saved_notes.hpp"
-#include "text/json_chat.hpp"
+#include "prompt/transcript.hpp"
 
 namespace kvpress {
 namespace {
 
-using detail::ChatPrompt;
 using detail::fail;
+using detail::Transcript;
 
 /// A decoding press counts steps. The last reply's ran on a fork, so they are taken again before the user's.
 void count_as_steps(std::vector<ContextSpan>& from_reply, Schedule schedule) {
@@ -22,17 +20,24 @@ void count_as_steps(std::vector<ContextSpan>& from_reply, Schedule schedule) {
   for (ContextSpan& span : std::span(from_reply).subspan(1)) span.phase = Phase::question;
 }
 
+/// A fork, so that a failure leaves the conversation as it was. Throws unless `tokens` more fit.
+Session session_to_extend(const Session& session, const Transcript::Next& next, int64_t tokens) {
+  Session extended = next.starts_over ? session.emptied() : session.fork();
+  if (!extended.schedule().closes_gaps) extended.check_length(tokens, "the conversation");
+  return extended;
+}
+
 /// Breaks off the feeding of a turn.
 struct TurnCancelled : std::exception {};
 
 }  // namespace
 
-Conversation::Conversation(Pipeline pipeline, CompressOptions options, History history, Session session)
+Conversation::Conversation(Pipeline pipeline, CompressOptions options, Transcript transcript, Session session)
     : pipeline_(std::move(pipeline)),
       options_(std::move(options)),
-      history_(std::move(history)),
+      transcript_(std::make_shared<Transcript>(std::move(transcript))),
       session_(std::move(session)) {
-  if (!pipeline_.chat().exists()) throw InputError(detail::no_chat_template);
+  detail::require_chat_template(pipeline_);
   // So that a template which takes no system prompt says so before the first turn.
   if (!options_.system.empty()) detail::PromptEncoder(pipeline_).with_system(options_.system).context("", false);
   session_.expect_chat();
@@ -42,137 +47,83 @@ Conversation::Conversation(Pipeline pipeline, CompressOptions options, History h
 
 Conversation::Conversation(const Pipeline& pipeline, const AnyPress& press, const CompressOptions& options,
                            std::vector<Message> opening)
-    : Conversation(pipeline, options, {.messages = detail::with_system_message(std::move(opening), options.system)},
+    : Conversation(pipeline, options, Transcript(detail::with_system_message(std::move(opening), options.system)),
                    Session(pipeline.model().info(), press, options.session)) {}
 
 Conversation Conversation::from_context(Pipeline pipeline, const Context& context, CompressOptions options) {
   if (!options.system.empty() && options.system != context.system)
     fail("a system prompt comes before all documents, so a context cannot get another");
+  detail::require_chat_template(pipeline);
   options.system = context.system;
   options.enable_thinking = options.enable_thinking || context.enable_thinking;
-  History history;
-  std::vector<TokenId> opening =
-      detail::PromptEncoder(pipeline).with_system(context.system).context("", options.enable_thinking);
-  if (std::ssize(opening) == context.tokens()) {
-    history = {.messages = detail::with_system_message({}, context.system), .fed = std::move(opening)};
-    history.fed_messages = history.messages.size();
-  } else {
-    history.with_documents = {0};
-    history.fed = ChatPrompt(pipeline, {{"user", ""}}, {0}, options).opening(0, 0, context.session).all_history;
-  }
-  return {std::move(pipeline), std::move(options), std::move(history), context.session.fork()};
+  Transcript transcript(context, {pipeline, options, context.session});
+  return {std::move(pipeline), std::move(options), std::move(transcript), context.session.fork()};
 }
 
-/// A fork, so that a failure leaves the conversation as it was. `tokens` are all the chat's, as they are rendered now.
-Session Conversation::session_to_extend(History& history, const ChatPrompt& prompt,
-                                        std::span<const TokenId> tokens) const {
-  if (std::ranges::mismatch(history.fed, tokens).in1 == history.fed.end()) return session_.fork();
-  // Some templates rewrite earlier turns, by moving the system prompt or by printing the date. Documents cannot be fed
-  // again, and a system prompt that has moved would not be protected, so then the earlier turns stay as they were fed.
-  const bool protects_system = session_.press() && options_.protect_system && !history.messages.empty() &&
-                               history.messages.front().role == "system";
-  if (!history_.with_documents.empty() || protects_system) {
-    history.fed.assign(tokens.begin(), tokens.begin() + prompt.end_of_fed(history.fed, history.fed_messages, tokens));
-    return session_.fork();
-  }
-  history.fed.clear();
-  history.fed_messages = 0;
-  return session_.emptied();
-}
+const std::vector<Message>& Conversation::messages() const { return transcript_->messages(); }
 
 Answer Conversation::say(std::string_view text, const AnswerOptions& options) {
   options.generate.validate();
-  History history = history_;
-  history.messages.push_back({"user", std::string(text)});
-  const ChatPrompt prompt(pipeline_, history.messages, history.with_documents, options_);
-  prompt.check_messages(history.fed_messages, session_);
-  const auto next_turn = [&] {
-    return prompt.turn(std::ssize(history.fed), history.fed_messages, session_, options.answer_prefix);
-  };
-  ChatPrompt::Turn turn = next_turn();
-  Session session = session_to_extend(history, prompt, turn.all_history);
-  if (history.fed != history_.fed) turn = next_turn();
-  if (history.fed_messages == 0) prompt.warn_if_system_moves(session);
+  const Transcript::Setting setting{pipeline_, options_, session_};
+  Transcript::Next next = transcript_->next_turn(text, options.answer_prefix, setting);
+  detail::CutPrompt& prompt = next.prompt;
+  Session session = session_to_extend(session_, next, std::ssize(prompt.tokens()));
+  if (detail::feeds_question_as_history(session)) prompt.move_question_to_history(0);
+  if (next.follows_reply && !options.generate.protect_prompt) count_as_steps(prompt.history, session.schedule());
+  const ContextSpan message{{prompt.question.begin(), prompt.question.end() - prompt.closing_tokens}};
 
-  const bool follows_reply = history.fed_messages > 0 && history.fed_messages + 1 < history.messages.size();
-  if (follows_reply && !options.generate.protect_prompt) count_as_steps(turn.history, session.schedule());
   CompressOptions feeding = options_;
-  feeding.question_tokens = std::ssize(turn.question);
-  feeding.answer_tokens = options.generate.max_new_tokens;
   feeding.progress = [&](double part) {
     if (options_.progress) options_.progress(part);
     if (options.generate.cancel.stop_requested()) throw TurnCancelled();
   };
-  if (!session.schedule().closes_gaps)
-    session.check_length(detail::token_count(turn.history) + std::ssize(turn.question), "the conversation");
+  std::vector<ContextSpan> history = std::exchange(prompt.history, {});
+  detail::bound_question(prompt, session, options_);
+  const LaterTokens later{std::ssize(message.tokens), std::ssize(prompt.question), options.generate.max_new_tokens};
   try {
-    session = detail::with_spans_fed(pipeline_, std::move(session), std::move(turn.history), feeding);
+    session = detail::with_spans_fed(pipeline_, std::move(session), std::move(history), feeding, later);
+    GenerationRequest request = detail::reply_request(pipeline_, session.fork(), prompt, options_, options.generate);
+    request.progress = feeding.progress;
+    Answer answer = pipeline_.complete(std::move(request), options.on_text);
+    session =
+        detail::with_spans_fed(pipeline_, std::move(session), {message}, options_, LaterTokens{.answer = later.answer});
+    transcript_->add_turn(std::move(next), text, options.answer_prefix + answer.text, setting);
+    session_ = std::move(session);
+    return answer;
   } catch (const TurnCancelled&) {
     return {{.session = session_.fork(), .cancelled = true}};
   }
-  Answer answer = pipeline_.complete({.session = session.fork(),
-                                      .question = std::move(turn.question),
-                                      .options = options.generate,
-                                      .closing_tokens = turn.closing_tokens,
-                                      .prompt = pipeline_.prompt_info(options_.enable_thinking),
-                                      .reply = turn.reply},
-                                     options.on_text);
-  feeding.question_tokens = feeding.answer_tokens = 0;
-  feeding.progress = options_.progress;
-  session = detail::with_spans_fed(pipeline_, std::move(session), {std::move(turn.question_as_history)}, feeding);
-
-  history.fed = std::move(turn.all_history);
-  history.fed_messages = history.messages.size();
-  history.messages.push_back({"assistant", options.answer_prefix + answer.text});
-  history_ = std::move(history);
-  session_ = std::move(session);
-  return answer;
 }
 
 void Conversation::add_documents(const std::vector<Document>& documents) {
   if (std::ranges::all_of(documents, &std::string::empty, &Document::text)) return;
-  History history = history_;
-  std::vector<Message> messages = history.messages;
-  const bool has_documents = !history.with_documents.empty() && history.with_documents.back() == messages.size();
-  if (!has_documents) history.with_documents.push_back(messages.size());
-  messages.push_back({"user", ""});
-  const ChatPrompt prompt(pipeline_, std::move(messages), history.with_documents, options_);
-  prompt.check_messages(history.fed_messages, session_);
-  const auto next_opening = [&] { return prompt.opening(std::ssize(history.fed), history.fed_messages, session_); };
-  ChatPrompt::Opening opening = next_opening();
-  Session session = session_to_extend(history, prompt, opening.all_history);
-  if (history.fed != history_.fed) opening = next_opening();
-  if (history.fed_messages == 0) prompt.warn_if_system_moves(session);
-
+  Transcript::Next next = transcript_->next_documents({pipeline_, options_, session_});
+  std::vector<ContextSpan> spans = std::move(next.prompt.history);
+  // The message's heading is too short to be compressed alone.
+  ContextSpan heading;
+  if (!next.follows_documents && !spans.empty() && !spans.back().protect) {
+    heading = std::move(spans.back());
+    spans.pop_back();
+  }
+  std::string spaces = next.follows_documents ? "" : next.prompt.spaces_before_documents;
   const detail::PromptEncoder encoder(pipeline_);
-  std::vector<ContextSpan> spans = std::move(opening.history);
-  std::string spaces = has_documents ? "" : opening.spaces;
   for (const Document& document : documents) {
     if (document.text.empty()) continue;
-    encoder.check_size(document.text, detail::most_further_tokens(session));
-    spans.push_back({encoder.encode_continuation(spaces + encoder.protect(document.text)), document.protect});
-    spaces.clear();
+    encoder.check_size(document.text.size(), detail::most_further_tokens(session_));
+    ContextSpan& span = spans.emplace_back(std::exchange(heading, {}));
+    span.protect = document.protect;
+    span.opening_tokens = std::ssize(span.tokens);
+    std::ranges::copy(encoder.encode_continuation(std::exchange(spaces, "") + encoder.protect(document.text)),
+                      back_inserter(span.tokens));
   }
-  if (history.fed.empty() && history.messages.empty() && spans.size() > 1) {
-    // The template's opening is too short to be compressed alone, and holds the attention sinks.
-    spans[1].opening_tokens = std::ssize(spans[0].tokens);
-    spans[1].tokens.insert(spans[1].tokens.begin(), spans[0].tokens.begin(), spans[0].tokens.end());
-    spans.erase(spans.begin());
-  }
-  session = detail::with_spans_fed(pipeline_, std::move(session), std::move(spans), options_);
-
-  history.fed = std::move(opening.all_history);
-  history.fed_messages = history.messages.size();
-  history_ = std::move(history);
-  session_ = std::move(session);
+  Session session = session_to_extend(session_, next, detail::token_count(spans));
+  session_ = detail::with_spans_fed(pipeline_, std::move(session), std::move(spans), options_);
+  transcript_->add_documents(std::move(next));
 }
 
 void Conversation::save(const std::filesystem::path& file) const {
-  const detail::OrderedJson history{{"messages", detail::JsonChat::of(history_.messages).messages},
-                                    {"with_documents", history_.with_documents},
-                                    {"fed", history_.fed},
-                                    {"fed_messages", history_.fed_messages},
-                                    {"protect_system", options_.protect_system}};
+  detail::OrderedJson history = transcript_->json({pipeline_, options_, session_});
+  history["protect_system"] = options_.protect_system;
   detail::Notes notes = detail::prompt_notes(options_.enable_thinking, options_.system, pipeline_.digests());
   notes[detail::conversation_note] = detail::dump(history);
   session_.save(file, notes);
@@ -187,21 +138,15 @@ Conversation Conversation::load(Pipeline pipeline, const std::filesystem::path& 
   auto& [session, notes] = cache;
   const detail::Json document = detail::parse_json(notes[detail::conversation_note], file.string());
   const detail::Field saved(document, file);
-  History history;
-  for (const detail::Field& message : saved["messages"].items())
-    history.messages.push_back({message["role"].text(), message["content"].text()});
-  const int64_t messages = std::ssize(history.messages);
-  for (const detail::Field& index : saved["with_documents"].items())
-    history.with_documents.push_back(index.integer(0, messages));
-  for (const detail::Field& token : saved["fed"].items()) history.fed.push_back(static_cast<TokenId>(token.integer(0)));
-  history.fed_messages = saved["fed_messages"].integer(0, messages);
-  const bool has_system = messages > 0 && history.messages[0].role == "system";
-  if (!options.system.empty() && (has_system ? history.messages[0].content : notes["system"]) != options.system)
+  Transcript transcript(saved);
+  const std::vector<Message>& messages = transcript.messages();
+  const bool has_system = !messages.empty() && messages[0].role == "system";
+  if (!options.system.empty() && (has_system ? messages[0].content : notes["system"]) != options.system)
     fail("{} holds a conversation that began with another system prompt", file.string());
   options.system = notes["system"];
   options.enable_thinking = options.enable_thinking || notes["enable_thinking"] == "true";
   options.protect_system = saved["protect_system"].flag_or(true);
-  return {std::move(pipeline), std::move(options), std::move(history), std::move(session)};
+  return {std::move(pipeline), std::move(options), std::move(transcript), std::move(session)};
 }
 
 }  // namespace kvpress

@@ -4,8 +4,8 @@
 
 namespace kvpress::detail {
 
-/// `session` after an engine has fed it `spans`, with the room that `options` leave for a question and its answer.
+/// `session` after an engine has fed it `spans`. By default, `options` say what room it must leave.
 Session with_spans_fed(const Pipeline& pipeline, Session session, std::vector<ContextSpan> spans,
-                       const CompressOptions& options);
+                       const CompressOptions& options, const std::optional<LaterTokens>& later = {});
 
 }  // namespace kvpress::detail

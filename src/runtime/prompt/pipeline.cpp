@@ -6,8 +6,8 @@
 #include "engine/context_spans.hpp"
 #include "engine/run_to_end.hpp"
 #include "formats/model_path.hpp"
-#include "prompt/chat_prompt.hpp"
 #include "prompt/feeding.hpp"
+#include "prompt/prompt_encoder.hpp"
 #include "prompt/saved_notes.hpp"
 #include "text/tokenizer_document.hpp"
 
@@ -28,7 +28,8 @@ void feed_documents(const Pipeline& pipeline, Context& context, std::vector<Cont
 }
 
 void check_sizes(const PromptEncoder& encoder, std::span<const Document> documents, const Session& session) {
-  for (const Document& document : documents) encoder.check_size(document.text, detail::most_further_tokens(session));
+  for (const Document& document : documents)
+    encoder.check_size(document.text.size(), detail::most_further_tokens(session));
 }
 
 }  // namespace
@@ -52,7 +53,7 @@ Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& o
 
 std::vector<TokenId> Pipeline::context_tokens(std::string_view document, bool enable_thinking) const {
   const PromptEncoder encoder(*this);
-  encoder.check_size(document, model_.info()->max_positions);
+  encoder.check_size(document.size(), model_.info()->max_positions);
   return encoder.context(document, enable_thinking);
 }
 
@@ -116,26 +117,6 @@ GenerationRequest Pipeline::request(Context context, std::string_view question, 
           .prompt = prompt_info(context.enable_thinking),
           .tokenizer = tokenizer_,
           .reply = reply};
-}
-
-GenerationRequest Pipeline::chat_request(std::vector<Message> messages, const AnyPress& press,
-                                         const CompressOptions& compress, const AnswerOptions& options) const {
-  if (messages.empty()) detail::fail("a chat needs at least one message");
-  Session session(model_.info(), press, compress.session);
-  session.expect_chat();
-  const detail::ChatPrompt chat(*this, detail::with_system_message(std::move(messages), compress.system), {}, compress);
-  chat.check_messages(0, session);
-  chat.warn_if_system_moves(session);
-  detail::ChatPrompt::Turn turn = chat.turn(0, 0, session, options.answer_prefix);
-  return {.session = std::move(session),
-          .question = std::move(turn.question),
-          .options = options.generate,
-          .closing_tokens = turn.closing_tokens,
-          .context = std::move(turn.history),
-          .prompt = prompt_info(compress.enable_thinking),
-          .prefill_chunk = compress.prefill_chunk != 0 ? std::optional(compress.prefill_chunk) : std::nullopt,
-          .tokenizer = tokenizer_,
-          .reply = turn.reply};
 }
 
 Answer Pipeline::complete(GenerationRequest request, const std::function<void(std::string_view)>& on_text) const {

@@ -186,10 +186,10 @@ ReplyForm PromptEncoder::reply_after(std::span<const TokenId> question, int64_t 
   return {.starts_as_thinking = thinking_after(closing) == PromptThinking::opened};
 }
 
-void PromptEncoder::check_size(std::string_view document, int64_t most_tokens) const {
+void PromptEncoder::check_size(size_t bytes, int64_t most_tokens) const {
   // No vocabulary has tokens this long, and tokenizing gigabytes only to refuse them would take minutes.
-  if (std::ssize(document) / 1024 <= most_tokens) return;
-  fail("the context of {} MiB is far beyond the model's maximum length of {} tokens", document.size() >> 20,
+  if (static_cast<int64_t>(bytes / 1024) <= most_tokens) return;
+  fail("the context of {} MiB is far beyond the model's maximum length of {} tokens", bytes >> 20,
        pipeline_.model().info()->max_positions);
 }
 
@@ -210,7 +210,7 @@ int64_t PromptEncoder::check_questions(const std::optional<Context>& earlier, st
   // Then no length is known to be too much before the press has acted.
   const bool gains_room = traits_of(earlier ? earlier->session.press() : press).schedule.closes_gaps;
   for (const Document& document : documents)
-    check_size(document.text, gains_room ? most_renumbered_tokens : pipeline_.model().info()->max_positions);
+    check_size(document.text.size(), gains_room ? most_renumbered_tokens : pipeline_.model().info()->max_positions);
   int64_t tokens = earlier ? earlier->session.tokens_seen() : 0;
   for (const ContextSpan& span :
        earlier ? further_spans(tokens, documents, enable_thinking) : opening_spans(documents, options))

@@ -49,8 +49,8 @@ class PromptEncoder {
                     bool enable_thinking) const;
   /// For the reply to `question`, which ends with so many of the template's tokens and the answer prefix's.
   ReplyForm reply_after(std::span<const TokenId> question, int64_t closing_tokens) const;
-  /// Throws if `document` is too long to be worth tokenizing.
-  void check_size(std::string_view document, int64_t most_tokens) const;
+  /// Throws if a text of so many bytes is too long to be worth tokenizing.
+  void check_size(size_t bytes, int64_t most_tokens) const;
 
   /// Throws, naming `what`, unless a context and this question fit the model.
   void check_fit(std::string_view what, int64_t context_tokens, std::string_view text, std::string_view answer_prefix,

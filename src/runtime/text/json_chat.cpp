@@ -4,6 +4,7 @@
 
 #include <charconv>
 
+#include "core/fail.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::detail {
@@ -35,9 +36,29 @@ bool has_text(const OrderedJson& content) {
 
 }  // namespace
 
+OrderedJson json_of(const Message& message) {
+  OrderedJson json{{"role", message.role}, {"content", message.content}};
+  if (!message.parts.empty()) {
+    if (!message.content.empty()) fail("a message may have a content or parts, but not both");
+    json["content"] = OrderedJson::array();
+    for (const ContentPart& part : message.parts) json["content"].push_back(text_part(part.text));
+  }
+  if (message.name) json["name"] = *message.name;
+  if (message.tool_call_id) json["tool_call_id"] = *message.tool_call_id;
+  if (message.reasoning) json["reasoning_content"] = *message.reasoning;
+  for (const auto& [name, arguments, id] : message.tool_calls) {
+    // Templates take the arguments as an object.
+    OrderedJson parsed =
+        arguments.empty() ? OrderedJson::object() : parse_ordered_json(arguments, "a tool call's arguments");
+    json["tool_calls"].push_back(
+        {{"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", std::move(parsed)}}}});
+  }
+  return json;
+}
+
 JsonChat JsonChat::of(std::span<const Message> plain) {
   JsonChat chat;
-  for (const auto& [role, content] : plain) chat.messages.push_back({{"role", role}, {"content", content}});
+  for (const Message& message : plain) chat.messages.push_back(json_of(message));
   return chat;
 }
 

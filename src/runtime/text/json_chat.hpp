@@ -6,6 +6,8 @@
 
 namespace kvpress::detail {
 
+OrderedJson json_of(const Message& message);
+
 /// A chat with all that a template may read, in the form that transformers takes.
 struct JsonChat {
   OrderedJson messages = OrderedJson::array();

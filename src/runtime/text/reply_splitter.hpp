@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <kvpress/text/message.hpp>
 #include <string>
 #include <vector>
 
@@ -12,11 +13,6 @@ constexpr std::string_view call_open = "<tool_call>";
 constexpr std::string_view call_close = "</tool_call>";
 /// What a model writes to mark the parts of its own reply.
 constexpr std::array<std::string_view, 4> reply_tags{think_open, think_close, call_open, call_close};
-
-struct ToolCall {
-  std::string name;
-  std::string arguments;  ///< A JSON object, as the model wrote it
-};
 
 /// A stretch of a reply.
 struct ReplyPiece {

@@ -1,14 +1,12 @@
-#include "server/chat_pieces.hpp"
+#include "prompt/chat_pieces.hpp"
 
 #include "text/unicode.hpp"
 
-namespace kvpress::server {
+namespace kvpress::detail {
 namespace {
 
 using Piece = ChatPieces::Piece;
-using Render = std::function<std::string(const detail::JsonChat&)>;
-
-constexpr const char* not_shown = "cannot be used: the model's chat template does not show them";
+using Render = std::function<std::string(const JsonChat&)>;
 
 /// Each piece of `marked` should follow the last in `plain`. One that does not is looked for by its end.
 ChatPieces cut_at_marks(std::string_view plain, std::string_view marked) {
@@ -16,10 +14,10 @@ ChatPieces cut_at_marks(std::string_view plain, std::string_view marked) {
   constexpr int most_lost_cuts = 16;  // Each has cost a search of all the text.
   ChatPieces chat;
   int lost_cuts = 0;
-  for (size_t at = 0; lost_cuts < most_lost_cuts && (at = marked.find(mark_opening)) != marked.npos;) {
+  for (size_t at = 0; lost_cuts < most_lost_cuts && (at = marked.find(Mark::opening)) != marked.npos;) {
     const std::string_view text = marked.substr(0, at);
-    marked.remove_prefix(at + mark_opening.size());
-    const std::optional<Mark> mark = take_mark(marked);
+    marked.remove_prefix(at + Mark::opening.size());
+    const std::optional<Mark> mark = Mark::take(marked);
     const std::string_view sought =
         plain.starts_with(text) ? text : text.substr(text.size() - std::min(text.size(), sought_bytes));
     const size_t found = plain.find(sought);
@@ -27,7 +25,7 @@ ChatPieces cut_at_marks(std::string_view plain, std::string_view marked) {
       ++lost_cuts;
       continue;
     }
-    chat.pieces.push_back({std::string(plain.substr(0, found + sought.size())), *mark, is_of_system(*mark)});
+    chat.pieces.push_back({std::string(plain.substr(0, found + sought.size())), *mark, mark->is_of_system()});
     plain.remove_prefix(found + sought.size());
   }
   chat.closing = plain;
@@ -47,13 +45,13 @@ void keep_tools_exact(std::vector<Piece>& pieces, std::string_view plain, std::s
   }
 }
 
-void check_calls_are_shown(detail::JsonChat chat, std::string_view plain, const Field& request, const Render& render) {
+void check_calls_are_shown(JsonChat json, const Chat& chat, std::string_view plain, const Render& render) {
   size_t with_calls = 0;
-  for (OrderedJson& message : chat.messages) with_calls += message.erase("tool_calls");
-  if (with_calls == 0 || render(chat) != plain) return;
-  for (const Field& message : request["messages"].items()) {
-    if (message["tool_calls"] && !message["tool_calls"].json().empty()) message["tool_calls"].refuse(not_shown);
-  }
+  for (OrderedJson& message : json.messages) with_calls += message.erase("tool_calls");
+  if (with_calls == 0 || render(json) != plain) return;
+  const auto first = std::ranges::find_if_not(chat.messages, &std::vector<ToolCall>::empty, &Message::tool_calls);
+  throw NotShown("the chat template does not show tool calls", NotShown::Part::tool_calls,
+                 first - chat.messages.begin());
 }
 
 /// Before a control token, the two sides have the very tokens that the whole has. A breakpoint stays where it is, so
@@ -64,18 +62,20 @@ void move_cut_to_token(Piece& piece, std::string& after, const Tokenizer& tokeni
   const auto control_tokens_in = [&](std::string_view text) {
     std::vector<size_t> offsets;
     for (const Tokenizer::AddedToken& token : tokenizer.added_tokens_in(text)) {
-      if (!detail::trim(text.substr(token.offset, token.size)).empty()) offsets.push_back(token.offset);
+      if (!trim(text.substr(token.offset, token.size)).empty()) offsets.push_back(token.offset);
     }
     return offsets;
   };
+  using enum Mark::Kind;
   std::string& before = piece.text;
-  if (piece.ends_with == Mark::opening_end) {
+  if (piece.ends_with.kind == opening_end) {
     const size_t heading = before.size() - std::min(before.size(), reach);
     const std::vector<size_t> found = control_tokens_in(std::string_view(before).substr(heading));
-    const size_t cut = found.empty() ? detail::without_last_spaces(before).size() : heading + found.back();
+    const size_t cut = found.empty() ? without_last_spaces(before).size() : heading + found.back();
     after.insert(0, before, cut);
     before.resize(cut);
-  } else if (piece.ends_with != Mark::breakpoint && piece.ends_with != Mark::system_breakpoint) {
+  } else if (piece.ends_with.kind == system_end || piece.ends_with.kind == message_end ||
+             piece.ends_with.kind == question_end) {
     const std::vector<size_t> found = control_tokens_in(std::string_view(after).substr(0, reach));
     const size_t cut = found.empty() ? 0 : found.front();
     before.append(after, 0, cut);
@@ -85,23 +85,24 @@ void move_cut_to_token(Piece& piece, std::string& after, const Tokenizer& tokeni
 
 }  // namespace
 
-ChatPieces cut_chat(const Pipeline& pipeline, const ChatMessages& messages, const ChatOptions& options,
-                    const Field& request, const std::function<void(size_t)>& check_size) {
-  const Render render = [&](const detail::JsonChat& chat) { return chat.render(pipeline.chat(), options); };
-  const std::string plain = render(messages.plain());
+ChatPieces pieces_of(const Chat& chat, const Pipeline& pipeline, const PromptEncoder& encoder,
+                     const SizeCheck& check_size) {
+  const Render render = [&](const JsonChat& json) { return json.render(pipeline.chat(), chat.options); };
+  const MarkedChat json = mark_chat(chat, pipeline.chat(), encoder);
+  const std::string plain = render(json.plain);
   check_size(plain.size());
-  ChatPieces chat = cut_at_marks(plain, render(messages.marked()));
-  if (!messages.plain().tools.is_null()) {
-    const std::string without = render({.messages = messages.plain().messages});
-    if (without == plain) request["tools"].refuse(not_shown);
-    keep_tools_exact(chat.pieces, plain, without);
+  ChatPieces cut = cut_at_marks(plain, render(json.marked));
+  if (!chat.tools.is_null()) {
+    const std::string without = render({.messages = json.plain.messages});
+    if (without == plain) throw NotShown("the chat template does not show tools", NotShown::Part::tools);
+    keep_tools_exact(cut.pieces, plain, without);
   }
-  check_calls_are_shown(messages.plain(), plain, request, render);
-  for (size_t i = 0; i < chat.pieces.size(); ++i) {
-    std::string& after = i + 1 < chat.pieces.size() ? chat.pieces[i + 1].text : chat.closing;
-    move_cut_to_token(chat.pieces[i], after, pipeline.tokenizer());
+  check_calls_are_shown(json.plain, chat, plain, render);
+  for (size_t i = 0; i < cut.pieces.size(); ++i) {
+    std::string& after = i + 1 < cut.pieces.size() ? cut.pieces[i + 1].text : cut.closing;
+    move_cut_to_token(cut.pieces[i], after, pipeline.tokenizer());
   }
-  return chat;
+  return cut;
 }
 
-}  // namespace kvpress::server
+}  // namespace kvpress::detail

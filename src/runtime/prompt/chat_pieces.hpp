@@ -1,8 +1,8 @@
 #pragma once
 
-#include "server/chat_messages.hpp"
+#include "prompt/marked_chat.hpp"
 
-namespace kvpress::server {
+namespace kvpress::detail {
 
 /// A chat as its template renders it, cut where spans may end.
 struct ChatPieces {
@@ -17,10 +17,12 @@ struct ChatPieces {
   bool has_lost_cuts = false;  ///< As the marks have changed what the template does
 };
 
-/// It renders the chat with marks and without, so the time is linear in its length. The text is always that without.
-/// `check_size` sees its bytes before any more work is done. Throws, naming a field of `request`, if the template
-/// leaves out tools or calls.
-ChatPieces cut_chat(const Pipeline& pipeline, const ChatMessages& messages, const ChatOptions& options,
-                    const Field& request, const std::function<void(size_t bytes)>& check_size);
+/// Sees the bytes of a rendered chat before any more work is done, and may throw.
+using SizeCheck = std::function<void(size_t bytes)>;
 
-}  // namespace kvpress::server
+/// It renders the chat with marks and without, so the time is linear in its length. The text is always that without.
+/// Throws NotShown if the template leaves out a message, the tools or the calls.
+ChatPieces pieces_of(const Chat& chat, const Pipeline& pipeline, const PromptEncoder& encoder,
+                     const SizeCheck& check_size);
+
+}  // namespace kvpress::detail
