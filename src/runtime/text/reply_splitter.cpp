@@ -34,7 +34,7 @@ size_t unfinished_tag(std::string_view text, std::string_view tag) {
 }  // namespace
 
 ReplySplitter::ReplySplitter(bool starts_as_thinking, bool offers_tools)
-    : place_(starts_as_thinking ? Place::thinking : Place::start),
+    : thinking_(starts_as_thinking ? SplitReply::Thinking::cut_off : SplitReply::Thinking::none),
       offers_tools_(offers_tools),
       skips_space_(starts_as_thinking) {}
 
@@ -48,6 +48,7 @@ std::vector<ReplyPiece> ReplySplitter::push(std::string_view text, bool more_may
 void ReplySplitter::enter(Place place) {
   place_ = place;
   skips_space_ = true;
+  if (place == Place::thinking) thinking_ = SplitReply::Thinking::cut_off;
 }
 
 void ReplySplitter::give(Kind kind, size_t size) {
@@ -64,13 +65,14 @@ bool ReplySplitter::advance(bool more_may_come) {
   if (place_ == Place::thinking) {
     if (!give_until(think_close, Kind::reasoning, more_may_come)) return false;
     give(Kind::markup, held_.find(think_close) + think_close.size());
+    thinking_ = SplitReply::Thinking::finished;
     enter(Place::content);
   } else if (place_ == Place::start && trim_left(held_).starts_with(think_open)) {
     give(Kind::markup, held_.find(think_open) + think_open.size());
     enter(Place::thinking);
   } else if (place_ == Place::start) {
     if (more_may_come && think_open.starts_with(trim_left(held_))) return false;
-    place_ = Place::content;
+    place_ = thinking_ == SplitReply::Thinking::cut_off ? Place::thinking : Place::content;
   } else if (!offers_tools_) {
     give(Kind::content, held_.size());
     return false;

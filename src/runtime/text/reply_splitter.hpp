@@ -36,6 +36,8 @@ class ReplySplitter {
 
   /// What is certain now that `text` has come. All pieces together are the reply.
   std::vector<ReplyPiece> push(std::string_view text, bool more_may_come);
+  /// If the reply ends here.
+  SplitReply::Thinking thinking() const { return thinking_; }
 
  private:
   using Kind = ReplyPiece::Kind;
@@ -50,7 +52,8 @@ class ReplySplitter {
   bool end_call(bool more_may_come);
   void enter(Place place);
 
-  Place place_;
+  Place place_ = Place::start;
+  SplitReply::Thinking thinking_;
   bool offers_tools_;
   bool skips_space_;
   std::string held_;

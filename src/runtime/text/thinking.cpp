@@ -1,5 +1,6 @@
 #include "text/thinking.hpp"
 
+#include "text/reply_splitter.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::detail {
@@ -7,26 +8,15 @@ namespace {
 
 constexpr size_t nowhere = std::string_view::npos;
 
-struct Cut {
-  std::string_view before;
-  std::optional<std::string_view> after;  ///< Empty if the tag is not there.
-};
-
-Cut cut_at(std::string_view tag, std::string_view text) {
-  const size_t at = text.find(tag);
-  if (at == nowhere) return {text, std::nullopt};
-  return {text.substr(0, at), text.substr(at + tag.size())};
-}
-
-/// A model may think again after it has begun to answer.
-std::string outside_thinking(std::string_view text) {
+/// A model may think again after it has begun to answer. That is neither its thought nor its answer.
+std::string without_second_thoughts(std::string_view text) {
   std::string outside;
-  for (std::optional rest = text; rest;) {
-    const Cut opening = cut_at(think_open, *rest);
-    outside += opening.before;
-    rest = opening.after ? cut_at(think_close, *opening.after).after : std::nullopt;
+  for (size_t open = 0; (open = text.find(think_open)) != nowhere;) {
+    outside += text.substr(0, open);
+    const size_t close = text.find(think_close, open);
+    text = close == nowhere ? "" : text.substr(close + think_close.size());
   }
-  return outside;
+  return outside.append(text);
 }
 
 }  // namespace
@@ -39,17 +29,18 @@ PromptThinking thinking_after(std::string_view closing) {
 }
 
 SplitReply split_reply(std::string_view text, PromptThinking prompt) {
-  const bool has_tag = text.find(think_open) != nowhere || text.find(think_close) != nowhere;
-  if (!has_tag && prompt != PromptThinking::opened) return {.answer = std::string(text)};
-  if (prompt == PromptThinking::closed && !trim_left(text).starts_with(think_open))
-    return {.answer = outside_thinking(text)};
-
-  const Cut closing = cut_at(think_close, text);
-  const Cut opening = cut_at(think_open, closing.before);
-  const std::string thought = std::string(opening.before).append(opening.after.value_or(""));
-  return {.thinking = closing.after ? SplitReply::Thinking::finished : SplitReply::Thinking::cut_off,
-          .thought = std::string(trim(thought)),
-          .answer = outside_thinking(closing.after.value_or(""))};
+  // Unlike a stream, a whole reply shows whether it has thought without saying so first.
+  const bool has_tag = contains(text, think_open) || contains(text, think_close);
+  ReplySplitter splitter(prompt == PromptThinking::opened || (prompt == PromptThinking::unmentioned && has_tag),
+                         /*offers_tools=*/false);
+  SplitReply parts;
+  for (const ReplyPiece& piece : splitter.push(text, /*more_may_come=*/false)) {
+    if (piece.kind == ReplyPiece::Kind::reasoning) parts.thought += piece.text;
+    if (piece.kind == ReplyPiece::Kind::content) parts.answer += piece.text;
+  }
+  return {.thinking = splitter.thinking(),
+          .thought = std::string(trim(parts.thought)),
+          .answer = without_second_thoughts(parts.answer)};
 }
 
 std::string reply_text(const Tokenizer& tokenizer, std::span<const TokenId> tokens, bool stopped) {

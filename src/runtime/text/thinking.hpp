@@ -27,6 +27,7 @@ struct SplitReply {
   std::string answer;   ///< The whole reply if there is no thinking, and nothing if that was cut off.
 };
 
+/// What a ReplySplitter makes of a whole reply.
 SplitReply split_reply(std::string_view text, PromptThinking prompt);
 
 /// The text of generated tokens, without the stop token that ends them if `stopped`. It has the think tags even where
