@@ -55,6 +55,7 @@ target_include_directories(grading_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
 target_include_directories(reasoning_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
 # These also call what only `auto`, `eval` and the engine do, and forge checksums.
 target_include_directories(session_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
+target_include_directories(cache_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
 target_include_directories(engine_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
 target_include_directories(pipeline_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
 target_link_libraries(session_tests PRIVATE ZLIB::ZLIB)
