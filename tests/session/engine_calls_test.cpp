@@ -70,7 +70,8 @@ TEST_CASE("a grant hears what is shared, and a token that it refuses leaves the 
   CHECK(shared_bytes % context.bytes() == 0);
   CHECK(shared_bytes > 0);
   session.set_grant({});
-  CHECK(continued(model, std::move(session), 3).logprobs == continued(model, context.fork(), 3).logprobs);
+  CHECK_NOTHROW(session.reserve_token());
+  CHECK(continued(model, session.fork(), 3).logprobs == continued(model, context.fork(), 3).logprobs);
 }
 
 TEST_CASE("a step remembers the ids that it is given") {

@@ -68,7 +68,7 @@ class Runner {
   /// The layers that may be pressed, without activations. probe() and extend() renew them.
   virtual std::span<Layer> layers() = 0;
 
-  /// Feeds `probe_tokens`, shows each of layers() to `visit` with their entries and activations, and rolls back.
+  /// Feeds `probe_tokens`, shows each of layers() to `visit` with their entries and activations, and drops them.
   virtual void probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) = 0;
   /// Feeds `probes` as one batch, each right after the context and unaware of the others. `visit` gets each of layers()
   /// without the probes' entries, and with no activation but the output projection.
