@@ -16,7 +16,9 @@ int main() {
   int faults = 0;
   for (const std::string scorer : {"fading_value(half_life=64)", "peak_window", "fading_attention"}) {
     for (const std::string& spec : {scorer, "adakv(" + scorer + ")", "decoding(" + scorer + ")"}) {
-      for (const std::string& fault : kvpress::check_contract(registry, spec)) {
+      const std::vector<std::string> broken = kvpress::check_contract(registry, spec);
+      if (broken.empty()) std::cout << spec << ": ok\n";
+      for (const std::string& fault : broken) {
         std::cout << spec << " breaks " << fault << '\n';
         ++faults;
       }

@@ -18,7 +18,8 @@ import pybind11
 ROOT = Path(__file__).resolve().parents[1]
 CLANG = ["clang-22", "--driver-mode=g++"]
 HEAVY_HEADERS = "#include <ATen/ATen.h>\n#include <fmt/ranges.h>\n#include <nlohmann/json.hpp>\n"
-HEADER_FOLDERS = ("include", "src/kv", "src/runtime", "src/lab", "src", "tests", "cuda")
+HEADER_FOLDERS = ("include", "src/kv", "src/runtime", "src/lab", "src", "cuda")
+TEST_FOLDERS = ("tests", "tests/kv", "tests/runtime", "tests/lab", "tests/gpu")
 LIGHT_FOLDERS = ("src/runtime/text/", "src/kv/ops/cpu/kernels/")
 
 
@@ -28,7 +29,7 @@ def output_of(command: list[str]) -> str:
 
 def common_flags(build: Path) -> list[str]:
     """One set of flags for all files, so that one precompiled header serves them."""
-    folders = [ROOT / name for name in HEADER_FOLDERS] + [build / "include", build / "src/cli"]
+    folders = [ROOT / name for name in HEADER_FOLDERS + TEST_FOLDERS] + [build / "include", build / "src/cli"]
     flags = ["-std=c++20", "-fopenmp", "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE", "-DHWY_COMPILE_ONLY_STATIC"]
     flags += [f'-DKVPRESS_{name}=""' for name in ("SOURCE_DIR", "BINARY_DIR", "CUDA_DIR", "HF_PROGRAM")]
     system: dict[str, None] = {}

@@ -36,7 +36,7 @@ TEST_CASE("generate prints the library's results as documented JSON") {
         tiny().answer(tiny().compress(text), "", {{5}}).text + "\n");
 }
 
-TEST_CASE("--weights and GGUF files give the library's answers") {
+TEST_CASE("quantized weights and GGUF files give the library's answers") {
   const auto tokens_of = [](const Pipeline& pipeline) {
     return json(pipeline.answer(pipeline.compress(text), "", {{5}}).tokens);
   };

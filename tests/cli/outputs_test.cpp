@@ -38,7 +38,7 @@ TEST_CASE("no output overwrites an input, under any of its names") {
   const std::string filters = folder / "filters.safetensors";
   copy_model("qwen3", model);
   write_bytes(text, "The boat comes on Monday.");
-  write_bytes(filters, read_bytes(source_dir() / "tests/conformance/assets/qfilter.safetensors"));
+  write_bytes(filters, read_bytes(source_dir() / "tests/fixtures/conformance/assets/qfilter.safetensors"));
   create_symlink(std::filesystem::path(text), folder / "link.txt");
   const auto check = [&](const Words& command, const std::string& output) {
     const std::string before = read_bytes(output);

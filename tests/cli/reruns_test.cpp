@@ -69,7 +69,8 @@ TEST_CASE("a template that states the date resumes on another day") {
 
 TEST_CASE("other assets at the same path are noticed, in a file or a folder") {
   const Place place;
-  copy(source_dir() / "tests/conformance/assets", place.folder / "assets", std::filesystem::copy_options::recursive);
+  copy(source_dir() / "tests/fixtures/conformance/assets", place.folder / "assets",
+       std::filesystem::copy_options::recursive);
   const auto [spec, file] = GENERATE(table<std::string, std::string>(
       {{"qfilter(path='assets/qfilter.safetensors')", "assets/qfilter.safetensors"},
        {"adakv(kvzap(path='assets/kvzap-linear'))", "assets/kvzap-linear/model.safetensors"}}));
@@ -90,7 +91,7 @@ TEST_CASE("other assets in the hub cache are noticed, named or by default") {
     const std::filesystem::path file = folder / "snapshots" / std::string(40, commit) / "model.safetensors";
     for (const std::filesystem::path& made : {file.parent_path(), folder / "refs"}) create_directories(made);
     write_bytes(folder / "refs/main", std::string(40, commit));
-    copy(source_dir() / "tests/conformance/assets/qfilter.safetensors", file);
+    copy(source_dir() / "tests/fixtures/conformance/assets/qfilter.safetensors", file);
     return file;
   };
   publish(repository, 'a');
@@ -277,7 +278,7 @@ TEST_CASE("recorded settings, given as flags, repeat the run") {
 
 TEST_CASE("an evaluation folder of the first release resumes, with all its presses") {
   const Place place;
-  copy(source_dir() / "tests/formats/eval-v1", place.folder / "out");
+  copy(source_dir() / "tests/fixtures/formats/eval-v1", place.folder / "out");
   const std::string journal = read_bytes(place.folder / "out/samples.jsonl");
   const json adakv = place.rows("out/results.jsonl").at(0);
   place.refuses(needles() + Words{"--seed", "1"}, "seed was 0");
@@ -293,7 +294,7 @@ TEST_CASE("an evaluation folder of the first release resumes, with all its press
 
   // Where results.jsonl no longer names a press, its spec does.
   remove_all(place.folder / "out");
-  copy(source_dir() / "tests/formats/eval-v1", place.folder / "out");
+  copy(source_dir() / "tests/fixtures/formats/eval-v1", place.folder / "out");
   remove(place.folder / "out/results.jsonl");
   place.must(needles() + Words{"--press", "knorm"});
   CHECK(place.presses() == Words{"adakv(snapkv(window_size=8)) at 0.5", "knorm at 0.5"});
@@ -301,7 +302,7 @@ TEST_CASE("an evaluation folder of the first release resumes, with all its press
 
 TEST_CASE("quantized rows of the first release resume with a warning that names their quantizer") {
   const Place place;
-  copy(source_dir() / "tests/formats/rows-v1", place.folder / "out");
+  copy(source_dir() / "tests/fixtures/formats/rows-v1", place.folder / "out");
   const std::string type = GENERATE("int4", "float16");
   json row = place.rows("out/teacher.rank0.jsonl").at(0);
   row["meta"]["settings"]["cache_dtype"] = type;
@@ -312,7 +313,7 @@ TEST_CASE("quantized rows of the first release resume with a warning that names 
 
 TEST_CASE("rows of the first release resume, and are scored with the new ones") {
   const Place place;
-  copy(source_dir() / "tests/formats/rows-v1", place.folder / "out");
+  copy(source_dir() / "tests/fixtures/formats/rows-v1", place.folder / "out");
   for (const Words& job : {student(), teacher("model", "out/problems.csv")}) {
     const std::string file = "out/" + job[0] + ".rank0.jsonl";
     const std::vector<json> stored = place.rows(file);

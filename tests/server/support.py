@@ -9,7 +9,7 @@ from server_process import Server
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = Path(os.environ.get("KVPRESS_PROGRAM", ROOT / "build/bin/kvpress"))
-MODELS = ROOT / "tests/conformance/models"
+MODELS = ROOT / "tests/fixtures/conformance/models"
 HANDBOOK = (ROOT / "examples/data/handbook.txt").read_text()
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"

@@ -209,7 +209,7 @@ def test_a_gguf_file_gives_sampling_defaults_too(tmp_path):
 
     # Together they have 64 bytes, so the tensors stay aligned.
     added = entry(b"general.sampling.top_k", 5, struct.pack("<i", 1)) + entry(b"general.xx", 5, bytes(4))
-    source = ROOT / "tests/oracle/gguf_files/mixed.gguf"
+    source = ROOT / "tests/fixtures/oracle/gguf_files/mixed.gguf"
     plain = source.read_bytes()
     count = struct.pack("<Q", struct.unpack_from("<Q", plain, 16)[0] + 2)
     (tmp_path / "greedy.gguf").write_bytes(plain[:16] + count + added + plain[24:])

@@ -171,7 +171,7 @@ def test_the_folder_keeps_to_its_limit_and_leaves_other_files_alone(tmp_path):
 
 def test_a_changed_asset_does_not_find_the_old_prefixes(tmp_path):
     asset = tmp_path / "filters.safetensors"
-    shutil.copy(ROOT / "tests/conformance/assets/qfilter.safetensors", asset)
+    shutil.copy(ROOT / "tests/fixtures/conformance/assets/qfilter.safetensors", asset)
     flags = ("--press", f'qfilter(path="{asset}")', "--compression-ratio", 0.5, "--cache-dir", tmp_path / "prefixes")
     counts = []
     for is_changed in (False, False, True):
@@ -183,7 +183,7 @@ def test_a_changed_asset_does_not_find_the_old_prefixes(tmp_path):
 
 
 def test_a_prefix_folder_of_version_1_still_serves(tmp_path):
-    shutil.copytree(ROOT / "tests/formats/prefixes-v1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/fixtures/formats/prefixes-v1", tmp_path, dirs_exist_ok=True)
     messages = [document_message("The boat comes on Thursday.", " When?")]
     with serve(*HALF, "--cache-dir", tmp_path) as server:
         without_key = server.call(CHAT, {"messages": messages, "max_tokens": 4, "temperature": 0, "logprobs": True})

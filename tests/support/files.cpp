@@ -19,7 +19,9 @@ std::filesystem::path folder_from(const char* variable, const char* when_built) 
 std::filesystem::path source_dir() { return folder_from("KVPRESS_TEST_SOURCE_DIR", KVPRESS_SOURCE_DIR); }
 std::filesystem::path binary_dir() { return folder_from("KVPRESS_TEST_BUILD_DIR", KVPRESS_BINARY_DIR); }
 
-std::filesystem::path tiny_model(std::string_view family) { return source_dir() / "tests/conformance/models" / family; }
+std::filesystem::path tiny_model(std::string_view family) {
+  return source_dir() / "tests/fixtures/conformance/models" / family;
+}
 
 std::string read_bytes(const std::filesystem::path& file) {
   const std::ifstream stream(file, std::ios::binary);

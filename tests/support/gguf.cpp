@@ -32,7 +32,9 @@ std::string gguf_entry(std::string_view key, const nlohmann::json& value) {
 
 }  // namespace
 
-std::filesystem::path gguf_file(std::string_view name) { return source_dir() / "tests/oracle/gguf_files" / name; }
+std::filesystem::path gguf_file(std::string_view name) {
+  return source_dir() / "tests/fixtures/oracle/gguf_files" / name;
+}
 
 std::string gguf_text(std::string_view text) { return gguf_number<uint64_t>(text.size()) + std::string(text); }
 

@@ -7,7 +7,7 @@
 
 namespace kvpress::test {
 
-/// One of the files that tests/oracle/record_gguf.py writes.
+/// One of the files that tests/fixtures/oracle/record_gguf.py writes.
 std::filesystem::path gguf_file(std::string_view name);
 
 /// A number or a string as GGUF spells it.

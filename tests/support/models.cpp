@@ -49,7 +49,9 @@ std::vector<json> read_json_lines(const std::filesystem::path& file) {
   return lines;
 }
 
-std::string asset(const std::string& name) { return json(source_dir() / "tests/conformance/assets" / name).dump(); }
+std::string asset(const std::string& name) {
+  return json(source_dir() / "tests/fixtures/conformance/assets" / name).dump();
+}
 
 const std::map<std::string, std::string>& sample_specs() {
   static const auto specs = [] {

@@ -29,6 +29,12 @@ void copy_model(const std::string& family, const std::filesystem::path& folder,
                 const json& config_patch = json::object());
 json read_json(const std::filesystem::path& file);
 std::vector<json> read_json_lines(const std::filesystem::path& file);
+/// For a loop over cases, which would pass if there were none: requires some.
+template <typename Cases>
+Cases not_empty(Cases cases) {
+  REQUIRE_FALSE(cases.empty());
+  return cases;
+}
 
 /// The path of a synthetic asset for the tiny qwen3, quoted for a spec.
 std::string asset(const std::string& name);

@@ -7,7 +7,7 @@ kvpress_add_unit(cuda_on_host_tests with_torch kernels_test.cpp
 kvpress_configure(cuda_on_host_tests)
 set_target_properties(cuda_on_host_tests PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests CXX_VISIBILITY_PRESET hidden)
-target_include_directories(cuda_on_host_tests PRIVATE .. ${KVPRESS_PRIVATE_HEADERS} ${PROJECT_SOURCE_DIR}/cuda)
+target_include_directories(cuda_on_host_tests PRIVATE .. ../.. ${KVPRESS_PRIVATE_HEADERS} ${PROJECT_SOURCE_DIR}/cuda)
 target_compile_definitions(cuda_on_host_tests PRIVATE KVPRESS_CUDA_DIR="${PROJECT_SOURCE_DIR}/cuda")
 set(sanitizers -fsanitize=address,alignment -fno-sanitize-recover=all)
 target_compile_options(cuda_on_host_tests PRIVATE -O1 -g1 -fno-strict-aliasing ${sanitizers})

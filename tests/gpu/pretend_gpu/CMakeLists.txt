@@ -11,9 +11,8 @@ kvpress_configure_like_library(pretend_gpu -O1)
 target_include_directories(pretend_gpu PRIVATE .. ${KVPRESS_PRIVATE_HEADERS} ${PROJECT_SOURCE_DIR}/cuda)
 target_link_libraries(pretend_gpu PRIVATE kvpress::kv)
 
-function(kvpress_add_pretend_test name environment)
-  add_test(NAME pretend_gpu_${name} COMMAND ${ARGN})
-  set_tests_properties(pretend_gpu_${name} PROPERTIES LABELS pretend-gpu ENVIRONMENT "OMP_NUM_THREADS=1;${environment}")
+function(kvpress_add_pretend_cases group program)
+  kvpress_add_cases(pretend_gpu_${group} ${program} LABEL pretend-gpu ${ARGN} ENVIRONMENT OMP_NUM_THREADS=1)
 endfunction()
 
 # What only the pretend GPU can show.
@@ -23,28 +22,33 @@ kvpress_add_test_program(pretend_gpu_tests ${sources})
 get_target_property(libraries pretend_gpu_tests LINK_LIBRARIES)
 set_target_properties(pretend_gpu_tests PROPERTIES LINK_LIBRARIES "pretend_gpu;${libraries}")
 add_dependencies(pretend_gpu_tests kvpress_cli)
-target_include_directories(pretend_gpu_tests PRIVATE ${KVPRESS_PRIVATE_HEADERS})
-kvpress_add_pretend_test(own "PRETEND_GPUS=2;KVPRESS_TEST_DEVICE=cuda" pretend_gpu_tests "~[program]~[alone]")
-# Each of these needs a process in which nothing has happened yet.
-kvpress_add_pretend_test(solvers "KVPRESS_TEST_DEVICE=cuda" pretend_gpu_tests "[solvers]")
+kvpress_add_pretend_cases(own pretend_gpu_tests ARGUMENTS "~[program]~[alone]"
+  ENVIRONMENT PRETEND_GPUS=2 KVPRESS_TEST_DEVICE=cuda)
+kvpress_add_pretend_cases(solvers pretend_gpu_tests ARGUMENTS "[solvers]" ENVIRONMENT KVPRESS_TEST_DEVICE=cuda)
 foreach(fault too_old no_nvrtc)
-  kvpress_add_pretend_test(${fault} "KVPRESS_TEST_DEVICE=cuda;PRETEND_GPU_FAULT=${fault}" pretend_gpu_tests "[${fault}]")
+  kvpress_add_pretend_cases(${fault} pretend_gpu_tests ARGUMENTS "[${fault}]"
+    ENVIRONMENT KVPRESS_TEST_DEVICE=cuda PRETEND_GPU_FAULT=${fault})
 endforeach()
 # These go through scripts/pretend-gpu, which would configure a build anew that the scripts did not set up.
 if(CMAKE_MAKE_PROGRAM STREQUAL "${CMAKE_PREFIX_PATH}/bin/ninja")
-  kvpress_add_pretend_test(program
-    "KVPRESS_ENV=${CMAKE_PREFIX_PATH};KVPRESS_BUILD_DIR=${PROJECT_BINARY_DIR};KVPRESS_LIBTORCH=cpu"
-    pretend_gpu_tests "[program]")
+  kvpress_add_pretend_cases(program pretend_gpu_tests ARGUMENTS "[program]"
+    ENVIRONMENT KVPRESS_ENV=${CMAKE_PREFIX_PATH} KVPRESS_BUILD_DIR=${PROJECT_BINARY_DIR} KVPRESS_LIBTORCH=cpu)
 endif()
 
 # The ordinary tests again, as on a real GPU. Emulated kernels are slow, so most take the twins.
 set(on_gpu LD_PRELOAD=$<TARGET_FILE_NAME:pretend_gpu> LD_LIBRARY_PATH=$<TARGET_FILE_DIR:pretend_gpu>
   KVPRESS_TEST_DEVICE=cuda)
-kvpress_add_pretend_test(ops "${on_gpu}" ops_tests)
-kvpress_add_pretend_test(against_cpu "${on_gpu}" gpu_tests)
-kvpress_add_pretend_test(routes "${on_gpu}" model_tests "[gpu-routes]")
-foreach(area cache press session model engine pipeline eval reasoning)
-  if(TARGET ${area}_tests)
-    kvpress_add_pretend_test(${area} "${on_gpu};KVPRESS_KERNELS=reference" ${area}_tests)
-  endif()
+kvpress_add_pretend_cases(ops ops_tests ENVIRONMENT ${on_gpu})
+kvpress_add_pretend_cases(against_cpu gpu_tests ENVIRONMENT ${on_gpu})
+kvpress_add_pretend_cases(routes model_tests ARGUMENTS "[gpu-routes]" ENVIRONMENT ${on_gpu})
+
+# These files test parsing, bookkeeping or statistics, which are the same on any device.
+set(host_only registry spec gguf gguf_tokens hub scheduler data_sets ranks squad statistics tasks stored_references)
+list(JOIN host_only "|" host_only)
+foreach(folder kv/cache kv/press kv/session runtime/model runtime/engine runtime/prompt lab/sweep lab/reasoning)
+  cmake_path(GET folder FILENAME room)
+  file(GLOB files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/${folder}/*_test.cpp)
+  list(FILTER files EXCLUDE REGEX "/(${host_only})_test\\.cpp$")
+  kvpress_add_files(pretend_gpu_${room} ${room}_tests LABEL pretend-gpu FILES ${files}
+    ENVIRONMENT ${on_gpu} OMP_NUM_THREADS=1 KVPRESS_KERNELS=reference)
 endforeach()

@@ -15,15 +15,22 @@ std::string through_script() {
 
 std::string pretending(const Words& arguments) { return output_of(arguments, "", through_script()); }
 
+/// Writes the handbook's start into `folder`, as the emulator is slow.
+std::string handbook_up_to_the_cat(const TemporaryFolder& folder) {
+  write_bytes(folder / "context", read_bytes(handbook).substr(0, 2100));
+  return folder / "context";
+}
+
 }  // namespace
 
 TEST_CASE("the real model answers the README's question through the emulated kernels, with the CPU's tokens",
           "[program]") {
+  const TemporaryFolder folder;
   const Words command{"generate",
                       "--model",
                       real_model_folder(),
                       "--context",
-                      handbook,
+                      handbook_up_to_the_cat(folder),
                       "--press",
                       "compactor",
                       "--compression-ratio",
@@ -45,10 +52,9 @@ TEST_CASE("the real model answers the README's question through the emulated ker
 
 TEST_CASE("the real model answers it from a fitted cache in bfloat16, through flash attention", "[program]") {
   const TemporaryFolder folder;
-  write_bytes(folder / "context", read_bytes(handbook).substr(0, 2100));  // The emulator is slow.
   const std::string answer =
       pretending({"--counts", folder / "counts", "generate", "--model", real_model_folder(), "--context",
-                  folder / "context", "--press", "auto(shrink=8)", "--question", "What is the cat called?",
+                  handbook_up_to_the_cat(folder), "--press", "auto(shrink=8)", "--question", "What is the cat called?",
                   "--max-new-tokens", "20", "--dtype", "bfloat16", "--device", "cuda"});
   CHECK_THAT(answer, Catch::Matchers::ContainsSubstring("Biscuit"));
   CHECK(read_json(folder / "counts")["flash_calls"] > 0);
@@ -61,7 +67,7 @@ TEST_CASE("doctor names a GPU that cannot load the kernels", "[program]") {
   CHECK_THAT(outcome.out, Catch::Matchers::ContainsSubstring("FAILED: no kernel image"));
 }
 
-TEST_CASE("--device-map auto spreads a model over two GPUs, and --counts gets the totals", "[program]") {
+TEST_CASE("a model spreads over two GPUs with --device-map auto, and --counts gets the totals", "[program]") {
   const TemporaryFolder folder;
   write_bytes(folder / "context", read_bytes(handbook).substr(0, 300));
   const Words command{"generate",

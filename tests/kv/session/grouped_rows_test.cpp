@@ -47,7 +47,7 @@ Session load_with_press(const std::filesystem::path& file, const Model& model) {
 }
 
 std::filesystem::path stored_cache(const std::string& name) {
-  return source_dir() / "tests/formats" / (name + ".safetensors");
+  return source_dir() / "tests/fixtures/formats" / (name + ".safetensors");
 }
 
 }  // namespace

@@ -12,10 +12,11 @@ Session load(const std::filesystem::path& file, const Model& model = tiny().mode
   return Session::load(file, model.info(), [](const std::string& spec) { return make_press(spec); });
 }
 
-/// What the release gave for a file of tests/formats. With grouped rows, the tokens are those after unpacking them.
+/// What the release gave for a file of tests/fixtures/formats. With grouped rows, the tokens are those after unpacking
+/// them.
 json recorded_answer(const std::string& name) {
-  const json unpacked = read_json(source_dir() / "tests/oracle/unpacked_answers.json");
-  const std::filesystem::path file = source_dir() / "tests/formats" / (name + ".answer.json");
+  const json unpacked = read_json(source_dir() / "tests/fixtures/oracle/unpacked_answers.json");
+  const std::filesystem::path file = source_dir() / "tests/fixtures/formats" / (name + ".answer.json");
   if (!exists(file)) return unpacked.at(name);
   const json stored = read_json(file);
   json answer = unpacked.contains(name) ? unpacked[name] : stored["answers"][0];
@@ -80,7 +81,7 @@ TEST_CASE("the fingerprint follows the weights and the settings, not the folder"
 }
 
 TEST_CASE("a conversation of format version 2 opens and goes on") {
-  Conversation chat = Conversation::load(tiny(), source_dir() / "tests/formats/conversation-v2.safetensors");
+  Conversation chat = Conversation::load(tiny(), source_dir() / "tests/fixtures/formats/conversation-v2.safetensors");
   CHECK(chat.messages().at(0).content == " Who?");
   const Answer answer = chat.say("Why?", {.generate = {.max_new_tokens = 6}});
   const json expected = recorded_answer("conversation-v2");
@@ -92,7 +93,7 @@ TEST_CASE("a cache of each format version opens and answers") {
   const std::string name = GENERATE("cache-v1", "cache-v2", "cache-v3", "cache-v3-grouped", "cache-v3-digests");
   CAPTURE(name);
   const json expected = recorded_answer(name);
-  const Context context = tiny().load_context(source_dir() / "tests/formats" / (name + ".safetensors"));
+  const Context context = tiny().load_context(source_dir() / "tests/fixtures/formats" / (name + ".safetensors"));
   CHECK(context.session.kept() == expected["kept"].get<KeptTokens>());
   check_stored_answer(tiny().answer(context, "Which?", {.generate = {.max_new_tokens = 6}}), expected);
 }

@@ -95,7 +95,7 @@ TEST_CASE("a trace needs only think, and its problem is found wherever it is") {
   CHECK(trace_of({{"think", "t"}, {"teacher_text", "Q?\n<think>t</think>4"}}).prompt == "Q?");
   CHECK(trace_of({{"think", "t"}, {"teacher_text", "4"}}).prompt.empty());
   CHECK_REFUSED(trace_of({{"problem", "Q?"}}), "line 1: think is missing");
-  const std::vector<Row> stored = read_traces(std::array{source_dir() / "tests/formats/teacher-v1.jsonl"});
+  const std::vector<Row> stored = read_traces(std::array{source_dir() / "tests/fixtures/formats/teacher-v1.jsonl"});
   CHECK((stored.size() == 2 && stored[1].index == 1 && stored[1].answer == "36" &&
          stored[1].prompt.starts_with("A shelf")));
 }

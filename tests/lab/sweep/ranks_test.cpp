@@ -1,4 +1,4 @@
-#include "eval/sweep_runs.hpp"
+#include "sweep/sweep_runs.hpp"
 
 using namespace kvpress;
 using namespace kvpress::test;

@@ -1,6 +1,6 @@
 #include <kvpress/core/safetensors.hpp>
 
-#include "eval/sweep_runs.hpp"
+#include "sweep/sweep_runs.hpp"
 
 using namespace kvpress;
 using namespace kvpress::test;
@@ -71,6 +71,7 @@ TEST_CASE("questions that share a compression get the answers and the KL that ea
 }
 
 TEST_CASE("outcomes depend on neither the batch, the sweep nor where a run stopped") {
+  if (is_pretend_gpu()) SKIP("With a batch of one, this is left with the bookkeeping that the CPU tests.");
   const Sweep whole;
   const Words data{"--data", whole.file("rows.jsonl", as_lines(interleaved_questions())), "--compression-ratio", "0.5"};
   const Words all = data + Words{"--press", "snapkv", "none", "--cache-dtype", "auto,int8", "bfloat16", "int8"};
@@ -199,7 +200,7 @@ TEST_CASE("a press is compared with the uncompressed answer of its own run") {
 TEST_CASE("a released folder gains the new measures, and its quantized results stay apart") {
   const std::string type = GENERATE("int4", "float16");
   const Sweep sweep;
-  copy(source_dir() / "tests/formats/eval-v1", sweep.folder / "out");
+  copy(source_dir() / "tests/fixtures/formats/eval-v1", sweep.folder / "out");
   json settings = read_json(sweep.folder / "out/settings.json");
   settings.update({{"model", tiny_model("qwen3")}, {"cache_dtype", type}});
   sweep.file("out/settings.json", settings.dump());

@@ -1,6 +1,6 @@
 #include <regex>
 
-#include "eval/sweep_runs.hpp"
+#include "sweep/sweep_runs.hpp"
 
 using namespace kvpress;
 using namespace kvpress::test;

@@ -7,7 +7,7 @@ import transformers
 from samples import assert_kept, checkpoint, each_case, pipeline
 
 pytestmark = [pytest.mark.usefixtures("beside_assets"), pytest.mark.filterwarnings("ignore::libkvpress.PressWarning")]
-LOGPROB_TOLERANCE = 5e-3  # As in tests/conformance/check.py
+LOGPROB_TOLERANCE = 5e-3  # As in tests/fixtures/conformance/check.py
 
 
 def press_of(case):

@@ -11,8 +11,8 @@ import pytest
 import torch
 import transformers
 
-ROOT = Path(__file__).resolve().parents[2]
-CONFORMANCE = ROOT / "tests/conformance"
+ROOT = Path(__file__).resolve().parents[3]
+CONFORMANCE = ROOT / "tests/fixtures/conformance"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HANDBOOK = (ROOT / "examples/data/handbook.txt").read_text()
 PASSAGE = HANDBOOK[:500]

@@ -20,7 +20,7 @@ void check_kept(const Session& session, const json& expected) {
 }
 
 AnyPress press_of(const json& recorded) {
-  std::filesystem::current_path(source_dir() / "tests/conformance");
+  std::filesystem::current_path(source_dir() / "tests/fixtures/conformance");
   const json& ratio = recorded["compression_ratio"];
   return make_press(recorded["press"].is_null() ? "none" : recorded["press"].get<std::string>(),
                     ratio.is_null() ? std::nullopt : std::optional(Budget::ratio(ratio)));
@@ -53,13 +53,14 @@ TEST_CASE(
   const ops::Kernels kernels = device().is_cpu() ? ops::Kernels::tuned : ops::Kernels::automatic;
   const ops::KernelScope scope(with_kernels ? kernels : ops::Kernels::reference);
   for (const char* const file : {"cases.jsonl", "cases_with_assets.jsonl", "cases_from_papers.jsonl"}) {
-    for (const json& recorded : read_json_lines(source_dir() / "tests/conformance" / file))
+    for (const json& recorded : not_empty(read_json_lines(source_dir() / "tests/fixtures/conformance" / file)))
       check_case(tiny(recorded["model"]), recorded);
   }
 }
 
 TEST_CASE("random presses follow the Python package's distributions") {
-  for (const json& recorded : read_json_lines(source_dir() / "tests/conformance/distributions.jsonl")) {
+  for (const json& recorded :
+       not_empty(read_json_lines(source_dir() / "tests/fixtures/conformance/distributions.jsonl"))) {
     CAPTURE(recorded["press"]);
     const AnyPress press = press_of(recorded);
     const auto runs = recorded["runs"].get<uint64_t>();
@@ -83,7 +84,7 @@ TEST_CASE("random presses follow the Python package's distributions") {
 
 TEST_CASE("the real model agrees with transformers and the Python package") {
   const Pipeline pipeline = Pipeline::load(real_model_folder(), {at::kFloat, {device()}});
-  for (json recorded : read_json_lines(source_dir() / "tests/oracle/real_model.jsonl")) {
+  for (json recorded : not_empty(read_json_lines(source_dir() / "tests/fixtures/oracle/real_model.jsonl"))) {
     recorded["context"] = read_text_file(source_dir() / "examples/data/handbook.txt");
     check_case(pipeline, recorded);
   }

@@ -78,7 +78,7 @@ TEST_CASE("tensors beside the decoder are left alone") {
 
 TEST_CASE("a stored bias applies where the config states it") {
   const std::string name = "model.layers.0.mlp.down_proj.bias";
-  const std::filesystem::path source = source_dir() / "tests/oracle/families/granite";
+  const std::filesystem::path source = source_dir() / "tests/fixtures/oracle/families/granite";
   const TemporaryFolder folder;
   Safetensors weights = read_safetensors(source / "model.safetensors");
   weights.tensors[name] = at::ones({32});

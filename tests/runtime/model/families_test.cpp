@@ -10,7 +10,9 @@ namespace {
 const std::vector<std::string> small_checkpoints{"qwen3_moe", "qwen3_moe-sparse", "smollm3",    "granite",
                                                  "olmo3",     "ministral",        "ministral3", "granitemoehybrid"};
 
-std::filesystem::path family_path(const std::string& name) { return source_dir() / "tests/oracle/families" / name; }
+std::filesystem::path family_path(const std::string& name) {
+  return source_dir() / "tests/fixtures/oracle/families" / name;
+}
 
 at::Tensor recorded_for_family(const std::string& name) {
   return read_safetensors(family_path("logits.safetensors")).tensors.at(name);

@@ -36,7 +36,7 @@ Model load_changed(const std::string& original, const std::string& changed) {
 }
 
 std::string family_bytes(std::string_view name) {
-  return read_bytes(source_dir() / "tests/oracle/families" / fmt::format("{}.gguf", name));
+  return read_bytes(source_dir() / "tests/fixtures/oracle/families" / fmt::format("{}.gguf", name));
 }
 
 /// A file of float32 tensors with these names, sizes and offsets, and 256 bytes of data.
@@ -51,7 +51,7 @@ std::string with_tensors(const std::vector<std::tuple<std::string, uint64_t, uin
 }  // namespace
 
 TEST_CASE("a GGUF file sets the model's type and its stop tokens") {
-  const std::filesystem::path families = source_dir() / "tests/oracle/families";
+  const std::filesystem::path families = source_dir() / "tests/fixtures/oracle/families";
   CHECK(Model::load(families / "qwen3.gguf").info()->dtype == at::kHalf);
   CHECK(Model::load(families / "granite.gguf").info()->dtype == at::kBFloat16);
   const Model mixed = Model::load(gguf_file("mixed.gguf"));

@@ -24,7 +24,7 @@ class TokenFile {
     own.update(settings);
     json metadata;
     for (const auto& entry : own.items()) metadata["tokenizer.ggml." + entry.key()] = entry.value();
-    const std::string bare = read_bytes(source_dir() / "tests/oracle/families/llama.gguf");
+    const std::string bare = read_bytes(source_dir() / "tests/fixtures/oracle/families/llama.gguf");
     write_bytes(path(), with_metadata(replaced(bare, "tokenizer.ggml.model", "tokenizer.ggml.other"), metadata));
   }
 
@@ -112,7 +112,7 @@ TEST_CASE("a SentencePiece file without ids has the usual ones") {
 
 TEST_CASE("a GGUF file without causal attention is refused") {
   const TemporaryFolder folder;
-  const std::string bytes = read_bytes(source_dir() / "tests/oracle/families/llama.gguf");
+  const std::string bytes = read_bytes(source_dir() / "tests/fixtures/oracle/families/llama.gguf");
   write_bytes(folder / "model", with_metadata(bytes, {{"llama.attention.causal", false}}));
   CHECK_REFUSED(Model::load(folder / "model"), "llama.attention.causal");
 }

@@ -71,7 +71,8 @@ TEST_CASE("prototypes are distributions over distance that the press can use") {
     return prefilled(tiny().model(), make_press(spec), 30).kept()[0][0];
   };
   CHECK(kept(folder / "peaked", false) == joined({0, 1, 2, 3, 9}, span_of(22, 30)));
-  CHECK(kept(source_dir() / "tests/formats/prototypes-v1.safetensors", true) == joined(span_of(0, 5), span_of(22, 30)));
+  CHECK(kept(source_dir() / "tests/fixtures/formats/prototypes-v1.safetensors", true) ==
+        joined(span_of(0, 5), span_of(22, 30)));
 }
 
 TEST_CASE("a profile has the query statistics that TriAttention's own calibration finds") {
@@ -79,7 +80,8 @@ TEST_CASE("a profile has the query statistics that TriAttention's own calibratio
   std::vector<TokenId> first = pipeline.tokenizer().encode(read_text_file(source_dir() / "examples/data/handbook.txt"));
   first.resize(256);
   const Profile profile = build_profile(pipeline, std::array{pipeline.tokenizer().decode(first)}, {.length = 256});
-  const Safetensors theirs = read_safetensors(source_dir() / "tests/conformance/assets/triattention-llama.safetensors");
+  const Safetensors theirs =
+      read_safetensors(source_dir() / "tests/fixtures/conformance/assets/triattention-llama.safetensors");
   CHECK(max_difference(profile.query_means, theirs.tensors.at("query_means")) < 1e-4);
   CHECK(max_difference(profile.query_magnitudes, theirs.tensors.at("query_magnitudes")) < 1e-4);
 
@@ -91,6 +93,6 @@ TEST_CASE("a profile has the query statistics that TriAttention's own calibratio
   };
   CHECK(entries("triattention(path={:?})", folder / "profile") == 20);
   CHECK(entries("proactive(prototype_path={:?})", folder / "profile") == 20);
-  CHECK_REFUSED(entries("triattention(path={:?})", source_dir() / "tests/formats/prototypes-v1.safetensors"),
+  CHECK_REFUSED(entries("triattention(path={:?})", source_dir() / "tests/fixtures/formats/prototypes-v1.safetensors"),
                 "has no query statistics");
 }

@@ -18,10 +18,10 @@ std::string repeated(const std::string& text, int count) {
 }  // namespace
 
 TEST_CASE("each construct renders, or is refused, as in jinja2") {
-  const json recorded = read_json(source_dir() / "tests/oracle/templates.json");
+  const json recorded = read_json(source_dir() / "tests/fixtures/oracle/templates.json");
   std::vector<Message> messages;
-  for (const json& message : recorded["messages"]) messages.push_back({message["role"], message["content"]});
-  for (const json& entry : recorded["templates"]) {
+  for (const json& message : not_empty(recorded["messages"])) messages.push_back({message["role"], message["content"]});
+  for (const json& entry : not_empty(recorded["templates"])) {
     const auto source = entry["source"].get<std::string>();
     CAPTURE(source);
     if (entry["rendered"].is_null()) {

@@ -7,7 +7,7 @@ using namespace std::string_literals;
 namespace {
 
 const json& recorded() {
-  static const json cases = read_json(source_dir() / "tests/oracle/text.json");
+  static const json cases = read_json(source_dir() / "tests/fixtures/oracle/text.json");
   return cases;
 }
 
@@ -20,6 +20,7 @@ Tokenizer patched(const std::string& family, const json& patch) {
 }
 
 void check_tokenizer(const Tokenizer& tokenizer, const json& expected) {
+  REQUIRE_FALSE((recorded()["texts"].empty() || recorded()["ids"].empty()));
   for (size_t i = 0; i < recorded()["texts"].size(); ++i) {
     CAPTURE(recorded()["texts"][i].dump());
     CHECK(tokenizer.encode(recorded()["texts"][i].get<std::string>()) ==
@@ -43,7 +44,7 @@ std::string copies_of(const std::string& text, int count) {
 }  // namespace
 
 TEST_CASE("tokenizers agree with the tokenizers package") {
-  for (const json& variant : recorded()["tokenizers"]) {
+  for (const json& variant : not_empty(recorded()["tokenizers"])) {
     CAPTURE(variant["name"]);
     check_tokenizer(patched(variant["family"], variant["patch"]), variant);
   }
@@ -79,8 +80,9 @@ TEST_CASE("unsupported tokenizer parts are named") {
 
 TEST_CASE("templates render as in transformers") {
   std::vector<Message> messages;
-  for (const json& message : recorded()["messages"]) messages.push_back({message["role"], message["content"]});
-  for (const json& entry : recorded()["templates"]) {
+  for (const json& message : not_empty(recorded()["messages"]))
+    messages.push_back({message["role"], message["content"]});
+  for (const json& entry : not_empty(recorded()["templates"])) {
     CAPTURE(entry["source"]);
     CHECK(ChatTemplate::parse(entry["source"].get<std::string>(), "<s>", "</s>").render(messages) ==
           entry["rendered"].get<std::string>());

@@ -7,7 +7,7 @@ using namespace kvpress::test;
 
 namespace {
 
-json recorded_for_files() { return read_json(source_dir() / "tests/oracle/tokenizer_files.json"); }
+json recorded_for_files() { return read_json(source_dir() / "tests/fixtures/oracle/tokenizer_files.json"); }
 
 /// A tiny tokenizer.json with a patch, and other `files` beside it.
 Tokenizer tokenizer_among(const std::string& family, const json& patch, const json& files = json::object()) {
@@ -25,7 +25,8 @@ std::string times(std::string_view text, int count) { return fmt::to_string(fmt:
 
 TEST_CASE("the files beside tokenizer.json change it as they do in transformers") {
   const json all = recorded_for_files();
-  for (const json& entry : all["files"]) {
+  REQUIRE_FALSE(all["texts"].empty());
+  for (const json& entry : not_empty(all["files"])) {
     const Tokenizer tokenizer = tokenizer_among(entry["family"], entry["patch"], entry["files"]);
     for (size_t i = 0; i < all["texts"].size(); ++i) {
       CAPTURE(entry["name"], all["texts"][i]);
@@ -55,7 +56,7 @@ TEST_CASE("combining marks are ordered and composed as by the tokenizers package
   for (const char* const form : {"NFC", "NFKC"})
     by_form.emplace(form, tokenizer_among("qwen3", {{"normalizer", {{"type", form}}}}));
   const json all = recorded_for_files();
-  for (const json& entry : all["marks"]) {
+  for (const json& entry : not_empty(all["marks"])) {
     CAPTURE(entry.dump(-1, ' ', /*ensure_ascii=*/true));
     const Tokenizer& tokenizer = by_form.at(entry["form"]);
     CHECK(tokenizer.decode(tokenizer.encode(entry["text"].get<std::string>())) == entry["normal"].get<std::string>());

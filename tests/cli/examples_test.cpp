@@ -1,0 +1,62 @@
+#include <regex>
+
+#include "support/models.hpp"
+#include "support/program.hpp"
+
+using namespace kvpress;
+using namespace kvpress::test;
+
+namespace {
+
+std::string example_output(const std::string& name, const std::vector<std::string>& arguments = {}) {
+  return output_of(arguments, "",
+                   fmt::format("shift; set -- '{}' \"$@\"", (binary_dir() / "examples" / name).string()));
+}
+
+const std::string short_document = source_dir() / "environment.yml";
+
+}  // namespace
+
+TEST_CASE("the quickstart prints the library's answers to both questions") {
+  const Pipeline pipeline = Pipeline::load(tiny_model("qwen3"));
+  const Context context = pipeline.compress(read_text_file(short_document), make_press("auto(shrink=8)"));
+  const std::string cat = pipeline.answer(context, "\nWhat is the cat called?").text;
+  const std::string boat = pipeline.answer(context, "\nWhen does the boat come?").text;
+  REQUIRE(cat != boat);
+  CHECK(example_output("quickstart", {tiny_model("qwen3"), short_document}) == cat + "\n" + boat + "\n");
+}
+
+TEST_CASE("the example's three scorers keep the contract, alone and under two wrappers") {
+  CHECK_THAT(example_output("own_press"), Catch::Matchers::Matches(R"((\S+: ok\n){9})"));
+}
+
+TEST_CASE("the example's own model evicts about half, and alike through both hooks") {
+  const std::string output = example_output("own_model");
+  CAPTURE(output);
+  std::smatch ratio;
+  REQUIRE(std::regex_match(output, ratio, std::regex("evicted (.+); the two ways agree\n")));
+  // Half of 300 tokens, and at most the 19 that follow.
+  CHECK(std::stod(ratio.str(1)) >= 150.0 / 319 - 1e-5);
+  CHECK(std::stod(ratio.str(1)) <= 169.0 / 319 + 1e-5);
+}
+
+TEST_CASE("the example's student is right where the reference is, under each method") {
+  const TemporaryFolder folder;
+  write_bytes(folder / "problems.jsonl", R"({"problem": "What is 2 + 2?", "answer": 4})"
+                                         "\n"
+                                         R"({"problem": "What is 2 + 2?", "answer": 91})");
+  const std::string output =
+      example_output("teacher_student", {real_model_folder(), folder / "problems.jsonl", "8", "16"});
+  CHECK_THAT(output, Catch::Matchers::Matches(R"(full: 1 of 2\n(\w+: [01] of 2\n){10})"));
+}
+
+TEST_CASE("the help desk answers both people, and saves its handbook and its chat") {
+  const TemporaryFolder folder;
+  const std::string output = example_output("helpdesk", {tiny_model("qwen3"), short_document, folder.path()});
+  CAPTURE(output);
+  const std::regex answer(R"((^|\n)\d+: )");
+  CHECK(std::distance(std::sregex_iterator(output.begin(), output.end(), answer), std::sregex_iterator()) == 2);
+  CHECK_THAT(output, Catch::Matchers::ContainsSubstring("cancelled after: ") &&
+                         !Catch::Matchers::ContainsSubstring("failed: "));
+  CHECK((exists(folder / "handbook.safetensors") && exists(folder / "chat.safetensors")));
+}
