@@ -129,7 +129,7 @@ TEST_CASE("eval measures KL in LongRoPE's range of each token") {
   output_of({"eval", "--model", tiny_model("phi3"), "--dtype", "float32", "--data", folder / "rows.jsonl",
              "--max-new-tokens", "8", "--press", "knorm", "--budget", "300", "--out", folder / "out"});
   // The same through an engine, a token at a time.
-  for (const json& line : read_json_lines(folder / "out/samples.jsonl")) {
+  for (const json& line : not_empty(read_json_lines(folder / "out/samples.jsonl"))) {
     if (line["spec"] == "uncompressed") continue;
     const std::string question = read_json_lines(folder / "rows.jsonl")[line["sample"].get<size_t>()]["question"];
     std::vector<TokenId> forced;

@@ -16,7 +16,9 @@ Tokenizer byte_level_with(std::string_view from, std::string_view to) {
 
 TEST_CASE("a GGUF file's tokenizer gives llama.cpp's tokens, and decodes them") {
   const json recorded = read_json(gguf_file("tokens.json"));
+  for (const char* const cases : {"texts", "rules", "files"}) REQUIRE_FALSE(recorded[cases].empty());
   const auto check = [&](const Tokenizer& tokenizer, const json& expected, bool spaces_added_tokens) {
+    REQUIRE(expected.size() == recorded["texts"].size());
     for (size_t i = 0; i < expected.size(); ++i) {
       const std::string text = recorded["texts"][i];
       CAPTURE(text);
