@@ -42,6 +42,9 @@ struct Machine {
   std::vector<Fiber> fibers{1024};
   const std::function<void()>* kernel = nullptr;
   Context scheduler;
+  Context* last_left = nullptr;
+  unsigned warp_start = 0;                ///< The first thread of the warp that runs
+  std::span<const unsigned> lanes_to_go;  ///< Before the scheduler looks at that warp again
   std::mt19937 random{1};
 };
 
@@ -50,10 +53,12 @@ Machine machine;
 // AddressSanitizer must be told of each change of stack.
 #ifdef __SANITIZE_ADDRESS__
 void announce_switch(const Context& to) { __sanitizer_start_switch_fiber(nullptr, to.stack, to.stack_bytes); }
-void confirm_switch(Context& from) { __sanitizer_finish_switch_fiber(nullptr, &from.stack, &from.stack_bytes); }
+void confirm_switch() {
+  __sanitizer_finish_switch_fiber(nullptr, &machine.last_left->stack, &machine.last_left->stack_bytes);
+}
 #else
 void announce_switch(const Context& /*to*/) {}
-void confirm_switch(Context& /*from*/) {}
+void confirm_switch() {}
 #endif
 
 /// The compiler's own jumps, because swapcontext makes a system call each time, and the sanitizer's longjmp wipes what
@@ -63,21 +68,36 @@ void confirm_switch(Context& /*from*/) {}
   __builtin_longjmp(to.registers, 1);
 }
 
-/// Returns when `to` switches back.
-[[gnu::noinline, gnu::no_sanitize_address]] void switch_to(Context& from, Context& to) {
+/// Returns when another switches back, with what lane `source` has published by then, if that is a lane. Every return
+/// after a switch is mispredicted, so a shuffle ends here and not in a caller.
+[[gnu::noinline, gnu::no_sanitize_address]] uint64_t switch_to(Context& from, Context& to,
+                                                               unsigned source = warp_lanes) {
   announce_switch(to);
+  machine.last_left = &from;
   if (__builtin_setjmp(from.registers) == 0) enter(to);
-  confirm_switch(to);
+  confirm_switch();
+  return source < warp_lanes ? machine.fibers[machine.warp_start + source].published : 0;
 }
 
-void park(Fiber::State state) {
-  machine.fibers[thread_index.x].state = state;
-  switch_to(machine.fibers[thread_index.x].context, machine.scheduler);
+/// The warp's next lane that can run, which becomes the current thread, or after the last one the scheduler.
+Context& next_turn() {
+  while (!machine.lanes_to_go.empty()) {
+    thread_index.x = machine.warp_start + machine.lanes_to_go.front();
+    machine.lanes_to_go = machine.lanes_to_go.subspan(1);
+    if (machine.fibers[thread_index.x].state == Fiber::ready) return machine.fibers[thread_index.x].context;
+  }
+  return machine.scheduler;
+}
+
+uint64_t park(Fiber::State state, unsigned source = warp_lanes) {
+  Fiber& fiber = machine.fibers[thread_index.x];
+  fiber.state = state;
+  return switch_to(fiber.context, next_turn(), source);
 }
 
 /// A fiber lives for good, and runs one thread of each block.
 void run_threads() {
-  confirm_switch(machine.scheduler);
+  confirm_switch();
   for (;;) {
     (*machine.kernel)();
     park(Fiber::done);
@@ -105,11 +125,10 @@ std::vector<unsigned> in_order(unsigned count) {
 
 void run_warp(unsigned first) {
   const std::span warp = std::span(machine.fibers).subspan(first, warp_lanes);
+  machine.warp_start = first;
   for (const std::vector<unsigned> lanes = in_order(warp_lanes);;) {
-    for (const unsigned lane : lanes) {
-      thread_index.x = first + lane;
-      if (warp[lane].state == Fiber::ready) switch_to(machine.scheduler, warp[lane].context);
-    }
+    machine.lanes_to_go = lanes;
+    if (Context& lane = next_turn(); &lane != &machine.scheduler) switch_to(machine.scheduler, lane);
     const auto shuffling = std::ranges::count(warp, Fiber::at_shuffle, &Fiber::state);
     if (shuffling == 0) return;
     if (shuffling != warp_lanes) throw std::runtime_error("emulator: only a part of a warp reached a shuffle");
@@ -172,8 +191,8 @@ void barrier(const char* file, int line) {
 
 uint64_t shuffle(uint64_t value, int source) {
   machine.fibers[thread_index.x].sent = value;
-  park(Fiber::at_shuffle);
-  return source < 0 || source >= static_cast<int>(warp_lanes) ? value : shuffled_by(source);
+  const auto lane = static_cast<unsigned>(source);
+  return park(Fiber::at_shuffle, lane < warp_lanes ? lane : thread_index.x % warp_lanes);
 }
 
 uint64_t shuffled_by(int lane) { return machine.fibers[thread_index.x / warp_lanes * warp_lanes + lane].published; }

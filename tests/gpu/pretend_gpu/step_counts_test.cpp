@@ -1,5 +1,6 @@
 // What a decoding step costs a GPU besides its arithmetic.
 #include <deque>
+#include <kvpress/ops/kernels.hpp>
 
 #include "pretend_gpu/pretend_gpu.hpp"
 #include "support/models.hpp"
@@ -78,7 +79,10 @@ TEST_CASE("a quantized cache, with biases too, adds no launch and no allocation 
 TEST_CASE("a decoding step uploads no more for 30 sealed parts than for one") {
   const Model model = with_layers("qwen3", 1);
   const auto uploaded = [&](int64_t parts) {
-    const Session context = prefilled(model, make_press("auto(shrink=4)"), 64 * parts, {}, 64);
+    const Session context = [&] {
+      const ops::KernelScope twins(ops::Kernels::reference);  // Emulated, so many fits take half a minute.
+      return prefilled(model, make_press("auto(shrink=4)"), 64 * parts, {}, 64);
+    }();
     REQUIRE(std::ssize(context.choices()) == parts);  // Fitted parts are never joined.
     return counts_of_decoding(model, context, 2).to_device_bytes;
   };
