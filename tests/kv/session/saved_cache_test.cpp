@@ -1,0 +1,99 @@
+#include <kvpress/core/safetensors.hpp>
+#include <kvpress/ops/rows.hpp>
+
+#include "support/models.hpp"
+
+using namespace kvpress;
+using namespace kvpress::test;
+
+namespace {
+
+Session load(const std::filesystem::path& file, const Model& model = tiny().model()) {
+  return Session::load(file, model.info(), [](const std::string& spec) { return make_press(spec); });
+}
+
+/// What the release gave for a file of tests/fixtures/formats. With grouped rows, the tokens are those after unpacking
+/// them.
+json recorded_answer(const std::string& name) {
+  const json unpacked = read_json(source_dir() / "tests/fixtures/oracle/unpacked_answers.json");
+  const std::filesystem::path file = source_dir() / "tests/fixtures/formats" / (name + ".answer.json");
+  if (!exists(file)) return unpacked.at(name);
+  const json stored = read_json(file);
+  json answer = unpacked.contains(name) ? unpacked[name] : stored["answers"][0];
+  answer["kept"] = stored["cache"]["kept"];
+  return answer;
+}
+
+void check_stored_answer(const Answer& answer, const json& expected) {
+  CHECK(answer.tokens == expected["token_ids"].get<std::vector<TokenId>>());
+  CHECK(max_difference(answer.logprobs, expected["logprobs"].get<std::vector<float>>()) < 5e-3);
+}
+
+}  // namespace
+
+TEST_CASE("a session saved in mid-answer goes on with the same logits, under every press") {
+  const at::ScalarType type = GENERATE(at::kFloat, at::kBFloat16);
+  const RowType rows = ops::row_type(type);
+  const Model& model = tiny("qwen3", type).model();
+  const TemporaryFolder folder;
+  int round = 0;
+  for (const auto& [name, spec] : sample_specs()) {
+    CAPTURE(spec, type);
+    const SessionOptions options{std::array{rows, RowType::int8, RowType::int4}[round++ % 3], 3, 99};
+    Session original = continued(model, prefilled(model, active_press(spec), 100, options), 6).session;
+    original.save(folder / "cache");
+    const Generation restored = continued(model, load(folder / "cache", model), 9);
+    const Generation expected = continued(model, std::move(original), 9);
+    CHECK(restored.logprobs == expected.logprobs);
+    CHECK(restored.session.kept() == expected.session.kept());
+  }
+}
+
+TEST_CASE("a damaged file is refused wherever the damage is") {
+  const TemporaryFolder folder;
+  prefilled(tiny().model(), make_press("adakv(knorm, budget=2)"), 20).save(folder / "cache");
+  const std::string whole = read_bytes(folder / "cache");
+  for (size_t at = 0; at < whole.size(); at += at < 1500 ? 1 : 97) {
+    CAPTURE(at);
+    std::string flipped = whole;
+    flipped[at] = static_cast<char>(whole[at] ^ 1 << at % 8);
+    for (const std::string& bytes : {flipped, whole.substr(0, at)}) {
+      write_bytes(folder / "damaged", bytes);
+      CHECK_REFUSED(load(folder / "damaged"), "checksum");
+    }
+  }
+  CHECK_REFUSED(load(tiny_model("qwen3") / "model.safetensors"), "not a saved cache");
+}
+
+TEST_CASE("the fingerprint follows the weights and the settings, not the folder") {
+  const TemporaryFolder folder;
+  prefilled(tiny().model(), {}, 20).save(folder / "cache");
+  copy_model("qwen3", folder / "model");
+  CHECK(load(folder / "cache", Model::load(folder / "model")).tokens_seen() == 20);
+
+  Safetensors weights = read_safetensors(folder / "model/model.safetensors");
+  weights.tensors.at("model.layers.1.mlp.up_proj.weight")[40][7] += 0.5;
+  write_safetensors(folder / "model/model.safetensors", weights);
+  CHECK_REFUSED(load(folder / "cache", Model::load(folder / "model")), "fingerprint");
+  copy_model("qwen3", folder / "model", {{"rope_theta", 5e5}});
+  CHECK_REFUSED(load(folder / "cache", Model::load(folder / "model")), "fingerprint");
+  CHECK_REFUSED(load(folder / "cache", tiny("llama").model()), "fingerprint");
+}
+
+TEST_CASE("a conversation of format version 2 opens and goes on") {
+  Conversation chat = Conversation::load(tiny(), source_dir() / "tests/fixtures/formats/conversation-v2.safetensors");
+  CHECK(chat.messages().at(0).content == " Who?");
+  const Answer answer = chat.say("Why?", {.generate = {.max_new_tokens = 6}});
+  const json expected = recorded_answer("conversation-v2");
+  check_stored_answer(answer, expected);
+  CHECK(answer.session.kept() == expected["kept"].get<KeptTokens>());
+}
+
+TEST_CASE("a cache of each format version opens and answers") {
+  const std::string name = GENERATE("cache-v1", "cache-v2", "cache-v3", "cache-v3-grouped", "cache-v3-digests");
+  CAPTURE(name);
+  const json expected = recorded_answer(name);
+  const Context context = tiny().load_context(source_dir() / "tests/fixtures/formats" / (name + ".safetensors"));
+  CHECK(context.session.kept() == expected["kept"].get<KeptTokens>());
+  check_stored_answer(tiny().answer(context, "Which?", {.generate = {.max_new_tokens = 6}}), expected);
+}
