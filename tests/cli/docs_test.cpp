@@ -142,7 +142,7 @@ TEST_CASE("the docs' flags exist, each in the command that it is given to") {
         std::vector<std::string>{"--mod", "doctor --mem-len"});
   for (const auto& page : pages()) {
     CAPTURE(page);
-    CHECK(unknown_flags(read_bytes(page)) == std::vector<std::string>());
+    CHECK_THAT(unknown_flags(read_bytes(page)), Catch::Matchers::IsEmpty());
   }
 }
 
@@ -152,7 +152,7 @@ TEST_CASE("the docs' links lead to files and headings") {
   CHECK(broken_links(folder / "page.md") == std::vector<std::string>{"page.md#the-hook", "other.md"});
   for (const auto& page : pages()) {
     CAPTURE(page);
-    CHECK(broken_links(page) == std::vector<std::string>());
+    CHECK_THAT(broken_links(page), Catch::Matchers::IsEmpty());
   }
 }
 
