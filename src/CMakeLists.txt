@@ -5,11 +5,10 @@ set(public_headers ${PROJECT_SOURCE_DIR}/include ${PROJECT_BINARY_DIR}/include)
 
 # Adds kvpress::NAME. It sees the private headers of the libraries below it and no others, and every symbol that it
 # uses must be found when it is linked. So a use in the wrong direction fails the build.
-function(kvpress_add_library name release_optimisation)
+function(kvpress_add_library name)
   set(target kvpress_${name})
   add_library(${target} SHARED)
   add_library(kvpress::${name} ALIAS ${target})
-  kvpress_configure_like_library(${target} ${release_optimisation})
   set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
   # A wheel can hold no links, so there a library has one name.
   if(NOT KVPRESS_BUILD_WHEEL)

@@ -1,4 +1,4 @@
-kvpress_add_library(kv -O2)
+kvpress_add_library(kv)
 set_target_properties(kvpress_kv PROPERTIES OUTPUT_NAME kvpress)
 target_compile_features(kvpress_kv PUBLIC cxx_std_20)
 target_include_directories(kvpress_kv PUBLIC "$<BUILD_INTERFACE:${public_headers}>")
@@ -18,6 +18,8 @@ kvpress_sources(sources ops)
 list(FILTER sources EXCLUDE REGEX "/ops/(cpu/kernels|cpu/packed|cuda)/[^/]*$")
 kvpress_add_unit(kvpress_kv_hot ops ${sources})
 kvpress_add_rooms(kvpress_kv_hot cache press session)
+# Only now, as it reuses that precompiled header.
+kvpress_configure_like_library(kvpress_kv -O2)
 
 kvpress_add_part(kv kvpress_kv_glue)
 kvpress_configure_like_library(kvpress_kv_glue -O1)

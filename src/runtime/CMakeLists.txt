@@ -12,7 +12,8 @@ kvpress_find_library(kvpress_pcre2 pcre2.h pcre2-8)
 kvpress_find_library(kvpress_utf8proc utf8proc.h utf8proc)
 set(text_libraries kvpress_pcre2 kvpress_utf8proc ICU::uc)
 
-kvpress_add_library(runtime -O2)
+kvpress_add_library(runtime)
+kvpress_configure_like_library(kvpress_runtime -O2)
 target_link_libraries(kvpress_runtime PUBLIC kvpress::kv PRIVATE ${text_libraries})
 kvpress_add_rooms(kvpress_runtime model engine)
 
