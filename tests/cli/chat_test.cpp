@@ -8,8 +8,6 @@ using namespace kvpress::test;
 
 namespace {
 
-using Words = std::vector<std::string>;
-
 /// Two documents in a folder, and the commands that read them.
 struct Desk {
   TemporaryFolder folder;

@@ -5,7 +5,6 @@ using namespace kvpress;
 using namespace kvpress::test;
 using Catch::Matchers::ContainsSubstring;
 using Catch::Matchers::WithinAbs;
-using Words = std::vector<std::string>;
 
 namespace {
 

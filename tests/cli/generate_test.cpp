@@ -5,7 +5,6 @@
 using namespace kvpress;
 using namespace kvpress::test;
 using namespace std::string_literals;
-using Words = std::vector<std::string>;
 
 namespace {
 

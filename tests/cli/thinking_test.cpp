@@ -6,7 +6,6 @@
 
 using namespace kvpress;
 using namespace kvpress::test;
-using Words = std::vector<std::string>;
 
 namespace {
 

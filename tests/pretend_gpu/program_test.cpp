@@ -2,7 +2,6 @@
 #include "support/models.hpp"
 
 using namespace kvpress::test;
-using Words = std::vector<std::string>;
 
 namespace {
 

@@ -7,8 +7,6 @@
 
 namespace kvpress::test {
 
-using Words = std::vector<std::string>;
-
 /// A working folder with its own copy of a model.
 struct Place {
   TemporaryFolder folder;

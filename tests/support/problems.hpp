@@ -1,12 +1,12 @@
 #pragma once
 
 #include "support/models.hpp"
+#include "support/program.hpp"
 
 // Data sets, read and graded as the teacher reads them and `score` grades them.
 namespace kvpress::test {
 
 using namespace reasoning;
-using Words = std::vector<std::string>;
 
 std::vector<Row> problems_in(const std::string& name, const std::string& bytes, const std::string& mode = "");
 Row problem(const json& fields, const std::string& name = "data.jsonl");

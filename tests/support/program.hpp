@@ -5,6 +5,8 @@
 
 namespace kvpress::test {
 
+using Words = std::vector<std::string>;
+
 struct Outcome {
   int status;
   std::string out;
@@ -12,16 +14,14 @@ struct Outcome {
 };
 
 /// Runs build/bin/kvpress, offline. `prelude` is shell code to run first, such as "export RANK=1".
-Outcome run_program(const std::vector<std::string>& arguments, const std::string& input = "",
-                    const std::string& prelude = "");
+Outcome run_program(const Words& arguments, const std::string& input = "", const std::string& prelude = "");
 
 /// Requires success.
-std::string output_of(const std::vector<std::string>& arguments, const std::string& input = "",
-                      const std::string& prelude = "");
+std::string output_of(const Words& arguments, const std::string& input = "", const std::string& prelude = "");
 
 /// Checks for status 2, no output, and one line of error that contains `cause`.
-void check_refused(const std::vector<std::string>& arguments, const std::string& cause, const std::string& input = "");
+void check_refused(const Words& arguments, const std::string& cause, const std::string& input = "");
 
-std::vector<std::string> operator+(std::vector<std::string> arguments, const std::vector<std::string>& more);
+Words operator+(Words arguments, const Words& more);
 
 }  // namespace kvpress::test
