@@ -188,13 +188,6 @@ Finding distinct_values(std::span<const Mention> mentions, const ValueKind& kind
   return found;
 }
 
-Finding joined(Finding one, const Finding& other, const ValueKind& kind) {
-  for (const std::string& value : other.candidates) {
-    if (!is_among(value, one.candidates, kind)) one.candidates.push_back(value);
-  }
-  return one;
-}
-
 struct Sentence {
   std::string_view text;
   Finding value;
@@ -276,7 +269,7 @@ Finding before_announced_check(std::span<const Sentence> sentences, std::string_
     const bool may_go_on = check.size() > 1 && !check.front().value.empty() && has_match(prose, last.text) &&
                            !confirms(last.text) && !is_among(last.value.answer(), kind.atoms(question), kind);
     const bool is_its_check = !may_go_on && (is_settled(*checked) || makes_use_of(check, checked->value, kind));
-    return is_its_check ? checked->value : joined(checked->value, last.value, kind);
+    return is_its_check ? checked->value : checked->value.with(last.value, kind);
   }
   return {};
 }
@@ -374,7 +367,7 @@ Finding concluding_value(std::string_view text, std::string_view question, const
   const bool may_be_check = is_solved(previous->text) && !is_conclusion(last.text) &&
                             has_match(bare_result, last.text) && !names_variable(last.value.answer()) &&
                             makes_use_of({&last, 1}, previous->value, kind) && kind.atoms(question).empty();
-  return may_be_remark || may_be_check ? joined(previous->value, last.value, kind) : last.value;
+  return may_be_remark || may_be_check ? previous->value.with(last.value, kind) : last.value;
 }
 
 }  // namespace kvpress::detail

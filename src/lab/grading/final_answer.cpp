@@ -228,8 +228,7 @@ Finding alternatives_in(const std::string& answer) {
   static const Regex separator(R"(,? or )");
   Finding found;
   separator.split(answer, [&](std::string_view piece, bool is_separator) {
-    const auto is_known = [&](const std::string& known) { return Formulas().are_same(known, piece); };
-    if (!is_separator && std::ranges::none_of(found.candidates, is_known)) found.candidates.emplace_back(piece);
+    if (!is_separator) found.add(piece, Formulas());
   });
   return found;
 }

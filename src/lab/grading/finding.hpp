@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,17 @@ struct Finding {
 
   /// Nothing for an empty text.
   static Finding of(std::string_view answer) { return answer.empty() ? Finding() : Finding{{std::string(answer)}}; }
+
+  /// Unless `kind` takes it for one that is known.
+  void add(std::string_view candidate, const auto& kind) {
+    const auto is_same = [&](const std::string& known) { return kind.are_same(known, candidate); };
+    if (std::ranges::none_of(candidates, is_same)) candidates.emplace_back(candidate);
+  }
+  Finding with(const Finding& other, const auto& kind) const {
+    Finding both = *this;
+    for (const std::string& candidate : other.candidates) both.add(candidate, kind);
+    return both;
+  }
 
   bool empty() const { return candidates.empty(); }
   bool is_undecided() const { return candidates.size() > 1; }

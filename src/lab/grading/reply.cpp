@@ -195,13 +195,8 @@ std::vector<Reply> before_problem_headings(const Reply& reply) {
 }
 
 /// Undecided if both are answers, and differ. Else the first.
-Finding either(Finding first, const Finding& second, const AnswerReader& reader) {
-  if (first.empty()) return first;
-  for (const std::string& other : second.candidates) {
-    const auto is_known = [&](const std::string& known) { return reader.are_same(known, other); };
-    if (std::ranges::none_of(first.candidates, is_known)) first.candidates.push_back(other);
-  }
-  return first;
+Finding either(const Finding& first, const Finding& second, const AnswerReader& reader) {
+  return first.empty() ? first : first.with(second, reader);
 }
 
 Finding answer_by_rules(const Reply& reply, const AnswerReader& reader) {
@@ -223,7 +218,7 @@ Finding answer_by_rules(const Reply& reply, const AnswerReader& reader) {
   if (opening.empty()) return reader.concluded(reply.text);
   // What the reply opens with may have been the first step of its working.
   const bool concludes = ends_in_conclusion(reply.text) || has_retraction(reply.text);
-  return concludes ? either(std::move(opening), reader.concluded(reply.text), reader) : opening;
+  return concludes ? either(opening, reader.concluded(reply.text), reader) : opening;
 }
 
 /// The words with which a reply's last sentence offers another answer, as in "Or maybe it is 7."
