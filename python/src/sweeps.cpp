@@ -22,7 +22,7 @@ struct SweepOptions : SampleSource {
   int64_t prefill_chunk = 0;
   bool query_aware = false;
   bool keep_prompt = false;
-  int64_t batch_size = detail::Evaluation().batch_size;
+  int64_t batch_size = detail::EvaluationOptions().batch_size;
   detail::CountedProgress progress;
   bool names_control_tokens = false;  ///< See RunSetup.
 };
@@ -33,13 +33,12 @@ detail::Evaluation plan_sweep(const Registry& registry, const Grid& grid, const 
   for (const int64_t count : grid.budgets) budgets.emplace_back(Budget::count(count));
   detail::Evaluation evaluation{.source = static_cast<const SampleSource&>(options),
                                 .sweep = detail::make_sweep(registry, grid.specs, budgets, warn),
-                                .cache_types = {},
-                                .cache = {.session = {.seed = options.seed},
-                                          .prefill_chunk = options.prefill_chunk,
-                                          .progress = [](double /*part*/) { check_signals(); }},
-                                .query_aware = options.query_aware,
-                                .keep_prompt = options.keep_prompt,
-                                .batch_size = options.batch_size};
+                                .options = {.cache = {.session = {.seed = options.seed},
+                                                      .prefill_chunk = options.prefill_chunk,
+                                                      .progress = [](double /*part*/) { check_signals(); }},
+                                            .query_aware = options.query_aware,
+                                            .keep_prompt = options.keep_prompt,
+                                            .batch_size = options.batch_size}};
   for (const std::string& name : grid.cache_types)
     evaluation.cache_types.push_back(detail::cache_type_of(with_named_cache_type({}, name)));
   evaluation.source.read_text = read_text_file;
@@ -66,9 +65,9 @@ std::string run_sweep(const Pipeline& pipeline, const std::string& dtype, const 
                               .begin_work = [&](const std::string& /*label*/) { return progress; },
                               .note = warn,
                               .warn = warn};
-  const detail::EvaluationResult result = detail::run_evaluation(evaluation, registry, driver).value();
-  std::ranges::for_each(result.warnings, warn);
-  return result.report.lines();
+  const detail::Report report = detail::run_evaluation(std::move(evaluation), registry, driver).value();
+  std::ranges::for_each(report.warnings, warn);
+  return report.lines;
 }
 
 }  // namespace

@@ -114,12 +114,13 @@ void RankFlags::add_to(CLI::App& app) {
   app.add_option("--local-rank", local_rank, "Likewise; it picks the GPU")->transform(at_least(0));
 }
 
-reasoning::Rank RankFlags::settle(ModelFlags& model) const {
-  reasoning::Rank own = reasoning::Rank::from_environment();
+detail::Rank RankFlags::settle(ModelFlags& model) const {
+  detail::Rank own = detail::Rank::from_environment();
   if (world_size > 1 && !rank && own.world_size == 1) detail::fail("--world-size needs --rank");
   if (rank && own.world_size == 1) own.local_rank = *rank;
   own = {rank.value_or(own.rank), world_size.value_or(own.world_size), local_rank.value_or(own.local_rank),
          own.local_size};
+  if (own.rank >= own.world_size) detail::fail("rank {} is outside a world of size {}", own.rank, own.world_size);
   model.local_rank = own.local_rank;
   model.local_ranks = own.local_size;
   model.may_spread = own.world_size == 1 || (own.local_size == 1 && !rank);

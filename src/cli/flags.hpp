@@ -70,7 +70,7 @@ struct RankFlags {
 
   void add_to(CLI::App& app);
   /// The rank is the launcher's unless the flags say otherwise, and it chooses the model's device.
-  reasoning::Rank settle(ModelFlags& model) const;
+  detail::Rank settle(ModelFlags& model) const;
 };
 
 void add_keep_prompt_flag(CLI::App& app, bool& keep_prompt);

@@ -1,6 +1,6 @@
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
-#include "reasoning/score_report.hpp"
+#include "reasoning/scores.hpp"
 
 namespace kvpress::cli {
 namespace {
@@ -19,35 +19,23 @@ class Score {
   }
 
   void run() {
-    const detail::Scoreboard board =
-        detail::read_scoreboard(std::vector<std::filesystem::path>(files_.begin(), files_.end()), mode_, encoding_);
-    for (const std::filesystem::path& file : board.own_outputs)
-      note("skipped " + file.string() + ", which score wrote");
-    if (board.has_repeats) warn("some rows are given twice, and count once");
-
-    const std::filesystem::path folder =
-        out_.empty() ? std::filesystem::path(files_[0]).parent_path() : std::filesystem::path(out_);
-    const std::vector<detail::GroupScore> scores =
-        detail::score_groups(board.groups, {.folder = folder, .baseline = baseline_}, builtin_presses(), warn);
-    for (const detail::GroupScore& score : scores) {
-      if (score.grader_input)
-        note(fmt::format("wrote {} for the official {} grader", score.grader_input->string(), score.group->mode));
-      if (json_) print_json(score.json());
+    detail::Scoreboard board = detail::read_scoreboard({files_.begin(), files_.end()}, mode_, encoding_, note, warn);
+    detail::grade_scoreboard(board, baseline_, builtin_presses(), warn);
+    const std::filesystem::path folder = out_.empty() ? board.files[0].parent_path() : std::filesystem::path(out_);
+    detail::write_grader_inputs(board.scores, folder, note);
+    if (json_) {
+      for (const detail::Score& score : board.scores) print_json(score.json());
+    } else {
+      show(detail::score_table(board.scores));
     }
-    if (!json_) show(detail::score_table(scores));
-    if (std::ranges::any_of(scores, &detail::GroupScore::graded)) write_report(board, scores, folder);
+    if (std::ranges::any_of(board.scores, &detail::Score::is_graded)) write_report(board, folder);
   }
 
  private:
   /// Results may lie in a folder that is not ours to write to.
-  void write_report(const detail::Scoreboard& board, std::span<const detail::GroupScore> scores,
-                    const std::filesystem::path& folder) const {
-    detail::Inputs inputs;
-    for (const std::string& file : files_) {
-      if (std::ranges::count(board.own_outputs, std::filesystem::path(file)) == 0) inputs.add(file);
-    }
+  void write_report(const detail::Scoreboard& board, const std::filesystem::path& folder) const {
     try {
-      note("wrote " + detail::write_score_report(scores, folder, inputs).string());
+      note("wrote " + detail::write_score_report(board, folder).string());
     } catch (const Error& error) {
       if (!out_.empty()) throw;
       warn(fmt::format("{}; --out names another folder for the page", error.what()));

@@ -32,9 +32,10 @@ struct JobFlags {
     ranks.add_to(app);
   }
 
-  detail::RankJob settle(const PluginFlags& plugins) {
-    const reasoning::Rank own = ranks.settle(model);
-    return {.setup = model.setup(plugins), .mode = mode, .encoding = encoding, .out = out, .rank = own};
+  detail::Job settle(const PluginFlags& plugins, std::vector<std::string> data) {
+    detail::Job job{model.setup(plugins), std::move(data), mode, encoding, out};
+    job.setup.rank = ranks.settle(model);
+    return job;
   }
 };
 
@@ -58,8 +59,7 @@ class Teacher {
       warn(press.spec() + " compresses only the prompt; a decoding press acts on the trace");
     options_.cache = job_.cache.options();
     options_.batch_size = job_.batch_size;
-    const detail::RankJob job = job_.settle(press_.plugins);
-    detail::run_teacher_job(job, data_, detail::read_job_problems(job, data_), options_, job_.model.driver());
+    detail::run_teacher_job(job_.settle(press_.plugins, {data_}), options_, job_.model.driver());
   }
 
  private:
@@ -89,8 +89,7 @@ class Student {
     std::vector<Method> methods = pairings();
     options_.cache = job_.cache.options();
     options_.batch_size = job_.batch_size;
-    const std::vector<reasoning::Row> traces = detail::read_teacher_output(data_, job_.mode, job_.encoding, warn);
-    detail::run_student_job(job_.settle(plugins_), data_, traces, std::move(methods), options_, job_.model.driver());
+    detail::run_student_job(job_.settle(plugins_, data_), std::move(methods), options_, job_.model.driver());
   }
 
  private:

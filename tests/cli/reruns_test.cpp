@@ -179,6 +179,15 @@ TEST_CASE("a run resumes with the reading of control tokens that it had") {
   place.refuses(sweep + Words{"--allow-control-tokens", "--control-tokens-as-text"}, "excludes");
 }
 
+TEST_CASE("a rank without rows goes by the first that has some") {
+  const Place place;
+  const auto as_rank = [](const char* rank) { return teacher() + Words{"--rank", rank, "--world-size", "3"}; };
+  place.must(as_rank("1") + Words{"--allow-control-tokens"});
+  place.refuses(as_rank("0") + Words{"--seed", "1"}, "seed was 0");
+  place.must(as_rank("0"));
+  CHECK(place.rows("out/teacher.rank0.jsonl").at(0)["meta"]["settings"]["allow_control_tokens"] == true);
+}
+
 TEST_CASE("a change to any part of a reference is noticed") {
   const Place place;
   const json row{{"Patient Note", "Aged 50"}, {"Question", "BMI?"}, {"Ground Truth Answer", "5"},

@@ -95,7 +95,7 @@ TEST_CASE("a table may have a title, and any spelling of its columns") {
   CHECK(answers_in("problem,answer\np,NaN\np,４１\n") == Words{"", "41"});
 
   const Row trace = trace_in("t.csv", "Think,Student Text,Meta\nt,4,\"{'method': 'knorm', 'mem_len': 8}\"\n");
-  CHECK((trace.think == "t" && trace.student_text == "4" && json::parse(trace.meta)["mem_len"] == 8));
+  CHECK((trace.think == "t" && trace.student_text == "4" && trace.meta.mem_len == 8));
 }
 
 TEST_CASE("problems and traces open in a named encoding") {

@@ -16,9 +16,8 @@ TEST_CASE("eval solves the teacher's problems as a greedy teacher does, under a 
   run_teacher(tiny(), read_problems(data, ""),
               {.generate = {.max_new_tokens = 20}, .press = make_press(spec), .keep_prompt = true},
               [&](const Row& row, std::span<const std::string> /*warnings*/) { taught = row; });
-  const json meta = json::parse(taught.meta);
   // 19 tokens were fed, so 3 came after the last compression.
-  CHECK(meta["kept_per_head"] == meta["prompt_tokens"].get<int>() + 6 + 3);
+  CHECK(taught.meta.kept_per_head == static_cast<double>(taught.meta.prompt_tokens + 6 + 3));
   const json line = sweep.lines().at(1);
   CHECK(Catch::trim(line["text"].get<std::string>()) == taught.think);
   CHECK((line["kl"] > 0 && sweep.results().at(0)["hit_token_limit"] == 1));

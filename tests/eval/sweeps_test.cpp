@@ -203,6 +203,11 @@ TEST_CASE("a released folder gains the new measures, and its quantized results s
   json settings = read_json(sweep.folder / "out/settings.json");
   settings.update({{"model", tiny_model("qwen3")}, {"cache_dtype", type}});
   sweep.file("out/settings.json", settings.dump());
+  if (GENERATE(false, true)) {  // A grade that changes has all lines written anew.
+    std::vector<json> lines = sweep.lines();
+    lines.at(0)["score"] = 1;
+    sweep.file("out/samples.jsonl", as_lines(lines));
+  }
   const json stored = sweep.results().at(0);
   const Words again{
       "--task",  "needle,multi_key", "--context-tokens",    "300", "--samples",     "2", "--max-new-tokens", "3",

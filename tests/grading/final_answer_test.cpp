@@ -44,7 +44,7 @@ TEST_CASE("grading: what a student adds after its answer changes nothing") {
           "\r\n\r\n### Step 1\r\n\r\nThere are 7", "\n\nExplanation:\n1. She has 7 ducks.\n2.",
           "\n\n1. She has 7 ducks.\n2. She", "\n\nQuestion 2: What is 3 + 4?\nIt is 7."}) {
       CAPTURE(ramble);
-      for (const char* const meta : {student, cut_student}) {
+      for (const Meta& meta : {student, cut_student}) {
         CHECK(score(45, answer + ramble, meta) == 1);
         for (const int other : {1, 2, 7}) CHECK(score(other, answer + ramble, meta) == 0);
       }
@@ -62,14 +62,14 @@ TEST_CASE("grading: a problem's heading ends the reply only after a marked answe
       for (const char* const given : {"Janet has 16 eggs.", "She has 16 eggs. So 9 are left.", "16 eggs per day.",
                                       "Patient is 65 years old.", "16 - 7 = 9"}) {
         CAPTURE(given);
-        for (const char* const meta : {student, teacher}) {
+        for (const Meta& meta : {student, teacher}) {
           for (const char* const mode : {"math", "medcalc"}) CHECK(score(18, given + problem, meta, mode) == 1);
         }
       }
       for (const char* const marked : {"45", "**45** dollars.", "45, because 9 * 5 is that", "So it is \\boxed{45}.",
                                        "She has 9.\nThe answer is 45.", "She has 9 * 5.\n#### 45"}) {
         CAPTURE(marked);
-        for (const char* const meta : {student, cut_student}) CHECK(score(45, marked + problem, meta) == 1);
+        for (const Meta& meta : {student, cut_student}) CHECK(score(45, marked + problem, meta) == 1);
       }
     }
     CHECK(letters_accepted("(A) Lupus is tempting." + heading + "Which?\n\\boxed{C}", student) == "C");
@@ -117,7 +117,7 @@ TEST_CASE("grading: a statement's value is told from the numbers around it") {
         R"({"answer": "\\frac{36}{2}", "steps": 3})", R"(\boxed{\textbf{(C) }18})", R"(\boxed{\text{(C)}\ 18})",
         R"(\boxed{\text{(C) 18}})", "The answer is (C) 18."}) {
     CAPTURE(reply);
-    for (const char* const meta : {student, teacher}) {
+    for (const Meta& meta : {student, teacher}) {
       CHECK(score(18, reply, meta) == 1);
       CHECK(score(3, reply, meta) == 0);
     }
@@ -190,7 +190,7 @@ TEST_CASE("grading: the answer is found among working, lists and corrections") {
              {R"(\text{Evelyn})", "The answer is Evelyn."},
              {R"(\text{even})", "Even.\n\nStep 1: Put in -x"}}) {
     CAPTURE(reply);
-    for (const char* const meta : {student, teacher}) CHECK(score(reference, reply, meta) == 1);
+    for (const Meta& meta : {student, teacher}) CHECK(score(reference, reply, meta) == 1);
   }
 }
 
@@ -200,24 +200,24 @@ TEST_CASE("grading: a reply that is cut off before its answer has none") {
         "Step 1: She has 9 ducks.\nStep 2: She gets 45 eggs, and\nStep 3", "9 * 5 = 45, and then 1 + 2 + 3",
         "To find the answer, take 45.\n\nStep 1: Add 2 and 3", "45 + 3 + 2 +",
         "\\boxed{}\n\nStep 1: Add 45 and \\boxed{3"}) {
-    for (const char* const meta : {cut_student, cut_teacher, R"({"truncated": true})"}) {
-      CAPTURE(reply, meta);
+    for (const Meta& meta : {cut_student, cut_teacher, Meta{.truncated = true}}) {
+      CAPTURE(reply, meta.role);
       for (const int number : {1, 2, 3, 45}) CHECK(score(number, reply, meta) == 0);
     }
   }
   CHECK(score(45, "She has 9 * 5.\nThe answer is 45.\n\nTo check it, take 3", cut_teacher) == 1);
   CHECK(score(45, "So the answer is 45.\n\nThe answer is 45.\n\nThe answer is 4", cut_teacher) == 1);
   CHECK(score(45, "The answer is 45.\n\nStep 1: Add 3 and 4.\nThe answer is 7.", student) == 1);
-  CHECK(score(45, "She has 45.", R"({"role": "student", "truncated": true})") == 1);
+  CHECK(score(45, "She has 45.", {.role = Meta::Role::student, .truncated = true}) == 1);
 }
 
 TEST_CASE("grading: a blank reference is not graded, and is no alternative") {
   for (const char* const mode : {"math", "medcalc", "medxpertqa", "ruler"}) {
     CAPTURE(mode);
     for (const json& blank : {json(""), json(" \n"), json::array(), json::array({"", " "})})
-      CHECK(score(blank, "", "{}", mode) == -1);
-    CHECK(score(json::array({"", "7"}), "", "{}", mode) == 0);
-    CHECK(score(json::array({"", "7"}), "7", "{}", mode) == 1);
+      CHECK(score(blank, "", {}, mode) == -1);
+    CHECK(score(json::array({"", "7"}), "", {}, mode) == 0);
+    CHECK(score(json::array({"", "7"}), "7", {}, mode) == 1);
   }
   CHECK(score("#### ", "") == 0);
 }

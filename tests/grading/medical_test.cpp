@@ -33,7 +33,7 @@ TEST_CASE("grading: multiple choice") {
                                   "The answer is B. Wait, no: the answer is C.",
                                   "A. Sam: no\nB. Ann: no\n\nAnswer: C"}) {
     CAPTURE(reply);
-    for (const char* const meta : {student, teacher}) CHECK(letters_accepted(reply, meta) == "C");
+    for (const Meta& meta : {student, teacher}) CHECK(letters_accepted(reply, meta) == "C");
   }
   for (const char* const reply :
        {"", "A patient came in.", "I think so.", "E. coli is rare.", "U.S. data are few.", "B cells make it.",
@@ -47,7 +47,7 @@ TEST_CASE("grading: multiple choice") {
   CHECK(letters_accepted("Let us see. It may be (A). Or else (B)", cut_student).empty());
   CHECK(letters_accepted("Answer: A Gout", student) == "A");
   CHECK(letters_accepted("Answer: A Pap smear (C)", student) == "C");
-  for (const char* const reply : {"B", "(B) 2", "B. Paris"}) CHECK(letters_accepted(reply, "{}") == "B");
+  for (const char* const reply : {"B", "(B) 2", "B. Paris"}) CHECK(letters_accepted(reply, {}) == "B");
   CHECK(score(" (c) ", "C", student, "medxpertqa") == 1);
 }
 

@@ -11,13 +11,15 @@ namespace kvpress::test::replies {
 using nlohmann::json;
 using Pairs = std::initializer_list<std::pair<const char*, const char*>>;
 
-constexpr const char* student = R"({"role": "student", "finish_reason": "stop"})";
-constexpr const char* cut_student = R"({"role": "student", "finish_reason": "length"})";
-constexpr const char* teacher = R"({"role": "teacher", "finish_reason": "stop", "truncated": false})";
-constexpr const char* cut_teacher = R"({"role": "teacher", "finish_reason": "length", "truncated": true})";
+using reasoning::Meta;
+
+inline const Meta student{.role = Meta::Role::student, .hit_token_limit = false};
+inline const Meta cut_student{.role = Meta::Role::student, .hit_token_limit = true};
+inline const Meta teacher{.role = Meta::Role::teacher, .hit_token_limit = false};
+inline const Meta cut_teacher{.role = Meta::Role::teacher, .hit_token_limit = true, .truncated = true};
 
 /// -1 if the row is not graded, or the reply is undecided.
-inline double score(const json& reference, std::string_view reply, const char* meta = "{}", const char* mode = "math",
+inline double score(const json& reference, std::string_view reply, const Meta& meta = {}, const char* mode = "math",
                     const json& input = json::object()) {
   return reasoning::grade({.mode = mode, .answer = reference.dump(), .input = input.dump(), .meta = meta}, reply)
       .value_or(-1);
@@ -26,7 +28,7 @@ inline double score(const json& reference, std::string_view reply, const char* m
 inline std::string boxed(const std::string& answer) { return "So it is $\\boxed{" + answer + "}$."; }
 
 /// All the letters for which the reply would be marked right.
-inline std::string letters_accepted(std::string_view reply, const char* meta) {
+inline std::string letters_accepted(std::string_view reply, const Meta& meta) {
   std::string accepted;
   for (const char letter : std::string_view("ABCDEFGHIJ")) {
     if (score(std::string(1, letter), reply, meta, "medxpertqa") == 1) accepted += letter;

@@ -17,13 +17,14 @@ void write_as_first_release(const std::filesystem::path& out, const std::string&
     row.answer = answers.at(row.index).dump();
     row.teacher_text = reply;
   }
-  kvpress::detail::LessonFile file(out, {}, std::vector(1, json::parse(settings)), rows);
+  kvpress::detail::LessonFile file(out, {});
+  file.resume(std::vector(1, json::parse(settings)), rows);
   for (const Row& row : rows) file.write(0, row);
 }
 
 bool is_complete(const std::filesystem::path& out, const std::string& settings, const std::string& data) {
-  return kvpress::detail::LessonFile(out, {}, std::vector(1, json::parse(settings)), problems_in("data", data))
-      .pending()
+  return kvpress::detail::LessonFile(out, {})
+      .resume(std::vector(1, json::parse(settings)), problems_in("data", data))
       .empty();
 }
 

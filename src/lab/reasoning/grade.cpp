@@ -7,6 +7,8 @@
 #include "grading/final_answer.hpp"
 #include "grading/math/grade.hpp"
 #include "grading/medcalc.hpp"
+#include "reasoning/problems.hpp"
+#include "reasoning/rows.hpp"
 #include "reasoning/verdict.hpp"
 #include "text/unicode.hpp"
 
@@ -14,12 +16,9 @@ namespace kvpress::detail {
 namespace {
 
 Reply reply_to(const reasoning::Row& row, std::string_view question, std::string_view response) {
-  const Json document = parse_json(row.meta, row.place);
-  const Field meta(document, row.place);
+  const bool is_student = is_students(row);
   // A student's reply may be complete although the trace that it read was not.
-  const bool is_student = meta["role"] ? meta["role"].text() == "student" : !row.student_text.empty();
-  const bool is_cut_off = meta["finish_reason"].is_text() ? meta["finish_reason"].text() == "length"
-                                                          : !is_student && meta["truncated"].flag_or(false);
+  const bool is_cut_off = row.meta.hit_token_limit.value_or(!is_student && row.meta.truncated);
   return {.text = response, .is_student = is_student, .is_cut_off = is_cut_off, .question = question};
 }
 
@@ -69,9 +68,8 @@ std::optional<Verdict> judge(const reasoning::Row& row, std::string_view respons
   const Json answer = parse_json(row.answer, row.place);
   std::vector<std::string> references = as_texts(answer);
   std::erase_if(references, [](const std::string& reference) { return trim(reference).empty(); });
-  if (row.mode == "ifeval" || row.mode == "livecodebench" || answer.is_null() || references.empty())
-    return std::nullopt;
-  const Record input{parse_json(row.input, row.place), row.place};
+  if (has_official_grader(row.mode) || answer.is_null() || references.empty()) return std::nullopt;
+  const Record input = input_of(row);
   if (row.mode == "ruler") {
     const std::optional<double> score = text_score(input, references, response);
     return Verdict{

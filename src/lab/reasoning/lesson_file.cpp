@@ -1,13 +1,11 @@
 #include "reasoning/lesson_file.hpp"
 
-#include <set>
-
 #include "core/fail.hpp"
 #include "core/hash.hpp"
-#include "data/choices.hpp"
 #include "data/decimal_marks.hpp"
-#include "reasoning/meta.hpp"
+#include "reasoning/problems.hpp"
 #include "store/run_settings.hpp"
+#include "store/upgrade.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -23,126 +21,90 @@ std::string source_digest(const Row& row, const std::string& answer) {
 
 /// The first field of the data that differs. Any may be part of the reference, as MedCalc's limits are.
 std::string changed_field(const Json& stored, const Json& wanted) {
-  if (!stored.is_object() || !wanted.is_object()) return "";
-  const auto text = [](const Json& fields, const std::string& key) {
-    return fields.contains(key) && !fields.at(key).is_null() ? as_text(fields.at(key)) : "";
-  };
-  const Json as_written = wanted.value(as_written_field, Json::object());
+  const auto text = [](const Json& value) { return value.is_null() ? "" : as_text(value); };
   for (const Json* const fields : {&stored, &wanted}) {
-    for (const auto& field : fields->items()) {
-      const std::string& key = field.key();
-      if (key == as_written_field) continue;
-      // kvpress 0.1 stored each cell as it was written, and nothing that only the file's path or other rows tell.
-      if ((key == "task" || key == answer_form_field) && !stored.contains(key)) continue;
-      if (as_written.contains(key) && text(stored, key) == text(as_written, key)) continue;
-      if (text(stored, key) != text(wanted, key)) return key;
+    for (const auto& [key, value] : fields->items()) {
+      if (key != as_written_field && text(stored.value(key, Json())) != text(wanted.value(key, Json()))) return key;
     }
   }
   return "";
 }
 
-/// Whether `stored` is what kvpress 0.1 took from these fields: a cell as it was written, and nothing from `answers`.
-bool is_first_reading(const Json& stored, const Row& row, const Json& input) {
-  if (stored.is_string() && as_text(stored).empty())
-    return static_cast<bool>(Record{input, row.place}.find({"answers"}));
-  const Json* const cell = cell_written_as(input, stored);
-  return cell != nullptr && cell->dump() == row.answer;
-}
-
-/// Why a stored line does not belong to `row`. Empty if it does.
-std::string row_difference(const Field& line, const Row& row) {
-  const Field meta = line["meta"];
-  const Json input = parse_json(row.input, row.place);
-  const std::string field = changed_field(meta["input"] ? meta["input"].json() : Json(), input);
+/// Why a stored row was not made from `source`. Empty if it was.
+std::string source_difference(const StoredRow& stored, const Row& source) {
+  const Record input = input_of(source);
+  const std::string field = changed_field(upgraded_input(input_of(stored).fields, input.fields), input.fields);
   if (!field.empty()) return fmt::format("its field {:?} changed", field);
-  if (meta["mode"].text_or("") != row.mode)
-    return fmt::format("its mode was {}, and is now {}", meta["mode"].text_or(""), row.mode);
-  const std::string& stored = meta["source_digest"].text();
-  if (stored == source_digest(row, row.answer)) return "";
-  const Json answer = line.json().value("answer", Json());
-  if (is_first_reading(answer, row, input) && stored == source_digest(row, answer.dump())) return "";
-  return meta["prompt"].text_or("") != row.prompt ? "its prompt changed" : "its trace or its reference changed";
+  if (stored.mode != source.mode) return fmt::format("its mode was {}, and is now {}", stored.mode, source.mode);
+  const auto is_digested = [&](const std::string& answer) {
+    return stored.source_digest == source_digest(source, answer);
+  };
+  if (is_digested(source.answer) || std::ranges::any_of(earlier_answers(input, source.answer), is_digested)) return "";
+  return stored.prompt != source.prompt ? "its prompt changed" : "its trace or its reference changed";
 }
 
 }  // namespace
 
-/// A method that has no use for mem_len has 0 among several, but recorded the flag if it first ran alone.
-void LessonFile::keep_unused_mem_len(const Field& meta) {
-  if (settings_.size() == 1 || !meta["method"] || !meta["mem_len"]) return;
-  for (Json& own : settings_) {
-    if (own.at("mem_len") == 0 && own.at("method") == meta["method"].json())
-      own["mem_len"] = meta["mem_len"].integer(0);
-  }
+LessonFile::LessonFile(const std::filesystem::path& out, const Rank& rank)
+    : rank_(rank), store_(out, Store::Layout::by_rank, rank) {
+  for (Record& line : store_.take_lines()) stored_.push_back(read_row(std::move(line), out, ""));
 }
 
-std::optional<size_t> LessonFile::method_of(const Field& meta) const {
+std::optional<size_t> LessonFile::method_of(const StoredRow& stored) {
   if (settings_.size() == 1) return 0;  // Comparing the settings then names any difference.
   for (size_t method = 0; method < settings_.size(); ++method) {
-    const auto is_same = [&](const char* key) { return meta[key] && meta[key].json() == settings_[method].at(key); };
-    if (is_same("method") && is_same("mem_len")) return method;
+    Json& own = settings_[method];
+    if (own.at("method") != stored.meta.method) continue;
+    // A method that has no use for mem_len has 0 among several, but recorded the flag if it first ran alone.
+    if (own.at("mem_len") == 0) own["mem_len"] = stored.meta.mem_len;
+    if (own.at("mem_len") == stored.meta.mem_len) return method;
   }
   return std::nullopt;
 }
 
-std::string LessonFile::difference(const Field& line, const RowsByIndex& rows) const {
-  const Field meta = line["meta"];
-  const std::optional<size_t> method = method_of(meta);
-  if (!method && !meta["method"]) return "it is not a student's";
-  if (!method) {
-    return fmt::format("it has {} at mem_len {}, which this run does not name", meta["method"].text(),
-                       meta["mem_len"] ? meta["mem_len"].integer(0) : 0);
-  }
-  std::string setting = settings_difference(meta["settings"] ? meta["settings"].json() : Json(), settings_[*method]);
-  if (!setting.empty()) return setting;
-  if (meta["world_size"].integer(1) != rank_.world_size)
-    return fmt::format("the world size was {}, and is now {}", meta["world_size"].integer(1), rank_.world_size);
-  const int64_t index = meta["row"].integer(0);
-  const std::string change = rows.contains(index) ? row_difference(line, *rows.at(index)) : "it is gone";
-  return change.empty() ? "" : fmt::format("row {} of the data is not the same: {}", index, change);
+std::string LessonFile::difference(const StoredRow& stored, std::optional<size_t> method) const {
+  if (!method && stored.meta.method.empty()) return "it is not a student's";
+  if (!method)
+    return fmt::format("it has {} at mem_len {}, which this run does not name", stored.meta.method,
+                       stored.meta.mem_len);
+  if (std::string setting = settings_difference(stored.settings, settings_[*method]); !setting.empty()) return setting;
+  if (stored.rank.world_size != rank_.world_size)
+    return fmt::format("the world size was {}, and is now {}", stored.rank.world_size, rank_.world_size);
+  const auto source = sources_.find(stored.index);
+  const std::string change = source == sources_.end() ? "it is gone" : source_difference(stored, *source->second);
+  return change.empty() ? "" : fmt::format("row {} of the data is not the same: {}", stored.index, change);
 }
 
-std::pair<int64_t, size_t> LessonFile::check(const Record& record, const RowsByIndex& rows) {
-  const Field line(record.fields, record.place);
-  keep_unused_mem_len(line["meta"]);
-  if (const std::string reason = difference(line, rows); !reason.empty())
-    fail("{} was made under other settings: {}. Choose another output, or remove it", record.place, reason);
-  return {line["meta"]["row"].integer(0), method_of(line["meta"]).value_or(0)};
-}
-
-LessonFile::LessonFile(const std::filesystem::path& out, const reasoning::Rank& rank, std::vector<Json> settings,
-                       std::span<const Row> rows)
-    : path_(rank_path(out, rank.rank)), rank_(rank), settings_(std::move(settings)) {
-  if (rank.rank < 0 || rank.rank >= rank.world_size)
-    fail("rank {} is outside a world of size {}", rank.rank, rank.world_size);
-  RowsByIndex by_index;
-  for (const Row& row : rows) {
-    by_index[row.index] = &row;
-    digests_[row.index] = source_digest(row, row.answer);
-  }
-  // Rank 0 is in every run, and the next rank's file would be left over from a larger one.
-  for (const int64_t other : {int64_t{0}, rank.world_size}) {
-    if (other == rank.rank || !is_regular_file(rank_path(out, other))) continue;
-    for (const Record& line : Journal::read(rank_path(out, other))) check(line, by_index);
-  }
+std::vector<Lesson> LessonFile::resume(std::vector<Json> settings, std::span<const Row> rows) {
+  settings_ = std::move(settings);
+  for (const Row& row : rows) sources_[row.index] = &row;
   std::set<std::pair<int64_t, size_t>> written;
-  for (const Record& line : journal_.emplace(path_).lines()) written.insert(check(line, by_index));
-  journal_->repair();
-  for (int64_t i = rank.rank; i < std::ssize(rows); i += rank.world_size) {
+  for (const StoredRow& stored : stored_) {
+    const std::optional<size_t> method = method_of(stored);
+    if (const std::string reason = difference(stored, method); !reason.empty())
+      fail("{} was made under other settings: {}. Choose another output, or remove it", stored.place, reason);
+    written.emplace(stored.index, *method);
+  }
+  store_.begin();
+  std::vector<Lesson> pending;
+  for (int64_t i = rank_.rank; i < std::ssize(rows); i += rank_.world_size) {
     for (size_t method = 0; method < settings_.size(); ++method) {
-      if (!written.contains({rows[i].index, method})) pending_.push_back({&rows[i], method});
+      if (!written.contains({rows[i].index, method})) pending.push_back({&rows[i], method});
     }
   }
+  return pending;
 }
 
 void LessonFile::write(size_t method, const Row& row) {
-  auto line = OrderedJson::parse(row.json());
+  const Row& source = *sources_.at(row.index);
+  OrderedJson line = line_of(row);
   line["meta"].update({{"settings", settings_[method]},
                        {"rank", rank_.rank},
                        {"world_size", rank_.world_size},
-                       {"total_rows", digests_.size()},
-                       {"source_digest", digests_.at(row.index)}});
+                       {"total_rows", sources_.size()},
+                       {"source_digest", source_digest(source, source.answer)}});
   if (settings_.size() > 1) line["meta"]["mem_len"] = settings_[method].at("mem_len").get<int64_t>();
-  journal_->append(line);
+  store_.append(line);
 }
 
 }  // namespace kvpress::detail

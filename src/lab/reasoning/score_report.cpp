@@ -1,12 +1,8 @@
-#include "reasoning/score_report.hpp"
-
-#include <fmt/format.h>
+#include <set>
 
 #include "core/files.hpp"
-#include "report/answers.hpp"
-#include "report/chart.hpp"
-#include "report/html.hpp"
-#include "text/display.hpp"
+#include "reasoning/scores.hpp"
+#include "report/page.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::detail {
@@ -16,111 +12,51 @@ constexpr const char* page_name = "scores.html";
 constexpr const char* chart_name = "accuracy.svg";
 constexpr const char* grades_name = "grades.json";
 
-using Scores = std::vector<const GroupScore*>;
-
-std::map<std::string, Scores> graded_by_mode(std::span<const GroupScore> scores) {
-  std::map<std::string, Scores> by_mode;
-  for (const GroupScore& score : scores) {
-    if (score.graded > 0) by_mode[score.group->mode].push_back(&score);
-  }
-  return by_mode;
-}
+using Scores = std::vector<const Score*>;
 
 Chart accuracy_chart(const Scores& scores) {
-  Chart chart{.x_label = "budget (entries a head)", .y_label = "accuracy (%)", .grouped_x = true};
-  const bool any_budget = std::ranges::any_of(scores, [](const GroupScore* score) { return score->budget > 0; });
-  for (const GroupScore* const score : scores) {
-    const auto [mean, low, high] = score->accuracy;
+  const bool any_budget = std::ranges::any_of(scores, [](const Score* score) { return score->budget > 0; });
+  Chart chart{
+      .x_label = any_budget ? "budget (entries a head)" : "no budget", .y_label = "accuracy (%)", .grouped_x = true};
+  for (const Score* const score : scores) {
+    const auto [mean, low, high] = score->score();
     if (score->budget == 0 && any_budget) {
-      chart.levels.push_back({score->title(), 100 * mean});
+      chart.levels.push_back({score->title, 100 * mean});
       continue;
     }
-    const std::string name(trim(score->name + " " + score->group->label()));
-    auto series = std::ranges::find(chart.series, name, &Chart::Series::name);
-    if (series == chart.series.end()) series = chart.series.insert(series, {name, {}});
-    series->points.push_back({.x = static_cast<double>(score->budget),
-                              .y = 100 * mean,
-                              .tooltip = fmt::format("{}: {:.1f}%", score->title(), 100 * mean),
-                              .bar = std::pair(100 * low, 100 * high)});
+    chart.add(std::string(trim(score->name + " " + score->label())),
+              {.x = static_cast<double>(score->budget),
+               .y = 100 * mean,
+               .tooltip = fmt::format("{}: {:.1f}%", score->title, 100 * mean),
+               .bar = std::pair(100 * low, 100 * high)});
   }
-  if (!any_budget) chart.x_label = "no budget";
   return chart;
 }
 
-/// `scores` are of one role. Students that read different traces of a problem are listed apart.
-std::vector<AnsweredSample> answers_of(Scores scores) {
+/// Those of one role, with their baselines in front.
+std::vector<const Result*> peers_among(Scores scores, bool of_students) {
+  std::erase_if(scores, [&](const Score* score) { return score->is_student != of_students; });
   std::set<std::string> baselines;
-  for (const GroupScore* const score : scores) {
-    if (score->change) baselines.insert(score->change->baseline);
-  }
-  std::ranges::stable_partition(scores, [&](const GroupScore* own) { return baselines.contains(own->title()); });
-  std::map<RowKey, AnsweredSample> samples;
-  for (const GroupScore* const score : scores) {
-    const ScoreGroup& group = *score->group;
-    for (size_t i = 0; i < group.responses.size(); ++i) {
-      const auto& [row, response] = group.responses[i];
-      const std::optional<Verdict>& verdict = score->verdicts[i];
-      if (!verdict) continue;
-      const AnsweredSample unanswered{.title = fmt::format("Row {}", row.index),
-                                      .question = row.prompt,
-                                      .trace = group.is_student ? row.think : "",
-                                      .reference = verdict->reference};
-      samples.try_emplace(group.key_of(row), unanswered)
-          .first->second.answers.push_back({.method = score->title(),
-                                            .text = response,
-                                            .extracted = verdict->extracted,
-                                            .grade = verdict->grade,
-                                            .is_undecided = verdict->is_undecided});
-    }
-  }
-  std::vector<AnsweredSample> listed;
-  listed.reserve(samples.size());
-  for (auto& entry : samples) listed.push_back(std::move(entry.second));
-  return listed;
-}
-
-std::string page_of(std::span<const GroupScore> scores) {
-  const std::map<std::string, Scores> by_mode = graded_by_mode(scores);
-  std::string body;
-  for (const auto& [mode, own] : by_mode) {
-    body += fmt::format("<h2>Accuracy against budget: {}</h2>\n<p>Bars are 95% intervals.</p>\n", escape_html(mode));
-    body += accuracy_chart(own).svg();
-  }
-  body +=
-      "<h2>Results</h2>\n<p>A change is in points, row by row. If its interval holds 0, it may be noise. The column "
-      "<i>cut</i> counts the replies that hit the token limit. An <i>undecided</i> reply leaves open which answer it "
-      "gives, and does not count as right.</p>\n" +
-      score_table(scores).html();
-  for (const auto& [mode, own] : by_mode) {
-    for (const bool of_students : {true, false}) {
-      Scores peers = own;
-      std::erase_if(peers, [&](const GroupScore* score) { return score->group->is_student != of_students; });
-      if (peers.empty()) continue;
-      body += fmt::format("<h2>{} answers: {}</h2>\n<p>Those that compression changed come first.</p>\n",
-                          of_students ? "Students'" : "Teachers'", escape_html(mode));
-      body += answers_html(answers_of(std::move(peers)));
-    }
-  }
-  return html_page("Scores of teachers and students", body);
+  for (const Score* const score : scores) baselines.insert(score->baseline);
+  std::ranges::stable_partition(scores, [&](const Score* score) { return baselines.contains(score->title); });
+  return {scores.begin(), scores.end()};
 }
 
 /// A JSON array with an item on each line.
-std::string grades_of(std::span<const GroupScore> scores) {
+std::string grades_of(std::span<const Score> scores) {
   std::string lines;
-  for (const GroupScore& score : scores) {
-    const ScoreGroup& group = *score.group;
-    for (size_t i = 0; i < group.responses.size(); ++i) {
-      const std::optional<Verdict>& verdict = score.verdicts[i];
-      if (!verdict) continue;
+  for (const Score& score : scores) {
+    for (const Outcome& outcome : score.outcomes) {
+      if (!outcome.is_graded) continue;
       lines += lines.empty() ? "\n" : ",\n";
-      lines += dump({{"method", group.method},
-                     {"mem_len", group.mem_len},
-                     {"mode", group.mode},
-                     {"differs_in", group.distinction},
-                     {"row", group.responses[i].first.index},
-                     {"reference", verdict->reference},
-                     {"extracted", verdict->extracted},
-                     {"grade", verdict->is_undecided ? Json() : Json(verdict->grade)}});
+      lines += dump({{"method", score.method},
+                     {"mem_len", score.mem_len},
+                     {"mode", score.mode},
+                     {"differs_in", score.distinction},
+                     {"row", outcome.item->index},
+                     {"reference", outcome.item->reference},
+                     {"extracted", outcome.extracted},
+                     {"grade", outcome.is_undecided ? Json() : Json(outcome.score)}});
     }
   }
   return "[" + lines + "\n]\n";
@@ -128,58 +64,95 @@ std::string grades_of(std::span<const GroupScore> scores) {
 
 }  // namespace
 
-ResultTable score_table(std::span<const GroupScore> scores) {
-  ResultTable table{.rows = std::vector<std::vector<std::string>>(scores.size())};
-  const auto add = [&](const std::string& title, char alignment, const auto& cell) {
-    table.header.push_back(title);
-    table.alignments += alignment;
-    for (size_t i = 0; i < scores.size(); ++i) table.rows[i].push_back(cell(scores[i]));
-  };
-  const auto any = [&](const auto& holds) { return std::ranges::any_of(scores, holds); };
-  add("method", 'l', [](const GroupScore& own) { return own.name; });
-  add("mem_len", 'r', [](const GroupScore& own) {
-    const int64_t shown = std::max(own.group->mem_len, own.budget);
+OrderedJson Score::json() const {
+  OrderedJson line{{"method", method},
+                   {"mem_len", mem_len},
+                   {"mode", mode},
+                   {"model", model()},
+                   {"rows", outcomes.size()},
+                   {"graded", count(&Outcome::is_graded)},
+                   {"undecided", count(&Outcome::is_undecided)},
+                   {"unverified", count(&Outcome::is_unverified)},
+                   {"unanswered", count(&Outcome::is_skipped)},
+                   {"hit_token_limit", hit_token_limit()},
+                   {"accuracy", nullptr},
+                   {"kept_per_head", mean(&Outcome::kept_per_head)},
+                   {"cache_bytes", mean(&Outcome::cache_bytes)}};
+  if (is_graded()) add_interval(line, "accuracy", score());
+  if (change.pairs > 0) {
+    line.update({{"baseline", baseline}, {"paired_rows", change.pairs}});
+    add_interval(line, "accuracy_change", change.interval);
+  }
+  if (!grader_input.empty()) line["grader_input"] = grader_input.string();
+  line.update({{"differs_in", distinction}, {"settings", settings}});
+  return line;
+}
+
+ResultTable score_table(std::span<const Score> scores) {
+  const auto budget = [](const Score& own) {
+    const int64_t shown = std::max(own.mem_len, own.budget);
     return shown > 0 ? std::to_string(shown) : "-";
-  });
-  add("mode", 'l', [](const GroupScore& own) { return own.group->mode; });
-  add("rows", 'r', [](const GroupScore& own) { return std::to_string(own.group->responses.size()); });
-  add("accuracy", 'r',
-      [](const GroupScore& own) { return own.graded == 0 ? "-" : fmt::format("{:.1f}%", 100 * own.accuracy.mean); });
-  add("95% interval", 'r', [](const GroupScore& own) {
-    return own.graded == 0 ? "-" : fmt::format("{:.1f} to {:.1f}", 100 * own.accuracy.low, 100 * own.accuracy.high);
-  });
-  if (any([](const GroupScore& own) { return own.change.has_value(); }))
-    add("change", 'r',
-        [](const GroupScore& own) { return own.change ? format_change(own.change->interval, 1, 100) : "-"; });
-  if (any([](const GroupScore& own) { return own.undecided > 0; }))
-    add("undecided", 'r', [](const GroupScore& own) { return std::to_string(own.undecided); });
-  if (any([](const GroupScore& own) { return own.group->hit_token_limit > 0; }))
-    add("cut", 'r', [](const GroupScore& own) { return std::to_string(own.group->hit_token_limit); });
-  add("kept per head", 'r', [](const GroupScore& own) { return fmt::format("{:.1f}", own.group->kept_per_head); });
-  add("cache", 'r', [](const GroupScore& own) { return format_bytes(std::llround(own.group->cache_bytes)); });
-  if (any([](const GroupScore& own) { return own.group->unanswered > 0; }))
-    add("not answered", 'r', [](const GroupScore& own) { return std::to_string(own.group->unanswered); });
-  if (any([](const GroupScore& own) { return own.group->unverified > 0; }))
-    add("unverified", 'r', [](const GroupScore& own) { return std::to_string(own.group->unverified); });
-  if (any([](const GroupScore& own) { return !own.group->distinction.empty(); }))
-    add("settings", 'l', [](const GroupScore& own) { return own.group->label(); });
+  };
+  const auto accuracy = [](const Score& own) {
+    return own.is_graded() ? fmt::format("{:.1f}%", 100 * own.score().mean) : "-";
+  };
+  const auto interval = [](const Score& own) {
+    return own.is_graded() ? fmt::format("{:.1f} to {:.1f}", 100 * own.score().low, 100 * own.score().high) : "-";
+  };
+  const auto change = [](const Score& own) {
+    return own.change.pairs > 0 ? format_change(own.change.interval, 1, 100) : "-";
+  };
+  ResultTable table;
+  table.add("method", 'l', scores, &Score::name);
+  table.add("mem_len", 'r', scores, budget);
+  table.add("mode", 'l', scores, &Score::mode);
+  table.add("rows", 'r', scores, [](const Score& own) { return own.outcomes.size(); });
+  table.add("accuracy", 'r', scores, accuracy);
+  table.add("95% interval", 'r', scores, interval);
+  table.add("change", 'r', scores, change, "-");
+  table.add("undecided", 'r', scores, count_cell(&Outcome::is_undecided), "0");
+  table.add("cut", 'r', scores, &Result::hit_token_limit, "0");
+  table.add("kept per head", 'r', scores, mean_cell(&Outcome::kept_per_head, 1));
+  table.add("cache", 'r', scores, cache_cell);
+  table.add("not answered", 'r', scores, count_cell(&Outcome::is_skipped), "0");
+  table.add("unverified", 'r', scores, count_cell(&Outcome::is_unverified), "0");
+  table.add("settings", 'l', scores, &Score::label, "");
   return table;
 }
 
-std::filesystem::path write_score_report(std::span<const GroupScore> scores, const std::filesystem::path& folder,
-                                         const Inputs& inputs) {
-  for (const char* const name : {page_name, chart_name, grades_name}) inputs.check_output(folder / name);
-  const std::map<std::string, Scores> by_mode = graded_by_mode(scores);
-  write_atomically(folder / page_name, page_of(scores));
+std::filesystem::path write_score_report(const Scoreboard& board, const std::filesystem::path& folder) {
+  for (const char* const name : {page_name, chart_name, grades_name}) board.inputs.check_output(folder / name);
+  std::map<std::string, Scores> by_mode;
+  for (const Score& score : board.scores) {
+    if (score.is_graded()) by_mode[score.mode].push_back(&score);
+  }
+  Page page;
+  for (const auto& [mode, own] : by_mode)
+    page.add("Accuracy against budget: " + mode, "Bars are 95% intervals.", accuracy_chart(own));
+  page.add(
+      "Results",
+      "A change is in points, row by row. If its interval holds 0, it may be noise. The column <i>cut</i> counts the "
+      "replies that hit the token limit. An <i>undecided</i> reply leaves open which answer it gives, and does not "
+      "count as right.",
+      score_table(board.scores));
+  for (const auto& [mode, own] : by_mode) {
+    page.add_answers("Students' answers: " + mode, peers_among(own, /*of_students=*/true));
+    page.add_answers("Teachers' answers: " + mode, peers_among(own, /*of_students=*/false));
+  }
+  page.write(folder / page_name, "Scores of teachers and students");
   write_atomically(folder / chart_name,
                    accuracy_chart(by_mode.empty() ? Scores() : by_mode.begin()->second).svg(/*standalone=*/true));
-  write_atomically(folder / grades_name, grades_of(scores));
+  write_atomically(folder / grades_name, grades_of(board.scores));
   return folder / page_name;
 }
 
-bool is_score_report(const std::filesystem::path& file) {
-  const std::filesystem::path name = file.filename();
-  return name == page_name || name == chart_name || name == grades_name;
+bool is_score_output(const std::filesystem::path& file, const std::string& encoding) {
+  if (std::error_code error; !is_regular_file(file, error)) return false;
+  if (file.filename() == page_name || file.filename() == chart_name || file.filename() == grades_name) return true;
+  const Json first = read_records(file, encoding).front().fields;
+  const auto has = [&](const char* one, const char* other) { return first.contains(one) && first.contains(other); };
+  const bool is_ifeval_input = has("prompt", "response") && first.contains("key") && first.size() == 3;
+  return !first.contains("think") && (is_ifeval_input || has("question_id", "code_list") || has("graded", "accuracy"));
 }
 
 }  // namespace kvpress::detail

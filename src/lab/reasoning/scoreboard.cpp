@@ -1,239 +1,151 @@
-#include "reasoning/scoreboard.hpp"
-
 #include <fmt/ranges.h>
 
+#include <set>
+
 #include "core/fail.hpp"
-#include "data/records.hpp"
-#include "reasoning/score_report.hpp"
+#include "reasoning/scores.hpp"
 #include "store/run_settings.hpp"
-#include "text/thinking.hpp"
 
 namespace kvpress::detail {
 namespace {
 
-/// A grader's input, or what `score --json` printed.
-bool is_own_output(const std::filesystem::path& file, const std::string& encoding) {
-  const Json first = read_records(file, encoding).front().fields;
-  const auto has = [&](const char* one, const char* other) { return first.contains(one) && first.contains(other); };
-  const bool is_ifeval_input = has("prompt", "response") && first.contains("key") && first.size() == 3;
-  return !first.contains("think") && (is_ifeval_input || has("question_id", "code_list") || has("graded", "accuracy"));
-}
-
-std::string response_of(const reasoning::Row& row, const Field& meta, bool is_student) {
-  if (is_student) return split_reply(row.student_text, PromptThinking::closed).answer;
-  if (row.teacher_text.empty() && had_think_tags(row, meta) == false) return row.think;
-  // Other tools keep the thinking in teacher_text.
-  return meta["format_version"] ? row.teacher_text : split_reply(row.teacher_text, PromptThinking::unmentioned).answer;
-}
+/// The rows of each file, with its stem.
+using Outputs = std::vector<std::pair<std::string, std::vector<StoredRow>>>;
 
 /// The files of all ranks count as one data set.
-Json data_name(const Field& data) {
+Json data_name(const Json& settings) {
+  const Field data = Field(settings, "settings")["data"];
   if (!data.is_list()) return data.is_text() ? Json(split_rank_path(data.text()).first) : Json();
   std::set<std::string> names;
   for (const Field& file : data.items()) names.insert(split_rank_path(as_text(file.json())).first);
   return fmt::to_string(fmt::join(names, ","));
 }
 
-Json object_or_empty(const Field& field) { return field.is_object() ? field.json() : Json::object(); }
-
-/// Gives each group those of its `traits` on which the groups of its `kind` do not all agree.
-void distinguish(std::vector<ScoreGroup>& groups, const auto& kind, const auto& traits) {
-  std::map<std::string, std::vector<ScoreGroup*>> kinds;
-  for (ScoreGroup& group : groups) kinds[kind(group)].push_back(&group);
-  for (const auto& [name, peers] : kinds) {
-    std::map<std::pair<std::string, std::string>, size_t> holders;
-    for (const ScoreGroup* const group : peers) {
-      const Json own = traits(*group);
-      for (const auto& trait : own.items()) ++holders[{trait.key(), trait.value().dump()}];
+/// A run that was resumed is still one run, though its paths may be spelt anew and its first rows lack digests. So its
+/// rows get the settings of the first that has digests.
+void unite_resumed_runs(Outputs& outputs) {
+  std::map<Json, std::vector<Json*>> runs;
+  for (auto& [stem, rows] : outputs) {
+    for (StoredRow& row : rows) {
+      Json flags = deciding_flags(row.settings);
+      for (const char* const place : {"model", "chat_template"}) flags.erase(place);
+      runs[Json::array({stem, flags})].push_back(&row.settings);
     }
-    for (ScoreGroup* const group : peers) {
-      const Json own = traits(*group);
+  }
+  for (const auto& [key, run] : runs) {
+    const auto digested = std::ranges::find_if(run, [](const Json* own) { return own->contains("digests"); });
+    if (digested == run.end()) continue;
+    const Json first = **digested;
+    for (Json* const own : run) {
+      const bool is_same = own->contains("digests") ? changed_digests(own->at("digests"), first.at("digests")).empty()
+                                                    : own->value("model", Json()) == first.value("model", Json());
+      if (is_same) *own = first;
+    }
+  }
+}
+
+/// The line that a row belongs to, still without rows.
+Score score_for(const StoredRow& row) {
+  const Field settings(row.settings, row.place);
+  Score score{.mode = row.mode, .is_student = is_students(row), .mem_len = row.meta.mem_len, .settings = row.settings};
+  score.method = !score.is_student ? "teacher" : row.meta.method.empty() ? "student" : row.meta.method;
+  if (!score.is_student && settings["press"].text_or("none") != "none")
+    score.method += " under " + settings["press"].text();
+  if (settings["compress_prompt_kv"].flag_or(false)) score.method += Score::with_prompt;
+  return score;
+}
+
+std::vector<Score> grouped(Outputs& outputs, const Notify& warn) {
+  using Key = std::tuple<std::string, bool, int64_t, std::string, std::string>;
+  std::map<Key, Score> by_key;
+  std::set<std::tuple<const Score*, Json, std::string>> seen;
+  for (auto& [stem, rows] : outputs) {
+    for (StoredRow& row : rows) {
+      const Score wanted = score_for(row);
+      const Json model = row.settings.value("digests", Json(wanted.model()));
+      const std::string run = Json::array({deciding_flags(row.settings), model, data_name(row.settings)}).dump();
+      Score& score = by_key.try_emplace({wanted.mode, wanted.is_student, wanted.mem_len, wanted.method, run}, wanted)
+                         .first->second;
+      if (row.number.is_null() || seen.emplace(&score, row.number, row.input + row.think).second) {
+        score.rows.push_back(std::move(row));
+      } else {
+        warn("some rows are given twice, and count once");
+      }
+    }
+  }
+  std::vector<Score> scores;
+  for (auto& [key, score] : by_key) scores.push_back(std::move(score));
+  return scores;
+}
+
+/// Gives each line those of its `traits` on which the lines of its `kind` do not all agree.
+void distinguish(std::vector<Score>& scores, const auto& kind, const auto& traits) {
+  std::map<std::string, std::vector<std::pair<Score*, Json>>> kinds;
+  for (Score& score : scores) kinds[kind(score)].emplace_back(&score, traits(score));
+  for (const auto& [name, peers] : kinds) {
+    for (const auto& [score, own] : peers) {
       for (const auto& trait : own.items()) {
-        if (holders[{trait.key(), trait.value().dump()}] < peers.size())
-          group->distinction[trait.key()] = trait.value();
+        const auto differs = [&](const auto& peer) { return peer.second.value(trait.key(), Json()) != trait.value(); };
+        if (std::ranges::any_of(peers, differs)) score->distinction[trait.key()] = trait.value();
       }
     }
   }
 }
 
 /// By their flags where those differ, and else by the contents of their files.
-void distinguish(std::vector<ScoreGroup>& groups) {
-  const auto role = [](const ScoreGroup& group) { return fmt::format("{} {}", group.mode, group.is_student); };
-  distinguish(groups, role, [](const ScoreGroup& group) {
-    Json flags = deciding_flags(group.settings);
+void distinguish(std::vector<Score>& scores) {
+  const auto role = [](const Score& score) { return fmt::format("{} {}", score.mode, score.is_student); };
+  distinguish(scores, role, [](const Score& score) {
+    Json flags = deciding_flags(score.settings);
     for (const char* const shown : {"role", "method", "mem_len", "press", "compress_prompt_kv"}) flags.erase(shown);
-    if (!group.model.empty()) flags["model"] = group.model;
-    if (const Json data = data_name(Field(group.settings, "settings")["data"]); !data.is_null()) flags["data"] = data;
+    if (!score.model().empty()) flags["model"] = score.model();
+    if (const Json data = data_name(score.settings); !data.is_null()) flags["data"] = data;
     return flags;
   });
-  const auto look = [&](const ScoreGroup& group) {
-    return fmt::format("{} {} {} {}", role(group), group.method, group.mem_len, group.label());
+  const auto look = [&](const Score& score) {
+    return fmt::format("{} {} {} {}", role(score), score.method, score.mem_len, score.label());
   };
-  distinguish(groups, look, [](const ScoreGroup& group) {
-    Json contents = object_or_empty(Field(group.settings, "settings")["digests"]);
-    if (group.settings.contains("press")) contents["press"] = group.settings.at("press");
+  distinguish(scores, look, [](const Score& score) {
+    const Field digests = Field(score.settings, "settings")["digests"];
+    Json contents = digests.is_object() ? digests.json() : Json::object();
+    if (score.settings.contains("press")) contents["press"] = score.settings.at("press");
     return contents;
   });
 }
 
-class Grouping {
- public:
-  explicit Grouping(std::span<const std::filesystem::path> files) : no_rows_(files) {}
-
-  /// Takes note of the run that wrote a row, before any row is added.
-  void survey(const std::string& output, const Field& meta) {
-    const Json settings = object_or_empty(meta["settings"]);
-    if (settings.contains("digests")) runs_.try_emplace(run_key(output, settings), settings);
-  }
-
-  /// False if the row was added before.
-  bool add(const std::string& output, reasoning::Row row, const Field& meta) {
-    ScoreGroup wanted = describe(output, row, meta);
-    const Key key{wanted.mode, wanted.is_student, wanted.mem_len, wanted.method, identity(wanted)};
-    auto& [group, seen] = groups_.try_emplace(key, Entry{std::move(wanted)}).first->second;
-    if (meta["row"] && !seen.emplace(meta["row"].json().dump(), row.input + row.think).second) return false;
-
-    group.coverage.add(meta);
-    group.unanswered += was_skipped(meta) ? 1 : 0;
-    group.unverified += is_unverified_row(meta) ? 1 : 0;
-    group.hit_token_limit += meta["finish_reason"].is_text() && meta["finish_reason"].text() == "length" ? 1 : 0;
-    group.kept_per_head += meta["kept_per_head"] ? meta["kept_per_head"].number() : 0;
-    group.cache_bytes += meta["cache_bytes"] ? meta["cache_bytes"].number() : 0;
-    std::string response = response_of(row, meta, group.is_student);
-    group.responses.emplace_back(std::move(row), std::move(response));
-    return true;
-  }
-
-  std::vector<ScoreGroup> finish() {
-    std::vector<ScoreGroup> groups;
-    for (auto& [key, entry] : groups_) {
-      ScoreGroup& group = groups.emplace_back(std::move(entry.group));
-      const auto answered = static_cast<double>(std::max<int64_t>(std::ssize(group.responses) - group.unanswered, 1));
-      group.kept_per_head /= answered;
-      group.cache_bytes /= answered;
-      std::vector<reasoning::Row*> rows;
-      for (auto& [row, response] : group.responses) rows.push_back(&row);
-      group.doubts = settle_stored_references(rows);
-    }
-    distinguish(groups);
-    return groups;
-  }
-
- private:
-  using Key = std::tuple<std::string, bool, int64_t, std::string, std::string>;
-  struct Entry {
-    ScoreGroup group;
-    std::set<std::pair<std::string, std::string>> seen;
-  };
-
-  static std::string run_key(const std::string& output, const Json& settings) {
-    Json flags = deciding_flags(settings);
-    for (const char* const place : {"model", "chat_template"}) flags.erase(place);
-    return output + flags.dump();
-  }
-
-  static std::string identity(const ScoreGroup& group) {
-    const Field settings(group.settings, "settings");
-    const Json model = settings["digests"] ? settings["digests"].json() : Json(group.model);
-    return Json::array({deciding_flags(group.settings), model, data_name(settings["data"])}).dump();
-  }
-
-  /// A run that was resumed is still one run, though its paths may be spelt anew and its first rows lack digests.
-  Json settings_of(const std::string& output, const Field& meta) const {
-    Json own = object_or_empty(meta["settings"]);
-    const auto run = runs_.find(run_key(output, own));
-    if (run == runs_.end()) return own;
-    const bool is_same = own.contains("digests") ? changed_digests(own.at("digests"), run->second.at("digests")).empty()
-                                                 : own.value("model", Json()) == run->second.value("model", Json());
-    return is_same ? run->second : own;
-  }
-
-  ScoreGroup describe(const std::string& output, const reasoning::Row& row, const Field& meta) const {
-    ScoreGroup group{.coverage = no_rows_, .mode = row.mode, .settings = settings_of(output, meta)};
-    const Field settings = meta["settings"] ? Field(group.settings, row.place) : meta;
-    group.is_student = meta["role"] ? meta["role"].text() == "student" : meta["method"] || !row.student_text.empty();
-    group.method = group.is_student ? meta["method"].text_or("student") : "teacher";
-    if (!group.is_student && settings["press"].text_or("none") != "none")
-      group.method += " under " + settings["press"].text();
-    if (settings["compress_prompt_kv"].flag_or(false)) group.method += ScoreGroup::with_prompt;
-    group.mem_len = meta["mem_len"] ? meta["mem_len"].integer(0) : 0;
-    group.model = settings["model"].text_or("");
-    return group;
-  }
-
-  RankCoverage no_rows_;
-  std::map<std::string, Json> runs_;
-  std::map<Key, Entry> groups_;
-};
-
-/// The last fenced block, or nothing.
-std::string code_in(const std::string& response) {
-  const size_t end = response.rfind("```");
-  const size_t fence = end == 0 || end == std::string::npos ? std::string::npos : response.rfind("```", end - 1);
-  const size_t start = fence == std::string::npos ? fence : response.find('\n', fence);
-  return start < end ? response.substr(start + 1, end - start - 1) : "";
-}
-
 }  // namespace
 
-std::string ScoreGroup::label() const {
+std::string Score::label() const {
   std::vector<std::string> parts;
   for (const auto& trait : distinction.items()) parts.push_back(trait.key() + "=" + as_text(trait.value()));
   return fmt::to_string(fmt::join(parts, " "));
 }
 
-Scoreboard read_scoreboard(std::span<const std::filesystem::path> files, const std::string& mode,
-                           const std::string& encoding) {
-  struct Source {
-    std::string output;
-    reasoning::Row row;
-    Json meta;
-  };
-  Scoreboard board;
-  std::vector<Source> sources;
-  for (const std::filesystem::path& file : files) {
-    if (std::error_code error; files.size() > 1 && is_regular_file(file, error) && is_empty(file, error)) continue;
+Scoreboard read_scoreboard(std::vector<std::filesystem::path> files, const std::string& mode,
+                           const std::string& encoding, const Notify& note, const Notify& warn) {
+  Scoreboard board{.files = std::move(files)};
+  Outputs outputs;
+  for (const std::filesystem::path& file : board.files) {
     try {
-      for (reasoning::Row& row : reasoning::read_traces({&file, 1}, mode, encoding)) {
-        Json meta = Json::parse(row.meta);
-        // The reader numbers rows anew if one comes twice, as it does in a sweep.
-        if (meta.value("row", Json()).is_number_unsigned()) row.index = meta.at("row").get<int64_t>();
-        sources.push_back({split_rank_path(file).first, std::move(row), std::move(meta)});
-      }
+      if (!is_empty_among(file, board.files.size()))
+        outputs.emplace_back(split_rank_path(file).first, read_rows({&file, 1}, mode, encoding));
+      board.inputs.add(file.string());
     } catch (const InputError&) {
-      std::error_code error;
-      if (!is_regular_file(file, error) || !(is_score_report(file) || is_own_output(file, encoding))) throw;
-      board.own_outputs.push_back(file);
+      if (!is_score_output(file, encoding)) throw;
+      note("skipped " + file.string() + ", which score wrote");
     }
   }
-  if (sources.empty()) fail("the files have no rows of a teacher or a student");
-
-  Grouping grouping(files);
-  for (const Source& source : sources) grouping.survey(source.output, Field(source.meta, source.row.place));
-  for (Source& source : sources) {
-    const Field meta(source.meta, source.row.place);
-    if (!grouping.add(source.output, std::move(source.row), meta)) board.has_repeats = true;
+  if (outputs.empty()) fail("the files have no rows of a teacher or a student");
+  for (auto& [stem, rows] : outputs) {
+    for (StoredRow& row : rows) {
+      // The reader numbers rows anew if one comes twice, as it does in a sweep.
+      if (row.number.is_number_unsigned()) row.index = row.number.get<int64_t>();
+    }
   }
-  board.groups = grouping.finish();
+  unite_resumed_runs(outputs);
+  board.scores = grouped(outputs, warn);
+  distinguish(board.scores);
   return board;
-}
-
-std::optional<GraderInput> grader_input(const ScoreGroup& group) {
-  const auto id = [](const reasoning::Row& row, const char* key) {
-    return Json::parse(row.input).value(key, Json(row.index));
-  };
-  if (group.mode == "ifeval") {
-    std::string lines;
-    for (const auto& [row, response] : group.responses)
-      lines += dump({{"key", id(row, "key")}, {"prompt", row.prompt}, {"response", response}}) + "\n";
-    return GraderInput{lines, ".responses.jsonl"};
-  }
-  if (group.mode != "livecodebench") return std::nullopt;
-  OrderedJson programs = OrderedJson::array();
-  for (const auto& [row, response] : group.responses)
-    programs.push_back(
-        {{"question_id", id(row, "question_id")}, {"code_list", OrderedJson::array({code_in(response)})}});
-  return GraderInput{dump(programs, 1) + "\n", ".responses.json"};
 }
 
 }  // namespace kvpress::detail

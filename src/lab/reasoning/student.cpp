@@ -1,8 +1,7 @@
 #include "core/fail.hpp"
-#include "core/hash.hpp"
 #include "prompt/prompt_encoder.hpp"
-#include "reasoning/meta.hpp"
-#include "reasoning/roles.hpp"
+#include "reasoning/lessons.hpp"
+#include "reasoning/rows.hpp"
 #include "store/driver.hpp"
 #include "store/shared_prefill.hpp"
 #include "text/thinking.hpp"
@@ -20,15 +19,9 @@ struct StudentInput {
   std::vector<TokenId> context;
   int64_t prompt_tokens = 0;  ///< In `context`
   std::vector<TokenId> closing;
-  std::string thought;
-  OrderedJson meta;
+  int64_t think_tokens = 0;
+  bool has_think_tags = false;
 };
-
-/// As the teacher's row shows. Only for a row that does not say does the student's vocabulary decide.
-bool wants_think_tags(const Pipeline& pipeline, const Row& row) {
-  const Json meta = parse_json(row.meta, row.place);
-  return had_think_tags(row, Field(meta, row.place)).value_or(pipeline.tokenizer().find(think_close).has_value());
-}
 
 /// Another tool's prompt, or one that was recovered from its teacher's text, may have it already.
 bool carries_template(const Pipeline& pipeline, const Row& row) {
@@ -40,7 +33,7 @@ bool carries_template(const Pipeline& pipeline, const Row& row) {
 std::string framed_prompt(const Pipeline& pipeline, const PromptEncoder& encoder, const Row& row) {
   std::string_view message = row.prompt;
   if (carries_template(pipeline, row) && !pipeline.prompt_options().control_tokens_as_text) return row.prompt + "\n";
-  if (carries_template(pipeline, row) && !Json::parse(row.meta).contains("role")) {
+  if (carries_template(pipeline, row) && row.meta.role == reasoning::Meta::Role::unknown) {
     // The template's own tokens around the message are real, and only those.
     const PromptFrame probe = pipeline.chat().frame("x", {.enable_thinking = true});
     const std::string_view opening = trim_left(std::string_view(probe.context).substr(0, probe.context.rfind('x')));
@@ -64,16 +57,18 @@ StudentInput student_input(const Pipeline& pipeline, const Row& row, const Metho
   std::string prompt = framed_prompt(pipeline, encoder, row);
   const bool is_opened =
       thinking_after(frame.after_question) == PromptThinking::opened || trim(prompt).ends_with(think_open);
-  const bool tagged = is_opened || wants_think_tags(pipeline, row);
+  // Only for a row that does not say does the student's vocabulary decide.
+  const bool tagged = is_opened || had_think_tags(row).value_or(pipeline.tokenizer().find(think_close).has_value());
   if (tagged && !is_opened) prompt += fmt::format("{}\n", think_open);
 
-  StudentInput input{encoder.encode(prompt)};
   // A trace from elsewhere may come with its tags, and with the answer after them.
-  input.thought = split_reply(row.think, PromptThinking::opened).thought;
-  const std::vector<TokenId> trace = encoder.encode_continuation(encoder.protect(input.thought));
+  const std::string thought = split_reply(row.think, PromptThinking::opened).thought;
+  const std::vector<TokenId> trace = encoder.encode_continuation(encoder.protect(thought));
+  StudentInput input{.context = encoder.encode(prompt),
+                     .closing = encoder.encode_continuation(tagged ? "\n</think>\n\n" : "\n\nFinal answer:"),
+                     .think_tokens = std::ssize(trace),
+                     .has_think_tags = tagged};
   input.prompt_tokens = std::ssize(input.context);
-  input.closing = encoder.encode_continuation(tagged ? "\n</think>\n\n" : "\n\nFinal answer:");
-  input.meta = {{"prompt_tokens", input.prompt_tokens}, {"think_tokens", trace.size()}, {"think_tags", tagged}};
   if (method.trace != Method::Trace::none) input.context.insert(input.context.end(), trace.begin(), trace.end());
   if (method.trace == Method::Trace::tail) {
     const auto first = input.context.begin() + (compress_prompt_kv ? 0 : input.prompt_tokens);
@@ -124,68 +119,41 @@ class TraceReader {
   const Row* shared_row_ = nullptr;
 };
 
-void record_cache(OrderedJson& meta, const Session& session) {
-  meta.update({{"kept_per_head", session.stats().entries_per_head()}, {"cache_bytes", session.stats().bytes}});
-}
-
 }  // namespace
 
-void study(const Pipeline& pipeline, std::span<const Lesson> lessons, std::span<const Method> methods,
-           const StudentOptions& options, const LessonSink& sink, Portion portion) {
-  options.generate.validate();
-  const Model& model = pipeline.model();
+void study(const Pipeline& pipeline, Lessons lessons, std::span<const Method> methods, const StudentOptions& options) {
   TraceReader reader(pipeline, methods, options);
-  std::vector<OrderedJson> roles;
-  for (const Method& method : methods)
-    roles.push_back({{"role", "student"}, {"method", method.name}, {"mem_len", method.mem_len}});
-  const auto input_of = [&](const Lesson& lesson) {
+  const auto input_for = [&](const Lesson& lesson) {
     return student_input(pipeline, *lesson.row, methods[lesson.method], options.compress_prompt_kv);
   };
-  const auto obstacle = [&](const Lesson& lesson) -> std::string {
-    const Row& row = *lesson.row;
-    if (const Json meta = parse_json(row.meta, row.place); was_skipped(Field(meta, row.place)))
-      return "the row was too long for the teacher";
-    const StudentInput input = input_of(lesson);
-    return length_obstacle(model, input.context.size() + input.closing.size());
+  const auto prepare = [&](Lesson& lesson) -> std::string {
+    const Method& method = methods[lesson.method];
+    lesson.meta = {.role = reasoning::Meta::Role::student, .method = method.name, .mem_len = method.mem_len};
+    if (!lesson.row->meta.skip_reason.empty()) return "the row was too long for the teacher";
+    const StudentInput input = input_for(lesson);
+    lesson.meta.think_tags = input.has_think_tags;
+    lesson.meta.prompt_tokens = input.prompt_tokens;
+    lesson.meta.think_tokens = input.think_tokens;
+    return length_obstacle(pipeline.model(), std::ssize(input.context) + std::ssize(input.closing));
   };
-  const std::vector<Lesson> runnable = runnable_lessons(lessons, obstacle, roles, sink, portion);
-
-  std::map<int64_t, OrderedJson> metas;
-  const auto start = [&](size_t i) {
-    const Row& row = *runnable[i].row;
-    StudentInput input = input_of(runnable[i]);
-    GenerateOptions generate = options.generate;
-    generate.seed = mix(options.generate.seed, row.index);
-    Session session = reader.read(runnable[i], input, generate.seed);
+  const auto start = [&](Lesson& lesson, const GenerateOptions& generate) {
+    StudentInput input = input_for(lesson);
+    Session session = reader.read(lesson, input, generate.seed);
     warn_without_template(pipeline, session);
-    record_cache(metas[static_cast<int64_t>(i)] = std::move(input.meta), session);
+    record_cache(lesson.meta, session);
     return GenerationRequest{std::move(session), std::move(input.closing), generate};
   };
-  generate_each(model, runnable.size(), options.batch_size, start, [&](int64_t i, const Generation& reply) {
-    const auto [source, method] = runnable[i];
-    OrderedJson meta = std::move(metas.extract(i).mapped());
-    const AnyPress& press = methods[method].press;
-    if (press && !press->schedule().context) record_cache(meta, reply.session);  // It compressed only later.
-    meta.update(roles[method]);
-    meta.update({{"generated_tokens", reply.tokens.size()},
-                 {"finish_reason", reply.stopped ? "stop" : "length"},
-                 {"batch_size", options.batch_size}});
-    Row row = *source;
+  const auto finish = [&](const Generation& reply, Row& row) {
+    const AnyPress& press = reply.session.press();
+    if (press && !press->schedule().context) record_cache(row.meta, reply.session);  // It compressed only later.
     row.student_text = trim(reply_text(pipeline.tokenizer(), reply.tokens, reply.stopped));
-    row.meta = dump(meta);
-    sink(method, row, reply.session.warnings());
-  });
+  };
+  lessons.give(pipeline.model(), {prepare, start, finish}, options.generate, options.batch_size);
 }
 
 }  // namespace kvpress::detail
 
-namespace kvpress::reasoning {
-
-void run_student(const Pipeline& pipeline, std::span<const Row> traces, const StudentOptions& options,
-                 const RowSink& sink) {
-  const auto pass_on = [&](size_t /*method*/, const Row& row, auto warnings) { sink(row, warnings); };
-  detail::study(pipeline, detail::all_lessons(traces), {&options.method, 1}, options, pass_on,
-                detail::Portion::whole_job);
+void kvpress::reasoning::run_student(const Pipeline& pipeline, std::span<const Row> traces,
+                                     const StudentOptions& options, const RowSink& sink) {
+  detail::study(pipeline, detail::Lessons::of(traces, sink), {&options.method, 1}, options);
 }
-
-}  // namespace kvpress::reasoning

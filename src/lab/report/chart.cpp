@@ -133,6 +133,12 @@ class Across {
 
 }  // namespace
 
+void Chart::add(const std::string& name, Point point) {
+  auto own = std::ranges::find(series, name, &Series::name);
+  if (own == series.end()) own = series.insert(own, {name, {}});
+  own->points.push_back(std::move(point));
+}
+
 std::string Chart::svg(bool standalone) const {
   const Across across(*this);
   const Axis up = vertical_axis(*this);

@@ -34,6 +34,8 @@ struct Chart {
   /// Where x takes only a few values: each gets a column of its own, in which the series stand side by side.
   bool grouped_x = false;
 
+  /// To the series of that name, which may be new.
+  void add(const std::string& name, Point point);
   /// A `standalone` one can be a file of its own.
   std::string svg(bool standalone = false) const;
 };

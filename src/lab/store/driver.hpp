@@ -5,6 +5,7 @@
 #include "core/json.hpp"
 #include "core/notify.hpp"
 #include "ops/type_names.hpp"
+#include "store/ranks.hpp"
 
 namespace kvpress::detail {
 
@@ -22,7 +23,7 @@ struct Driver {
   Notify warn;
 };
 
-/// The model of a run as the user named it, which is how the results record it.
+/// The model of a run as the user named it, which is how the results record it, and this process's part in the run.
 struct RunSetup {
   std::string model;
   std::string dtype = "auto";
@@ -30,9 +31,12 @@ struct RunSetup {
   PromptOptions prompts;
   std::vector<std::string> plugins;
   bool names_control_tokens = false;  ///< The user chose how `prompts` reads them, and did not leave it to the default.
+  Rank rank;
 
-  /// Where the user left that open, takes it from the `settings` that are stored with `results`.
-  void resume(const Json& settings, const std::filesystem::path& results);
+  /// The settings that every kind of run stores, each with a value that its flag takes. See run_settings.hpp.
+  OrderedJson settings(const CompressOptions& cache) const;
+  /// Where the user left that open, takes how control tokens are read from the settings `stored` with `results`.
+  void resume(const Json& stored, const std::filesystem::path& results);
   /// Says so if that has allowed them. Call it once the run is known to resume.
   void note_resumed(const std::filesystem::path& results, const Notify& note) const;
 };
@@ -42,8 +46,9 @@ SessionOptions with_cache_type(SessionOptions options, std::optional<CacheType> 
 std::optional<CacheType> cache_type_of(const SessionOptions& options);
 std::string cache_type_name(std::optional<CacheType> type);
 
-// Stored settings, each with a value that its flag takes. See run_settings.hpp for how they are compared.
-OrderedJson cache_settings(const CompressOptions& cache);
-OrderedJson prompt_settings(const PromptOptions& prompts);
+/// generate_batch(), for the requests that `start` makes of the numbers below `count`.
+void generate_each(const Model& model, size_t count, int64_t batch_size,
+                   const std::function<GenerationRequest(size_t)>& start,
+                   const std::function<void(int64_t, Generation)>& done);
 
 }  // namespace kvpress::detail

@@ -22,12 +22,6 @@ std::vector<Record> parse_whole_lines(std::string_view bytes, const std::filesys
   return trim(whole).empty() ? std::vector<Record>() : parse_records(whole, path.string());
 }
 
-std::string text_of(std::span<const OrderedJson> lines) {
-  std::string text;
-  for (const OrderedJson& line : lines) text += dump(line) + '\n';
-  return text;
-}
-
 }  // namespace
 
 Journal::Journal(const std::filesystem::path& path) : path_(path) {
@@ -53,9 +47,10 @@ void Journal::repair() const {
   if (file_->size() != whole_bytes_) file_->truncate(whole_bytes_);
 }
 
-void Journal::append_all(std::span<const OrderedJson> lines) {
+void Journal::append(std::span<const OrderedJson> lines) {
   repair();
-  const std::string text = text_of(lines);
+  std::string text;
+  for (const OrderedJson& line : lines) text += dump(line) + '\n';
   try {
     file_->write(text);
     file_->sync();
@@ -66,8 +61,9 @@ void Journal::append_all(std::span<const OrderedJson> lines) {
   whole_bytes_ += std::ssize(text);
 }
 
-void Journal::replace(std::span<const OrderedJson> lines) {
-  const std::string text = text_of(lines);
+void Journal::replace(std::span<const Record> lines) {
+  std::string text;
+  for (const Record& line : lines) text += dump(line.fields) + '\n';
   write_atomically(path_, text);
   open();  // The lock was on the file that is gone.
   whole_bytes_ = std::ssize(text);

@@ -19,11 +19,10 @@ class Journal {
   explicit Journal(const std::filesystem::path& path);
 
   /// The whole lines that were there. A last line that was cut off is left out, and goes with the first append().
-  const std::vector<Record>& lines() const { return lines_; }
-  void append(const OrderedJson& line) { append_all({&line, 1}); }
-  void append_all(std::span<const OrderedJson> lines);
-  /// Puts `lines` in the place of all that the file holds, atomically. lines() stays as it is.
-  void replace(std::span<const OrderedJson> lines);
+  std::vector<Record> take_lines() { return std::move(lines_); }
+  void append(std::span<const OrderedJson> lines);
+  /// Puts `lines` in the place of all that the file holds, atomically.
+  void replace(std::span<const Record> lines);
   /// Removes a last line that was cut off.
   void repair() const;
 

@@ -19,27 +19,22 @@ Json without_places(Json settings, bool has_digests) {
   return settings;
 }
 
-std::string was_and_is(const std::string& key, const Json& stored, const Json& wanted) {
-  return fmt::format("{} was {}, and is now {}", key, stored.value(key, Json()).dump(),
-                     wanted.value(key, Json()).dump());
-}
-
-std::string first_differing_flag(const Json& stored, const Json& wanted, bool unset_are_equal) {
+std::string first_differing_flag(const Json& stored, const Json& wanted) {
   Json both = stored;
   both.update(wanted);
   for (const auto& entry : both.items()) {
     const Json was = stored.value(entry.key(), Json());
     const Json is = wanted.value(entry.key(), Json());
-    if (was != is && !(unset_are_equal && is_unset(was) && is_unset(is)))
-      return was_and_is(entry.key(), stored, wanted);
+    if (was != is && !(is_unset(was) && is_unset(is))) return was_and_is(entry.key(), stored, wanted);
   }
   return "";
 }
 
 }  // namespace
 
-std::string first_difference(const Json& stored, const Json& wanted) {
-  return first_differing_flag(stored, wanted, false);
+std::string was_and_is(const std::string& key, const Json& stored, const Json& wanted) {
+  return fmt::format("{} was {}, and is now {}", key, stored.value(key, Json()).dump(),
+                     wanted.value(key, Json()).dump());
 }
 
 Json deciding_flags(const Json& settings) {
@@ -72,10 +67,9 @@ std::string replaced_asset(const Json& stored, const Json& wanted) {
 }
 
 std::string settings_difference(const Json& stored, const Json& wanted) {
-  if (!stored.is_object()) return "it has no settings";
+  if (stored.empty()) return "it has no settings";
   const bool has_digests = stored.contains("digests");
-  std::string flag =
-      first_differing_flag(without_places(stored, has_digests), without_places(wanted, has_digests), true);
+  std::string flag = first_differing_flag(without_places(stored, has_digests), without_places(wanted, has_digests));
   if (!flag.empty() || !has_digests) return flag;
   std::string contents = changed_digests(stored.at("digests"), wanted.at("digests"));
   if (contents.empty()) contents = replaced_asset(stored.at("digests"), wanted.at("digests"));

@@ -7,8 +7,11 @@
 // new flag with such a default leaves older results valid.
 namespace kvpress::detail {
 
-/// The first key whose values differ, with both, for an error message. Empty if the objects are equal.
-std::string first_difference(const Json& stored, const Json& wanted);
+/// One setting with both its values, for an error message.
+std::string was_and_is(const std::string& key, const Json& stored, const Json& wanted);
+
+/// As they read back from a file: with invalid UTF-8, as in a path, replaced.
+inline Json as_stored(const OrderedJson& settings) { return Json::parse(dump(settings)); }
 
 /// The flags that shape the results. It leaves out those that only say where a file is, if its contents are checked.
 Json deciding_flags(const Json& settings);

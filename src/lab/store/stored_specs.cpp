@@ -37,39 +37,7 @@ bool is_random(const SpecNode& press) {
   return !edits && !inner.empty() && std::ranges::all_of(inner, [](const SpecNode* node) { return is_random(*node); });
 }
 
-bool holds_press(const SpecNode& node, const std::function<bool(const SpecNode&)>& is_wanted) {
-  return (node.kind == SpecNode::call && is_wanted(node)) ||
-         std::ranges::any_of(node.items, [&](const SpecNode& item) { return holds_press(item, is_wanted); });
-}
-
-std::string option_of(const SpecNode& press, std::string_view key) {
-  const auto option = std::ranges::find(press.items, key, &SpecNode::key);
-  return option == press.items.end() ? "" : option->text;
-}
-
-/// The built-in presses that could take an asset from the hub while results had no digests of those.
-bool reads_assets(const SpecNode& press) {
-  constexpr std::array by_default{"kvzap", "qfilter", "expected_attention_stats", "restorekv"};
-  constexpr std::array by_name{"duo_attention", "fastkvzip", "lukv", "triattention", "proactive"};
-  const bool names_one = !(option_of(press, "path") + option_of(press, "prototype_path")).empty() &&
-                         option_of(press, "on_the_fly_scoring") != "true";
-  return std::ranges::count(by_default, press.text) > 0 || (std::ranges::count(by_name, press.text) > 0 && names_one);
-}
-
-bool is_undigested_scorer(const SpecNode& press) {
-  const std::string inputs = option_of(press, "inputs");
-  return option_of(press, "code").size() == 8 && (inputs.empty() || inputs.starts_with("unknown"));
-}
-
 }  // namespace
-
-bool lacks_digests(const std::string& spec, const Json& digests) {
-  const auto is_asset = [](const auto& entry) { return entry.key().starts_with("asset "); };
-  const auto entries = digests.items();
-  const bool has_assets = std::any_of(entries.begin(), entries.end(), is_asset);
-  const SpecNode root = parse_spec(spec);
-  return holds_press(root, is_undigested_scorer) || (!has_assets && holds_press(root, reads_assets));
-}
 
 TypedSpec as_typed(const std::string& spec, const Registry& registry) {
   TypedSpec typed;

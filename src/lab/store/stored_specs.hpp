@@ -2,8 +2,6 @@
 
 #include <kvpress/press/registry.hpp>
 
-#include "core/json.hpp"
-
 // What reports read from the specs that results store, without building their presses.
 namespace kvpress::detail {
 
@@ -15,10 +13,6 @@ struct TypedSpec {
 };
 
 TypedSpec as_typed(const std::string& spec, const Registry& registry);
-
-/// Whether results of this press with these `digests` leave out something that it reads: assets from the hub, or the
-/// inputs of a Python scorer.
-bool lacks_digests(const std::string& spec, const Json& digests);
 
 /// Whether a random scorer makes all of the press's choices, and nothing makes up for them.
 bool is_random_control(const std::string& spec);

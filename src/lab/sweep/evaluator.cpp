@@ -5,30 +5,15 @@
 #include "core/fail.hpp"
 #include "core/stopwatch.hpp"
 #include "prompt/prompt_encoder.hpp"
-#include "reasoning/verdict.hpp"
 #include "session/rounding_schedule.hpp"
 #include "session/state.hpp"
 #include "store/driver.hpp"
-#include "text/thinking.hpp"
-#include "text/unicode.hpp"
 
 namespace kvpress::detail {
 namespace {
 
 /// For the uncompressed model's log-probabilities, over all questions about a context. The rest are computed again.
 constexpr int64_t max_reference_bytes = int64_t{1} << 30;
-
-/// `done` gets each reply with the place of its request.
-void generate_together(const Model& model, std::vector<GenerationRequest> requests,
-                       const std::function<void(int64_t, Generation)>& done) {
-  if (requests.empty()) return;
-  auto next = requests.begin();
-  const auto take = [&]() -> std::optional<GenerationRequest> {
-    if (next == requests.end()) return std::nullopt;
-    return std::move(*next++);
-  };
-  generate_batch(model, std::ssize(requests), take, done);
-}
 
 std::optional<double> mean_expected_kl(std::span<const Choice> choices) {
   if (choices.empty()) return std::nullopt;
@@ -37,17 +22,26 @@ std::optional<double> mean_expected_kl(std::span<const Choice> choices) {
   return sum / static_cast<double>(choices.size());
 }
 
+/// A prefix begins the answer even where the template has opened the thinking, unless it opens that itself.
+PromptThinking thinking_at_reply(const std::string& after_question, const std::string& answer_prefix) {
+  const PromptThinking thinking = thinking_after(after_question + answer_prefix);
+  return thinking == PromptThinking::opened && !answer_prefix.empty() ? thinking_after(answer_prefix) : thinking;
+}
+
 }  // namespace
 
-Evaluator::Evaluator(Pipeline pipeline, std::span<const AnyPress> presses, EvaluationOptions options)
-    : pipeline_(std::move(pipeline)), options_(std::move(options)) {
-  if (options_.uses_template) {
-    prompt_ = pipeline_.prompt_info(options_.cache.enable_thinking);
-    after_question_ = pipeline_.chat().frame("", {.enable_thinking = options_.cache.enable_thinking}).after_question;
-  } else {
+Evaluator::Evaluator(Pipeline pipeline, std::span<Sample> samples, std::span<const AnyPress> presses,
+                     EvaluationOptions options, Notify warn)
+    : pipeline_(std::move(pipeline)), samples_(samples), options_(std::move(options)), warn_(std::move(warn)) {
+  options_.cache.enable_thinking = samples.front().problem != nullptr;
+  if (samples.front().is_text()) {  // It needs no working chat template.
     prompt_.encode = [tokenizer = pipeline_.tokenizer()](std::string_view text) {
       return tokenizer.encode_continuation(text);
     };
+  } else {
+    prompt_ = pipeline_.prompt_info(options_.cache.enable_thinking);
+    const PromptFrame frame = pipeline_.chat().frame("", {.enable_thinking = options_.cache.enable_thinking});
+    for (Sample& sample : samples) sample.thinking = thinking_at_reply(frame.after_question, sample.answer_prefix);
   }
   for (const AnyPress& press : presses) {
     if (press) recorded_.include(press->needs());
@@ -60,10 +54,10 @@ std::vector<TokenId> Evaluator::context_of(const Sample& sample) const {
                                   options_.cache.enable_thinking);
 }
 
-void Evaluator::check(std::span<const Sample> samples, std::span<const int64_t> group) const {
-  const int64_t context_tokens = std::ssize(context_of(samples[group.front()]));
+void Evaluator::check(std::span<const int64_t> group) const {
+  const int64_t context_tokens = std::ssize(context_of(samples_[group.front()]));
   for (const int64_t member : group) {
-    const Sample& sample = samples[member];
+    const Sample& sample = samples_[member];
     if (!sample.is_text()) {
       PromptEncoder(pipeline_).check_fit(sample.place, context_tokens, options_.query_aware ? "" : sample.question,
                                          sample.answer_prefix, options_.cache.enable_thinking);
@@ -81,12 +75,12 @@ int64_t Evaluator::token_bytes() const {
   return 2 * std::ssize(model.layers) * model.kv_heads * model.head_dim * element_bytes;
 }
 
-std::vector<std::vector<int64_t>> Evaluator::group_by_context(std::span<const Sample> samples) const {
+std::vector<std::vector<int64_t>> Evaluator::groups() const {
   using Compressed = std::pair<std::string_view, std::string_view>;
   std::map<Compressed, size_t> places;
   std::vector<std::vector<int64_t>> groups;
-  for (int64_t i = 0; i < std::ssize(samples); ++i) {
-    const Sample& sample = samples[i];
+  for (int64_t i = 0; i < std::ssize(samples_); ++i) {
+    const Sample& sample = samples_[i];
     const Compressed text{*sample.context, options_.query_aware ? std::string_view(sample.question) : ""};
     const size_t place = sample.is_text() ? groups.size() : places.try_emplace(text, groups.size()).first->second;
     if (place == groups.size()) groups.emplace_back();
@@ -109,19 +103,24 @@ GenerationRequest Evaluator::request(const Session& context, size_t question) co
 }
 
 Outcome Evaluator::outcome_of(const Session& context, const Sample& sample, const Generation& reply) const {
-  const int64_t tokens = std::ssize(reply.tokens);
   const AnyPress& press = context.press();
-  const std::string text = sample.is_text() ? "" : reply_text(pipeline_.tokenizer(), reply.tokens, reply.stopped);
-  const double logprob = std::reduce(reply.logprobs.begin(), reply.logprobs.end(), 0.0) / static_cast<double>(tokens);
   // A problem's cache is mostly its answer's, so all lines are sized at the same moment.
   const bool is_sized_at_end = sample.problem || (press && !press->schedule().context);
-  return {.text = text,
-          .hit_token_limit = !sample.is_text() && !reply.stopped,
-          .grade = sample.is_text() ? Grade{logprob} : grade(sample, text, !reply.stopped),
-          .expected_kl = mean_expected_kl(context.choices()),
-          .cache = is_sized_at_end ? reply.session.stats() : context.stats(),
-          .compress_seconds = context.compress_seconds() + reply.session.compress_seconds(),
-          .warnings = reply.session.warnings()};
+  const CacheStats cache = is_sized_at_end ? reply.session.stats() : context.stats();
+  Outcome outcome{.expected_kl = mean_expected_kl(context.choices()),
+                  .context_tokens = cache.tokens,
+                  .cache_bytes = cache.bytes,
+                  .measured_ratio = cache.compression_ratio(),
+                  .compress_seconds = context.compress_seconds() + reply.session.compress_seconds()};
+  if (sample.is_text()) {
+    outcome.score =
+        std::reduce(reply.logprobs.begin(), reply.logprobs.end(), 0.0) / static_cast<double>(reply.tokens.size());
+  } else {
+    outcome.text = reply_text(pipeline_.tokenizer(), reply.tokens, reply.stopped);
+    outcome.hit_token_limit = !reply.stopped;
+  }
+  std::ranges::for_each(reply.session.warnings(), warn_);
+  return outcome;
 }
 
 /// The first question is answered alone, and gives all of them its speed, which so does not depend on the batches.
@@ -135,65 +134,42 @@ void Evaluator::answer(const Session& context, std::span<const size_t> questions
     questions = questions.subspan(batch.size());
 
     std::vector<double> watching_seconds;  // For each token: the engine's clock runs during on_token.
-    std::vector<GenerationRequest> requests;
-    for (const size_t question : batch) {
-      requests.push_back(request(context, question));
-      requests.back().on_token = [&, question](TokenId token, const at::Tensor& logprobs) {
+    const auto start = [&](size_t place) {
+      GenerationRequest asked = request(context, batch[place]);
+      asked.on_token = [&, place](TokenId token, const at::Tensor& logprobs) {
         const Stopwatch watch;
-        on_token(question, token, logprobs);
+        on_token(batch[place], token, logprobs);
         if (options_.cache.progress) options_.cache.progress(1);
         watching_seconds.push_back(watch.seconds());
       };
-    }
+      return asked;
+    };
     std::vector<Outcome> outcomes(batch.size());
-    generate_together(pipeline_.model(), std::move(requests), [&](int64_t place, const Generation& reply) {
-      if (is_timed) {
-        // An answer of one token has no decoding step but its question's.
-        timed_steps = std::max<int64_t>(std::ssize(reply.tokens) - 1, 1);
-        timed_seconds = (reply.tokens.size() > 1 ? reply.decode_seconds : reply.question_seconds) -
-                        std::reduce(watching_seconds.end() - timed_steps, watching_seconds.end());
-      }
-      outcomes[place] = outcome_of(context, *questions_[batch[place]].sample, reply);
-      outcomes[place].decode_steps = timed_steps;
-      outcomes[place].decode_seconds = timed_seconds;
-    });
+    generate_each(pipeline_.model(), batch.size(), std::ssize(batch), start,
+                  [&](int64_t place, const Generation& reply) {
+                    if (is_timed) {
+                      // An answer of one token has no decoding step but its question's.
+                      timed_steps = std::max<int64_t>(std::ssize(reply.tokens) - 1, 1);
+                      timed_seconds = (reply.tokens.size() > 1 ? reply.decode_seconds : reply.question_seconds) -
+                                      std::reduce(watching_seconds.end() - timed_steps, watching_seconds.end());
+                    }
+                    outcomes[place] = outcome_of(context, *questions_[batch[place]].sample, reply);
+                    outcomes[place].decode_steps = timed_steps;
+                    outcomes[place].decode_seconds = timed_seconds;
+                  });
     done(batch, outcomes);
   }
 }
 
-Grade Evaluator::grade(const Sample& sample, std::string_view reply, bool hit_token_limit) const {
-  PromptThinking thinking = thinking_after(after_question_ + sample.answer_prefix);
-  // A prefix begins the answer even where the template has opened the thinking, unless it opens that itself.
-  if (thinking == PromptThinking::opened && !sample.answer_prefix.empty())
-    thinking = thinking_after(sample.answer_prefix);
-  const SplitReply parts = split_reply(reply, thinking);
-  if (parts.thinking == SplitReply::Thinking::cut_off)
-    return {.cut_off_thinking = true, .answer = std::string(trim(reply))};
-  if (sample.problem) {
-    reasoning::Row row = *sample.problem;
-    row.meta = dump({{"finish_reason", hit_token_limit ? "length" : "stop"}});
-    const Verdict verdict = judge(row, parts.answer).value_or(Verdict());
-    return {.score = verdict.grade,
-            .overlap = {.exact_match = verdict.grade, .f1 = verdict.grade},
-            .answer = std::string(trim(parts.answer)),
-            .extracted = verdict.extracted,
-            .is_undecided = verdict.is_undecided};
-  }
-  const std::optional<double> score = sample.score(parts.answer);
-  return {.score = score.value_or(0),
-          .overlap = sample.overlap(parts.answer),
-          .answer = std::string(trim(parts.answer)),
-          .is_undecided = !score};
-}
-
-void Evaluator::begin(std::vector<const Sample*> questions, const OnOutcome& done) {
+void Evaluator::begin(std::span<const int64_t> questions, const OnOutcome& done) {
   questions_.clear();
   uncompressed_.reset();
   const Model& model = pipeline_.model();
-  std::vector<TokenId> context = context_of(*questions.front());
+  const Sample& first = samples_[questions.front()];
+  std::vector<TokenId> context = context_of(first);
   SessionOptions session = with_cache_type(options_.cache.session, std::nullopt);
   if (options_.keep_prompt)
-    session.protected_tokens = std::ssize(context) + (questions.front()->problem ? std::ssize(prompt_.closing) : 0);
+    session.protected_tokens = std::ssize(context) + (first.problem ? std::ssize(prompt_.closing) : 0);
   prefill_.emplace(
       model, std::move(context), recorded_, session,
       PrefillOptions{.chunk = options_.cache.prefill_chunk, .prompt = prompt_, .progress = options_.cache.progress});
@@ -202,7 +178,7 @@ void Evaluator::begin(std::vector<const Sample*> questions, const OnOutcome& don
   std::vector<size_t> all(questions.size());
   std::iota(all.begin(), all.end(), 0);
   for (const size_t i : all)
-    questions_.push_back({questions[i], {.ask = [this, i] { return request(*uncompressed_, i); }}, {}});
+    questions_.push_back({&samples_[questions[i]], {.ask = [this, i] { return request(*uncompressed_, i); }}, {}});
   const int64_t kept_rows = max_reference_bytes / (model.vocab_size() * int64_t{sizeof(float)} * std::ssize(questions));
   const auto remember = [&](size_t question, TokenId token, const at::Tensor& logprobs) {
     ReferenceAnswer& reference = questions_[question].reference;
@@ -244,7 +220,8 @@ void Evaluator::complete_divergences(const Session& context, std::span<const siz
     };
     stepwise.push_back(std::move(again));
   }
-  generate_together(pipeline_.model(), std::move(stepwise), [](int64_t, const Generation&) {});
+  const auto take = [&](size_t place) { return std::move(stepwise[place]); };
+  generate_each(pipeline_.model(), stepwise.size(), std::ssize(questions), take, [](int64_t, const Generation&) {});
 }
 
 void Evaluator::evaluate(const AnyPress& press, std::optional<CacheType> type, std::span<const size_t> questions,

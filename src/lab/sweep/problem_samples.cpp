@@ -1,6 +1,6 @@
 #include "core/fail.hpp"
 #include "data/layouts.hpp"
-#include "reasoning/prompts.hpp"
+#include "reasoning/problems.hpp"
 #include "reasoning/verdict.hpp"
 #include "sweep/samples.hpp"
 
@@ -30,12 +30,12 @@ bool are_problems(std::span<const Record> records) {
 std::vector<Sample> problem_samples(std::vector<reasoning::Row> problems) {
   std::vector<Sample> samples;
   for (reasoning::Row& row : problems) {
-    if (row.mode == "ifeval" || row.mode == "livecodebench") {
+    if (has_official_grader(row.mode)) {
       fail("{}: only the official grader can judge {}; `kvpress teacher` and `kvpress score` write its input",
            row.place, row.mode);
     }
     if (!judge(row, "")) fail("{}: the answer is missing or empty, so the row cannot be scored", row.place);
-    const Record record{Json::parse(row.input), row.place};
+    const Record record = input_of(row);
     Sample& sample =
         samples.emplace_back(Sample{.place = row.place,
                                     .task = row.mode,

@@ -1,203 +1,221 @@
 #include "sweep/report.hpp"
 
-#include <fmt/format.h>
+#include <set>
 
-#include "report/html.hpp"
-#include "text/display.hpp"
+#include "core/files.hpp"
+#include "report/page.hpp"
 
 namespace kvpress::detail {
 namespace {
 
-double figure_in(const OrderedJson& result, const std::string& key) { return result.at(key).get<double>(); }
+/// The uncompressed model's first.
+using Results = std::span<const VariantResult>;
 
-Interval interval_in(const OrderedJson& result, const std::string& key) {
-  return {figure_in(result, key), figure_in(result, key + "_low"), figure_in(result, key + "_high")};
+std::string budget_of(const Variant& variant) {
+  if (variant.budget) return fmt::format("{} kept", *variant.budget);
+  return variant.compression_ratio ? Json(*variant.compression_ratio).dump() : "-";
 }
 
-std::string budget_of(const OrderedJson& result) {
-  if (!result.at("budget").is_null()) return result.at("budget").dump() + " kept";
-  return result.at("compression_ratio").is_null() ? "-" : result.at("compression_ratio").dump();
+std::string type_of(const Variant& variant) {
+  return variant.cache_dtype == "auto" ? "-" : variant.cache_dtype + (variant.earlier_quantizer ? " (old)" : "");
 }
 
-bool has_budget(const OrderedJson& result) { return budget_of(result) != "-"; }
-bool has_own_type(const OrderedJson& result) { return result.at("cache_dtype") != "auto"; }
-
-std::string type_of(const OrderedJson& result) {
-  if (!has_own_type(result)) return "-";
-  return result.at("cache_dtype").get<std::string>() + (result.value("earlier_quantizer", false) ? " (old)" : "");
-}
-
-std::string with_type(const std::string& press, const OrderedJson& result) {
-  return has_own_type(result) ? fmt::format("{}, {}", press, type_of(result)) : press;
+std::string with_type(const std::string& name, const Variant& variant) {
+  return variant.cache_dtype == "auto" ? name : fmt::format("{}, {}", name, type_of(variant));
 }
 
 /// The sizes of `auto` make one curve, and so do its losses, as the ratios of another press do.
-std::string series_of(const OrderedJson& result) {
-  const auto spec = result.at("spec").get<std::string>();
-  const bool is_sized_auto = spec.starts_with("auto(") && spec.find('=') != std::string::npos;
-  return with_type(is_sized_auto ? spec.substr(0, spec.find('=')) + ")" : result.at("press").get<std::string>(),
-                   result);
+std::string series_of(const Variant& variant) {
+  const size_t option_end = variant.spec.starts_with("auto(") ? variant.spec.find('=') : std::string::npos;
+  return with_type(option_end == std::string::npos ? variant.press : variant.spec.substr(0, option_end) + ")", variant);
 }
 
-constexpr const char* shrink_label = "times smaller than the full cache";
+const char* quality_name(Results results) { return results[0].is_text() ? "perplexity" : "score"; }
 
-bool is_best(const OrderedJson& result) { return result.value("best_trade_off", false); }
-
-auto figure_cell(const char* key, int decimals, const char* unit = "") {
-  return [=](const OrderedJson& result) { return fmt::format("{:.{}f}{}", figure_in(result, key), decimals, unit); };
+Interval quality_of(const Result& result) {
+  const Interval score = result.score();
+  return result.is_text() ? Interval{1 / score.mean, 1 / score.high, 1 / score.low} : score;
 }
 
-auto interval_cell(const char* key, int decimals) {
-  return [=](const OrderedJson& result) {
-    const Interval own = interval_in(result, key);
-    return own.is_bounded() ? fmt::format("{1:.{0}f}-{2:.{0}f}", decimals, own.low, own.high) : "-";
-  };
-}
-
-}  // namespace
-
-Report::Report(std::vector<OrderedJson> results, OrderedJson uncompressed, OrderedJson settings)
-    : results_(std::move(results)), uncompressed_(std::move(uncompressed)), settings_(std::move(settings)) {}
-
-std::string Report::title_of(const OrderedJson& result) {
-  return with_type(result.at("press"), result) + (has_budget(result) ? " at " + budget_of(result) : "");
-}
-
-std::string Report::lines() const {
-  std::string text;
-  for (OrderedJson result : results_) {
-    // Last, as they are the longest.
-    OrderedJson settings = std::move(result.at("settings"));
-    result.erase("settings");
-    result["settings"] = std::move(settings);
-    text += dump(result) + "\n";
+OrderedJson result_line(const VariantResult& own, const Result& uncompressed, OrderedJson settings) {
+  OrderedJson line = own.variant.json();
+  add_interval(line, "score", own.score());
+  add_interval(line, "score_change", own.score_change(uncompressed).interval);
+  if (own.is_text()) {
+    add_interval(line, "perplexity", quality_of(own));
+  } else {
+    line.update({{"exact_match", own.mean(&Outcome::exact_match)},
+                 {"f1", own.mean(&Outcome::f1)},
+                 {"same_answer", own.mean(&Outcome::same_answer)}});
   }
-  return text;
-}
+  add_interval(line, "kl", own.kl());
+  std::set<size_t> contexts;
+  for (const Outcome& outcome : own.outcomes) contexts.insert(outcome.item->cluster);
+  line.update({{"cache_bytes", std::llround(own.mean(&Outcome::cache_bytes))},
+               {"uncompressed_bytes", std::llround(own.uncompressed_bytes)},
+               {"shrink", own.shrink()},
+               {"measured_ratio", own.mean(&Outcome::measured_ratio)},
+               {"decode_tok_s", own.tokens_per_second()},
+               {"compress_s", own.mean(&Outcome::compress_seconds)},
+               {"context_tokens", own.mean(&Outcome::context_tokens)},
+               {"samples", own.outcomes.size()},
+               {"contexts", contexts.size()},
+               {"undecided", own.count(&Outcome::is_undecided)},
+               {"cut_off_thinking", own.count(&Outcome::cut_off_thinking)},
+               {"hit_token_limit", own.all_have(&Outcome::hit_token_limit) ? Json(own.hit_token_limit()) : Json()}});
+  if (own.all_have(&Outcome::expected_kl))
+    line["expected_kl"] = own.mean([](const Outcome& outcome) { return *outcome.expected_kl; });
 
-std::vector<Report::Column> Report::figure_columns() const {
-  const auto bytes = [](const OrderedJson& result) { return format_bytes(result.at("cache_bytes").get<int64_t>()); };
-  const auto star = [](const OrderedJson& result) { return is_best(result) ? "*" : ""; };
-  std::vector<Column> columns{{quality(), 'r', figure_cell(quality(), 2)},
-                              {"95% CI", 'r', interval_cell(quality(), 2)}};
-  const auto add = [&](std::initializer_list<Column> more) { columns.insert(columns.end(), more); };
-  if (has_answers()) {
-    add({{"EM", 'r', figure_cell("exact_match", 2)},
-         {"F1", 'r', figure_cell("f1", 2)},
-         {"same", 'r', figure_cell("same_answer", 2)}});
+  settings["cache_dtype"] = own.variant.cache_dtype;
+  settings.update(own.variant.settings, /*merge_objects=*/true);
+  if (own.variant.is_unverified()) {
+    settings.erase("digests");
+    settings["unverified"] = true;
   }
-  add({{"KL", 'r', figure_cell("kl", 4)},
-       {"cache", 'r', bytes},
-       {"shrink", 'r', figure_cell("shrink", 1, "x")},
-       {"tok/s", 'r', figure_cell("decode_tok_s", 1)},
-       {"best", 'l', star}});
-  return columns;
+  line.update({{"best_trade_off", own.is_best}, {"settings", settings}});
+  return line;
 }
 
-std::vector<Report::Column> Report::change_columns() const {
-  const auto change = [this](const OrderedJson& result) {
-    return &result == &uncompressed_ ? "-" : format_change(interval_in(result, "score_change"), has_answers() ? 2 : 4);
-  };
-  const auto at_limit = [](const OrderedJson& result) {
-    return result.at("hit_token_limit").is_null() ? "?" : result.at("hit_token_limit").dump();
-  };
-  std::vector<Column> columns{{"change in score", 'r', change}, {"KL, 95% CI", 'r', interval_cell("kl", 4)}};
-  if (has_answers()) columns.push_back({"cut", 'r', at_limit});
-  const auto has_undecided = [](const OrderedJson& result) { return result.at("undecided") > 0; };
-  if (has_undecided(uncompressed_) || std::ranges::any_of(results_, has_undecided))
-    columns.push_back({"undecided", 'r', figure_cell("undecided", 0)});
-  return columns;
+std::string format_ends(const Interval& interval, int decimals) {
+  return interval.is_bounded() ? fmt::format("{1:.{0}f}-{2:.{0}f}", decimals, interval.low, interval.high) : "-";
 }
 
-ResultTable Report::table_of(const std::vector<Column>& figures) const {
-  const auto name = [](const OrderedJson& result) {
-    const bool is_unverified = result.contains("settings") && result.at("settings").contains("unverified");
-    return result.at("press").get<std::string>() + (is_unverified ? " (unverified)" : "");
-  };
-  std::vector<Column> columns{{"press", 'l', name}};
-  if (std::ranges::any_of(results_, has_budget)) columns.push_back({"ratio", 'r', budget_of});
-  if (std::ranges::any_of(results_, has_own_type)) columns.push_back({"type", 'l', type_of});
-  columns.insert(columns.end(), figures.begin(), figures.end());
-
-  ResultTable table{.rows = std::vector<std::vector<std::string>>(1 + results_.size())};
-  for (const Column& column : columns) {
-    table.header.push_back(column.title);
-    table.alignments += column.alignment;
-    table.rows[0].push_back(column.cell(uncompressed_));
-    for (size_t i = 0; i < results_.size(); ++i) table.rows[1 + i].push_back(column.cell(results_[i]));
+/// With only the columns that name a result.
+ResultTable named_rows(Results results) {
+  ResultTable table;
+  table.add("press", 'l', results, [](const VariantResult& own) {
+    return own.variant.press + (own.variant.is_unverified() ? " (unverified)" : "");
+  });
+  table.add("ratio", 'r', results, [](const VariantResult& own) { return budget_of(own.variant); }, "-");
+  table.add("type", 'l', results, [](const VariantResult& own) { return type_of(own.variant); }, "-");
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (results[i].is_best) table.marked.push_back(i);
   }
   return table;
 }
 
-Chart Report::chart(const Measure& x, const Measure& y) const {
-  Chart chart{.x_label = x.label, .y_label = y.label, .levels = {{"uncompressed", figure_in(uncompressed_, y.key)}}};
-  for (const OrderedJson& result : results_) {
-    const std::string name = series_of(result);
-    auto series = std::ranges::find(chart.series, name, &Chart::Series::name);
-    if (series == chart.series.end()) series = chart.series.insert(series, {name, {}});
-    Chart::Point point{.x = figure_in(result, x.key) / x.unit,
-                       .y = figure_in(result, y.key),
-                       .marked = std::string_view(y.key) == quality() && is_best(result),
-                       .tooltip = fmt::format("{}: {:.4g}, {:.1f} times smaller", title_of(result),
-                                              figure_in(result, y.key), figure_in(result, "shrink"))};
-    if (result.contains(y.key + std::string("_low")) && interval_in(result, y.key).is_bounded())
-      point.bar = {interval_in(result, y.key).low, interval_in(result, y.key).high};
-    series->points.push_back(std::move(point));
+ResultTable figure_table(Results results) {
+  ResultTable table = named_rows(results);
+  table.add(quality_name(results), 'r', results,
+            [](const Result& own) { return fmt::format("{:.2f}", quality_of(own).mean); });
+  table.add("95% CI", 'r', results, [](const Result& own) { return format_ends(quality_of(own), 2); });
+  if (!results[0].is_text()) {
+    table.add("EM", 'r', results, mean_cell(&Outcome::exact_match, 2));
+    table.add("F1", 'r', results, mean_cell(&Outcome::f1, 2));
+    table.add("same", 'r', results, mean_cell(&Outcome::same_answer, 2));
+  }
+  table.add("KL", 'r', results, mean_cell(&Outcome::kl, 4));
+  table.add("cache", 'r', results, cache_cell);
+  table.add("shrink", 'r', results, [](const VariantResult& own) { return fmt::format("{:.1f}x", own.shrink()); });
+  table.add("tok/s", 'r', results,
+            [](const VariantResult& own) { return fmt::format("{:.1f}", own.tokens_per_second()); });
+  table.add("best", 'l', results, [](const VariantResult& own) { return own.is_best ? "*" : ""; });
+  return table;
+}
+
+ResultTable change_table(Results results) {
+  ResultTable table = named_rows(results);
+  table.add("change in score", 'r', results, [&](const VariantResult& own) {
+    return &own == &results[0] ? "-" : format_change(own.score_change(results[0]).interval, own.is_text() ? 4 : 2);
+  });
+  table.add("KL, 95% CI", 'r', results, [](const Result& own) { return format_ends(own.kl(), 4); });
+  if (results[0].is_text()) return table;
+  table.add("cut", 'r', results, [](const Result& own) {
+    return own.all_have(&Outcome::hit_token_limit) ? std::to_string(own.hit_token_limit()) : "?";
+  });
+  table.add("undecided", 'r', results, count_cell(&Outcome::is_undecided), "0");
+  return table;
+}
+
+/// What a chart shows of each result: a figure, which may have an interval, against the cache's size.
+struct Plot {
+  std::string label;
+  std::function<Interval(const VariantResult&)> figure;
+  bool is_quality = false;  ///< It is drawn against bytes, with the best trade-offs ringed.
+};
+
+Interval without_bar(double value) { return {value, NAN, NAN}; }
+
+Chart chart_of(Results results, const Plot& plot) {
+  Chart chart{.x_label = plot.is_quality ? "cache (MiB)" : "times smaller than the full cache",
+              .y_label = plot.label,
+              .levels = {{"uncompressed", plot.figure(results[0]).mean}}};
+  for (const VariantResult& own : results.subspan(1)) {
+    const Interval y = plot.figure(own);
+    chart.add(series_of(own.variant),
+              {.x = plot.is_quality ? own.mean(&Outcome::cache_bytes) / 0x1p20 : own.shrink(),
+               .y = y.mean,
+               .marked = plot.is_quality && own.is_best,
+               .tooltip = fmt::format("{}: {:.4g}, {:.1f} times smaller", own.title, y.mean, own.shrink()),
+               .bar = y.is_bounded() ? std::optional(std::pair(y.low, y.high)) : std::nullopt});
   }
   return chart;
 }
 
-Chart Report::quality_chart() const { return chart({"cache_bytes", "cache (MiB)", 0x1p20}, {quality(), quality()}); }
+void add_charts(Page& page, Results results, const std::filesystem::path& folder) {
+  const Chart quality = chart_of(results, {quality_name(results), quality_of, /*is_quality=*/true});
+  page.add("Quality against memory",
+           "Bars are 95% intervals, in which the questions about one context are one cluster. A ringed point is a best "
+           "trade-off: it is above chance, and clearly better than all that are as small, by its score or else by KL "
+           "divergence.",
+           quality);
+  write_atomically(folder / "quality.svg", quality.svg(/*standalone=*/true));
 
-Chart Report::divergence_chart() const {
-  Chart divergence = chart({"shrink", shrink_label}, {"kl", "KL divergence (nats a token)"});
+  Chart divergence = chart_of(results, {"KL divergence (nats a token)", &Result::kl});
   divergence.logarithmic_y = true;
   divergence.levels.clear();  // Its 0 has no place on that axis.
-  return divergence;
+  page.add("Divergence against memory",
+           "From the uncompressed model, over the tokens of its answer. Lower and further right is better.",
+           divergence);
+  write_atomically(folder / "divergence.svg", divergence.svg(/*standalone=*/true));
+
+  const auto same = [](const Result& own) { return without_bar(own.mean(&Outcome::same_answer)); };
+  if (!results[0].is_text()) {
+    page.add("The same answers", "The share that equal the uncompressed model's, word for word.",
+             chart_of(results, {"share of answers", same}));
+  }
+  const auto speed = [](const VariantResult& own) { return without_bar(own.tokens_per_second()); };
+  page.add("Speed against memory", "Of one answer at a time.", chart_of(results, {"decoded tokens a second", speed}));
 }
 
-std::string Report::quality_svg() const { return quality_chart().svg(/*standalone=*/true); }
-std::string Report::divergence_svg() const { return divergence_chart().svg(/*standalone=*/true); }
+}  // namespace
 
-std::string Report::html(std::vector<AnsweredSample> samples) const {
-  std::string body =
-      "<h2>Quality against memory</h2>\n<p>Bars are 95% intervals, in which the questions about one context are one "
-      "cluster. A ringed point is a best trade-off: it is above "
-      "chance, and clearly better than all that are as small, by its score or else by KL divergence.</p>\n";
-  body += quality_chart().svg();
-  body +=
-      "<h2>Divergence against memory</h2>\n<p>From the uncompressed model, over the tokens of its answer. Lower and "
-      "further right is better.</p>\n";
-  body += divergence_chart().svg();
-  if (has_answers()) {
-    body += "<h2>The same answers</h2>\n<p>The share that equal the uncompressed model's, word for word.</p>\n";
-    body += chart({"shrink", shrink_label}, {"same_answer", "share of answers"}).svg();
-  }
-  body += "<h2>Speed against memory</h2>\n<p>Of one answer at a time.</p>\n";
-  body += chart({"shrink", shrink_label}, {"decode_tok_s", "decoded tokens a second"}).svg();
+VariantResult::VariantResult(Variant own) : variant(std::move(own)) {
+  title = with_type(variant.press, variant) + (budget_of(variant) == "-" ? "" : " at " + budget_of(variant));
+}
 
-  body += "<h2>Results</h2>\n";
-  std::vector<size_t> best_rows;
-  for (size_t i = 0; i < results_.size(); ++i) {
-    if (is_best(results_[i])) best_rows.push_back(1 + i);
-  }
-  body += table().html(best_rows);
-  body += "<p>A change is from the uncompressed model, sample by sample. If its interval holds 0, it may be noise.";
-  if (has_answers()) {
-    body +=
+Report write_report(const std::filesystem::path& folder, Results results, const OrderedJson& settings,
+                    const OrderedJson& machine) {
+  Report report{.table = figure_table(results), .change_table = change_table(results), .page = folder / "report.html"};
+  for (const VariantResult& own : results.subspan(1))
+    report.lines += dump(result_line(own, results[0], settings)) + "\n";
+  write_atomically(folder / "results.jsonl", report.lines);
+
+  Page page;
+  add_charts(page, results, folder);
+  page.add("Results", "", report.table);
+  std::string caption =
+      "A change is from the uncompressed model, sample by sample. If its interval holds 0, it may be noise.";
+  if (!results[0].is_text()) {
+    caption +=
         " The column <i>cut</i> counts the answers that hit the token limit. An <i>undecided</i> one leaves open which "
         "answer it gives, and scores 0.";
   }
-  body += "</p>\n" + change_table().html(best_rows);
+  page.add("", caption, report.change_table);
 
-  ResultTable settings{.alignments = "ll"};
-  for (const auto& [key, value] : settings_.items())
-    settings.rows.push_back({key, value.is_string() ? value.get<std::string>() : dump(value)});
-  body += "<h2>Settings</h2>\n" + settings.html();
-  if (has_answers()) {
-    body += "<h2>Answers</h2>\n<p>Those that compression changed come first.</p>\n" + answers_html(std::move(samples));
-  }
-  return html_page("What compression costs " + settings_.at("model").get<std::string>(), body);
+  OrderedJson shown = settings;
+  shown.erase("cache_dtype");  // Each result has its own.
+  shown.update(machine);
+  ResultTable listed{.alignments = "ll"};
+  for (const auto& [key, value] : shown.items())
+    listed.rows.push_back({key, value.is_string() ? value.get<std::string>() : dump(value)});
+  page.add("Settings", "", listed);
+
+  std::vector<const Result*> answered;
+  for (const Result& result : results) answered.push_back(&result);
+  if (!results[0].is_text()) page.add_answers("Answers", answered);
+  page.write(report.page, "What compression costs " + settings.at("model").get<std::string>());
+  return report;
 }
 
 }  // namespace kvpress::detail

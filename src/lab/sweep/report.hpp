@@ -1,58 +1,38 @@
 #pragma once
 
-#include <functional>
-
-#include "core/json.hpp"
-#include "report/answers.hpp"
-#include "report/chart.hpp"
+#include "report/results.hpp"
 #include "report/table.hpp"
+#include "sweep/manifest.hpp"
 
 namespace kvpress::detail {
 
-/// The lines of an evaluation's results.jsonl, each with its settings; the uncompressed model's line; and the
-/// settings that all share.
-class Report {
- public:
-  Report(std::vector<OrderedJson> results, OrderedJson uncompressed, OrderedJson settings);
+/// One variant on all the samples, in their order.
+struct VariantResult : Result {
+  explicit VariantResult(Variant own);
 
-  /// A result's press, budget and type, in a few words.
-  static std::string title_of(const OrderedJson& result);
+  Variant variant;
+  double uncompressed_bytes = 0;  ///< The mean that the same tokens would take
+  bool is_best = false;
 
-  std::string lines() const;
-  std::string html(std::vector<AnsweredSample> samples) const;
-  std::string quality_svg() const;
-  std::string divergence_svg() const;
-  /// The uncompressed model's row first, then each result's.
-  ResultTable table() const { return table_of(figure_columns()); }
-  /// The same rows, with what tells a change from noise.
-  ResultTable change_table() const { return table_of(change_columns()); }
-
- private:
-  struct Column {
-    std::string title;
-    char alignment;
-    std::function<std::string(const OrderedJson& result)> cell;
-  };
-  /// A figure of each result, as an axis shows it.
-  struct Measure {
-    const char* key;
-    const char* label;
-    double unit = 1;
-  };
-
-  std::vector<Column> figure_columns() const;
-  std::vector<Column> change_columns() const;
-  /// With the columns that name a result in front.
-  ResultTable table_of(const std::vector<Column>& figures) const;
-  Chart chart(const Measure& x, const Measure& y) const;
-  Chart quality_chart() const;
-  Chart divergence_chart() const;
-  bool has_answers() const { return uncompressed_.contains("same_answer"); }
-  const char* quality() const { return uncompressed_.contains("perplexity") ? "perplexity" : "score"; }
-
-  std::vector<OrderedJson> results_;
-  OrderedJson uncompressed_;
-  OrderedJson settings_;
+  double shrink() const { return uncompressed_bytes / std::max(mean(&Outcome::cache_bytes), 1.0); }
+  double tokens_per_second() const { return mean(&Outcome::decode_steps) / mean(&Outcome::decode_seconds); }
 };
+
+/// Marks the best trade-offs: those that score above chance, and are clearly better than every other that is about as
+/// small or smaller. docs/evaluation.md has the rule.
+void mark_best(std::span<VariantResult> results);
+
+struct Report {
+  std::string lines;         ///< Of results.jsonl
+  ResultTable table;         ///< The uncompressed model's row first, then each variant's
+  ResultTable change_table;  ///< The same rows, with what tells a change from noise
+  std::filesystem::path page;
+  std::vector<std::string> warnings;  ///< What a reader of the results must know
+};
+
+/// Writes results.jsonl, the page and its charts. The first of `results` is the uncompressed model's. `settings` are
+/// those that all share, and `machine` is shown with them.
+Report write_report(const std::filesystem::path& folder, std::span<const VariantResult> results,
+                    const OrderedJson& settings, const OrderedJson& machine);
 
 }  // namespace kvpress::detail

@@ -5,7 +5,7 @@
 
 #include "core/fail.hpp"
 #include "core/hash.hpp"
-#include "reasoning/prompts.hpp"
+#include "reasoning/problems.hpp"
 #include "sweep/tasks.hpp"
 
 namespace kvpress::detail {

@@ -5,6 +5,7 @@
 #include "core/fail.hpp"
 #include "data/doubts.hpp"
 #include "data/layouts.hpp"
+#include "grading/overlap.hpp"
 #include "reasoning/verdict.hpp"
 #include "report/html.hpp"
 #include "text/unicode.hpp"
@@ -25,6 +26,28 @@ Sample read_sample(const Record& record, std::string task, std::vector<std::stri
   sample.matching = matching_of(record, sample.answers);
   sample.cluster = cluster_of(record, *sample.context);
   return sample;
+}
+
+/// What follows the thinking, or all of a reply that was cut off in it.
+std::string answer_in(std::string_view reply, PromptThinking thinking) {
+  const SplitReply parts = split_reply(reply, thinking);
+  return std::string(trim(parts.thinking == SplitReply::Thinking::cut_off ? reply : parts.answer));
+}
+
+Verdict verdict_on(const Sample& sample, std::string_view answer, std::optional<bool> hit_token_limit) {
+  if (!sample.problem) {
+    const std::optional<double> score = sample.matching.score(sample.answers, answer);
+    return {.grade = score.value_or(0), .is_undecided = !score};
+  }
+  reasoning::Row row = *sample.problem;
+  row.meta.hit_token_limit = hit_token_limit;
+  return judge(row, answer).value_or(Verdict());
+}
+
+/// Answers that are all required count as one, in their order.
+Overlap overlap_of(const Sample& sample, std::string_view answer) {
+  const std::vector together{fmt::to_string(fmt::join(sample.answers, " "))};
+  return overlap_with(sample.matching.any ? sample.answers : together, sample.matching.graded_part(answer));
 }
 
 }  // namespace
@@ -49,29 +72,41 @@ std::optional<int64_t> max_new_tokens_of(const Record& record) {
   return Field(number, record.place + ", max_new_tokens").integer(1);
 }
 
-std::optional<double> Sample::score(std::string_view reply) const { return matching.score(answers, reply); }
-
-Overlap Sample::overlap(std::string_view reply) const {
-  if (matching.by == Matching::By::choice) {
-    const double picked = score(reply).value_or(0);
-    return {.exact_match = picked, .f1 = picked};
-  }
-  const std::vector together{fmt::to_string(fmt::join(answers, " "))};
-  return overlap_with(matching.any ? answers : together, matching.graded_part(reply));
+void Sample::grade(Outcome& outcome, std::string_view uncompressed) const {
+  if (is_text()) return;
+  const SplitReply parts = split_reply(outcome.text, thinking);
+  outcome.cut_off_thinking = parts.thinking == SplitReply::Thinking::cut_off;
+  const Verdict verdict =
+      outcome.cut_off_thinking ? Verdict() : verdict_on(*this, parts.answer, outcome.hit_token_limit);
+  const bool has_words = !outcome.cut_off_thinking && !problem && matching.by != Matching::By::choice;
+  const Overlap overlap = has_words ? overlap_of(*this, parts.answer) : Overlap{verdict.grade, verdict.grade};
+  outcome.score = verdict.grade;
+  outcome.extracted = verdict.extracted;
+  outcome.is_undecided = verdict.is_undecided;
+  outcome.exact_match = overlap.exact_match;
+  outcome.f1 = overlap.f1;
+  outcome.same_answer = answer_in(outcome.text, thinking) == answer_in(uncompressed, thinking) ? 1 : 0;
 }
 
-AnsweredSample Sample::for_page(int64_t index) const {
+Item Sample::item(int64_t index) const {
   constexpr size_t context_bytes = 600;
-  AnsweredSample shown{.title = fmt::format("Sample {}{}", index, task.empty() ? "" : ", " + task),
-                       .question = std::string(trim(question + answer_prefix)),
-                       .reference = fmt::to_string(fmt::join(answers, matching.any ? " or " : "; "))};
+  // Questions about one context are one cluster, also where each is compressed with it. Each window of a text is one.
+  Item item{.index = index,
+            .title = fmt::format("Sample {}{}", index, task.empty() ? "" : ", " + task),
+            .question = std::string(trim(question + answer_prefix)),
+            .reference = fmt::to_string(fmt::join(answers, matching.any ? " or " : "; ")),
+            .cluster = is_text() ? static_cast<size_t>(index)
+                       : cluster ? *cluster
+                                 : std::hash<std::string>()(*context),
+            .chance = matching.choices.empty() ? 0 : 1 / static_cast<double>(matching.choices.size()),
+            .is_text = is_text()};
   if (problem) {
-    shown.question = *context;
-    shown.reference = judge(*problem, "").value_or(Verdict()).reference;
+    item.question = *context;
+    item.reference = judge(*problem, "").value_or(Verdict()).reference;
   } else if (trim(question).empty()) {  // It ends the context.
-    shown.question = abridged(*context, context_bytes) + answer_prefix;
+    item.question = abridged(*context, context_bytes) + answer_prefix;
   }
-  return shown;
+  return item;
 }
 
 std::vector<Sample> samples_of(std::vector<Record> records, const std::filesystem::path& file, bool resumes) {

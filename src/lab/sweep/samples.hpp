@@ -4,8 +4,8 @@
 #include <kvpress/reasoning/files.hpp>
 
 #include "data/references.hpp"
-#include "grading/overlap.hpp"
-#include "report/answers.hpp"
+#include "report/results.hpp"
+#include "text/thinking.hpp"
 
 namespace kvpress::detail {
 
@@ -21,6 +21,7 @@ struct Sample {
   int64_t max_new_tokens = 64;
   Matching matching;
   std::optional<size_t> cluster;  ///< For the intervals, where `context` holds more than samples share
+  PromptThinking thinking = PromptThinking::unmentioned;  ///< At the start of a reply
 
   /// Its prompt is the context, and the grader of its mode takes the place of `matching`.
   std::shared_ptr<const reasoning::Row> problem;
@@ -29,14 +30,9 @@ struct Sample {
   std::vector<TokenId> text_after;
 
   bool is_text() const { return !text_after.empty(); }
-  /// See Matching::score().
-  std::optional<double> score(std::string_view reply) const;
-  /// What a guess would score.
-  double chance() const { return matching.choices.empty() ? 0 : 1 / static_cast<double>(matching.choices.size()); }
-  /// Answers that are all required count as one, in their order. For a choice, both measures are the score.
-  Overlap overlap(std::string_view reply) const;
-  /// Still without its answers.
-  AnsweredSample for_page(int64_t index) const;
+  Item item(int64_t index) const;
+  /// Grades what follows the thinking of the outcome's text. `uncompressed` is the reply that it is compared with.
+  void grade(Outcome& outcome, std::string_view uncompressed) const;
 };
 
 /// Records with context, question, answer_prefix, answer, task and max_new_tokens, or those of RULER or LongBench.

@@ -1,10 +1,11 @@
-#include "reasoning/prompts.hpp"
+#include "reasoning/problems.hpp"
 
 #include <fmt/ranges.h>
 
 #include <array>
 
 #include "core/fail.hpp"
+#include "data/doubts.hpp"
 #include "data/layouts.hpp"
 #include "press/spec.hpp"
 #include "text/unicode.hpp"
@@ -111,4 +112,42 @@ Json reference_answer(const std::string& mode, const Record& record) {
   return answers;
 }
 
+std::string answer_json(const Json& answer) { return answer.is_null() ? reasoning::Row().answer : answer.dump(); }
+
+Record input_of(const reasoning::Row& row) {
+  Json fields = parse_json(row.input, row.place);
+  return {fields.is_object() ? std::move(fields) : Json::object(), row.place};
+}
+
+std::vector<reasoning::Row> problems_of(std::vector<Record> records, const std::filesystem::path& file,
+                                        const std::string& mode, bool resumes) {
+  std::vector<reasoning::Row> rows;
+  std::vector<AnsweredRecord> answered;
+  std::vector<AnsweredRecord> graded_by_value;
+  for (Record& record : records) {
+    const std::string own = choose_mode(mode, record, file);
+    if (own == "ruler") adopt_path_task(record, file);
+    const Json answer = reference_answer(own, record);
+    if (own == "ruler" || own == "medxpertqa") answered.push_back({&record, as_texts(answer)});
+    if (own == "ruler" || own == "math") graded_by_value.push_back({&record, as_texts(answer)});
+    rows.push_back({.index = std::ssize(rows), .place = record.place, .mode = own, .answer = answer_json(answer)});
+  }
+  if (!resumes) refuse_doubts(graded_by_value);
+  settle_answer_form(answered);
+  for (reasoning::Row& row : rows) {
+    const Record record = std::move(records[row.index]);  // So that its memory goes as the rows grow
+    row.prompt = make_prompt(row.mode, record);
+    row.input = record.fields.dump();
+    row.prompt.shrink_to_fit();
+    row.input.shrink_to_fit();
+  }
+  return rows;
+}
+
 }  // namespace kvpress::detail
+
+std::vector<kvpress::reasoning::Row> kvpress::reasoning::read_problems(const std::filesystem::path& file,
+                                                                       const std::string& mode,
+                                                                       const std::string& encoding) {
+  return detail::problems_of(detail::read_records(file, encoding), file, mode);
+}

@@ -1,11 +1,11 @@
+#include "store/ranks.hpp"
+
 #include <array>
 #include <charconv>
-#include <kvpress/reasoning/files.hpp>
-#include <optional>
 
 #include "core/fail.hpp"
 
-namespace kvpress::reasoning {
+namespace kvpress::detail {
 namespace {
 
 std::optional<int64_t> launcher_number(const char* name) {
@@ -16,7 +16,7 @@ std::optional<int64_t> launcher_number(const char* name) {
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
   // Slurm writes tasks per node as "4(x2),3".
   if (error != std::errc() || number < 0 || (end != text.end() && *end != '(' && *end != ',')) {
-    detail::fail("the variable {} must be a whole number, but is {:?}", name, text);
+    fail("the variable {} must be a whole number, but is {:?}", name, text);
   }
   return number;
 }
@@ -49,4 +49,29 @@ Rank Rank::from_environment() {
   return {};
 }
 
-}  // namespace kvpress::reasoning
+std::filesystem::path rank_path(const std::filesystem::path& stem, int64_t rank) {
+  return fmt::format("{}.rank{}.jsonl", stem.string(), rank);
+}
+
+std::pair<std::string, std::optional<int64_t>> split_rank_path(const std::filesystem::path& file) {
+  constexpr std::string_view mark = ".rank";
+  const std::string path = file.lexically_normal();
+  const size_t at = path.rfind(mark);
+  if (at == std::string::npos) return {path, std::nullopt};
+  int64_t rank = 0;
+  const auto [end, error] = std::from_chars(path.data() + at + mark.size(), path.data() + path.size(), rank);
+  if (error != std::errc() || std::string_view(end) != ".jsonl") return {path, std::nullopt};
+  return {path.substr(0, at), rank};
+}
+
+std::map<int64_t, std::filesystem::path> rank_files(const std::filesystem::path& stem) {
+  std::map<int64_t, std::filesystem::path> files;
+  std::error_code no_folder;
+  for (const auto& entry : std::filesystem::directory_iterator("." / stem.parent_path(), no_folder)) {
+    const std::optional<int64_t> rank = split_rank_path(entry.path()).second;
+    if (rank && rank_path(stem, *rank).filename() == entry.path().filename()) files[*rank] = rank_path(stem, *rank);
+  }
+  return files;
+}
+
+}  // namespace kvpress::detail

@@ -4,6 +4,7 @@
 
 #include "data/records.hpp"
 
+// From the records of a data set to problems, each with its mode, its prompt and its reference.
 namespace kvpress::detail {
 
 /// `wanted` if it is given, else by the record's fields, else by the file's name, else math.
@@ -14,9 +15,16 @@ std::string choose_mode(const std::string& wanted, const Record& record, const s
 std::vector<reasoning::Row> problems_of(std::vector<Record> records, const std::filesystem::path& file,
                                         const std::string& mode, bool resumes = false);
 
+/// If so, no other can judge its replies.
+inline bool has_official_grader(std::string_view mode) { return mode == "ifeval" || mode == "livecodebench"; }
+
 bool has_problem(const Record& record);
 std::string make_prompt(const std::string& mode, const Record& record);
 /// Null if there is none.
 Json reference_answer(const std::string& mode, const Record& record);
+/// That, as a row holds it.
+std::string answer_json(const Json& answer);
+/// The problem's own fields.
+Record input_of(const reasoning::Row& row);
 
 }  // namespace kvpress::detail
