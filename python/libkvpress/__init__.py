@@ -4,7 +4,6 @@
 a class such as `SnapKVPress`, a spec such as "adakv(snapkv)", or a subclass of `ScorerPress`.
 """
 
-import importlib.util
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,7 +16,7 @@ try:
 except ImportError as error:  # Such as a build for CUDA on a torch without it
     raise _torch_version.mismatch(torch.__version__) from error
 
-from . import presses
+from . import _optional, presses
 from ._compressed import CacheStats, Choice
 from ._contract import check_contract
 from ._conversation import Conversation
@@ -57,17 +56,8 @@ __all__ = [
 ]
 __all__ += presses.__all__
 
-
-def _has_transformers() -> bool:
-    if importlib.util.find_spec("transformers") is None:
-        return False
-    import transformers
-
-    return tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 2)
-
-
 # At once, because scripts count on the import to register "kv-press-text-generation".
-if TYPE_CHECKING or _has_transformers():
+if TYPE_CHECKING or _optional.HAS_TRANSFORMERS:
     from ._transformers.cache import Cache
     from ._transformers.pipeline import KVPressTextGenerationPipeline
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from ._compiler import Compiler
+from ._compiler import Compiler, PressLike
+from ._optional import survey
 from ._pipeline import Pipeline
-from ._press import PressLike
 
 
 def check_contract(press: PressLike, model: Pipeline | torch.nn.Module | None = None) -> list[str]:
@@ -17,8 +17,6 @@ def check_contract(press: PressLike, model: Pipeline | torch.nn.Module | None = 
     if model is None or isinstance(model, Pipeline):
         compiler, info = Compiler(), model._native.model() if model else None
     else:
-        from ._transformers.survey import survey
-
         layout = survey(model)
         compiler, info = Compiler(layout), layout.info
     return compiler.registry.check_contract(compiler.spec_of(press), info)

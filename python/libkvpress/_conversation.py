@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Self, Unpack
 
 from . import _core
-from ._compiler import Compiler
+from ._compiler import Compiler, PressLike
 from ._compressed import Compressed
 from ._errors import InputError
 from ._options import AnswerOptions, CompressOptions, Path, filled
@@ -22,7 +22,6 @@ from ._pipeline import (
     refuse_settled,
     reopen,
 )
-from ._press import PressLike
 
 
 def native_message(message: Mapping[str, str]) -> tuple[str, str]:

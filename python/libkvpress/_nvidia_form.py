@@ -3,24 +3,18 @@
 import inspect
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
+from ._compiler import ModelAccess, Scorer
 from ._core import LayerView, Needs
 from ._errors import InputError
-from ._press import ScorerPress, ratio_in_force
 
-
-class ModelAccess(Protocol):
-    """A transformers model, as far as scorers see it."""
-
-    @property
-    def model(self) -> torch.nn.Module: ...
-    @property
-    def is_eager(self) -> bool: ...
-    def module_for_scorer(self, layer: int) -> torch.nn.Module: ...
+# During its score(), a scorer reads this ratio in place of its own. Other threads may be using it under other budgets.
+ratio_in_force: ContextVar[tuple[object, float | None]] = ContextVar("libkvpress_ratio", default=(None, None))
 
 
 class Shape(SimpleNamespace):
@@ -54,7 +48,7 @@ class NvidiaForm:
 
     USUAL_NEEDS = Needs(queries=Needs.ALL, hidden_states=Needs.ALL)
 
-    def __init__(self, scorer: ScorerPress, needs: Needs, model: ModelAccess | None) -> None:
+    def __init__(self, scorer: Scorer, needs: Needs, model: ModelAccess | None) -> None:
         try:
             inspect.signature(scorer.score).bind(*[None] * 6)
         except TypeError:

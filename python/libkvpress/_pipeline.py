@@ -10,11 +10,10 @@ from typing import Self, TypeVar, Unpack
 import torch
 
 from . import _core
-from ._compiler import Compiler
+from ._compiler import Compiler, PressLike
 from ._compressed import Compressed
 from ._errors import InputError, warn
 from ._options import AnswerOptions, CompressOptions, Path, dtype_name, filled
-from ._press import PressLike
 
 
 @dataclass(frozen=True)

@@ -1,43 +1,60 @@
 """The bases of all presses. A press is a plain description, which is compiled each time that it is put to use."""
 
-from __future__ import annotations
-
+import re
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
+from ._compiler import Compilable, Compiler, call, literal
+from ._compiler import PressLike as PressLike  # For presses.pyi
 from ._core import Extent, LayerView, Needs, Pins
 from ._errors import InputError
+from ._nvidia_form import call_with_view, ratio_in_force
+from ._optional import pressing
+from ._scorer_identity import attributes, declares, overrides
+from ._scorer_registration import marks_of, registered_name, takes_view
+
+BUDGET = ("compression_ratio", "budget")
+# NVIDIA's package calls these, and we do not, so a press that has its own would not do what its author meant.
+UNSERVED_METHODS = ("compress", "forward_hook")
+# It counts only if the scorer's own score() calls it.
+SCORING_HELPERS = ("compute_window_attention",)
 
 
-class BasePress:
+class BasePress(Compilable):
     """A method of compression. To write one, derive from `ScorerPress`."""
 
     @property
     def spec(self) -> str:
         """The press as the `kvpress` program takes it, without the parameters that have their defaults."""
-        from ._compiler import Compiler
-
         return Compiler().spec_of(self)
 
     def __call__(self, model: torch.nn.Module) -> AbstractContextManager[None]:
         """Within `with press(model):`, a transformers model that starts a sequence gets a `Cache` with this press."""
-        from ._transformers.hooks import pressing
-
         return pressing(model, self)
 
     def post_init_from_model(self, model: torch.nn.Module) -> None:
         """Is called before the press meets a transformers model."""
 
-
-PressLike: TypeAlias = BasePress | str | None
-
-
-# During its score(), a scorer reads this ratio in place of its own. Other threads may be using it under other budgets.
-ratio_in_force: ContextVar[tuple[object, float | None]] = ContextVar("libkvpress_ratio", default=(None, None))
+    def _spec_in(self, compiler: Compiler) -> str:
+        kind = type(self).__name__
+        is_python = isinstance(self, ScorerPress) and overrides(self, "score")
+        for method in UNSERVED_METHODS if is_python else UNSERVED_METHODS + SCORING_HELPERS:
+            if overrides(self, method):
+                raise InputError(f"{kind} has its own {method}(), but only a score() can be in Python")
+        if compiler.model is not None and overrides(self, "post_init_from_model"):
+            self.post_init_from_model(compiler.model.model)
+        if isinstance(self, ScorerPress) and is_python:
+            return self._python_spec(compiler)
+        if not isinstance(self, BuiltinPress):
+            raise InputError(f"{kind} must derive from ScorerPress and have a score()")
+        for method in ("score", "needs", "pins", "update"):
+            if overrides(self, method):
+                raise InputError(f"{kind} has a {method}(), which only a scorer's own score() can use")
+        return self._builtin_spec(compiler)
 
 
 class NoRatio(float):
@@ -82,6 +99,27 @@ class ScorerPress(BasePress):
         """With `Needs(tally=True)`, is called after every step, and returns what `view.tally()` is from now on."""
         raise NotImplementedError(f"{type(self).__name__} asks for a tally, but has no update()")
 
+    def _python_spec(self, compiler: Compiler) -> str:
+        name = registered_name(self, compiler, derives_from_builtin=isinstance(self, BuiltinScorer))
+        family = list(self._scorers_within(set()))
+        arguments = [own._builtin_spec(compiler, with_budget=False) for own in family if isinstance(own, BuiltinScorer)]
+        # NVIDIA's classes have no `budget`, so a scorer that was written for them means something of its own by one.
+        budget = BUDGET[:1] if not takes_view(self) and declares(self, "budget") else BUDGET
+        for option in budget:
+            value = getattr(self, option)
+            if value is not None and not isinstance(value, NoRatio):
+                arguments.append(f"{option}={literal(value)}")
+        return call(name, arguments + marks_of(family, compiler, leave_out=budget))
+
+    def _scorers_within(self, seen: set[int]) -> Iterator["ScorerPress"]:
+        """Itself, and those that it holds."""
+        seen.add(id(self))
+        yield self
+        for value in attributes(self).values() if overrides(self, "score") else []:
+            for member in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(member, ScorerPress) and id(member) not in seen:
+                    yield from member._scorers_within(seen)
+
     if not TYPE_CHECKING:  # Which would take it to mean that any attribute exists
 
         def __getattribute__(self, name: str) -> Any:
@@ -97,8 +135,6 @@ class BuiltinPress(BasePress):
     _inner: ClassVar[tuple[str, ...]]  # The parameters that hold presses
 
     def __post_init__(self) -> None:
-        from ._compiler import Compiler
-
         if "_name" in vars(type(self)):  # A subclass may not be whole yet.
             Compiler().compile(self)
 
@@ -107,6 +143,16 @@ class BuiltinPress(BasePress):
             raise AttributeError(f"{type(self).__name__} has no parameter {name!r}, only {', '.join(self._defaults)}")
         super().__setattr__(name, value)
 
+    def _builtin_spec(self, compiler: Compiler, with_budget: bool = True) -> str:
+        arguments: list[str] = []
+        for name, default in self._defaults.items():
+            value = getattr(self, name)
+            if name in self._inner:
+                arguments += map(compiler.spec_of, value if isinstance(value, list | tuple) else [value])
+            elif literal(value) != literal(default) and (with_budget or name not in BUDGET):
+                arguments.append(f"{name}={literal(value)}")
+        return call(self._name, sorted(arguments, key=lambda argument: bool(re.match(r"\w+=", argument))))
+
 
 class BuiltinScorer(BuiltinPress, ScorerPress):
     """A built-in press that a scorer in Python can call, as its base class or through an attribute."""
@@ -114,11 +160,8 @@ class BuiltinScorer(BuiltinPress, ScorerPress):
     def score(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """In either form of `ScorerPress.score`, for the arguments that the calling scorer got. Pinned entries get
         more than any other."""
-        from ._compiler import Compiler
-        from ._nvidia_form import call_with_view
-
         compiler = Compiler()
-        spec = compiler.registry.make(compiler.builtin_spec(self, with_budget=False)).spec
+        spec = compiler.registry.make(self._builtin_spec(compiler, with_budget=False)).spec
 
         def by_view(view: LayerView) -> torch.Tensor:
             scores, pins = view._inner_scores(spec)

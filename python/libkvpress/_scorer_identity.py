@@ -5,26 +5,24 @@ import inspect
 import numbers
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from types import CodeType
 from typing import Any
 
-from ._press import BasePress, ScorerPress
 
-
-def own_classes(press: BasePress) -> list[type]:
+def own_classes(press: object) -> list[type]:
     return [base for base in type(press).__mro__ if base is not object and not base.__module__.startswith("libkvpress")]
 
 
-def declares(press: BasePress, member: str) -> bool:
+def declares(press: object, member: str) -> bool:
     return any(member in vars(owner) or member in inspect.get_annotations(owner) for owner in own_classes(press))
 
 
-def overrides(press: BasePress, method: str) -> bool:
+def overrides(press: object, method: str) -> bool:
     return method in vars(press) or declares(press, method)
 
 
-def name_of(scorer: ScorerPress) -> str:
+def name_of(scorer: object) -> str:
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(scorer).__name__.removesuffix("Press"))
     return re.sub(r"\W", "_", words.lower(), flags=re.ASCII).strip("_") or "scorer"
 
@@ -35,19 +33,9 @@ def is_plain(value: object) -> bool:
     return value is None or isinstance(value, numbers.Real | str | os.PathLike)
 
 
-def attributes(scorer: ScorerPress) -> dict[str, Any]:
+def attributes(scorer: object) -> dict[str, Any]:
     names = (name for owner in [scorer, *own_classes(scorer)] for name in vars(owner))
     return {name: inspect.getattr_static(scorer, name) for name in sorted(names) if not name.startswith("__")}
-
-
-def scorers_within(scorer: ScorerPress, seen: set[int]) -> Iterator[ScorerPress]:
-    """Itself, and those that it holds."""
-    seen.add(id(scorer))
-    yield scorer
-    for value in attributes(scorer).values() if overrides(scorer, "score") else []:
-        for member in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(member, ScorerPress) and id(member) not in seen:
-                yield from scorers_within(member, seen)
 
 
 def substance(member: Any) -> object:
@@ -64,7 +52,7 @@ def substance(member: Any) -> object:
     return member if is_plain(member) else None
 
 
-def identity(family: list[ScorerPress], leave_out: Collection[str]) -> dict[str, str]:
+def identity(family: Sequence[object], leave_out: Collection[str]) -> dict[str, str]:
     """`parameters` lists the public numbers and strings. `code` is a digest of all other plain values and the methods."""
     listed, digested = [], []
     for scorer in family:

@@ -7,11 +7,10 @@ from typing import Any, Unpack
 import torch
 
 from . import _core
-from ._compiler import Compiler
+from ._compiler import Compiler, PressLike
 from ._errors import InputError
 from ._options import Path, SweepOptions, dtype_name, filled
 from ._pipeline import Pipeline
-from ._press import PressLike
 
 LEAST = {"samples": 1, "context_tokens": 1, "max_new_tokens": 1, "batch_size": 1, "distractors": 0, "prefill_chunk": 0}
 

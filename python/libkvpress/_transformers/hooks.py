@@ -9,21 +9,19 @@ import torch
 from transformers import DynamicCache, GenerationConfig
 
 from .._errors import InputError
-from .._press import PressLike
 from .batch import CONTINUATION
-from .cache import Cache
 from .interception import Wrapping, current
 from .recurrence import CACHE_ARGUMENTS
+from .sessions import SessionCache
 from .survey import Layout
 
 # The empty cache of each open `with press(model):`, by the decoder's id. It holds for all threads, as a script that
 # streams its answer generates in another.
-_open_blocks: dict[int, Cache] = {}
+_open_blocks: dict[int, SessionCache] = {}
 
 
 @contextmanager
-def pressing(model: torch.nn.Module, press: PressLike) -> Iterator[None]:
-    empty = Cache(model, press)
+def block_of(empty: SessionCache) -> Iterator[None]:
     key = id(empty._host.layout.decoder)
     if _open_blocks.setdefault(key, empty) is not empty:
         raise InputError(
@@ -35,11 +33,11 @@ def pressing(model: torch.nn.Module, press: PressLike) -> Iterator[None]:
         del _open_blocks[key]
 
 
-def block_cache(decoder: torch.nn.Module) -> Cache | None:
+def block_cache(decoder: torch.nn.Module) -> SessionCache | None:
     return _open_blocks.get(id(decoder))
 
 
-def adopted(given: Any, empty: Cache) -> Cache:
+def adopted(given: Any, empty: SessionCache) -> SessionCache:
     """A fork of `empty`. Scripts for NVIDIA's package go on using the DynamicCache that they gave, so it becomes one."""
     if given is None:
         return empty.fork()
@@ -48,12 +46,12 @@ def adopted(given: Any, empty: Cache) -> Cache:
             f"a press needs an empty DynamicCache or a libkvpress.Cache, which has a cache_dtype, but got {given!r:.60}"
         )
     vars(given).update(vars(empty.fork()))
-    given.__class__ = Cache
-    return cast(Cache, given)
+    given.__class__ = type(empty)
+    return cast(SessionCache, given)
 
 
-def cache_among(values: list[Any]) -> Cache | None:
-    return next((value for value in values if isinstance(value, Cache)), None)
+def cache_among(values: list[Any]) -> SessionCache | None:
+    return next((value for value in values if isinstance(value, SessionCache)), None)
 
 
 def forward_with_cache(decoder: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +68,7 @@ def serve_pass(decoder: torch.nn.Module, forward: Callable[..., Any], args: Any,
     arguments = dict(zip(inspect.signature(forward).parameters if args else [], args)) | kwargs
     caches = [cache for name in CACHE_ARGUMENTS if (cache := arguments.pop(name, None)) is not None]
     cache, empty = caches[0] if caches else None, block_cache(decoder)
-    if not isinstance(cache, Cache):
+    if not isinstance(cache, SessionCache):
         if empty is None:
             return forward(*args, **kwargs)
         cache = adopted(cache, empty)

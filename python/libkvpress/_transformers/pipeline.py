@@ -6,9 +6,10 @@ import torch
 from transformers import AutoModelForCausalLM, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from .._compiler import PressLike
+from .._core import Phase
 from .._errors import InputError, warn
-from .._press import PressLike
-from .cache import Cache, Phase
+from .cache import Cache
 from .hooks import adopted, block_cache
 from .prompt import Template
 from .survey import decoder_of, stock_model
