@@ -22,10 +22,11 @@ from ._contract import check_contract
 from ._conversation import Conversation
 from ._errors import Error, InputError, OverCacheLimit, PressWarning
 from ._options import AnswerOptions, CompressOptions, SweepOptions
-from ._pipeline import Answer, Context, Document, Pipeline
+from ._pipeline import Answer, Context, Pipeline
 from ._press import BasePress, ScorerPress
 from ._press_classes import make_press
 from ._sweep import sweep
+from ._texts import Document
 from .presses import *  # noqa: F403
 
 __version__ = VERSION

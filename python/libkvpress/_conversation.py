@@ -7,27 +7,12 @@ from contextlib import contextmanager
 from typing import Self, Unpack
 
 from . import _core
-from ._compiler import Compiler, PressLike
+from ._compiler import PressLike
 from ._compressed import Compressed
 from ._errors import InputError
-from ._options import AnswerOptions, CompressOptions, Path, filled
-from ._pipeline import (
-    Answer,
-    Context,
-    Documents,
-    Pipeline,
-    checked_text,
-    native_context,
-    native_documents,
-    refuse_settled,
-    reopen,
-)
-
-
-def native_message(message: Mapping[str, str]) -> tuple[str, str]:
-    if not isinstance(message, Mapping) or message.keys() != {"role", "content"}:
-        raise InputError(f"a message must be a dict of a role and a content, but got {message!r:.60}")
-    return checked_text(message["role"], "a message's role"), checked_text(message["content"], "a message's content")
+from ._options import AnswerOptions, CompressOptions, Path, answer_settings, compress_settings
+from ._pipeline import Answer, Context, Pipeline, native_context, reopen
+from ._texts import Documents, checked_text, native_documents, native_message
 
 
 class Conversation(Compressed):
@@ -45,15 +30,13 @@ class Conversation(Compressed):
         **options: Unpack[CompressOptions],
     ) -> None:
         """`messages` may hold a system message and earlier turns."""
-        settings = filled(_core.CompressOptions(), CompressOptions, options)
-        bound = Compiler().compile(press).bound_to(pipeline._native.model())
+        settings, bound = compress_settings(options), pipeline._bound(press)
         self._start(_core.Conversation(pipeline._native, bound, settings, list(map(native_message, messages))))
 
     @classmethod
     def from_context(cls, pipeline: Pipeline, context: Context, **options: Unpack[CompressOptions]) -> Self:
         """The first message goes on from the documents of `context`, under its press. The context stays as it is."""
-        settings = filled(_core.CompressOptions(), CompressOptions, options)
-        refuse_settled(options)
+        settings = compress_settings(options, goes_on=True)
         return cls.__new__(cls)._start(
             _core.Conversation.from_context(pipeline._native, native_context(context), settings)
         )
@@ -61,8 +44,7 @@ class Conversation(Compressed):
     @classmethod
     def load(cls, pipeline: Pipeline, file: Path, press: PressLike = None, **options: Unpack[CompressOptions]) -> Self:
         """Resumes a saved chat, or starts from a saved context. `press` is as for `Pipeline.load_context`."""
-        settings = filled(_core.CompressOptions(), CompressOptions, options)
-        refuse_settled(options)
+        settings = compress_settings(options, goes_on=True)
         return cls.__new__(cls)._start(
             reopen(functools.partial(_core.Conversation.load, pipeline._native, file, settings), press)
         )
@@ -75,7 +57,7 @@ class Conversation(Compressed):
 
     def say(self, text: str, **options: Unpack[AnswerOptions]) -> Answer:
         """Adds a user's message and the reply to it."""
-        settings = filled(_core.AnswerOptions(), AnswerOptions, options)
+        settings = answer_settings(options)
         with self._changing():
             known = self.warnings()
             answer = Answer(self._native.say(checked_text(text, "a message"), settings))

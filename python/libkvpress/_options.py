@@ -6,6 +6,7 @@ from typing import TypedDict, TypeVar
 
 import torch
 
+from . import _core
 from ._errors import InputError
 
 Path = str | os.PathLike[str]
@@ -103,3 +104,16 @@ def filled(native: Native, known: type, given: Mapping[str, object]) -> Native:
         except TypeError:
             raise InputError(f"{name} cannot be {value!r:.60}") from None
     return native
+
+
+def compress_settings(options: CompressOptions, goes_on: bool = False) -> _core.CompressOptions:
+    """`goes_on` says that they are for a cache that exists already."""
+    settings = filled(_core.CompressOptions(), CompressOptions, options)
+    for name in ("cache_dtype", "protected_tokens", "seed"):
+        if goes_on and name in options:
+            raise InputError(f"a cache keeps the {name} that it began with, so leave that out")
+    return settings
+
+
+def answer_settings(options: AnswerOptions) -> _core.AnswerOptions:
+    return filled(_core.AnswerOptions(), AnswerOptions, options)

@@ -4,7 +4,6 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Self, TypeVar, Unpack
 
 import torch
@@ -13,35 +12,10 @@ from . import _core
 from ._compiler import Compiler, PressLike
 from ._compressed import Compressed
 from ._errors import InputError, warn
-from ._options import AnswerOptions, CompressOptions, Path, dtype_name, filled
-
-
-@dataclass(frozen=True)
-class Document:
-    """A text that is compressed on its own. No press evicts from it if it is protected."""
-
-    text: str
-    protect: bool = False
-
+from ._options import AnswerOptions, CompressOptions, Path, answer_settings, compress_settings, dtype_name
+from ._texts import Documents, checked_text, native_documents
 
 Saved = TypeVar("Saved", _core.Context, _core.Conversation)
-Documents = str | Document | Sequence[str | Document]
-
-
-def checked_text(text: object, what: str) -> str:
-    if not isinstance(text, str):
-        raise InputError(f"{what} must be a str, but got {type(text).__name__}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{what} has half of a surrogate pair at character {error.start + 1}") from None
-    return text
-
-
-def native_documents(documents: Documents) -> list[tuple[str, bool]]:
-    given = documents if isinstance(documents, Sequence) and not isinstance(documents, str | bytes) else [documents]
-    each = [own if isinstance(own, Document) else Document(own) for own in given]
-    return [(checked_text(document.text, "a document"), document.protect) for document in each]
 
 
 def native_context(context: object) -> _core.Context:
@@ -149,16 +123,14 @@ class Pipeline:
 
         A ratio applies to each document once, and a budget bounds them all together.
         """
-        settings = filled(_core.CompressOptions(), CompressOptions, options)
-        bound = Compiler().compile(press).bound_to(self._native.model())
-        context = Context(self._native.compress(native_documents(documents), bound, settings))
+        settings = compress_settings(options)
+        context = Context(self._native.compress(native_documents(documents), self._bound(press), settings))
         context._give_warnings()
         return context
 
     def add_documents(self, context: Context, documents: Documents, **options: Unpack[CompressOptions]) -> None:
         """Adds to `context` under its own press. If this raises, the context is unchanged."""
-        settings = filled(_core.CompressOptions(), CompressOptions, options)
-        refuse_settled(options)
+        settings = compress_settings(options, goes_on=True)
         shorter, known = native_context(context), context.warnings()
         context._native = self._native.with_documents(shorter, native_documents(documents), settings)
         context._give_warnings(known)
@@ -180,7 +152,7 @@ class Pipeline:
         The question follows the documents with nothing in between. `on_token` gets each token as it is chosen, with
         the model's log-probabilities ([vocab]) at that point.
         """
-        settings = filled(_core.AnswerOptions(), AnswerOptions, options)
+        settings = answer_settings(options)
         question = checked_text(question, "a question")
         answer = Answer(self._native.answer(native_context(context), question, settings, on_token))
         answer._give_warnings(context.warnings())
@@ -194,8 +166,5 @@ class Pipeline:
         """The text of `tokens`, with any special ones."""
         return self._native.decode(tokens)
 
-
-def refuse_settled(options: CompressOptions) -> None:
-    for name in ("cache_dtype", "protected_tokens", "seed"):
-        if name in options:
-            raise InputError(f"a cache keeps the {name} that it began with, so leave that out")
+    def _bound(self, press: PressLike) -> _core.Press:
+        return Compiler().compile(press).bound_to(self._native.model())

@@ -53,11 +53,19 @@ def test_it_works_without_transformers():
     assert done.stdout == "knorm\n" and "libkvpress.Cache needs transformers 5.2" in done.stderr
 
 
+def test_a_with_block_says_that_it_needs_transformers():
+    done = run_python(
+        "-c", "import sys; sys.modules['transformers'] = None; import libkvpress as kv; kv.KnormPress()(1)"
+    )
+    assert "ImportError: libkvpress.Cache needs transformers 5.2" in done.stderr
+
+
 def test_all_that_is_public_has_a_docstring():
     for name in kv.__all__:
         public = getattr(kv, name)
         assert public.__doc__, name
-        for member, value in vars(public).items():
+        owners = [base for base in getattr(public, "__mro__", []) if base.__module__.startswith("libkvpress")]
+        for member, value in (item for owner in [public, *owners] for item in vars(owner).items()):
             assert member.startswith("_") or not callable(value) or value.__doc__, f"{name}.{member}"
 
 
