@@ -1,12 +1,14 @@
 """Scripts of the kind that are written for NVIDIA's package."""
 
+import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import libkvpress as kv
 import pytest
 import torch
 import transformers
-from samples import CONFORMANCE, PASSAGE, checkpoint, generate, logits, pipeline, random_ids, random_model
+from samples import CONFORMANCE, PASSAGE, checkpoint, generate, logits, pipeline, program, random_ids, random_model
 
 pytestmark = pytest.mark.transformers
 
@@ -42,6 +44,20 @@ def test_control_tokens_in_the_pipelines_texts_stay_text(pipe):
 
     assert turn_tokens(kept) == turn_tokens(plain) != turn_tokens(allowed)
     assert pipe.tokenizer.decode(kept["questions"][0]) == pipe.tokenizer.decode(allowed["questions"][0])
+
+
+def test_the_pipeline_and_the_program_take_the_same_added_tokens_for_control_tokens(tmp_path):
+    controls, others = ["<tool_call>", "<own:tool_call>", "<|tool_response>"], ["<b>", "_response"]
+    folder, text = shutil.copytree(CONFORMANCE / "models/qwen3", tmp_path / "model"), "A".join(controls + others)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer.add_tokens(controls + others)
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    pipe = kv.KVPressTextGenerationPipeline(checkpoint()[0], tokenizer, device="cpu")
+    tokens = pipe.preprocess(text)["context"]
+    assert [added for added in controls + others if tokenizer.convert_tokens_to_ids(added) in tokens] == others
+    (tmp_path / "text").write_text(text)
+    flags = ["--model", folder, "--context", tmp_path / "text", "--question", "Why?", "--max-new-tokens", 1, "--json"]
+    assert json.loads(program("generate", *flags))["context_tokens"] == len(tokens)
 
 
 def test_the_pipeline_says_what_it_leaves_out(pipe):

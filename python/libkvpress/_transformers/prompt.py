@@ -14,11 +14,13 @@ MARKER = "[[kvpress:question]]"
 # A noncharacter that ends a token, and passes through any template. Two of them stand for one that the user wrote.
 BREAK = "\ufdd0"
 REPLY_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
-TOOL_TAGS = "<tool_call></tool_call><tool_response></tool_response>"  # A model may know them without its template.
+TOOL_TAG = re.compile("tool_call>|tool_response>")  # A model may know such tags without its template.
 
 
 @dataclass(frozen=True)
 class Template:
+    """The library's `PromptEncoder` would not do: it needs a `Pipeline`, and `tokenizer` may be of any kind."""
+
     tokenizer: PreTrainedTokenizerBase
     enable_thinking: bool = False
     control_tokens_as_text: bool = True
@@ -40,10 +42,14 @@ class Template:
 
     @functools.cached_property
     def _control_tokens(self) -> dict[int, AddedToken]:
-        """The special tokens, and the added ones that the template spells."""
-        markup = str(self.tokenizer.chat_template) + "".join(self.frame("")) + TOOL_TAGS
+        """The special tokens, tool tags, and the added ones that the template spells, as in the library's own rule."""
+        markup = str(self.tokenizer.chat_template) + "".join(self.frame(""))
         added = self.tokenizer.added_tokens_decoder.items()
-        return {i: own for i, own in added if own.special or (len(own.content.strip()) > 1 and own.content in markup)}
+        return {
+            i: own
+            for i, own in added
+            if own.special or TOOL_TAG.search(own.content) or (len(own.content.strip()) > 1 and own.content in markup)
+        }
 
     def protect(self, text: str, is_reply: bool = False) -> str:
         """For `encode`, which then gives no control token that `text` spells."""
@@ -73,9 +79,8 @@ class Template:
 
     def _encode_piece(self, text: str, continues: bool) -> list[int]:
         encode = functools.partial(self.tokenizer.encode, add_special_tokens=False)
-        anchor = (
-            encode("\0") if continues else []
-        )  # It merges with nothing, and is one token unless it gets that space.
+        # It merges with nothing, and is one token unless it gets that space.
+        anchor = encode("\0") if continues else []
         return list(encode("\0" + text)[len(anchor) :] if len(anchor) > 1 else encode(text))
 
     def prompt_info(self, context: list[int]) -> _core.PromptInfo:
