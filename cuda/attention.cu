@@ -1,18 +1,15 @@
 // Attention over heads of unequal length, in any format, made for one token or a few.
 //
 // A table leads to the runs of keys that each token sees. The grid is fixed, and its blocks take equal shares of all
-// runs' tiles. `Lanes` neighbouring lanes read a key, eight channels each, once for four queries. A block leaves a
-// softmax state for each reader that it touches, and a second kernel merges a query's states in their order.
+// runs' tiles. A block leaves a softmax state for each reader that it touches, and a second kernel merges a query's
+// states in their order.
 //
 // Calibrated rows stay as they are: the query is turned into their space, and the weighted values are turned back.
-#include "row_readers.cuh"
+#include "attention_coded.cuh"
+#include "attention_scalar.cuh"
 
 namespace kvpress::cuda {
 namespace {
-
-/// Before and after a run, each warp sees to one query.
-constexpr int attention_warps = block_queries;
-constexpr int attention_threads = attention_warps * warp_lanes;
 
 struct Shape {
   int dim;
@@ -27,72 +24,6 @@ struct Shape {
     const int64_t among_all = first_reader + reader;
     return among_all / heads * vectors.token_stride + (among_all % heads * group + query) * vectors.head_stride;
   }
-};
-
-/// One lane's channels of four queries and their running softmaxes.
-///
-/// Slot s holds query s ^ (lane % 4). So an exchange between lanes both adds up partial scores and hands each query to
-/// the lanes that have it in slot 0, which alone compute its weights.
-template <int Lanes>
-struct Softmaxes {
-  Eight queries[block_queries];
-  Eight sums[block_queries] = {};
-  float peak = no_score;  ///< Of slot 0, like the total
-  float total = 0;
-
-  /// Of slot 0.
-  __device__ float score(const Eight& key) const {
-    float partial[block_queries];
-    for (int s = 0; s < block_queries; ++s) {
-      partial[s] = queries[s][0] * key[0];
-      for (int c = 1; c < lane_channels; ++c) partial[s] += queries[s][c] * key[c];
-    }
-    partial[0] += __shfl_xor_sync(all_lanes, partial[2], 2);
-    partial[1] += __shfl_xor_sync(all_lanes, partial[3], 2);
-    float sum = partial[0] + __shfl_xor_sync(all_lanes, partial[1], 1);
-    for (int distance = block_queries; distance < Lanes; distance *= 2)
-      sum += __shfl_xor_sync(all_lanes, sum, distance);
-    return sum;
-  }
-
-  /// From what each lane has for its slot 0.
-  __device__ static float for_slot(int slot, float own) {
-    return slot == 0 ? own : __shfl_xor_sync(all_lanes, own, slot);
-  }
-
-  __device__ void raise_peak(float highest) {
-    if (!__any_sync(all_lanes, highest > peak)) return;
-    const float carry = highest > peak ? quick_exp2(peak - highest) : 1;
-    peak = fmaxf(peak, highest);
-    total *= carry;
-    for (int s = 0; s < block_queries; ++s) {
-      const float factor = for_slot(s, carry);
-      for (float& sum : sums[s].channels) sum *= factor;
-    }
-  }
-
-  __device__ void add(float score, const Eight& value, float value_scale) {
-    const float weight = quick_exp2(score - peak);
-    total += weight;
-    for (int s = 0; s < block_queries; ++s) {
-      const float factor = for_slot(s, weight * value_scale);
-      for (int c = 0; c < lane_channels; ++c) sums[s][c] += factor * value[c];
-    }
-  }
-};
-
-/// The rows of a run that a block takes.
-struct Share {
-  int begin;
-  int end;
-};
-
-/// What a lane reads of a run.
-struct Reading {
-  LaneInPlane keys;
-  LaneInPlane values;
-  const float* biases;
-  Share share;
 };
 
 /// Where a block has got to among the runs of all readers.
@@ -124,76 +55,6 @@ __device__ Cursor first_cursor(const AttentionTable* table) {
   const Reader& reader = reader_at(table, index);
   const auto first_tile_of = [&](int run) { return reader.first_tile + run_of(reader, run).first_tile; };
   return {index, last_at_most(reader.sealed_runs + 1, tile, first_tile_of), tile};
-}
-
-/// For powers of two. Beyond the bounds, the change of base could overflow.
-__device__ float bounded(float bias) { return log2_e * fminf(fmaxf(bias, -1e38F), 1e38F); }
-
-/// The next keys are asked for as soon as the last are used, and so are the values. That overlaps loads with
-/// arithmetic, without registers for a second set. Past the end they repeat the last row, which gets no weight.
-template <class RowReader, int Lanes>
-__device__ void add_share(Softmaxes<Lanes>& softmaxes, const Reading& reading) {
-  constexpr int count = RowReader::keys_in_flight;
-  constexpr int side_by_side = warp_lanes / Lanes;
-  constexpr int stride = attention_warps * count * side_by_side;
-  const RowReader keys(reading.keys);
-  const RowReader values(reading.values);
-  const float* const biases = reading.biases;
-  const Share share = reading.share;
-  const int own = static_cast<int>(threadIdx.x) % warp_lanes / Lanes;
-  const auto row = [&](int first, int k) { return lesser(first + own + k * side_by_side, share.end - 1); };
-
-  typename RowReader::Stored key[count];
-  typename RowReader::Stored value[count];
-  float bias[count] = {};
-  const auto ask_for_keys = [&](int first) {
-    for (int k = 0; k < count; ++k) key[k] = keys.load(row(first, k));
-    if (biases == nullptr) return;
-    for (int k = 0; k < count; ++k) bias[k] = __ldg(biases + row(first, k));
-  };
-  const auto ask_for_values = [&](int first) {
-    for (int k = 0; k < count; ++k) value[k] = values.load(row(first, k));
-  };
-
-  int first = share.begin + static_cast<int>(threadIdx.x) / warp_lanes * count * side_by_side;
-  if (first >= share.end) return;
-  ask_for_keys(first);
-  ask_for_values(first);
-#pragma unroll 1
-  for (; first < share.end; first += stride) {
-    float scores[count];
-    float highest = no_score;
-#pragma unroll
-    for (int k = 0; k < count; ++k) {
-      const float score = softmaxes.score(keys.unpack(key[k])) * RowReader::scale(key[k]) + bounded(bias[k]);
-      scores[k] = first + own + k * side_by_side < share.end ? score : -INFINITY;
-      highest = fmaxf(highest, scores[k]);
-    }
-    ask_for_keys(first + stride);
-    softmaxes.raise_peak(highest);
-#pragma unroll
-    for (int k = 0; k < count; ++k) softmaxes.add(scores[k], values.unpack(value[k]), RowReader::scale(value[k]));
-    ask_for_values(first + stride);
-  }
-}
-
-/// A whole block takes one branch, so runs of all formats share a launch.
-template <int Lanes>
-__device__ void add_share_of_any_format(Softmaxes<Lanes>& softmaxes, const Reading& reading) {
-  const LaneInPlane& keys = reading.keys;
-  const LaneInPlane& values = reading.values;
-  const bool are_coded = keys.is_quantized() && values.is_quantized();
-  if (keys.has_words_of(RowType::bfloat16) && values.has_words_of(RowType::bfloat16)) {
-    add_share<WordRows<RowType::bfloat16>>(softmaxes, reading);
-  } else if (keys.has_words_of(RowType::float16) && values.has_words_of(RowType::float16)) {
-    add_share<WordRows<RowType::float16>>(softmaxes, reading);
-  } else if (are_coded && keys.bits() <= 4 && values.bits() <= 4) {
-    add_share<CodedRows<4>>(softmaxes, reading);
-  } else if (are_coded) {
-    add_share<CodedRows<8>>(softmaxes, reading);
-  } else {
-    add_share<AnyRows>(softmaxes, reading);
-  }
 }
 
 /// What this block takes of the cursor's run. Positions rise, so what a window hides lies at the front.
@@ -249,37 +110,26 @@ __device__ void turn_values_back(State& state, const uint16_t* calibration, int 
 /// What the threads of a block hand each other.
 template <int Lanes>
 struct alignas(16) Exchange {
-  static constexpr int teams = attention_threads / Lanes;  ///< Of lanes that read a key together
+  union Warp {
+    Stages<Lanes> stages;  ///< Until its loop over keys ends
+    WarpStates<Lanes> states;
+  };
 
-  Eight queries[block_queries][Lanes];  ///< By slot
-  Eight sums[teams][block_queries][Lanes];
-  float peaks[teams][block_queries];
-  float totals[teams][block_queries];
+  union {
+    QueryVectors<Lanes> plain;
+    HalvedQueries<Lanes> halved;
+  } queries;
+  Warp warps[attention_warps];
   // Each of these has one thread.
   float offsets[block_queries][Lanes];  ///< What the keys' centre adds to each of a query's scores
   State so_far[block_queries][Lanes];   ///< Over this block's runs of the current reader
 
   Cursor cursor;  ///< Kept here during the loop over keys, which has no register to spare
-  Levels levels;
-
-  __device__ void put(const Softmaxes<Lanes>& softmaxes) {
-    const unsigned team = threadIdx.x / Lanes;
-    const unsigned place = threadIdx.x % Lanes;
-    for (unsigned s = 0; s < block_queries; ++s) sums[team][s ^ (place % block_queries)][place] = softmaxes.sums[s];
-    if (place >= block_queries) return;
-    peaks[team][place] = softmaxes.peak;
-    totals[team][place] = softmaxes.total;
-  }
 
   __device__ State merged(int query) const {
     State state{.sums = {}, .peak = no_score, .total = 0};
-    for (int team = 0; team < teams; ++team) state.peak = fmaxf(state.peak, peaks[team][query]);
-#pragma unroll 4
-    for (int team = 0; team < teams; ++team) {
-      const float factor = quick_exp2(peaks[team][query] - state.peak);
-      state.total += factor * totals[team][query];
-      for (int c = 0; c < lane_channels; ++c) state.sums[c] += factor * sums[team][query][threadIdx.x % Lanes][c];
-    }
+    for (const Warp& warp : warps)
+      state.add({warp.states.sums[query][threadIdx.x % Lanes], warp.states.peaks[query], warp.states.totals[query]});
     return state;
   }
 };
@@ -306,16 +156,17 @@ __device__ KVPRESS_NOT_INLINED Reading begin_run(Exchange<Lanes>& exchange, cons
   for (float& number : query.channels) number *= shape.scale;
   const float offset =
       run.calibration == nullptr ? 0 : turn_query<Lanes>(query, run.calibration, own.channel, shape.dim);
-  if (own.writes) exchange.queries[own.warp ^ (own.place % block_queries)][own.place] = query;
   if (own.writes) exchange.offsets[own.warp][own.place] = offset;
-  const Share share = share_at(table, at);
-  note_scalar_pairs(int64_t{share.end - share.begin} * lesser(block_queries, shape.group - (own.query - own.warp)));
-  // A lane beyond the row has a query of zeros, so it may read any channels.
-  const int channel = own.channel < shape.dim ? own.channel : 0;
-  return {{run.keys, run.key_type, shape.dim, channel, nullptr},
-          {run.values, run.value_type, shape.dim, channel, nullptr},
-          run.bias,
-          share};
+  const Reading reading{
+      {run.keys, run.key_type, shape.dim}, {run.values, run.value_type, shape.dim}, run.bias, share_at(table, at)};
+  if (is_coded(reading)) {
+    exchange.queries.halved.put(own.warp, query);
+  } else {
+    if (own.writes) exchange.queries.plain[own.warp][own.place] = query;
+    const int64_t own_queries = lesser(block_queries, shape.group - (own.query - own.warp));
+    note_scalar_pairs(own_queries * (reading.share.end - reading.share.begin));
+  }
+  return reading;
 }
 
 /// Adds a run's `state` to that of its reader, in this block.
@@ -355,23 +206,20 @@ __device__ KVPRESS_NOT_INLINED Cursor end_run(Exchange<Lanes>& exchange, const A
 
 template <int Lanes>
 __global__ void __launch_bounds__(attention_threads, resident_attention_blocks)
-    attend_share(const AttentionTable* table, Shape shape, Vectors queries, const __grid_constant__ Levels levels,
-                 float* states) {
+    attend_share(const AttentionTable* table, Shape shape, Vectors queries, float* states) {
   __shared__ Exchange<Lanes> exchange;
   if (first_tile_in(table) >= table->tiles) return;
-  if (const unsigned row = threadIdx.x / most_narrow_levels; row < narrow_widths)
-    exchange.levels.of_bits[row][threadIdx.x % most_narrow_levels] =
-        levels.of_bits[row][threadIdx.x % most_narrow_levels];
-
   for (Cursor at = first_cursor(table); at.tile < end_tile_in(table);) {
-    Reading reading = begin_run(exchange, table, at, shape, queries);
-    reading.keys.levels = reading.values.levels = &exchange.levels;  // Here the compiler sees that they are shared.
+    const Reading reading = begin_run(exchange, table, at, shape, queries);
     __syncthreads();
     if (threadIdx.x == 0) exchange.cursor = at;
-    Softmaxes<Lanes> softmaxes;
-    for (int s = 0; s < block_queries; ++s) softmaxes.queries[s] = exchange.queries[s][threadIdx.x % Lanes];
-    add_share_of_any_format(softmaxes, reading);
-    exchange.put(softmaxes);
+    auto& warp = exchange.warps[threadIdx.x / warp_lanes];
+    // A whole block takes one branch, so runs of all formats share a launch.
+    if (is_coded(reading)) {
+      attend_to_codes(exchange.queries.halved, reading, warp.stages, warp.states);
+    } else {
+      attend_without_tensor_cores(exchange.queries.plain, reading, warp.states);
+    }
     __syncthreads();
     at = end_run(exchange, table, shape, states);
   }
@@ -432,7 +280,7 @@ void attention(const AttentionJob& job, Stream stream) {
                     .first_reader = job.first_reader};
   const auto kernel = for_row_lanes(job.dim, [](auto lanes) { return attend_share<decltype(lanes)::value>; });
   launch("attend_share", kernel, grid_of(attention_blocks(job.group), ceil_div(job.group, block_queries)),
-         attention_threads, stream, job.table, shape, job.queries, narrow_levels(), job.states);
+         attention_threads, stream, job.table, shape, job.queries, job.states);
   launch("merge_shares", merge_shares, grid_of(job.readers, job.group), attention_threads, stream, job.table, shape,
          job.states, job.output);
 }

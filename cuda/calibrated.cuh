@@ -6,29 +6,6 @@
 // What the kernels that write and read calibrated rows share.
 namespace kvpress::cuda {
 
-constexpr int narrow_widths = 3;
-constexpr int most_narrow_levels = 16;
-constexpr float eight_bit_step = ops::level_step(8);
-
-/// The levels of codes with 2, 3 and 4 bits.
-struct Levels {
-  float of_bits[narrow_widths][most_narrow_levels];
-
-  __device__ const float* of(int bits) const { return of_bits[bits - 2]; }
-};
-
-constexpr Levels narrow_levels() {
-  Levels levels{};
-  const auto fill = [&](int bits, const auto& steps) {
-    for (size_t code = 0; code < steps.size(); ++code)
-      levels.of_bits[bits - 2][code] = static_cast<float>(steps[code]) * ops::level_step(bits);
-  };
-  fill(2, ops::two_bit_levels);
-  fill(3, ops::three_bit_levels);
-  fill(4, ops::four_bit_levels);
-  return levels;
-}
-
 /// This lane's channels of one row of a head's `calibration` ([3, dim], bfloat16).
 __device__ inline Eight calibration_row(const uint16_t* calibration, ops::CalibrationRow row, int channel, int dim) {
   return load_eight(reinterpret_cast<const std::byte*>(calibration), RowType::bfloat16, row * dim + channel,

@@ -91,6 +91,42 @@ __device__ void add_tensor_product(const uint32_t (&left)[4], const uint32_t (&r
 #undef KVPRESS_MMA
 }
 
+/// Of an 8 × 8 matrix of 16-bit numbers, of which each lane holds two neighbours.
+__device__ inline uint32_t transposed(uint32_t pair) {
+  uint32_t result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
+}
+
+/// The bytes of `low` and `high` that the low three bits of the first four nibbles of `choices` name. If a nibble's
+/// fourth bit is set, its byte is filled with the highest bit of the one named.
+__device__ inline uint32_t choose_bytes(uint32_t low, uint32_t high, uint32_t choices) {
+  uint32_t chosen;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(chosen) : "r"(low), "r"(high), "r"(choices));
+  return chosen;
+}
+
+/// Adds `number` to both float16 numbers of `pair`.
+__device__ inline uint32_t add_to_halves(uint32_t pair, float number) {
+  const __half2 sum = __hadd2(reinterpret_cast<const __half2&>(pair), __float2half2_rn(number));
+  return reinterpret_cast<const uint32_t&>(sum);
+}
+
+/// Starts to copy up to 16 bytes to shared memory. Both addresses are multiples of 16.
+__device__ inline void start_copy(std::byte* shared, const std::byte* from, int bytes) {
+  const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+/// Makes a group, which may be empty, of the copies that this thread has started since the last.
+__device__ inline void group_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all of this thread's groups but the newest `Pending`.
+template <int Pending>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 /// For the emulator to count: this block scored so many pairs of a query and a key without tensor cores.
 __device__ inline void note_scalar_pairs(int64_t /*pairs*/) {}
 

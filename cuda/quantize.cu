@@ -1,5 +1,6 @@
 // From a cache's exact rows to calibrated ones, with nothing in memory between the two.
 #include "calibrated.cuh"
+#include "codes.cuh"
 
 namespace kvpress::cuda {
 namespace {
@@ -48,6 +49,28 @@ __global__ void __launch_bounds__(block_threads)
   auto* const own = reinterpret_cast<std::byte*>(moments + (heads.first + blockIdx.y) * 2 * vectors.width);
   store_eight(own, RowType::float32, channel, vectors.width - channel, mean);
   store_eight(own, RowType::float32, vectors.width + channel, vectors.width - channel, spread);
+}
+
+constexpr int narrow_widths = 3;
+constexpr int most_narrow_levels = 16;
+
+/// The levels of codes with 2, 3 and 4 bits.
+struct Levels {
+  float of_bits[narrow_widths][most_narrow_levels];
+
+  __device__ const float* of(int bits) const { return of_bits[bits - 2]; }
+};
+
+constexpr Levels narrow_levels() {
+  Levels levels{};
+  const auto fill = [&](int bits, const auto& steps) {
+    for (size_t code = 0; code < steps.size(); ++code)
+      levels.of_bits[bits - 2][code] = static_cast<float>(steps[code]) * ops::level_step(bits);
+  };
+  fill(2, ops::two_bit_levels);
+  fill(3, ops::three_bit_levels);
+  fill(4, ops::four_bit_levels);
+  return levels;
 }
 
 struct Encoding {

@@ -1,9 +1,10 @@
 #pragma once
 
 #include "calibrated.cuh"
+#include "codes.cuh"
 
-// How a lane reads its eight channels of stored rows. load() only asks for the bytes, and
-// unpack() first needs them, so other work can pass the time between the two. A row is scale() times its channels.
+// How a lane reads its eight channels of stored rows. load() only asks for the bytes, and unpack() first needs them, so
+// other work can pass the time between the two. A lane beyond the row gets its first channels.
 namespace kvpress::cuda {
 
 /// Returns choose(the number of neighbouring lanes that read a row together), which it gets as a type.
@@ -15,22 +16,21 @@ auto for_row_lanes(int64_t dim, const Choose& choose) {
   return lanes <= 16 ? choose(std::integral_constant<int, 16>()) : choose(std::integral_constant<int, warp_lanes>());
 }
 
-/// One lane's place in a plane.
-struct LaneInPlane {
+/// The keys or the values of a run.
+struct StoredRows {
   const std::byte* rows;
   RowTypeByte stored_type;
   int dim;
-  int channel;           ///< Less than dim
-  const Levels* levels;  ///< Where lanes can look up different ones at once
 
   __device__ RowType type() const { return static_cast<RowType>(stored_type); }
   __device__ bool is_quantized() const { return type() >= RowType::int8; }
 
-  /// Of a quantized type.
+  // Of a quantized type.
   __device__ int bits() const {
     if (type() == RowType::int8) return 8;
     return type() == RowType::int4 ? 4 : (type() == RowType::int3 ? 3 : 2);
   }
+  __device__ int row_bytes() const { return (dim + 15) / 16 * 2 * bits() + 2; }
 
   __device__ bool has_words_of(RowType wanted) const {
     return type() == wanted && dim % lane_channels == 0 && reinterpret_cast<uintptr_t>(rows) % sizeof(Word16) == 0;
@@ -44,8 +44,8 @@ class WordRows {
   static constexpr int keys_in_flight = 4;
   using Stored = Word16;
 
-  __device__ explicit WordRows(const LaneInPlane& lane)
-      : start_(lane.rows + 2 * static_cast<ptrdiff_t>(lane.channel)), row_bytes_(2 * lane.dim) {}
+  __device__ WordRows(const StoredRows& plane, int channel)
+      : start_(plane.rows + (channel < plane.dim ? 2 * channel : 0)), row_bytes_(2 * plane.dim) {}
 
   __device__ Stored load(unsigned row) const {
     Word16 word;
@@ -53,69 +53,10 @@ class WordRows {
     return word;
   }
   __device__ Eight unpack(const Stored& stored) const { return widen(stored, Type); }
-  __device__ static float scale(const Stored& /*stored*/) { return 1; }
 
  private:
   const std::byte* start_;
   unsigned row_bytes_;
-};
-
-/// Calibrated rows with codes of up to `MostBits`. Their length allows only 2-byte loads.
-template <int MostBits>
-class CodedRows {
- public:
-  static constexpr int keys_in_flight = MostBits == 8 ? 2 : 4;
-  struct Stored {
-    uint32_t halves[MostBits / 2];
-    uint32_t scale;
-  };
-
-  __device__ explicit CodedRows(const LaneInPlane& lane) : bits_(lane.bits()) {
-    const unsigned first_byte = static_cast<unsigned>(lane.channel) / lane_channels * bits_;
-    row_halves_ = static_cast<unsigned>(lane.dim + 15) / 16 * bits_ + 1;
-    start_ = reinterpret_cast<const uint16_t*>(lane.rows) + first_byte / 2;
-    scale_index_ = row_halves_ - 1 - first_byte / 2;
-    skipped_bits_ = first_byte % 2 * 8;
-    levels_ = lane.levels->of(lesser(bits_, 4));
-  }
-
-  __device__ Stored load(unsigned row) const {
-    const uint16_t* const own = start_ + uint64_t{row} * row_halves_;
-    Stored stored;
-    // Two halves are always within the row, as the scale follows the codes.
-    for (int i = 0; i < MostBits / 2; ++i) stored.halves[i] = i < 2 || bits_ == 8 ? __ldg(own + i) : 0;
-    stored.scale = __ldg(own + scale_index_);
-    return stored;
-  }
-
-  __device__ Eight unpack(const Stored& stored) const {
-    Eight vector;
-    if constexpr (MostBits == 8) {
-      if (bits_ == 8) {
-        for (int c = 0; c < lane_channels; ++c) {
-          const uint32_t code = stored.halves[c / 2] >> (c % 2 * 8) & 0xFF;
-          vector[c] = (static_cast<float>(code) - ops::middle_of_eight_bits) * eight_bit_step;
-        }
-        return vector;
-      }
-    }
-    uint32_t codes = (stored.halves[0] | stored.halves[1] << 16) >> skipped_bits_;
-    for (float& channel : vector.channels) {
-      channel = levels_[codes & ((1U << bits_) - 1)];
-      codes >>= bits_;
-    }
-    return vector;
-  }
-
-  __device__ static float scale(const Stored& stored) { return widen(stored.scale, RowType::bfloat16); }
-
- private:
-  int bits_;
-  unsigned row_halves_;
-  const uint16_t* start_;
-  unsigned scale_index_;
-  unsigned skipped_bits_;
-  const float* levels_;
 };
 
 /// Rows of any format, more slowly.
@@ -124,25 +65,38 @@ class AnyRows {
   static constexpr int keys_in_flight = 1;
   using Stored = Eight;
 
-  __device__ explicit AnyRows(const LaneInPlane& lane) : lane_(lane) {}
+  __device__ AnyRows(const StoredRows& plane, int channel)
+      : plane_(plane), channel_(channel < plane.dim ? channel : 0) {}
 
   __device__ Stored load(unsigned row) const {
-    if (lane_.is_quantized()) return load_calibrated(row);
-    return load_eight(lane_.rows, lane_.type(), int64_t{row} * lane_.dim + lane_.channel, lane_.dim - lane_.channel);
+    if (plane_.is_quantized())
+      return for_code_width(plane_.bits(), [&](auto bits) { return load_coded<decltype(bits)::value>(row); });
+    return load_eight(plane_.rows, plane_.type(), int64_t{row} * plane_.dim + channel_, plane_.dim - channel_);
   }
   __device__ static Eight unpack(const Stored& stored) { return stored; }
-  __device__ static float scale(const Stored& /*stored*/) { return 1; }
 
  private:
-  __device__ Eight load_calibrated(unsigned row) const {
-    const CodedRows<8> coded(lane_);
-    const CodedRows<8>::Stored stored = coded.load(row);
-    Eight vector = coded.unpack(stored);
-    for (float& channel : vector.channels) channel *= CodedRows<8>::scale(stored);
+  /// The length of a row allows only 2-byte loads.
+  template <int Bits>
+  __device__ Eight load_coded(unsigned row) const {
+    const auto* const halves = reinterpret_cast<const uint16_t*>(plane_.rows + uint64_t{row} * plane_.row_bytes());
+    const int first_bit = channel_ * Bits;
+    const uint16_t* const own = halves + first_bit / 16;
+    // Two halves are always within the row, as the scale follows the codes.
+    Codes<Bits, lane_channels> codes;
+    for (ptrdiff_t i = 0; i < codes.word_count; ++i)
+      codes.words[i] = (__ldg(own + 2 * i) | uint32_t{__ldg(own + 2 * i + 1)} << 16) >> first_bit % 16;
+    const float step = level_step(Bits) * widen(__ldg(halves + plane_.row_bytes() / 2 - 1), RowType::bfloat16);
+    Eight vector;
+    for (int c = 0; c < lane_channels; ++c)
+      vector[c] =
+          (static_cast<float>(codes.raised_levels(c / 4) >> c % 4 * 8 & 0xFF) - level_raise + level_fraction(Bits)) *
+          step;
     return vector;
   }
 
-  LaneInPlane lane_;
+  StoredRows plane_;
+  int channel_;
 };
 
 }  // namespace kvpress::cuda

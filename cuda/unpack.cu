@@ -9,8 +9,6 @@ constexpr int bias_channels = 3;
 /// What float16 holds. Far less decides any softmax.
 constexpr float largest_bias = 65504;
 
-__device__ const Levels stored_levels = narrow_levels();
-
 __device__ Eight bias_in_channels(float bias, float factor, RowType type) {
   float rest = (isnan(bias) ? bias : fminf(fmaxf(bias, -largest_bias), largest_bias)) * factor;
   Eight pieces{};
@@ -25,8 +23,7 @@ __device__ Eight bias_in_channels(float bias, float factor, RowType type) {
 class PlainRows {
  public:
   __device__ PlainRows(const Run& run, bool are_keys, int channel, int dim)
-      : rows_({are_keys ? run.keys : run.values, are_keys ? run.key_type : run.value_type, dim,
-               channel < dim ? channel : 0, &stored_levels}),
+      : rows_({are_keys ? run.keys : run.values, are_keys ? run.key_type : run.value_type, dim}, channel),
         is_calibrated_(run.calibration != nullptr),
         dim_(dim),
         count_(dim - channel) {

@@ -164,6 +164,7 @@ std::span<const TwinCheck> twin_checks() {
                                 {"decode attention", check_decode_attention},
                                 {"ragged prefill attention", check_ragged_prefill},
                                 {"attention over sealed parts", check_sealed_parts},
+                                {"attention over codes of extreme sizes", check_extreme_codes},
                                 {"received attention", check_received_attention},
                                 {"prefill attention", check_prefill, cpu_only},
                                 {"matrix products", check_linear, cpu_only},

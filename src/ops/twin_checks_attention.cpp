@@ -207,6 +207,49 @@ void check_sealed_parts(const DeviceOps& kernels, at::Device device, uint64_t se
   }
 }
 
+void check_extreme_codes(const DeviceOps& kernels, at::Device device, uint64_t seed) {
+  using enum RowType;
+  struct Case {
+    int64_t dim;
+    RowType keys, values;
+    double query_size;        ///< The keys have its inverse.
+    double least_value_size;  ///< Rows have sizes of up to 2^20 times it.
+    double early_bias;        ///< Of the first half of the entries
+  };
+  // Float16 holds none of these sizes. The heads are long enough for a kernel to fill its buffers several times.
+  const std::vector<Case> cases{
+      {64, int8, int4, 1e12, 1e-15, 0}, {128, int4, int8, 1e-12, 1e12, -1e30}, {32, int3, int2, 1, 1e-3, -3}};
+  constexpr int64_t entries = 1300;
+  for (const auto& [dim, keys, values, query_size, least_value_size, early_bias] : cases) {
+    Inputs inputs(seed++, {entries});
+    Inputs open_inputs(seed, {1});
+    std::array sealed{random_part(inputs, {keys, {}, /*biased=*/true, values}, dim)};
+    CachedHeads& part = sealed[0];
+    const at::Tensor sizes = inputs.normal({inputs.rows, 1}).mul(5).add(10).clamp(0, 20).exp2() * least_value_size;
+    sizes.slice(0, 0, std::nullopt, 7).zero_();
+    part.keys = ops::encode_rows(inputs.normal({inputs.rows, dim}) / query_size, part.format);
+    part.values = ops::encode_rows(inputs.normal({inputs.rows, dim}) * sizes, *part.value_format);
+    part.calibration.select(1, key_centre).zero_();
+    part.calibration.select(1, value_centre).zero_();
+    part.bias.narrow(0, 0, entries / 2).add_(early_bias);
+    CachedHeads open = random_cache(open_inputs, dim, at::kFloat);
+    open.keys.zero_();
+    open.values.zero_();
+    place_after(open, 1, sealed);
+
+    const at::Tensor queries = inputs.normal({1, 4, dim}) * query_size;
+    const AttentionOptions options{2 / std::sqrt(dim)};
+    const at::Tensor expected = reference::attention(queries, std::array{AttentionSequence{open, 1, sealed}}, options);
+    const std::array there{on(device, part)};
+    const at::Tensor got =
+        kernels.attention(queries.to(device), std::array{AttentionSequence{on(device, open), 1, there}}, options);
+    const double error = worst_row_error(got / least_value_size, expected / least_value_size);
+    if (!(error < allowed_row_error(at::kFloat)))
+      kvpress::detail::fail<Error>("attention over codes of extreme sizes is off by a relative {} at dim {}", error,
+                                   dim);
+  }
+}
+
 void check_received_attention(const DeviceOps& kernels, at::Device device, uint64_t seed) {
   check_received(kernels, device, seed, /*in_16_bits=*/false);
 }

@@ -4,9 +4,12 @@
 
 #include <bit>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <kvpress/ops/row_format.hpp>
 #include <utility>
+#include <vector>
 
 #include "cuda_on_host/emulator.hpp"
 
@@ -48,6 +51,7 @@ T __shfl_xor_sync(unsigned /*all_lanes*/, T value, int distance) {
   return shuffle(value, static_cast<int>(threadIdx.x % 32) ^ distance);
 }
 
+inline void __syncwarp() { emulator::shuffle(0, 0); }
 inline bool __any_sync(unsigned /*all_lanes*/, bool holds) { return emulator::any_lane(holds); }
 
 template <class T>
@@ -56,6 +60,9 @@ T __ldg(const T* address) {
 }
 
 inline unsigned atomicAdd(unsigned* sum, unsigned value) { return std::exchange(*sum, *sum + value); }
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t bits) {
+  return (uint64_t{high} << 32 | low) >> bits % 32;
+}
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
@@ -110,6 +117,57 @@ void add_tensor_product(const uint32_t (&left)[4], const uint32_t (&right)[2], f
   for (int lane = 0; lane < 32; ++lane) {
     for (int i = 0; i < 4; ++i) of_lane(lane)->sums[i] += c[lane / 4 + (i & 2) * 4][lane % 4 * 2 + i % 2];
     of_lane(lane)->is_done = true;
+  }
+}
+
+inline uint32_t transposed(uint32_t pair) {
+  emulator::shuffle(pair, 0);
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  const auto of_row = [&](int row) { return emulator::shuffled_by(4 * row + lane / 8) >> lane / 4 % 2 * 16 & 0xFFFF; };
+  return of_row(lane % 4 * 2) | of_row(lane % 4 * 2 + 1) << 16;
+}
+
+inline uint32_t choose_bytes(uint32_t low, uint32_t high, uint32_t choices) {
+  uint32_t chosen = 0;
+  for (int i = 0; i < 4; ++i, choices >>= 4) {
+    const uint32_t named = (uint64_t{high} << 32 | low) >> (choices & 7) * 8 & 0xFF;
+    chosen |= ((choices & 8) == 0 ? named : (named >> 7) * 0xFF) << 8 * i;
+  }
+  return chosen;
+}
+
+inline uint32_t add_to_halves(uint32_t pair, float number) {
+  const auto sum = [&](uint16_t bits) { return uint32_t{float_to_half(half_to_float(bits) + number)}; };
+  return sum(pair) | sum(pair >> 16) << 16;
+}
+
+/// Each thread's copies, by group. One happens as late as it may, and spoils its target as early.
+struct StartedCopy {
+  std::byte* to;
+  const std::byte* from;
+  int bytes;
+};
+struct StartedCopies {
+  std::vector<StartedCopy> newest;
+  std::deque<std::vector<StartedCopy>> groups;
+};
+inline StartedCopies& started_copies() {
+  static std::vector<StartedCopies> of_threads(1024);
+  return of_threads[threadIdx.x];
+}
+
+inline void start_copy(std::byte* shared, const std::byte* from, int bytes) {
+  if ((std::bit_cast<uintptr_t>(shared) | std::bit_cast<uintptr_t>(from)) % 16 != 0) std::abort();
+  std::memset(shared, 0xFF, 16);
+  started_copies().newest.push_back({shared, from, bytes});
+}
+
+inline void group_copies() { started_copies().groups.push_back(std::exchange(started_copies().newest, {})); }
+
+template <int Pending>
+void await_copies() {
+  for (auto& groups = started_copies().groups; std::ssize(groups) > Pending; groups.pop_front()) {
+    for (const auto& [to, from, bytes] : groups.front()) std::memcpy(to, from, bytes);
   }
 }
 
