@@ -174,7 +174,8 @@ std::optional<Report> run_evaluation(Evaluation evaluation, const Registry& regi
 
   std::vector<VariantResult> results = folder.results();
   for (VariantResult& result : results)
-    result.uncompressed_bytes = result.mean(&Outcome::context_tokens) * static_cast<double>(evaluator.token_bytes());
+    result.uncompressed_bytes =
+        result.mean(&Outcome::context_tokens) * static_cast<double>(pipeline.model().info()->token_bytes());
   mark_best(std::span(results).subspan(1));
   Report report =
       write_report(evaluation.folder, results, folder.manifest().settings, machine_settings(pipeline.model()));

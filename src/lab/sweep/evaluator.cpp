@@ -68,12 +68,6 @@ void Evaluator::check(std::span<const int64_t> group) const {
   }
 }
 
-int64_t Evaluator::token_bytes() const {
-  const ModelInfo& model = *pipeline_.model().info();
-  const auto element_bytes = static_cast<int64_t>(c10::elementSize(model.dtype));
-  return 2 * std::ssize(model.layers) * model.kv_heads * model.head_dim * element_bytes;
-}
-
 std::vector<std::vector<int64_t>> Evaluator::groups() const {
   using Compressed = std::pair<std::string_view, std::string_view>;
   std::map<Compressed, size_t> places;

@@ -37,8 +37,6 @@ class Evaluator {
   /// For some of the questions, by their places.
   void evaluate(const AnyPress& press, std::optional<CacheType> type, std::span<const size_t> questions,
                 const OnOutcome& done);
-  /// Of one token's keys and values, in the model's type.
-  int64_t token_bytes() const;
 
  private:
   struct Question {
