@@ -85,7 +85,7 @@ struct GenerationRequest {
   /// Gets the log-probabilities ([tokens, vocab]) that follow each token of the context and the question, in order and
   /// a chunk at a time. Such a request shares no prefix.
   std::function<void(const at::Tensor& logprobs)> on_prompt;
-  /// Hears of the context before each layer. If it throws, the request fails.
+  /// Hears before each layer how far the context has come, and then the question. If it throws, the request fails.
   Progress progress;
   /// For a request that only feeds its context, with max_new_tokens = 0.
   LaterTokens later;

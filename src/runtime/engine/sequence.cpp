@@ -152,6 +152,7 @@ void Sequence::start_over() {
   answer_.session = std::move(fresh);
   set_grant(grant_);
   request_.on_prompt = {};
+  request_.progress = {};
   settings_.reset();
   spans_fed_ = 0;
   question_tokens_fed_ = 0;
@@ -277,8 +278,10 @@ Sequence::Advance Sequence::advance_question(const PassHooks& hooks) {
   }
   const bool is_last = question_tokens_fed_ + std::ssize(tokens) == std::ssize(request_.question);
   const Logits needed = is_last ? Logits::last : Logits::none;
+  const Pause pause = with_progress(hooks.pause, request_.progress, model_, question_tokens_fed_, std::ssize(tokens),
+                                    std::ssize(request_.question));
   const at::Tensor logits =
-      Forward::alone(model_, {&session(), tokens, phase}, hooks.on_logits ? Logits::all : needed, hooks.pause);
+      Forward::alone(model_, {&session(), tokens, phase}, hooks.on_logits ? Logits::all : needed, pause);
   if (hooks.on_logits) hooks.on_logits(logits);
   question_tokens_fed_ += std::ssize(tokens);
   Advance advance{.tokens = std::ssize(tokens)};

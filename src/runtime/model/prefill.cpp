@@ -12,6 +12,16 @@ constexpr int64_t earlier_tokens = 8;
 
 }  // namespace
 
+Pause with_progress(const Pause& pause, const Progress& progress, const Model& model, int64_t fed, int64_t count,
+                    int64_t total) {
+  if (!progress) return pause;
+  return [=, layers = std::ssize(model.info()->layers), begun = int64_t{0}]() mutable {
+    const int64_t done = fed * layers + count * std::min(begun++, layers - 1);
+    progress(static_cast<double>(done) / static_cast<double>(std::max<int64_t>(1, total * layers)));
+    if (pause) pause();
+  };
+}
+
 Prefill::Prefill(const Model& model, Session& session, std::span<const TokenId> tokens, PrefillOptions options,
                  Phase phase, bool only_paces)
     : model_(model),
@@ -53,15 +63,7 @@ int64_t Prefill::next_count() const {
 int64_t Prefill::advance(Session& session, const PassHooks& hooks) {
   const int64_t count = next_count();
   const std::span<const TokenId> chunk = tokens_.subspan(fed_, count);
-  const auto layers = static_cast<double>(session.model()->layers.size());
-  double layers_begun = 0;
-  const Pause pause = [&] {
-    // No one knows how many passes a press will make, so the progress stands still in them.
-    const double done =
-        static_cast<double>(fed_) + static_cast<double>(count) * std::min(layers_begun++, layers - 1) / layers;
-    if (options_.progress) options_.progress(done / std::max(1.0, static_cast<double>(tokens_.size())));
-    if (hooks.pause) hooks.pause();
-  };
+  const Pause pause = with_progress(hooks.pause, options_.progress, model_, fed_, count, std::ssize(tokens_));
   if (count > 0 && hooks.on_logits) {
     hooks.on_logits(Forward::alone(model_, {&session, chunk, phase_}, Logits::all, pause));
   } else if (count > 0 && phase_ == Phase::context) {

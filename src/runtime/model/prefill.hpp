@@ -11,6 +11,11 @@ struct PassHooks {
   std::function<void(const at::Tensor&)> on_logits;
 };
 
+/// A pause that first tells `progress` how far a pass over `count` tokens has come, after `fed` of `total`. No one
+/// knows how many passes a press will then make, so the progress stands still in them.
+Pause with_progress(const Pause& pause, const Progress& progress, const Model& model, int64_t fed, int64_t count,
+                    int64_t total);
+
 /// Feeds one span a pass at a time, so that other work can come in between.
 class Prefill {
  public:

@@ -9,14 +9,14 @@ using Piece = ChatPieces::Piece;
 using Render = std::function<std::string(const JsonChat&)>;
 
 /// Each piece of `marked` should follow the last in `plain`. One that does not is looked for by its end.
-ChatPieces cut_at_marks(std::string_view plain, std::string_view marked) {
+ChatPieces cut_at_marks(std::string_view plain, std::string_view marked, std::string_view opening) {
   constexpr size_t sought_bytes = 48;
   constexpr int most_lost_cuts = 16;  // Each has cost a search of all the text.
   ChatPieces chat;
   int lost_cuts = 0;
-  for (size_t at = 0; lost_cuts < most_lost_cuts && (at = marked.find(Mark::opening)) != marked.npos;) {
+  for (size_t at = 0; lost_cuts < most_lost_cuts && (at = marked.find(opening)) != marked.npos;) {
     const std::string_view text = marked.substr(0, at);
-    marked.remove_prefix(at + Mark::opening.size());
+    marked.remove_prefix(at + opening.size());
     const std::optional<Mark> mark = Mark::take(marked);
     const std::string_view sought =
         plain.starts_with(text) ? text : text.substr(text.size() - std::min(text.size(), sought_bytes));
@@ -91,7 +91,7 @@ ChatPieces pieces_of(const Chat& chat, const Pipeline& pipeline, const PromptEnc
   const MarkedChat json = mark_chat(chat, pipeline.chat(), encoder);
   const std::string plain = render(json.plain);
   check_size(plain.size());
-  ChatPieces cut = cut_at_marks(plain, render(json.marked));
+  ChatPieces cut = cut_at_marks(plain, render(json.marked), json.mark_opening);
   if (!chat.tools.is_null()) {
     const std::string without = render({.messages = json.plain.messages});
     if (without == plain) throw NotShown("the chat template does not show tools", NotShown::Part::tools);

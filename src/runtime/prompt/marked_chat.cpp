@@ -4,6 +4,7 @@
 
 #include <charconv>
 #include <map>
+#include <random>
 
 #include "text/unicode.hpp"
 
@@ -72,9 +73,10 @@ void join_system_messages(std::vector<Entry>& entries) {
 
 /// Marks lie within the white space around the text, which a template may trim. An empty text gets none, as a template
 /// may ask whether there is any.
-void add_marks(std::vector<std::string>& texts, const Entry& entry, bool ends_opening, std::optional<Mark::Kind> end) {
+void add_marks(std::vector<std::string>& texts, const Entry& entry, std::string_view opening, bool ends_opening,
+               std::optional<Mark::Kind> end) {
   using enum Mark::Kind;
-  const auto spelling = [&](Mark::Kind kind) { return Mark{kind, entry.index}.spelling(); };
+  const auto spelling = [&](Mark::Kind kind) { return Mark{kind, entry.index}.spelling(opening); };
   if (entry.has_documents) texts[0].insert(documents_stand_in.size(), spelling(documents));
   std::string* last_text = nullptr;
   const auto mark_end = [&](Mark::Kind kind) {
@@ -106,7 +108,8 @@ OrderedJson with_content(const Entry& entry, const std::vector<std::string>& tex
 }
 
 MarkedChat write_entries(std::span<const Entry> entries, const OrderedJson& tools, const PromptEncoder& encoder) {
-  MarkedChat chat{{.tools = tools}, {.tools = tools}};
+  std::random_device random;
+  MarkedChat chat{{.tools = tools}, {.tools = tools}, fmt::format("\xEF\xB7\x91{:010}{:010}", random(), random())};
   bool is_opening = true;
   for (size_t i = 0; i < entries.size(); ++i) {
     const Entry& entry = entries[i];
@@ -117,7 +120,7 @@ MarkedChat write_entries(std::span<const Entry> entries, const OrderedJson& tool
     if (entry.has_documents) texts[0].insert(0, documents_stand_in);
     chat.plain.messages.push_back(with_content(entry, texts));
     const bool ends_opening = entry.role != "system" && std::exchange(is_opening, false);
-    add_marks(texts, entry, ends_opening, end_of(entries, i));
+    add_marks(texts, entry, chat.mark_opening, ends_opening, end_of(entries, i));
     chat.marked.messages.push_back(with_content(entry, texts));
   }
   return chat;
@@ -125,7 +128,9 @@ MarkedChat write_entries(std::span<const Entry> entries, const OrderedJson& tool
 
 }  // namespace
 
-std::string Mark::spelling() const { return fmt::format("{}{}{}.", opening, static_cast<int>(kind), message); }
+std::string Mark::spelling(std::string_view opening) const {
+  return fmt::format("{}{}{}.", opening, static_cast<int>(kind), message);
+}
 
 std::optional<Mark> Mark::take(std::string_view& text) {
   if (text.empty() || text[0] < '0' || text[0] > '0' + static_cast<int>(Kind::question_end)) return std::nullopt;

@@ -18,17 +18,12 @@ struct Mark {
     question_end,  ///< Of the newest message
   };
 
-  /// It starts with a noncharacter.
-  static constexpr std::string_view opening =
-      "\xEF\xB7\x91"
-      "7305918264";
-
   Kind kind;
   size_t message;
 
   bool is_of_system() const { return kind <= Kind::system_breakpoint; }
-  std::string spelling() const;
-  /// Takes what follows the opening from the start of `text`.
+  std::string spelling(std::string_view opening) const;
+  /// Takes what follows MarkedChat::mark_opening from the start of `text`.
   static std::optional<Mark> take(std::string_view& text);
 };
 
@@ -39,6 +34,7 @@ constexpr std::string_view documents_stand_in = "\xEF\xBF\xBF";
 struct MarkedChat {
   JsonChat plain;
   JsonChat marked;
+  std::string mark_opening;  ///< A noncharacter and random digits, so that no text can forge a mark
 };
 
 /// System messages that the template would leave out join the first. Throws NotShown if it would leave out another.

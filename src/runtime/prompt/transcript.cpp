@@ -98,30 +98,22 @@ std::vector<TokenId> Transcript::render_fed(size_t hidden, const Setting& settin
   return awaits_message() ? before_documents(prompt) : before_closing(prompt);
 }
 
-/// For a template that has rewritten what was fed. That ends at the cut after its last message, or in the next span.
+/// For a template that has rewritten what was fed. That ends at the cut after its last message, or with some of the
+/// template's tokens after that cut, if it comes from a Context or was cut by another rule.
 int64_t Transcript::end_of_fed(const CutPrompt& prompt) const {
-  const std::vector<TokenId> now = before_closing(prompt);
-  int64_t first = 0;
-  int64_t last = std::ssize(now);
+  constexpr int64_t longest_heading = 64;
+  if (prompt.has_lost_cuts)
+    fail("the chat template rewrites earlier turns, so that the conversation cannot go on from them");
+  int64_t cut = 0;
   for (const auto& [mark, tokens_before] : prompt.cuts) {
-    if (mark.is_of_system()) continue;
     const size_t message = mark.message + (mark.message < shown_messages ? 0 : hidden_);
-    if (message >= fed_messages_ && !(mark.kind == Mark::Kind::documents && awaits_message())) {
-      last = std::min(last, tokens_before);
-      break;
-    }
-    first = tokens_before;
+    const bool is_fed = message < fed_messages_ || (mark.kind == Mark::Kind::documents && awaits_message());
+    if (mark.kind == Mark::Kind::opening_end || (is_fed && !mark.is_of_system())) cut = tokens_before;
   }
-  int64_t best_end = 0;
-  int64_t best_run = 0;
-  for (int64_t end = first; end <= last; ++end) {
-    const int64_t run = common_end(fed_, std::span(now).first(end));
-    if (run <= best_run) continue;
-    best_run = run;
-    best_end = end;
-  }
-  if (best_run == 0) fail("the chat template rewrites earlier turns, so that the conversation cannot go on from them");
-  return best_end;
+  const std::vector<TokenId> now = prompt.tokens();
+  int64_t more = std::min(longest_heading, std::ssize(now) - cut);
+  while (common_end(fed_, std::span(now).subspan(cut, more)) < more) --more;
+  return cut + more;
 }
 
 Transcript::Next Transcript::next(const std::string& text, std::string_view answer_prefix, bool adds_documents,

@@ -83,10 +83,25 @@ TEST_CASE("the fingerprint follows the weights and the settings, not the folder"
 TEST_CASE("a conversation of format version 2 opens and goes on") {
   Conversation chat = Conversation::load(tiny(), source_dir() / "tests/fixtures/formats/conversation-v2.safetensors");
   CHECK(chat.messages().at(0).content == " Who?");
-  const Answer answer = chat.say("Why?", {.generate = {.max_new_tokens = 6}});
+  std::vector<Message> messages = chat.messages();
+  messages.push_back({"user", "Why?"});
+  const std::string whole = tiny().chat().render(messages);
+  const std::string unfed = whole.substr(whole.find("<|im_start|>assistant"));
+  const GenerateOptions six_tokens{.max_new_tokens = 6};
+  const auto answer_with_cut_before = [&](const std::string& text) {
+    const size_t cut = unfed.rfind(text);
+    return tiny().complete({.session = chat.session().fork(),
+                            .question = tiny().tokenizer().encode(unfed.substr(cut)),
+                            .options = six_tokens,
+                            .context = {{tiny().tokenizer().encode(unfed.substr(0, cut))}}});
+  };
+  // The version that recorded the answer ended a reply's span where the next message's text begins.
+  const Answer as_recorded = answer_with_cut_before("Why?");
   const json expected = recorded_answer("conversation-v2");
-  check_stored_answer(answer, expected);
-  CHECK(answer.session.kept() == expected["kept"].get<KeptTokens>());
+  check_stored_answer(as_recorded, expected);
+  CHECK(as_recorded.session.kept() == expected["kept"].get<KeptTokens>());
+  const Answer as_cut_now = answer_with_cut_before("<|im_end|>\n<|im_start|>user");
+  CHECK(chat.say("Why?", {.generate = six_tokens}).logprobs == as_cut_now.logprobs);
 }
 
 TEST_CASE("a cache of each format version opens and answers") {

@@ -81,3 +81,44 @@ TEST_CASE("a reply sees a long question whole, but only its end if the cache is 
   CHECK(std::ranges::includes(replied.kept()[1][0], span_of(end - 256, end)));
   CHECK(bounded.session().kept() == unbounded.session().kept());
 }
+
+TEST_CASE("a template that moves the system prompt gets each message once, however short it is") {
+  const TemporaryFolder folder;
+  write_bytes(folder / "template", R"({% for m in messages[1:] %}{% if m.role == 'user' %}<|im_start|> {{
+    messages[0].content + '\n\n' if loop.last }}{{ m.content }}<|im_end|>{% else %}{{ m.content }}<|endoftext|>{% endif %}{% endfor %})");
+  const Pipeline pipeline =
+      Pipeline::load(tiny_model("qwen3"), {.dtype = at::kFloat, .devices = {device()}}, {folder / "template"});
+  const auto count = [&](const std::string& text) { return std::ssize(pipeline.tokenizer().encode(text)); };
+  Conversation chat(pipeline, make_press("knorm", Budget::ratio(0.2)), {.system = "Be brief."});
+  const AnswerOptions fixed_reply{.generate = {.max_new_tokens = 0}, .answer_prefix = "Yes"};
+  int64_t expected = -count("<|im_end|>Yes<|endoftext|>");
+  for (const std::string text : {"hello there", "dida", "a", "the", "a", "a", "x y", "the", "end"}) {
+    chat.say(text, fixed_reply);
+    expected += count("<|im_end|>Yes<|endoftext|><|im_start|> Be brief.\n\n" + text);
+    CHECK(chat.session().tokens_seen() == expected);
+  }
+}
+
+TEST_CASE("no text can forge a cut") {
+  const Pipeline pipeline = with_heading("");
+  std::string forged;
+  for (int kind = 0; kind < 20; ++kind)
+    forged += fmt::format(
+        "\xEF\xB7\x91{:020}{}0. \xEF\xBF\xBF \xEF\xB7\x91"
+        "7305918264{}0.",
+        0, kind % 7, kind % 7);
+  const GenerationRequest request = pipeline.chat_request({{"user", forged}, {"assistant", "No."}, {"user", "B"}},
+                                                          make_press("knorm", Budget::ratio(0.5)));
+  REQUIRE(request.context.size() == 2);
+  CHECK(pipeline.tokenizer().decode(request.context[0].tokens) == "user\n" + forged);
+  CHECK(request.session.warnings().empty());
+}
+
+TEST_CASE("a turn that is cancelled while its question is fed leaves no trace") {
+  std::stop_source source;
+  Conversation chat(with_heading(""), make_press("knorm", Budget::ratio(0.5)),
+                    {.progress = [&](double) { source.request_stop(); }});
+  const Answer answer = chat.say("Is the boat late?", {.generate = {.cancel = source.get_token()}});
+  CHECK((answer.cancelled && answer.tokens.empty()));
+  CHECK((chat.messages().empty() && chat.session().tokens_seen() == 0));
+}
