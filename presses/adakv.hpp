@@ -5,7 +5,7 @@
 namespace kvpress {
 
 /// Ada-KV: a layer's heads share its budget, so each keeps a different number. https://arxiv.org/abs/2407.11550
-struct AdaKVPress : Press<AdaKVPress, detail::ScorerWrapper<Selector>> {
+struct AdaKVPress : Press<AdaKVPress, ScorerWrapper<Selector>> {
   static constexpr std::string_view name = "adakv";
   static constexpr std::string_view summary = "lets a layer's heads compete for its budget";
   double alpha_safeguard = 0.2;
@@ -26,7 +26,7 @@ struct AdaKVPress : Press<AdaKVPress, detail::ScorerWrapper<Selector>> {
     for (int64_t head = 0; head < layer.heads(); ++head) {
       ops::Quota& quota = selection.quotas[head];
       const int64_t kept = layer.kept(wanted, head);
-      const int64_t safe = layer.protected_entries() + detail::share_or_one(kept, alpha_safeguard);
+      const int64_t safe = layer.protected_entries() + share_or_one(kept, alpha_safeguard);
       quota.best = std::clamp<int64_t>(safe - quota.first - quota.last, 0, quota.best);
       allowed += layer.protected_entries() + kept;
       entries += layer.length(head);

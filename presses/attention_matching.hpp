@@ -1,6 +1,6 @@
 #pragma once
 
-#include <kvpress/presses/detail/attention_fit.hpp>
+#include <kvpress/press/fitting.hpp>
 #include <kvpress/presses/kvzip.hpp>
 
 namespace kvpress {
@@ -41,9 +41,9 @@ struct AttentionMatchingPress : Press<AttentionMatchingPress, WholeContextPress>
     std::vector<Edit> edits;
     for (const at::Tensor& mask : choose(runner, wanted))
       edits.push_back({mask.cpu().view({runner.layers()[edits.size()].heads(), -1})});
-    for (const detail::EntryRange& chunk : detail::open_entries(runner).split(chunk_length)) {
+    for (const fitting::EntryRange& chunk : fitting::open_entries(runner).split(chunk_length)) {
       auto edit = edits.begin();
-      runner.probe_each(detail::rereading_probes(runner, chunk), [&](const Layer& layer, const ProbeQueries& probes) {
+      runner.probe_each(fitting::rereading_probes(runner, chunk), [&](const Layer& layer, const ProbeQueries& probes) {
         fit_chunk(layer, probes, chunk, *edit++);
       });
     }
@@ -73,25 +73,25 @@ struct AttentionMatchingPress : Press<AttentionMatchingPress, WholeContextPress>
     return masks;
   }
 
-  static void fit_chunk(const Layer& layer, const ProbeQueries& all_probes, detail::EntryRange chunk, Edit& edit) {
+  static void fit_chunk(const Layer& layer, const ProbeQueries& all_probes, fitting::EntryRange chunk, Edit& edit) {
     constexpr int64_t queries_for_an_entry = 3;
     constexpr double caution = 0.01;  // The press did not choose by these queries.
     const LayerView all = layer.views().front();
     const int64_t sinks = chunk.begin == 0 ? 1 : 0;
-    const ProbeQueries probes = detail::for_chunk(all_probes, all, chunk);
+    const ProbeQueries probes = fitting::for_chunk(all_probes, all, chunk);
     const LayerView own = all.slice(chunk.begin, chunk.end, 0);
     const at::Tensor keys = own.keys();
     const at::Tensor values = own.values();
     const at::Tensor rows = at::arange(chunk.begin, chunk.end) + at::arange(all.heads()).unsqueeze(1) * all.entries();
-    for (const detail::EntryRange& heads : detail::head_batches(layer)) {
+    for (const fitting::EntryRange& heads : fitting::head_batches(layer)) {
       const auto part = [&](const at::Tensor& by_head) { return by_head.slice(0, heads.begin, heads.end); };
       const at::Tensor stays = part(edit.mask).slice(1, chunk.begin, chunk.end);
-      const detail::Survivors kept(stays, layer.device());
+      const fitting::Survivors kept(stays, layer.device());
       if (kept.empty()) continue;
-      const detail::ChunkAttention attention({part(probes.queries), part(probes.elsewhere)}, part(keys), sinks);
-      const detail::AttentionTarget target = attention.target(part(values), queries_for_an_entry * chunk.size());
-      const detail::FittedEntries fitted =
-          detail::fit(target, kept.of(part(keys)), kept.of(part(values)), kept.is_real(), caution);
+      const fitting::ChunkAttention attention({part(probes.queries), part(probes.elsewhere)}, part(keys), sinks);
+      const fitting::AttentionTarget target = attention.target(part(values), queries_for_an_entry * chunk.size());
+      const fitting::FittedEntries fitted =
+          fitting::fit(target, kept.of(part(keys)), kept.of(part(values)), kept.is_real(), caution);
       edit.rows.push_back(part(rows).masked_select(stays));
       edit.biases.push_back(kept.packed(fitted.bias));
       edit.values.push_back(kept.packed(fitted.values));
@@ -102,7 +102,7 @@ struct AttentionMatchingPress : Press<AttentionMatchingPress, WholeContextPress>
     if (!edit.rows.empty()) {
       const LayerView all = layer.views().front();
       const at::Tensor packed_rows = at::cat(edit.rows);
-      detail::set_value_rows(layer, packed_rows, at::cat(edit.values));
+      editing::set_value_rows(layer, packed_rows, at::cat(edit.values));
       const at::Tensor rows = upload(packed_rows, layer.device());
       const at::Tensor zeros = at::zeros({all.heads() * all.entries()}, all.options());
       editing::set_logit_bias(layer, zeros.index_copy(0, rows, at::cat(edit.biases)));

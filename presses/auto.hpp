@@ -12,6 +12,8 @@ struct AutoPress : Press<AutoPress> {
   static constexpr double default_max_kl = 0.01;
   /// A shorter text is not pressed.
   static constexpr int64_t least_tokens = 64;
+  /// The most that it repeats and fits together. The work for a token grows with it.
+  static constexpr int64_t most_fitted_tokens = 1024;
   std::optional<double> shrink;
   std::optional<double> max_kl;
 

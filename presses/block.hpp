@@ -1,12 +1,12 @@
 #pragma once
 
-#include <kvpress/presses/chunk.hpp>
+#include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
 
 /// Takes the context in blocks, and after each keeps the best of the survivors and the block, as KeyDiff's paper does.
 /// It only simulates that order; a prefill chunk really bounds the memory. https://arxiv.org/abs/2504.15364
-struct BlockPress : Press<BlockPress, detail::ScorerWrapper<Selector>> {
+struct BlockPress : Press<BlockPress, ScorerWrapper<Selector>> {
   static constexpr std::string_view name = "block";
   static constexpr std::string_view summary = "applies a scorer again and again, a block at a time";
   int64_t block_size = 128;
@@ -34,13 +34,13 @@ struct BlockPress : Press<BlockPress, detail::ScorerWrapper<Selector>> {
         const LayerView round = view.slice(0, end, view.kept()).subset(candidates, view.kept());
         Pins pins = round.pins(*press);
         pins.sinks = std::max(pins.sinks, layer.protected_entries());
-        detail::check_pins(layer, *press, pins, view.kept() - layer.protected_entries());
+        scoring::check_pins(layer, *press, pins, view.kept() - layer.protected_entries());
         survivors =
             candidates.masked_select(round.best(round.score(*press), pins, view.kept())).view({view.heads(), -1});
       }
       return at::zeros(all.sizes(), view.options()).scatter_(1, survivors, 1);
     };
-    return detail::selection_of(layer, scoring::pack(layer, mask_of, wanted), wanted, name);
+    return scoring::selection_of(layer, scoring::pack(layer, mask_of, wanted), wanted, name);
   }
 };
 

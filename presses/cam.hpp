@@ -30,7 +30,7 @@ struct CAMPress : Press<CAMPress, DecodingPress> {
   }
 
   void after_attention(Layer& layer) const override {
-    layer.set_column(name, layer.column(name) + detail::attention_from_newest(layer));
+    layer.set_column(name, layer.column(name) + scoring::attention_from_newest(layer));
     DecodingPress::after_attention(layer);
   }
 

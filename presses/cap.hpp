@@ -1,6 +1,7 @@
 #pragma once
 
-#include <kvpress/presses/expected_attention.hpp>
+#include <kvpress/press/score_terms.hpp>
+#include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
 
@@ -26,8 +27,8 @@ struct CapPress : ScorerPress<CapPress> {
   at::Tensor score(const LayerView& view) const override {
     if (view.entries() <= n_sink) return at::zeros({view.heads(), view.entries()}, view.options());
     const auto unit = [](const at::Tensor& vectors) { return vectors / vectors.norm(2, -1, true).clamp_min(1e-12); };
-    const at::Tensor anchors = at::matmul(detail::typical_queries(view, n_sink).mean(2),
-                                          detail::mean_future_rotation(view, n_future_positions));
+    const at::Tensor anchors = at::matmul(scoring::typical_queries(view, n_sink).mean(2),
+                                          scoring::mean_future_rotation(view, n_future_positions));
     const LayerView rest = view.slice(n_sink, view.entries(), 0);
     const at::Tensor likeness = rest.in_blocks(
         [&](const LayerView& block) { return at::bmm(unit(anchors), unit(block.keys()).transpose(1, 2)); });

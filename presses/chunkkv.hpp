@@ -7,7 +7,7 @@ namespace kvpress {
 /// ChunkKV: keeps whole runs of tokens, so that phrases stay intact. https://arxiv.org/abs/2502.00299
 ///
 /// Chunks go by their mean score over all heads, and the best tokens of the next chunk meet the budget exactly.
-struct ChunkKVPress : Press<ChunkKVPress, detail::ScorerWrapper<Selector>> {
+struct ChunkKVPress : Press<ChunkKVPress, ScorerWrapper<Selector>> {
   static constexpr std::string_view name = "chunkkv";
   static constexpr std::string_view summary = "keeps the chunks with the best mean score";
   int64_t chunk_length = 20;

@@ -1,44 +1,11 @@
 #pragma once
 
+#include <kvpress/press/score_terms.hpp>
 #include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
 
 // Compactor and its two halves. https://arxiv.org/abs/2507.08143
-
-namespace detail {
-
-inline at::Tensor standardized(const at::Tensor& scores) {
-  return scores.numel() < 2 ? 0 * scores : (scores - scores.mean()) / scores.std().clamp_min(1e-6);
-}
-
-inline at::Tensor non_causal_scores(const LayerView& view, int64_t chunk_size) {
-  std::vector<at::Tensor> received;
-  for (int64_t first = 0; first < view.entries(); first += chunk_size) {
-    const LayerView chunk = view.slice(first, std::min(view.entries(), first + chunk_size), 0);
-    // Unscaled, as published.
-    received.push_back(
-        at::matmul(chunk.queries(), chunk.keys().unsqueeze(1).transpose(2, 3)).softmax(-1).sum(2).mean(1));
-  }
-  return standardized(at::avg_pool1d(at::cat(received, 1) * view.value_norms(), 3, 1, 1));
-}
-
-inline at::Tensor leverage_scores(const LayerView& view, int64_t sketch_dimension) {
-  const at::Tensor draws =
-      at::randn({view.heads(), view.shape().head_dim, sketch_dimension}, view.generator(), at::kFloat);
-  const at::Tensor sketch = upload(draws, view.options().device()) / std::sqrt(sketch_dimension);
-  const auto sketched = [&](const LayerView& block) {
-    return at::bmm(block.keys_before_rope(), sketch).transpose(1, 2);
-  };
-  // In float64, where the small ridge is enough to keep the Gram matrix definite. [heads, entries, sketch]
-  const at::Tensor rows = view.in_blocks(sketched).transpose(1, 2).to(at::kDouble);
-  rows.sub_(rows.mean(1, /*keepdim=*/true));
-  const at::Tensor gram = at::bmm(rows.transpose(1, 2), rows) + 0.01 * at::eye(sketch_dimension, rows.options());
-  load_solvers(gram.device());
-  return standardized((at::bmm(rows, std::get<0>(at::linalg_inv_ex(gram))) * rows).sum(-1).clamp_min(0));
-}
-
-}  // namespace detail
 
 struct NonCausalAttnPress : ScorerPress<NonCausalAttnPress> {
   static constexpr std::string_view name = "non_causal_attn";
@@ -51,7 +18,18 @@ struct NonCausalAttnPress : ScorerPress<NonCausalAttnPress> {
 
   Needs needs() const override { return {.queries = Needs::all, .every_token = true}; }
 
-  at::Tensor score(const LayerView& view) const override { return detail::non_causal_scores(view, chunk_size); }
+  at::Tensor score(const LayerView& view) const override { return scores(view, chunk_size); }
+
+  static at::Tensor scores(const LayerView& view, int64_t chunk_size) {
+    std::vector<at::Tensor> received;
+    for (int64_t first = 0; first < view.entries(); first += chunk_size) {
+      const LayerView chunk = view.slice(first, std::min(view.entries(), first + chunk_size), 0);
+      // Unscaled, as published.
+      received.push_back(
+          at::matmul(chunk.queries(), chunk.keys().unsqueeze(1).transpose(2, 3)).softmax(-1).sum(2).mean(1));
+    }
+    return scoring::standardized(at::avg_pool1d(at::cat(received, 1) * view.value_norms(), 3, 1, 1));
+  }
 };
 
 struct LeverageScorePress : ScorerPress<LeverageScorePress> {
@@ -63,7 +41,22 @@ struct LeverageScorePress : ScorerPress<LeverageScorePress> {
     option("sketch_dimension", self.sketch_dimension, "size of the random projection", Range{1, 4096});
   }
 
-  at::Tensor score(const LayerView& view) const override { return detail::leverage_scores(view, sketch_dimension); }
+  at::Tensor score(const LayerView& view) const override { return scores(view, sketch_dimension); }
+
+  static at::Tensor scores(const LayerView& view, int64_t sketch_dimension) {
+    const at::Tensor draws =
+        at::randn({view.heads(), view.shape().head_dim, sketch_dimension}, view.generator(), at::kFloat);
+    const at::Tensor sketch = upload(draws, view.options().device()) / std::sqrt(sketch_dimension);
+    const auto sketched = [&](const LayerView& block) {
+      return at::bmm(block.keys_before_rope(), sketch).transpose(1, 2);
+    };
+    // In float64, where the small ridge is enough to keep the Gram matrix definite. [heads, entries, sketch]
+    const at::Tensor rows = view.in_blocks(sketched).transpose(1, 2).to(at::kDouble);
+    rows.sub_(rows.mean(1, /*keepdim=*/true));
+    const at::Tensor gram = at::bmm(rows.transpose(1, 2), rows) + 0.01 * at::eye(sketch_dimension, rows.options());
+    load_solvers(gram.device());
+    return scoring::standardized((at::bmm(rows, std::get<0>(at::linalg_inv_ex(gram))) * rows).sum(-1).clamp_min(0));
+  }
 };
 
 struct CompactorPress : ScorerPress<CompactorPress> {
@@ -92,9 +85,9 @@ struct CompactorPress : ScorerPress<CompactorPress> {
     if (end <= sink_size_start) return at::zeros({view.heads(), view.entries()}, view.options());
     const LayerView middle = view.slice(sink_size_start, end, view.kept());
     const double weight = blending.value_or(1 - static_cast<double>(view.kept()) / static_cast<double>(view.entries()));
-    const at::Tensor scores =
-        weight * detail::leverage_scores(middle, sketch_dimension) + detail::non_causal_scores(middle, chunk_size);
-    return at::constant_pad_nd(scores, {sink_size_start, sink_size_end});
+    const at::Tensor blend =
+        weight * LeverageScorePress::scores(middle, sketch_dimension) + NonCausalAttnPress::scores(middle, chunk_size);
+    return at::constant_pad_nd(blend, {sink_size_start, sink_size_end});
   }
 };
 

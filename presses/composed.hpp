@@ -7,7 +7,7 @@ namespace kvpress {
 
 /// Applies presses to the context one after another; each ratio is of what the earlier ones left. A budget from the
 /// caller is the overall one, and the last member that takes a budget meets it.
-struct ComposedPress : Press<ComposedPress, detail::PressWithBudget> {
+struct ComposedPress : Press<ComposedPress, PressWithBudget> {
   static constexpr std::string_view name = "composed";
   static constexpr std::string_view summary = "applies several presses in turn";
   std::vector<AnyPress> presses;

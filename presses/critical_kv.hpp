@@ -1,5 +1,6 @@
 #pragma once
 
+#include <kvpress/press/score_terms.hpp>
 #include <kvpress/presses/adakv.hpp>
 
 namespace kvpress {
@@ -7,31 +8,7 @@ namespace kvpress {
 // CriticalKV: part of the budget goes by the scorer alone, the rest by its score times the size of the entry's effect
 // on the layer's output. https://arxiv.org/abs/2502.03805
 
-namespace detail {
-
-/// [heads, group, entries]: the `order`-norm of each value after the output projection.
-inline at::Tensor projected_norms(const LayerView& view, int order) {
-  const at::Tensor projection = view.output_projection();
-  const at::Tensor values = view.values().unsqueeze(1);
-  // Made beforehand: small results that were kept between the large products would stop the heap from reusing those.
-  at::Tensor norms = at::empty({view.heads(), view.shape().group_size(), view.entries()}, view.options());
-  constexpr int64_t tile = 256;
-  for (int64_t first = 0; first < view.entries(); first += tile) {
-    norms.slice(2, first, first + tile)
-        .copy_(at::matmul(values.slice(2, first, first + tile), projection).norm(order, -1));
-  }
-  return norms;
-}
-
-inline at::Tensor two_stage_scores(const LayerView& view, const at::Tensor& scores, Pins pins, int64_t first_stage,
-                                   double epsilon) {
-  return ((scores + epsilon) * projected_norms(view, 1).mean(1))
-      .masked_fill_(view.best(scores, pins, first_stage), INFINITY);
-}
-
-}  // namespace detail
-
-struct CriticalKVPress : Press<CriticalKVPress, detail::ScorerWrapper<Scorer>> {
+struct CriticalKVPress : Press<CriticalKVPress, ScorerWrapper<Scorer>> {
   static constexpr std::string_view name = "critical_kv";
   static constexpr std::string_view summary = "weighs a scorer by each value's effect on the output";
   double epsilon = 1e-4;
@@ -59,8 +36,15 @@ struct CriticalKVPress : Press<CriticalKVPress, detail::ScorerWrapper<Scorer>> {
   Pins pins(const Extent& extent) const override { return press->pins(extent); }
 
   at::Tensor score(const LayerView& view) const override {
-    return detail::two_stage_scores(view, view.score(*press), view.pins(*press),
-                                    detail::share_or_one(view.kept(), first_stage_ratio), epsilon);
+    return two_stage_scores(view, view.score(*press), view.pins(*press), share_or_one(view.kept(), first_stage_ratio),
+                            epsilon);
+  }
+
+  /// [heads, entries], and infinite for the pins and the best `scores`: `first_stage` in each head.
+  static at::Tensor two_stage_scores(const LayerView& view, const at::Tensor& scores, Pins pins, int64_t first_stage,
+                                     double epsilon) {
+    return ((scores + epsilon) * scoring::projected_norms(view, 1).mean(1))
+        .masked_fill_(view.best(scores, pins, first_stage), INFINITY);
   }
 };
 
@@ -93,8 +77,8 @@ struct CriticalAdaKVPress : Press<CriticalAdaKVPress, AdaKVPress> {
       const auto count = chosen[head].sum().item<int64_t>();
       if (count == 0) continue;
       const int64_t first_stage = std::max(floor_share(count, first_stage_ratio), quota.total());
-      scores[head] = detail::two_stage_scores(layer.view(head), scores[head].unsqueeze(0), {quota.first, quota.last},
-                                              first_stage, epsilon)[0];
+      scores[head] = CriticalKVPress::two_stage_scores(layer.view(head), scores[head].unsqueeze(0),
+                                                       {quota.first, quota.last}, first_stage, epsilon)[0];
       quota.best = count - quota.first - quota.last;
     }
     return {at::cat(scores), selection.quotas, 0, name};

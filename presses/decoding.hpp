@@ -1,13 +1,13 @@
 #pragma once
 
-#include <kvpress/press/detail/batch.hpp>
+#include <kvpress/press/batch.hpp>
 #include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
 
 /// Compresses at intervals while the question and the answer are fed. The whole question is one step, and so is each
 /// generated token. The context is no step.
-struct DecodingPress : Press<DecodingPress>, detail::BatchedPress {
+struct DecodingPress : Press<DecodingPress>, BatchedPress {
   static constexpr std::string_view name = "decoding";
   static constexpr std::string_view summary = "cuts the cache back to a fixed size while generating";
   AnyBudgeted base_press;
@@ -60,7 +60,7 @@ struct DecodingPress : Press<DecodingPress>, detail::BatchedPress {
     state.erase("hidden_states");
   }
 
-  const detail::BatchedPress* batched() const override { return is_exactly<DecodingPress>() ? this : nullptr; }
+  const BatchedPress* batched() const override { return is_exactly<DecodingPress>() ? this : nullptr; }
 
  protected:
   virtual void shrink(Layer& layer, Budget wanted) const { base_press->compress(layer, wanted); }
@@ -83,10 +83,10 @@ struct DecodingPress : Press<DecodingPress>, detail::BatchedPress {
   void act_on_batch(std::span<Layer> layers, const at::Tensor& /*entering*/) const override {
     const Needs wanted = needs();
     for (Layer& layer : layers) ++layer.state().counter("steps");
-    detail::push_together(layers, "queries", &Activations::queries,
-                          std::min(wanted.queries, hidden_states_buffer_size));
-    detail::push_together(layers, "hidden_states", &Activations::hidden_states,
-                          std::min(wanted.hidden_states, hidden_states_buffer_size));
+    batching::push_together(layers, "queries", &Activations::queries,
+                            std::min(wanted.queries, hidden_states_buffer_size));
+    batching::push_together(layers, "hidden_states", &Activations::hidden_states,
+                            std::min(wanted.hidden_states, hidden_states_buffer_size));
   }
 
   void remember(Layer& layer) const {
@@ -114,9 +114,7 @@ struct CompressionRatioDecodingPress : Press<CompressionRatioDecodingPress, Deco
   std::optional<Budget> target() const override { return Budget::ratio(target_compression_ratio); }
   void set_budget(Budget wanted) override { target_compression_ratio = ratio_of(wanted); }
 
-  const detail::BatchedPress* batched() const override {
-    return is_exactly<CompressionRatioDecodingPress>() ? this : nullptr;
-  }
+  const BatchedPress* batched() const override { return is_exactly<CompressionRatioDecodingPress>() ? this : nullptr; }
 };
 
 }  // namespace kvpress

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <kvpress/press/detail/batch.hpp>
+#include <kvpress/press/batch.hpp>
 #include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
@@ -8,7 +8,7 @@ namespace kvpress {
 /// Dynamic Memory Sparsification: a token is scored once, as it enters, and evicted as it leaves the window if its
 /// score is under the threshold. The ratio follows from the text; CacheStats reports it.
 /// https://arxiv.org/abs/2506.05345
-struct DMSPress : Press<DMSPress>, detail::BatchedPress {
+struct DMSPress : Press<DMSPress>, BatchedPress {
   static constexpr std::string_view name = "dms";
   static constexpr std::string_view summary = "evicts what scores under a threshold as it leaves a window";
   AnyScorer press;
@@ -43,10 +43,10 @@ struct DMSPress : Press<DMSPress>, detail::BatchedPress {
     state.counter(own) = layer.next_position();
     if (leaving == 0) return;
     const int64_t first = layer.next_position() - scores.size(0);
-    detail::evict_tokens_below(layer, scores.slice(0, 0, leaving).t(), *threshold, first, press->press_name());
+    editing::evict_tokens_below(layer, scores.slice(0, 0, leaving).t(), *threshold, first, press->press_name());
   }
 
-  const detail::BatchedPress* batched() const override {
+  const BatchedPress* batched() const override {
     return is_exactly<DMSPress>() && press->scores_any_sequence() ? this : nullptr;
   }
 
@@ -58,7 +58,7 @@ struct DMSPress : Press<DMSPress>, detail::BatchedPress {
     const at::Tensor waiting = layer.state().tensor(own);
     return waiting.defined() && layer.state().counter(own) == layer.next_position() - 1 &&
            waiting.size(0) <= sliding_window_size &&
-           detail::can_evict_together(layer, waiting.size(0) == sliding_window_size ? sliding_window_size + 1 : 1);
+           batching::can_evict_together(layer, waiting.size(0) == sliding_window_size ? sliding_window_size + 1 : 1);
   }
 
   void act_on_batch(std::span<Layer> layers, const at::Tensor& entering) const override {
@@ -71,7 +71,7 @@ struct DMSPress : Press<DMSPress>, detail::BatchedPress {
       pieces.push_back(entering.narrow(0, i, 1));
     }
     std::vector<at::Tensor> scores = at::cat(pieces).split_with_sizes(counts);
-    std::vector<detail::Judgement> judgements;
+    std::vector<batching::Judgement> judgements;
     std::vector<at::Tensor> leaving;
     for (size_t i = 0; i < layers.size(); ++i) {
       if (counts[i] <= sliding_window_size) continue;
@@ -79,12 +79,12 @@ struct DMSPress : Press<DMSPress>, detail::BatchedPress {
       leaving.push_back(scores[i].slice(0, 0, 1));
       scores[i] = scores[i].slice(0, 1);
     }
-    const std::vector<at::Tensor> waiting = detail::copy_together(scores);
+    const std::vector<at::Tensor> waiting = batching::copy_together(scores);
     for (size_t i = 0; i < layers.size(); ++i) {
       layers[i].state().set(own, waiting[i]);
       layers[i].state().counter(own) = layers[i].next_position();
     }
-    if (!leaving.empty()) detail::evict_together(judgements, at::cat(leaving), press->press_name());
+    if (!leaving.empty()) batching::evict_together(judgements, at::cat(leaving), press->press_name());
   }
 
   /// Of the waiting scores, and of the count of tokens that they reach up to. Several of these presses may be combined,

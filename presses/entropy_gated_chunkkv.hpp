@@ -7,7 +7,7 @@ namespace kvpress {
 /// ChunkKV, but a chunk that owes a high score to a few of its tokens keeps only those. From NVIDIA's kvpress 0.5.5.
 ///
 /// A chunk is gated if its mean score is at least the median, and the entropy of its scores is below the median.
-struct EntropyGatedChunkKVPress : Press<EntropyGatedChunkKVPress, detail::ScorerWrapper<Selector>> {
+struct EntropyGatedChunkKVPress : Press<EntropyGatedChunkKVPress, ScorerWrapper<Selector>> {
   static constexpr std::string_view name = "entropy_gated_chunkkv";
   static constexpr std::string_view summary = "keeps the best chunks, and of a spiky one only its best tokens";
   int64_t chunk_length = 10;

@@ -1,33 +1,10 @@
 #pragma once
 
 #include <kvpress/press/assets.hpp>
+#include <kvpress/press/score_terms.hpp>
 #include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
-
-namespace detail {
-
-/// [dim, dim]: multiplying row vectors by it applies RoPE averaged over the next `count` positions.
-inline at::Tensor mean_future_rotation(const LayerView& view, int64_t count) {
-  const auto [cos, sin] =
-      view.rope().angles(at::arange(view.next_position(), view.next_position() + count, view.options()));
-  const int64_t pairs = cos.size(1);
-  at::Tensor rotation = at::eye(view.shape().head_dim, view.options());
-  const at::Tensor turning = rotation.slice(0, 0, 2 * pairs).slice(1, 0, 2 * pairs);
-  turning.diagonal().copy_(cos.mean(0).repeat({2}));
-  turning.diagonal(pairs).copy_(sin.mean(0));
-  turning.diagonal(-pairs).copy_(-sin.mean(0));
-  return rotation;
-}
-
-/// [heads, group, queries, dim] before RoPE, without the sinks' queries unless there are no others.
-inline at::Tensor typical_queries(const LayerView& view, int64_t sinks) {
-  const at::Tensor queries = view.queries_before_rope();
-  const int64_t count = queries.size(2);
-  return queries.slice(2, std::clamp<int64_t>(sinks - (view.next_position() - count), 0, count - 1));
-}
-
-}  // namespace detail
 
 /// Expected Attention: the attention that future queries will pay, if they are Gaussian like those so far.
 /// https://arxiv.org/abs/2510.00636
@@ -56,7 +33,7 @@ struct ExpectedAttentionPress : ScorerPress<ExpectedAttentionPress> {
     const LayerView rest = view.slice(sinks, view.entries(), 0);
     const auto statistics = query_statistics(view);
     // Turning the keys back is the same as turning the statistics forward.
-    const at::Tensor turn_back = detail::mean_future_rotation(view, n_future_positions).t() * view.scale();
+    const at::Tensor turn_back = scoring::mean_future_rotation(view, n_future_positions).t() * view.scale();
     const auto logits_of = [&](const LayerView& block) {
       const auto& [mean, covariance] = statistics;
       const at::Tensor keys = at::matmul(block.keys(), turn_back).unsqueeze(1);  // [heads, 1, entries, dim]
@@ -71,7 +48,7 @@ struct ExpectedAttentionPress : ScorerPress<ExpectedAttentionPress> {
  protected:
   /// The mean, [heads, group, dim], and the covariance, [heads, group, dim, dim], before RoPE.
   virtual std::pair<at::Tensor, at::Tensor> query_statistics(const LayerView& view) const {
-    const at::Tensor queries = detail::typical_queries(view, n_sink);
+    const at::Tensor queries = scoring::typical_queries(view, n_sink);
     const at::Tensor mean = queries.mean(2);
     if (!use_covariance) return {mean, {}};
     const at::Tensor centred = queries - mean.unsqueeze(2);

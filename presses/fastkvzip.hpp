@@ -49,7 +49,7 @@ struct FastKVzipPress : ScorerPress<FastKVzipPress> {
   Needs needs() const override { return {.hidden_states = Needs::all, .entrywise = true}; }
 
   Pins pins(const Extent& extent) const override {
-    return {n_sink, extent.entries < 32000 ? detail::share_or_one(extent.entries, window_ratio) : window_size};
+    return {n_sink, extent.entries < 32000 ? share_or_one(extent.entries, window_ratio) : window_size};
   }
 
   at::Tensor score(const LayerView& view) const override {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <kvpress/press/detail/batch.hpp>
+#include <kvpress/press/batch.hpp>
 #include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
@@ -8,7 +8,7 @@ namespace kvpress {
 /// Judges each generated token once and never touches an older entry, so the cache only ever grows at its end. It
 /// leaves the context and the question whole: its results on a prefill benchmark mean nothing.
 /// https://github.com/NVIDIA/kvpress/pull/258
-struct FilteringPress : Press<FilteringPress>, detail::BatchedPress {
+struct FilteringPress : Press<FilteringPress>, BatchedPress {
   static constexpr std::string_view name = "filtering";
   static constexpr std::string_view summary = "drops a generated token from each head where it ranks too low";
   AnyScorer base_press;
@@ -40,7 +40,7 @@ struct FilteringPress : Press<FilteringPress>, detail::BatchedPress {
     editing::evict_below(layer, standing, least, 1, base_press->press_name());
   }
 
-  const detail::BatchedPress* batched() const override {
+  const BatchedPress* batched() const override {
     return is_exactly<FilteringPress>() && base_press->scores_any_sequence() ? this : nullptr;
   }
 
@@ -55,13 +55,13 @@ struct FilteringPress : Press<FilteringPress>, detail::BatchedPress {
   }
 
   Scoring batch_scoring() const override { return {&*base_press, /*is_stored=*/true}; }
-  bool joins_batch(Layer& layer) const override { return detail::can_evict_together(layer, 1); }
+  bool joins_batch(Layer& layer) const override { return batching::can_evict_together(layer, 1); }
 
   void act_on_batch(std::span<Layer> layers, const at::Tensor& /*entering*/) const override {
-    std::vector<detail::Judgement> judgements;
+    std::vector<batching::Judgement> judgements;
     for (Layer& layer : layers) judgements.push_back({&layer, 1, least_standing(layer)});
-    detail::evict_together(judgements, -deciding_ranks(detail::rank_newest_together(layers, *base_press)),
-                           base_press->press_name());
+    batching::evict_together(judgements, -deciding_ranks(batching::rank_newest_together(layers, *base_press)),
+                             base_press->press_name());
   }
 };
 
@@ -72,7 +72,7 @@ struct UniformFilteringPress : Press<UniformFilteringPress, FilteringPress> {
 
   explicit UniformFilteringPress(AnyScorer scorer = {}) { base_press = std::move(scorer); }
 
-  const detail::BatchedPress* batched() const override {
+  const BatchedPress* batched() const override {
     return is_exactly<UniformFilteringPress>() && base_press->scores_any_sequence() ? this : nullptr;
   }
 

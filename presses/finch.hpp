@@ -1,6 +1,6 @@
 #pragma once
 
-#include <kvpress/presses/chunk.hpp>
+#include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
 
@@ -27,14 +27,14 @@ struct FinchPress : Press<FinchPress, BudgetedPress> {
   void compress(Layer& layer, Budget wanted) const override {
     if (!layer.exceeds(wanted)) return;
     const Pins question{.recent = layer.tokens()};
-    detail::check_pins(layer, name, question, layer.kept(wanted, 0));
+    scoring::check_pins(layer, name, question, layer.kept(wanted, 0));
     const auto mask_of = [&](const LayerView& view) {
       const at::Tensor scores = score(view);
       const auto choose = [&](const LayerView& chunk, int64_t first) {
         const int64_t after = view.entries() - first - chunk.entries();
         return chunk.best(scores.narrow(1, first, chunk.entries()), {.recent = question.recent - after}, chunk.kept());
       };
-      return detail::choose_by_chunk(layer, view, chunk_length.value_or(view.entries()), choose);
+      return scoring::choose_by_chunk(layer, view, chunk_length.value_or(view.entries()), choose);
     };
     // The question stays even where its chunk's share is too small for it.
     layer.keep({.scores = scoring::pack(layer, mask_of, wanted).to(at::kFloat),

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <kvpress/press/runner.hpp>
-#include <kvpress/presses/critical_kv.hpp>
+#include <kvpress/press/score_terms.hpp>
 
 namespace kvpress {
 
@@ -84,7 +84,7 @@ struct KVzipPress : Press<KVzipPress, WholeContextPress> {
       const at::Tensor own = weights.narrow(3, sinks, end - begin);
       peaks = peaks.maximum((own * scales.narrow(0, first, own.size(2))).amax(2));
     });
-    return (peaks * detail::projected_norms(all.slice(begin, end, 0), 2)).amax(1);
+    return (peaks * scoring::projected_norms(all.slice(begin, end, 0), 2)).amax(1);
   }
 };
 

@@ -44,7 +44,7 @@ struct LUKVPress : Press<LUKVPress, Selector> {
     const std::vector<int64_t> counts = head_budgets(layer, wanted);
     // The curves leave some heads next to nothing on purpose, so only the mean budget is worth a warning.
     const int64_t mean = layer.kept(wanted, 0);
-    detail::check_pins(layer, *press, pins(layer, 0, mean), mean);
+    scoring::check_pins(layer, *press, pins(layer, 0, mean), mean);
     for (int64_t head = 0; head < layer.heads(); ++head) {
       selection.quotas.push_back(scoring::quota(layer, head, pins(layer, head, counts[head]), counts[head]));
     }

@@ -54,7 +54,7 @@ struct PrefillDecodingPress : Press<PrefillDecodingPress> {
     (layer.phase() == Phase::context ? prefilling_press : decoding_press)->after_attention(layer);
   }
 
-  const detail::BatchedPress* batched() const override {
+  const BatchedPress* batched() const override {
     return is_exactly<PrefillDecodingPress>() && decoding_press ? decoding_press->batched() : nullptr;
   }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <kvpress/press/assets.hpp>
-#include <kvpress/press/detail/pair_lengths.hpp>
 #include <kvpress/press/scorer_press.hpp>
 
 namespace kvpress {
@@ -44,9 +43,9 @@ struct TriAttentionPress : ScorerPress<TriAttentionPress> {
     const at::Tensor spread = spreads(view);
     const at::Tensor logits = view.in_blocks([&](const LayerView& block) {  // [heads, group, entries]
       const at::Tensor keys = block.keys();
-      return at::bmm(future, keys.mT()) + at::bmm(spread, detail::pair_lengths(view.rope(), keys).mT());
+      return at::bmm(future, keys.mT()) + at::bmm(spread, view.rope().pair_lengths(keys).mT());
     });
-    return standardized(logits, view.positions() >= detail::first_unprotected(view)).amax(1);
+    return standardized(logits, view.positions() >= scoring::first_unprotected(view)).amax(1);
   }
 
  private:
@@ -64,8 +63,8 @@ struct TriAttentionPress : ScorerPress<TriAttentionPress> {
   /// [heads, group, dim]: how much longer queries are than their mean. A pair's two channels each have half.
   at::Tensor spreads(const LayerView& view) const {
     const Rope& rope = view.rope();
-    const at::Tensor spread = view.own_heads(magnitudes_[view.layer_index()]) -
-                              detail::pair_lengths(rope, view.own_heads(means_[view.layer_index()]));
+    const at::Tensor spread =
+        view.own_heads(magnitudes_[view.layer_index()]) - rope.pair_lengths(view.own_heads(means_[view.layer_index()]));
     spread.slice(2, 0, 2 * rope.frequencies().size(0)).mul_(rope.attention_factor() / 2);
     return spread;
   }

@@ -1,7 +1,6 @@
 #include "cli/prototypes.hpp"
 
 #include <kvpress/core/safetensors.hpp>
-#include <kvpress/press/detail/pair_lengths.hpp>
 #include <random>
 
 #include "core/fail.hpp"
@@ -33,7 +32,7 @@ struct Profiler : Press<Profiler> {
     });
     const at::Tensor own = view.queries_before_rope().flatten(0, 1);
     queries[layer.index()] += own.sum(1).cpu();
-    magnitudes[layer.index()] += detail::pair_lengths(view.rope(), own).sum(1).cpu();
+    magnitudes[layer.index()] += view.rope().pair_lengths(own).sum(1).cpu();
   }
 };
 

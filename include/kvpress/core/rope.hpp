@@ -32,6 +32,10 @@ class Rope {
   /// Moves vectors that are already rotated by `offsets` positions (broadcast to [...]), in float32.
   at::Tensor shift(const at::Tensor& vectors, const at::Tensor& offsets) const;
 
+  /// For each channel of `vectors` ([..., dim]), the length of its pair, which no rotation changes, or its own size if
+  /// it has none.
+  at::Tensor pair_lengths(const at::Tensor& vectors) const;
+
  private:
   at::Tensor frequencies_;
   double attention_factor_;

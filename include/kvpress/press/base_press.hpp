@@ -11,10 +11,10 @@
 
 namespace kvpress {
 
+class BatchedPress;
 class Layer;
 class Runner;
 namespace detail {
-class BatchedPress;
 struct LayerAccess;
 }  // namespace detail
 
@@ -55,8 +55,8 @@ class BasePress {
   /// The budget that this press aims for, if it has one.
   virtual std::optional<Budget> target() const { return std::nullopt; }
 
-  /// For built-in presses: what can take the generated tokens of a whole batch at once on a GPU, or null.
-  virtual const detail::BatchedPress* batched() const { return nullptr; }
+  /// What can take the generated tokens of a whole batch at once on a GPU, or null.
+  virtual const BatchedPress* batched() const { return nullptr; }
 
   virtual std::string_view press_name() const = 0;
   virtual std::vector<Option> list_options() = 0;

@@ -34,6 +34,8 @@ class Layer {
   const HeadShape& shape() const;
   double scale() const { return model().scale_of(index()); }
   at::Device device() const;
+  /// Of the keys and values that are not rounded.
+  RowFormat format() const;
   Phase phase() const { return phase_; }
   /// In this step.
   int64_t tokens() const { return activations_.keys.defined() ? activations_.keys.size(0) : 0; }
@@ -64,6 +66,7 @@ class Layer {
   /// A float32 value for each entry, packed, which stays with it. New entries have 0.
   at::Tensor column(std::string_view name);
   void set_column(std::string_view name, const at::Tensor& packed);
+  int64_t column_count() const;
 
   // Acting.
   void keep(const Selection& selection);

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <kvpress/cache/replacement.hpp>
 #include <kvpress/core/token.hpp>
+#include <kvpress/press/choice.hpp>
 #include <kvpress/press/scorer_press.hpp>
 #include <map>
 #include <span>
@@ -60,6 +62,13 @@ class Runner {
  public:
   using QueryVisitor = std::function<void(const Layer&, const ProbeQueries&)>;
 
+  /// What the model answered to a prompt that followed the context.
+  struct Continuation {
+    std::vector<TokenId> prompt;
+    std::vector<TokenId> answer;
+    at::Tensor logits;  ///< [answer, vocab], on the CPU: those from which each token was chosen
+  };
+
   virtual ~Runner() = default;
 
   /// Of the span that is being compressed: one for each entry of the layers' heads.
@@ -78,6 +87,19 @@ class Runner {
   /// Calls `act`, during which Layer::keep() evicts nothing, and returns what it would have kept: a packed mask for
   /// each of layers(). Other edits take effect as always. It renews the layers.
   virtual std::vector<at::Tensor> rehearse(const std::function<void()>& act) = 0;
+
+  // To try a smaller cache before taking it. Replacements come one for each of layers(). Each prompt follows the
+  // context alone, and none stays.
+  /// The model's greedy answers, which end with `stop` or at `most_tokens`. None if its passes give no logits.
+  virtual std::vector<Continuation> continue_each(std::span<const std::vector<TokenId>> prompts, int64_t most_tokens,
+                                                  std::optional<TokenId> stop) = 0;
+  /// The logits that each of `known` would have with `replacements`.
+  virtual std::vector<at::Tensor> logits_with(std::span<const Replacement> replacements,
+                                              std::span<const Continuation> known) = 0;
+  /// Puts them in place of the layers' entries.
+  virtual void adopt(std::span<const Replacement> replacements) = 0;
+  /// Adds to Session::choices().
+  virtual void report(const Choice& choice) = 0;
 
   /// Keeps the best of `scores` (packed, for each of layers()) over all heads, and over all layers unless `layerwise`:
   /// on average `kept` unprotected entries a head, pins among them.

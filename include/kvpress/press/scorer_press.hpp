@@ -9,9 +9,7 @@
 
 namespace kvpress {
 
-namespace detail {
-
-/// A press's own ratio or count, as two options of its spec.
+/// The base of a press with its own ratio or count, as two options of its spec.
 class PressWithBudget : public BasePress {
  public:
   std::optional<double> compression_ratio;
@@ -34,11 +32,9 @@ class PressWithBudget : public BasePress {
   }
 };
 
-}  // namespace detail
-
 /// A press that brings a layer down to a budget, which its `compression_ratio` or `budget` holds. Alone, it does so
 /// after each step of the context.
-class BudgetedPress : public detail::PressWithBudget {
+class BudgetedPress : public PressWithBudget {
  public:
   static constexpr std::string_view kind = "a press that takes a budget";
 
@@ -101,7 +97,7 @@ class Scorer : public Selector {
       const int64_t kept = layer.kept(wanted, head);
       const Pins pinned = scoring::pins(layer, *this, head, kept);
       selection.quotas.push_back(scoring::quota(layer, head, pinned, kept));
-      detail::check_pins(layer, *this, pinned, kept);
+      scoring::check_pins(layer, *this, pinned, kept);
     }
     return selection;
   }
@@ -148,8 +144,6 @@ using AnyBudgeted = Handle<BudgetedPress>;
 using AnySelector = Handle<Selector>;
 using AnyScorer = Handle<Scorer>;
 
-namespace detail {
-
 /// floor_share(), but a share above 0 is never rounded away.
 inline int64_t share_or_one(int64_t whole, double fraction) {
   return whole > 0 && fraction > 0 ? std::max<int64_t>(1, floor_share(whole, fraction)) : 0;
@@ -162,8 +156,6 @@ struct ScorerWrapper : Base {
 
   Budget layer_budget(const Layer& layer, Budget wanted) const override { return press->layer_budget(layer, wanted); }
 };
-
-}  // namespace detail
 
 template <class Derived>
 using ScorerPress = Press<Derived, Scorer>;

@@ -23,6 +23,17 @@ std::vector<ops::Quota> quotas(const Layer& layer, Pins pins, const std::functio
 std::vector<ops::Quota> quotas(const Layer& layer, Pins pins, Budget budget);
 /// Packed, bool: what Layer::keep() would keep.
 at::Tensor mask(const Layer& layer, const Selection& selection);
+/// A selection of exactly the entries that a packed `mask` marks, of which each head has its budget.
+Selection selection_of(const Layer& layer, const at::Tensor& mask, Budget wanted, std::string_view source);
+/// [heads, entries], bool: the protected entries, and the rest of the view's budget shared among chunks by their
+/// length. `choose` gives such a mask for one chunk's view and its first entry.
+at::Tensor choose_by_chunk(const Layer& layer, const LayerView& view, int64_t chunk_length,
+                           const std::function<at::Tensor(const LayerView& chunk, int64_t first)>& choose);
+/// The position after the leading protected tokens.
+int64_t first_unprotected(const LayerView& view);
+/// Warns if `pins` fill a budget of `kept` unprotected entries, so that the scores of `source` choose nothing.
+void check_pins(const Layer& layer, std::string_view source, Pins pins, int64_t kept);
+void check_pins(const Layer& layer, const Scorer& scorer, Pins pins, int64_t kept);
 
 // For several presses in turn.
 
@@ -40,6 +51,9 @@ at::Tensor score_entering(const Layer& layer, const Scorer& scorer);
 void store_scores(Layer& layer, const Scorer& scorer);
 /// [heads], float32: how many of a head's entries are pinned or score higher than its newest.
 at::Tensor rank_of_newest(const Layer& layer, const Scorer& scorer);
+/// Packed: the attention that the newest token pays each entry, as the mean over its group. Without a protected span,
+/// all heads take one op, whatever their lengths.
+at::Tensor attention_from_newest(const Layer& layer);
 /// The layer with the queries and hidden states of earlier steps put before this step's. Either may be undefined.
 Layer with_earlier(const Layer& layer, const at::Tensor& queries, const at::Tensor& hidden_states);
 
@@ -47,18 +61,7 @@ Layer with_earlier(const Layer& layer, const at::Tensor& queries, const at::Tens
 
 namespace kvpress::detail {
 
-/// Packed: the attention that the newest token pays each entry, as the mean over its group. Without a protected span,
-/// all heads take one op, whatever their lengths.
-at::Tensor attention_from_newest(const Layer& layer);
-
 /// Calls Scorer::update() on each view and stores the results, unless an equal scorer has done so in this step.
 void update_tally(Layer& layer, const Scorer& scorer);
-
-/// The position after the leading protected tokens.
-int64_t first_unprotected(const LayerView& view);
-
-/// Warns if `pins` fill a budget of `kept` unprotected entries, so that the scores of `source` choose nothing.
-void check_pins(const Layer& layer, std::string_view source, Pins pins, int64_t kept);
-void check_pins(const Layer& layer, const Scorer& scorer, Pins pins, int64_t kept);
 
 }  // namespace kvpress::detail

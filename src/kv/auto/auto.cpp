@@ -1,10 +1,12 @@
+#include <fmt/format.h>
+
+#include <kvpress/ops/rows.hpp>
 #include <kvpress/presses/auto.hpp>
 
 #include "auto/chunk_study.hpp"
 #include "auto/exam.hpp"
-#include "press/layer_parts.hpp"
 
-namespace kvpress::detail {
+namespace kvpress::fitting {
 namespace {
 
 /// Beyond 4 bits, each with the share of the entries that it must leave room for. Keys gain far more than values.
@@ -48,14 +50,14 @@ class ShrinkGuess {
 
 class AutoRun {
  public:
-  AutoRun(Trials& trials, EntryRange entries) : trials_(trials), entries_(entries) {}
+  AutoRun(Runner& runner, EntryRange entries) : runner_(runner), entries_(entries) {}
 
   /// One chunk's study is held at a time, and the exam's logits only after them.
   Candidate with_shrink(double shrink) const {
     Candidate candidate = blank(shrink);
     for (const EntryRange& chunk : chunks())
-      ChunkStudy(trials_, chunk).compress(shrink, candidate.widths, candidate.replacements);
-    if (const Exam exam(trials_, entries_); exam.can_measure()) candidate.loss = exam.loss_with(candidate.replacements);
+      ChunkStudy(runner_, chunk).compress(shrink, candidate.widths, candidate.replacements);
+    if (const Exam exam(runner_, entries_); exam.can_measure()) candidate.loss = exam.loss_with(candidate.replacements);
     return candidate;
   }
 
@@ -65,7 +67,7 @@ class AutoRun {
     constexpr int most_trials = 6;
     constexpr double much_room_below = 0.6;
     std::vector<ChunkStudy> studies;
-    for (const EntryRange& chunk : chunks()) studies.emplace_back(trials_, chunk);
+    for (const EntryRange& chunk : chunks()) studies.emplace_back(runner_, chunk);
 
     const ShrinkGuess guess(layer().model(), max_kl);
     double shrink = guess.first();
@@ -86,22 +88,21 @@ class AutoRun {
 
   Choice adopt(const Candidate& candidate) const {
     const Choice choice = choice_for(candidate);
-    trials_.adopt(candidate.replacements);
-    trials_.report(choice);
+    runner_.adopt(candidate.replacements);
+    runner_.report(choice);
     return choice;
   }
 
-  /// Not even a quantized cache will round the entries.
   void leave_exact() const {
-    for (const Layer& own : trials_.layers())
-      LayerAccess::parts(own).cache->set_progress({.until = own.next_position()});
-    const CachePart& tail = LayerAccess::exact_tail(layer());
-    trials_.report({.tokens = entries_.size(),
-                    .bytes = entries_.size() *
-                             sum_over_heads([](const Layer& own) { return LayerAccess::exact_tail(own).row_bytes(); }),
+    for (Layer& own : runner_.layers()) editing::keep_exact(own);
+    const auto entry_bytes = [](const Layer& own) {
+      return bytes_per_entry(own.format(), own.format(), own.column_count());
+    };
+    runner_.report({.tokens = entries_.size(),
+                    .bytes = entries_.size() * sum_over_heads(entry_bytes),
                     .uncompressed_bytes = entries_.size() * sum_over_heads(uncompressed_entry_bytes),
-                    .key_type = tail.format().type,
-                    .value_type = tail.format().type,
+                    .key_type = layer().format().type,
+                    .value_type = layer().format().type,
                     .expected_kl = 0});
   }
 
@@ -110,7 +111,7 @@ class AutoRun {
     int64_t kept = 0;
     int64_t bytes = 0;
     for (size_t i = 0; i < candidate.replacements.size(); ++i) {
-      const Layer& own = trials_.layers()[i];
+      const Layer& own = runner_.layers()[i];
       const Replacement& replacement = candidate.replacements[i];
       const int64_t sinks = replacement.exact.ids.size(0) - own.heads() * own.protected_entries();
       kept += sinks;
@@ -130,16 +131,16 @@ class AutoRun {
             .expected_kl = candidate.loss};
   }
 
-  const Layer& layer() const { return trials_.layers().front(); }
+  const Layer& layer() const { return runner_.layers().front(); }
   int64_t sum_over_heads(const std::function<int64_t(const Layer&)>& of_a_head) const {
     int64_t sum = 0;
-    for (const Layer& own : trials_.layers()) sum += own.heads() * of_a_head(own);
+    for (const Layer& own : runner_.layers()) sum += own.heads() * of_a_head(own);
     return sum;
   }
   int64_t entry_count() const {
     return sum_over_heads([&](const Layer&) { return entries_.size(); });
   }
-  std::vector<EntryRange> chunks() const { return entries_.split(most_fitted_tokens); }
+  std::vector<EntryRange> chunks() const { return entries_.split(AutoPress::most_fitted_tokens); }
 
   /// The widest that leave room for enough entries. From there on, evicting more loses more than rounding does.
   Widths widths_for(double shrink) const {
@@ -154,44 +155,46 @@ class AutoRun {
   /// With the protected entries alone.
   Candidate blank(double shrink) const {
     Candidate candidate{shrink, widths_for(shrink)};
-    for (const Layer& own : trials_.layers()) {
-      CachePart& tail = LayerAccess::exact_tail(own);
-      const EntryList all = list_entries(tail);
-      Entries exact = copy_entries(tail, all.where(all.between(0, LayerAccess::parts(own).protected_end)));
-      exact.columns.clear();  // A replacement names only the columns that change.
-      candidate.replacements.push_back({exact});
+    for (const Layer& own : runner_.layers()) {
+      const LayerView all = own.views().front();
+      const int64_t count = own.protected_entries();
+      const auto rows = [&](const at::Tensor& vectors) {
+        return ops::encode_rows(vectors.slice(1, 0, count).clone(at::MemoryFormat::Contiguous).flatten(0, 1),
+                                own.format());
+      };
+      const at::Tensor ids =
+          entry_ids(at::ones({own.heads(), count}, at::kBool), 0, own.next_position() - all.entries());
+      candidate.replacements.push_back({{ids, rows(all.keys()), rows(all.values())}});
     }
     return candidate;
   }
 
-  Trials& trials_;
+  Runner& runner_;
   EntryRange entries_;
 };
 
 }  // namespace
-}  // namespace kvpress::detail
+}  // namespace kvpress::fitting
 
 namespace kvpress {
 
 void AutoPress::after_context(Runner& runner) const {
-  auto* const trials = dynamic_cast<detail::Trials*>(&runner);
-  if (trials == nullptr) refuse("it needs the Runner that a Session gives");
   const Layer& layer = runner.layers().front();
-  const detail::EntryRange entries = detail::open_entries(runner);
+  const fitting::EntryRange entries = fitting::open_entries(runner);
   if (entries.size() < least_tokens)
     return layer.warn(fmt::format("auto does not compress a document, turn or chunk of under {} tokens", least_tokens));
 
-  const detail::AutoRun run(*trials, entries);
+  const fitting::AutoRun run(runner, entries);
   if (shrink) {
     const Choice choice = run.adopt(run.with_shrink(*shrink));
     if (choice.shrink() < *shrink)
       layer.warn(fmt::format("auto keeps more of a text that is too short to become {} times smaller", *shrink));
     return;
   }
-  const detail::Exam exam(*trials, entries);
+  const fitting::Exam exam(runner, entries);
   if (!exam.can_measure()) refuse("max_kl needs a model whose passes fill Pass::logits; give shrink instead");
   const double limit = max_kl.value_or(default_max_kl);
-  if (const std::optional<detail::Candidate> found = run.with_loss(exam, limit)) {
+  if (const std::optional<fitting::Candidate> found = run.with_loss(exam, limit)) {
     run.adopt(*found);
   } else {
     run.leave_exact();

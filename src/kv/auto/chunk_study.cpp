@@ -1,18 +1,16 @@
 #include "auto/chunk_study.hpp"
 
+#include <kvpress/ops/calibration.hpp>
 #include <kvpress/ops/rows.hpp>
 #include <numeric>
 
-#include "ops/calibration.hpp"
-#include "press/layer_parts.hpp"
-
-namespace kvpress::detail {
+namespace kvpress::fitting {
 namespace {
 
 RowFormat calibrated_format(const Layer& layer, RowType type) { return {type, layer.shape().head_dim}; }
 
 /// A bias, and those of another press.
-int64_t column_count(const Layer& layer) { return 1 + std::ssize(LayerAccess::exact_tail(layer).columns()); }
+int64_t column_count(const Layer& layer) { return 1 + layer.column_count(); }
 
 /// [heads, 1]: what a change of a head's output counts for, given `values` ([heads, entries, dim]) and the output
 /// `projection` ([heads, group, dim, hidden]). The scale of a layer's values says nothing of its effect, so it cancels.
@@ -28,12 +26,12 @@ at::Tensor head_weights(const at::Tensor& values, const at::Tensor& projection) 
 }  // namespace
 
 int64_t rounded_entry_bytes(const Layer& layer, Widths widths) {
-  return rounded_row_bytes(calibrated_format(layer, widths.keys), calibrated_format(layer, widths.values),
-                           column_count(layer));
+  return bytes_per_entry(calibrated_format(layer, widths.keys), calibrated_format(layer, widths.values),
+                         column_count(layer));
 }
 
 int64_t exact_entry_bytes(const Layer& layer) {
-  return CachePart::bytes_per_row(LayerAccess::exact_tail(layer).format(), column_count(layer));
+  return bytes_per_entry(layer.format(), layer.format(), column_count(layer));
 }
 
 int64_t uncompressed_entry_bytes(const Layer& layer) {
@@ -53,7 +51,7 @@ ChunkStudy::ChunkStudy(Runner& runner, EntryRange chunk)
   for (at::Tensor& own : importance) own = own.cpu();
   const at::Tensor all = at::cat(importance);
   if (!all.isfinite().all().item<bool>())
-    fail("auto: the model's attention is not finite; a weight may be damaged, or float16 may overflow");
+    throw InputError("auto: the model's attention is not finite; a weight may be damaged, or float16 may overflow");
   all.slice(1, 0, sinks_).fill_(INFINITY);
   const at::Tensor order = all.flatten().argsort(/*stable=*/true, 0, /*descending=*/true);
   ranks_ = at::empty_like(order).index_copy_(0, order, at::arange(order.size(0))).view(all.sizes());
@@ -117,8 +115,8 @@ int64_t ChunkStudy::affordable_entries(double shrink, Widths widths) const {
   const int64_t left = static_cast<int64_t>(static_cast<double>(uncompressed) / shrink) - fixed;
   const at::Tensor by_entry = at::tensor(entry_bytes).repeat_interleave(chunk_.size());
   const at::Tensor by_rank = at::empty_like(by_entry).index_copy_(0, ranks_.flatten(), by_entry);
-  const auto fitting = (by_rank.slice(0, heads * sinks_).cumsum(0) <= left).sum().item<int64_t>();
-  return heads * sinks_ + std::max(heads * least_for_a_head, fitting);
+  const auto affordable = (by_rank.slice(0, heads * sinks_).cumsum(0) <= left).sum().item<int64_t>();
+  return heads * sinks_ + std::max(heads * least_for_a_head, affordable);
 }
 
 void ChunkStudy::compress(double shrink, Widths widths, std::span<Replacement> replacements) const {
@@ -141,7 +139,7 @@ void ChunkStudy::compress_layer(const Layer& layer, const LayerStudy& study, con
                      .value_format = calibrated_format(layer, widths.values),
                      .first = first_position_ + sinks_,
                      .end = first_position_ + chunk_.size()};
-  const RowFormat exact_format = LayerAccess::exact_tail(layer).format();
+  const RowFormat exact_format = layer.format();
   std::vector<Entries> rounded;
   std::vector<Entries> exact{replacement.exact};
 
@@ -165,7 +163,7 @@ void ChunkStudy::compress_layer(const Layer& layer, const LayerStudy& study, con
         ops::encode_rows(ops::to_stored_values(fitted.values, calibration), block.value_format);
 
     const std::string bias(logit_bias_column);
-    const at::Tensor ids = ids_in(part(stays), heads.begin, first_position_);
+    const at::Tensor ids = entry_ids(part(stays), heads.begin, first_position_);
     const at::Tensor others = (positions_in(ids) >= block.first).nonzero().flatten();
     const at::Tensor rows = upload(others, layer.device());
     const auto but_sinks = [&](const at::Tensor& padded) { return kept.packed(padded).index_select(0, rows); };
@@ -183,4 +181,4 @@ void ChunkStudy::compress_layer(const Layer& layer, const LayerStudy& study, con
   replacement.rounded.push_back(std::move(block));
 }
 
-}  // namespace kvpress::detail
+}  // namespace kvpress::fitting

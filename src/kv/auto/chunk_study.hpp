@@ -1,10 +1,8 @@
 #pragma once
 
-#include <kvpress/presses/detail/attention_fit.hpp>
+#include <kvpress/press/fitting.hpp>
 
-#include "cache/replacement.hpp"
-
-namespace kvpress::detail {
+namespace kvpress::fitting {
 
 /// How the entries that stay are stored.
 struct Widths {
@@ -52,4 +50,4 @@ int64_t exact_entry_bytes(const Layer& layer);
 /// Of one entry's key and value in the model's type.
 int64_t uncompressed_entry_bytes(const Layer& layer);
 
-}  // namespace kvpress::detail
+}  // namespace kvpress::fitting

@@ -1,8 +1,6 @@
 #include "auto/exam.hpp"
 
-#include "core/fail.hpp"
-
-namespace kvpress::detail {
+namespace kvpress::fitting {
 namespace {
 
 struct QuestionForm {
@@ -38,24 +36,24 @@ std::vector<std::vector<TokenId>> questions_about(const Runner& runner, EntryRan
 
 }  // namespace
 
-Exam::Exam(Trials& trials, EntryRange entries) : trials_(&trials) {
+Exam::Exam(Runner& runner, EntryRange entries) : runner_(&runner) {
   constexpr int64_t answer_tokens = 14;
   // A template ends the model's turn as it ends the user's.
-  const std::vector<TokenId>& closing = trials.prompt().closing;
+  const std::vector<TokenId>& closing = runner.prompt().closing;
   const std::optional<TokenId> stop = closing.empty() ? std::nullopt : std::optional(closing.front());
-  held_out_ = trials.continue_each(questions_about(trials, entries), answer_tokens, stop);
+  held_out_ = runner.continue_each(questions_about(runner, entries), answer_tokens, stop);
 }
 
 double Exam::loss_with(std::span<const Replacement> replacements) const {
-  const std::vector<at::Tensor> logits = trials_->logits_with(replacements, held_out_);
+  const std::vector<at::Tensor> logits = runner_->logits_with(replacements, held_out_);
   double sum = 0;
   for (size_t i = 0; i < logits.size(); ++i) {
     const at::Tensor reference = held_out_[i].logits.log_softmax(1);
     sum += (reference.exp() * (reference - logits[i].log_softmax(1))).sum(1).mean().item<double>();
   }
   if (!std::isfinite(sum))
-    fail("auto: the model's logits are not finite; a weight may be damaged, or float16 may overflow");
+    throw InputError("auto: the model's logits are not finite; a weight may be damaged, or float16 may overflow");
   return std::max(0.0, sum / static_cast<double>(logits.size()));
 }
 
-}  // namespace kvpress::detail
+}  // namespace kvpress::fitting

@@ -1,16 +1,14 @@
 #pragma once
 
-#include <kvpress/presses/detail/rereading.hpp>
+#include <kvpress/press/rereading.hpp>
 
-#include "press/trials.hpp"
-
-namespace kvpress::detail {
+namespace kvpress::fitting {
 
 /// Questions that reach back into a context, with the answers that the uncompressed cache gives. The fit never sees
 /// them, so they measure its loss.
 class Exam {
  public:
-  Exam(Trials& trials, EntryRange entries);
+  Exam(Runner& runner, EntryRange entries);
 
   /// False if the model gives no logits.
   bool can_measure() const { return !held_out_.empty(); }
@@ -18,8 +16,8 @@ class Exam {
   double loss_with(std::span<const Replacement> replacements) const;
 
  private:
-  Trials* trials_;
-  std::vector<Trials::Continuation> held_out_;
+  Runner* runner_;
+  std::vector<Runner::Continuation> held_out_;
 };
 
-}  // namespace kvpress::detail
+}  // namespace kvpress::fitting

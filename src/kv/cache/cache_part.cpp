@@ -220,7 +220,7 @@ void CachePart::write_tail(size_t index, const at::Tensor& tail) {
 void CachePart::replace(std::vector<at::Tensor> packed, std::vector<std::string> columns,
                         std::span<const int64_t> lengths) {
   const at::Tensor on_host = packed[positions];
-  meter_->admit(on_host.size(0) * rounded_row_bytes(format_, value_format_, std::ssize(columns)));
+  meter_->admit(on_host.size(0) * bytes_per_entry(format_, value_format_, std::ssize(columns)));
   packed[positions] = upload(on_host, device());
   adopt(std::move(packed));
   host_positions_ = on_host;
@@ -234,7 +234,7 @@ void CachePart::cover_until(int64_t end) {
   coverage_.tokens = end - coverage_.first;
 }
 
-int64_t CachePart::row_bytes() const { return rounded_row_bytes(format_, value_format_, std::ssize(columns_)); }
+int64_t CachePart::row_bytes() const { return bytes_per_entry(format_, value_format_, std::ssize(columns_)); }
 
 int64_t CachePart::bytes() const { return planes_[positions].size(0) * row_bytes(); }
 

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <kvpress/cache/replacement.hpp>
 #include <kvpress/ops/cached_heads.hpp>
 #include <kvpress/ops/select.hpp>
 #include <kvpress/ops/threshold.hpp>
@@ -17,8 +18,6 @@ namespace kvpress::detail {
 
 /// The column that holds, for renumbered keys, how far each was moved from its token's position.
 constexpr std::string_view rope_offset_column = "rope_offset";
-/// The column that attention adds to an entry's logit.
-constexpr std::string_view logit_bias_column = "logit_bias";
 
 /// Heads of these lengths, one after another.
 std::vector<ops::Segment> packed_segments(std::span<const int64_t> lengths);
@@ -59,7 +58,7 @@ class CachePart {
   /// The most rows that a tail keeps for this many entries.
   static int64_t most_rows(int64_t entries, int64_t heads) { return entries + entries / 14 + 48 * heads; }
   /// Of a key, a value, a position and the columns.
-  static int64_t bytes_per_row(RowFormat format, int64_t columns) { return 2 * format.bytes() + 4 * (1 + columns); }
+  static int64_t bytes_per_row(RowFormat format, int64_t columns) { return bytes_per_entry(format, format, columns); }
 
   /// Makes it a rounded part. `calibration` is [heads, 3, dim], and format() is then the keys' alone.
   void set_calibration(std::shared_ptr<const at::Tensor> calibration, RowFormat value_format);

@@ -9,8 +9,6 @@
 
 namespace kvpress::detail {
 
-struct Replacement;
-
 /// Joining small parts copies what forks may share, so it stops at this many tokens.
 constexpr int64_t most_joined_tokens = 2048;
 
@@ -96,7 +94,7 @@ class LayerCache {
   void drop_sealed_before(int64_t position);
 
   // Rounding, in rounding.cpp.
-  /// Entries keep the columns that `replacement` does not give them.
+  /// Throws, and changes nothing, if `replacement` does not fit.
   void replace_tail(const Replacement& replacement);
   void add_rounded(CachePart part);
   /// Moves the run's entries into rounded parts, apart from fixed ones. It may wait for the device, and does nothing

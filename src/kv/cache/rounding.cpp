@@ -4,9 +4,9 @@
 #include <kvpress/ops/rows.hpp>
 #include <numbers>
 
+#include <kvpress/cache/replacement.hpp>
 #include "cache/entries.hpp"
 #include "cache/layer_cache.hpp"
-#include "cache/replacement.hpp"
 #include "ops/backend.hpp"
 #include "ops/calibration.hpp"
 #include "ops/row_copies.hpp"
@@ -133,6 +133,7 @@ void LayerCache::extend_from_tail(const RoundingRun& run) {
 
 void LayerCache::replace_tail(const Replacement& replacement) {
   const EntryList all = list_entries(tail_);
+  check_replacement(replacement, tail_, all);
   const auto with_columns = [&](Entries entries) {
     for (const std::string& name : tail_.columns()) {
       const at::Tensor rows = all.rows.index_select(0, at::searchsorted(all.ids, entries.ids));
@@ -181,7 +182,7 @@ void LayerCache::round(const RoundingRun& run) {
   const int64_t blocks = extends ? 1 : std::clamp<int64_t>(count / heads / least_block_entries, 1, most_blocks);
   const int64_t rows = count + (extends ? rounded_.back().entries() : 0);
   // Near a limit, going on with exact entries is better than failing here.
-  if (!meter_->affords(rows * rounded_row_bytes(run.key_format, run.value_format, columns) + left_bytes +
+  if (!meter_->affords(rows * bytes_per_entry(run.key_format, run.value_format, columns) + left_bytes +
                        blocks * calibration_bytes(heads, run.key_format.dim))) {
     return;
   }

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <kvpress/cache/replacement.hpp>
 #include <kvpress/core/rope.hpp>
 #include <kvpress/ops/row_format.hpp>
 
@@ -12,13 +13,6 @@ namespace kvpress::detail {
 constexpr int64_t calibrated_tokens = 2048;
 /// Fewer entries for each head do not pay for a calibration, and wait for more.
 constexpr int64_t least_calibrated_entries = 8;
-
-/// All that one entry of a rounded part takes. A bias is a column.
-constexpr int64_t rounded_row_bytes(RowFormat keys, RowFormat values, int64_t columns) {
-  return keys.bytes() + values.bytes() + 4 * (1 + columns);
-}
-
-constexpr int64_t calibration_bytes(int64_t heads, int64_t dim) { return heads * 3 * dim * 2; }
 
 /// The tokens whose exact entries are to be rounded, and how.
 struct RoundingRun {

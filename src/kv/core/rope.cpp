@@ -50,4 +50,10 @@ at::Tensor Rope::shift(const at::Tensor& vectors, const at::Tensor& offsets) con
   return Rope(frequencies_).rotate(vectors, offsets);
 }
 
+at::Tensor Rope::pair_lengths(const at::Tensor& vectors) const {
+  const int64_t pairs = frequencies_.size(0);
+  const at::Tensor lengths = at::hypot(vectors.slice(-1, 0, pairs), vectors.slice(-1, pairs, 2 * pairs));
+  return at::cat({lengths, lengths, vectors.slice(-1, 2 * pairs).abs()}, -1);
+}
+
 }  // namespace kvpress

@@ -3,20 +3,15 @@
 #include <ATen/core/Tensor.h>
 
 #include <kvpress/ops/cached_heads.hpp>
+#include <kvpress/ops/calibration.hpp>
 
 #include "ops/levels.hpp"
 
-// What makes a few bits enough. A calibrated row holds hadamard((row − centre) × balance): without the channels'
-// offsets, with the precision where queries look, and with every outlier spread over all channels.
+// The rest of calibration, which only the library needs.
 namespace kvpress::ops {
 
-/// [heads, 3, dim], from samples of each head's `keys` and `values` ([heads, rows, dim]) and the root mean square of
-/// its queries' channels ([heads, dim]). `weights` ([heads, rows]), if given, says how much each row counts.
-at::Tensor calibrate(const at::Tensor& keys, const at::Tensor& values, const at::Tensor& query_sizes,
-                     const at::Tensor& weights = {});
-
-/// The same for packed `keys` and `values` ([entries, dim], contiguous) of heads with these `lengths`. A GPU reads them
-/// as they are.
+/// calibrate() for packed `keys` and `values` ([entries, dim], contiguous) of heads with these `lengths`. A GPU reads
+/// them as they are.
 at::Tensor calibrate_packed(const at::Tensor& keys, const at::Tensor& values, std::span<const int64_t> lengths,
                             const at::Tensor& query_sizes);
 
@@ -35,18 +30,8 @@ void encode_heads(const HeadsToEncode& heads, const at::Tensor& rows, std::span<
 /// [entries, 3, dim], so that ragged heads take one pass.
 at::Tensor calibration_by_entry(const at::Tensor& calibration, std::span<const int64_t> lengths);
 
-/// [heads, dim], from the squares of some queries' channels, of which the first 2 × `pairs` rotate. RoPE turns the two
-/// channels of a pair into each other, so later queries have their mean in both.
-at::Tensor query_sizes(const at::Tensor& energy, int64_t pairs);
-
 /// Float32 [..., dim], turned by an orthonormal Hadamard matrix in blocks of hadamard_block(dim). Its own inverse.
 at::Tensor hadamard(const at::Tensor& vectors);
-
-// Between plain vectors ([..., rows, dim]) and what calibrated rows hold, in float32. `calibration` is [..., 3, dim].
-at::Tensor to_stored_keys(const at::Tensor& keys, const at::Tensor& calibration);
-at::Tensor to_plain_keys(const at::Tensor& stored, const at::Tensor& calibration);
-at::Tensor to_stored_values(const at::Tensor& values, const at::Tensor& calibration);
-at::Tensor to_plain_values(const at::Tensor& stored, const at::Tensor& calibration);
 
 // Float32 [rows, dim]: what a part in any format stands for. May be its own plane. Rows outside the heads are
 // arbitrary.

@@ -1,4 +1,4 @@
-#include <kvpress/press/detail/batch.hpp>
+#include <kvpress/press/batch.hpp>
 
 #include "ops/batch_edits.hpp"
 #include "press/batch_scores.hpp"
@@ -43,12 +43,18 @@ void store_scores_together(std::span<const Layer> layers, const Scorer& scorer, 
   ops::write_newest(tails, scores);
 }
 
+}  // namespace kvpress::detail
+
+namespace kvpress::batching {
+
+using detail::LayerAccess;
+
 at::Tensor rank_newest_together(std::span<const Layer> layers, const Scorer& scorer) {
   std::vector<ops::ScoredSequence> sequences;
   for (const Layer& layer : layers) {
     sequences.push_back(LayerAccess::parts(layer).cache->frozen_column(LayerAccess::spec(scorer)));
     // Protected entries are never rounded, so they lead each of the tail's heads.
-    for (ops::Segment& head : sequences.back().emplace_back(stored_in_tail(layer, scorer)).heads)
+    for (ops::Segment& head : sequences.back().emplace_back(detail::stored_in_tail(layer, scorer)).heads)
       head = {head.offset + layer.protected_entries(), head.length - layer.protected_entries()};
   }
   return ops::rank_of_newest(sequences);
@@ -62,13 +68,13 @@ bool can_evict_together(const Layer& layer, int64_t tail) {
 void evict_together(std::span<const Judgement> judgements, const at::Tensor& scores, std::string_view source) {
   std::vector<ops::JudgedTail> tails;
   for (const auto& [layer, tail, threshold] : judgements) {
-    const CachePart& part = LayerAccess::exact_tail(*layer);
+    const detail::CachePart& part = LayerAccess::exact_tail(*layer);
     tails.push_back({part.planes(), part.segments(), tail, static_cast<float>(threshold)});
   }
   const at::Tensor outcomes = ops::evict_judged(tails, scores.contiguous());
-  const std::string message = nan_message(*judgements[0].layer, source);
+  const std::string message = detail::nan_message(*judgements[0].layer, source);
   for (int64_t i = 0; i < std::ssize(judgements); ++i) {
-    LayerCache& cache = *LayerAccess::parts(*judgements[i].layer).cache;
+    detail::LayerCache& cache = *LayerAccess::parts(*judgements[i].layer).cache;
     const at::Tensor own = outcomes[i];
     cache.note_undecided_tokens(judgements[i].tail - 1);
     cache.tail().note_evicted(judgements[i].tail - 1, own.slice(0, 1), own.slice(0, 0, 1), message);
@@ -102,4 +108,4 @@ void push_together(std::span<Layer> layers, const std::string& name, at::Tensor 
   for (size_t i = 0; i < layers.size(); ++i) LayerAccess::push_own(layers[i].state(), name, copies[i], limit);
 }
 
-}  // namespace kvpress::detail
+}  // namespace kvpress::batching

@@ -26,7 +26,7 @@ void set_values(Layer& layer, int64_t head, const at::Tensor& values) {
 
 void set_logit_bias(Layer& layer, const at::Tensor& bias) {
   if (!bias.isfinite().all().item<bool>()) detail::fail("a logit bias in layer {} is not finite", layer.index());
-  layer.set_column(detail::logit_bias_column, bias);
+  layer.set_column(logit_bias_column, bias);
 }
 
 void mask_key_channels(Layer& layer, int64_t head, const at::Tensor& channels) {
@@ -35,9 +35,9 @@ void mask_key_channels(Layer& layer, int64_t head, const at::Tensor& channels) {
   tail.head_rows(CachePart::keys, head).copy_(ops::encode_rows(keys, tail.format()));
 }
 
-}  // namespace editing
+void keep_exact(Layer& layer) { LayerAccess::parts(layer).cache->set_progress({.until = layer.next_position()}); }
 
-void detail::set_value_rows(Layer& layer, const at::Tensor& places, const at::Tensor& values) {
+void set_value_rows(Layer& layer, const at::Tensor& places, const at::Tensor& values) {
   const CachePart& tail = LayerAccess::parts(layer).cache->thaw_to_rewrite();
   std::vector<at::Tensor> rows_by_head;
   for (const ops::Segment& head : tail.segments()) rows_by_head.push_back(at::arange(head.offset, head.end()));
@@ -45,14 +45,14 @@ void detail::set_value_rows(Layer& layer, const at::Tensor& places, const at::Te
   tail.plane(CachePart::values).index_copy_(0, rows, ops::encode_rows(values, tail.format()));
 }
 
-void detail::evict_tokens_below(Layer& layer, const at::Tensor& scores, double threshold, int64_t first,
-                                std::string_view source) {
+void evict_tokens_below(Layer& layer, const at::Tensor& scores, double threshold, int64_t first,
+                        std::string_view source) {
   const int64_t tail = layer.next_position() - first;
   LayerAccess::parts(layer).cache->note_undecided_tokens(tail - scores.size(1));
   if (tail <= LayerAccess::exact_tail(layer).coverage().unbroken_tail)
-    return editing::evict_below(layer, scores, threshold, tail, source);
+    return evict_below(layer, scores, threshold, tail, source);
 
-  if (scores.isnan().any().item<bool>()) throw InputError(nan_message(layer, source));
+  if (scores.isnan().any().item<bool>()) throw InputError(detail::nan_message(layer, source));
   // One column before the scores and one after them stand for all older and all newer tokens.
   const at::Tensor goes = at::constant_pad_nd(scores < static_cast<float>(threshold), {1, 1});
   std::vector<at::Tensor> masks =
@@ -61,4 +61,5 @@ void detail::evict_tokens_below(Layer& layer, const at::Tensor& scores, double t
   layer.keep(~at::cat(masks));
 }
 
+}  // namespace editing
 }  // namespace kvpress

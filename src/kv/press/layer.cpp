@@ -12,6 +12,8 @@ const ModelInfo& Layer::model() const { return *parts_->model; }
 int64_t Layer::index() const { return parts_->index; }
 const HeadShape& Layer::shape() const { return parts_->shape; }
 at::Device Layer::device() const { return parts_->cache->tail().device(); }
+RowFormat Layer::format() const { return parts_->cache->tail().format(); }
+int64_t Layer::column_count() const { return std::ssize(parts_->cache->tail().columns()); }
 int64_t Layer::next_position() const { return parts_->next_position; }
 int64_t Layer::heads() const { return parts_->shape.kv_heads; }
 int64_t Layer::length(int64_t head) const { return parts_->cache->open_length(head); }

@@ -41,7 +41,7 @@ void Runner::keep_best(std::span<const at::Tensor> scores, Pins pins, int64_t ke
   const std::span<Layer> all = layers();
   if (scores.size() != all.size())
     detail::fail("{} gave scores for {} of {} layers", source, scores.size(), all.size());
-  detail::check_pins(all.front(), source, pins, kept);
+  scoring::check_pins(all.front(), source, pins, kept);
   const size_t together = layerwise ? 1 : all.size();
   for (size_t i = 0; i < all.size(); i += together) {
     keep_best_of(all.subspan(i, together), scores.subspan(i, together), pins, kept, source);

@@ -40,6 +40,12 @@ at::Tensor by_step_token(const Layer& layer, const at::Tensor& packed) {
   return table.slice(1, 1);
 }
 
+/// How many leading entries are out of the sliding window in all of the view's heads.
+int64_t expired_entries(const Layer& layer, const LayerView& view) {
+  if (layer.first_visible() == 0) return 0;
+  return (view.positions() < layer.first_visible()).sum(1).min().item<int64_t>();
+}
+
 }  // namespace
 
 namespace scoring {
@@ -87,6 +93,26 @@ at::Tensor mask(const Layer& layer, const Selection& selection) {
   const ops::Selected selected = ops::select(detail::top_of(layer, visible));
   if (selected.nan_found.item<int64_t>() != 0) throw InputError(detail::nan_message(layer, selection.source));
   return selected.keep;
+}
+
+at::Tensor choose_by_chunk(const Layer& layer, const LayerView& view, int64_t chunk_length,
+                           const std::function<at::Tensor(const LayerView&, int64_t)>& choose) {
+  const int64_t first = std::max(layer.protected_entries(), expired_entries(layer, view));
+  const int64_t entries = view.entries() - first;
+  const int64_t kept = std::min(entries, view.kept() - layer.protected_entries());
+  const at::Tensor leading = at::arange(first, view.options().dtype(at::kLong)) < layer.protected_entries();
+  std::vector<at::Tensor> masks{leading.expand({view.heads(), first})};
+  for (int64_t begin = 0; begin < entries; begin += chunk_length) {
+    const int64_t end = std::min(entries, begin + chunk_length);
+    // Rounding the running total meets the budget exactly, and rounding it up gives the sinks' chunk its share first.
+    const auto up_to = [&](int64_t count) { return (kept * count + entries - 1) / entries; };
+    masks.push_back(choose(view.slice(first + begin, first + end, up_to(end) - up_to(begin)), first + begin));
+  }
+  return at::cat(masks, 1);
+}
+
+Selection selection_of(const Layer& layer, const at::Tensor& mask, Budget wanted, std::string_view source) {
+  return {.scores = mask.to(at::kFloat), .quotas = quotas(layer, {}, wanted), .source = source};
 }
 
 int64_t basis(const Layer& layer, int64_t head) {
@@ -148,33 +174,22 @@ Layer with_earlier(const Layer& layer, const at::Tensor& queries, const at::Tens
   return longer;
 }
 
-}  // namespace scoring
-
-at::Tensor detail::attention_from_newest(const Layer& layer) {
+at::Tensor attention_from_newest(const Layer& layer) {
   if (!LayerAccess::parts(layer).cache->sealed().empty()) {  // Only a view leaves their share to the sinks there.
     return scoring::pack(layer,
                          [](const LayerView& view) { return view.with_last_queries(1).received_attention().mean(1); });
   }
   return ops::received_attention(layer.activations().queries.slice(0, -1), layer.next_position() - 1,
-                                 LayerAccess::tail(layer).rows(), attention_options(layer.model(), layer.index()))
+                                 LayerAccess::tail(layer).rows(),
+                                 detail::attention_options(layer.model(), layer.index()))
       .mean(0);
 }
 
-void detail::update_tally(Layer& layer, const Scorer& scorer) {
-  if (scorer.needs().entrywise) fail("{} cannot be entrywise and keep a tally", scorer.press_name());
-  const std::string& column = LayerAccess::spec(scorer);
-  int64_t& updated_until = layer.state().counter("tally " + column);
-  if (updated_until == layer.next_position()) return;
-  const auto updated = [&](const LayerView& view) { return LayerAccess::updated_tally(view, scorer); };
-  layer.set_column(column, scoring::pack(layer, updated));
-  updated_until = layer.next_position();
-}
-
-int64_t detail::first_unprotected(const LayerView& view) {
+int64_t first_unprotected(const LayerView& view) {
   return LayerAccess::parts(LayerAccess::layer_of(view)).protected_end;
 }
 
-void detail::check_pins(const Layer& layer, std::string_view source, Pins pins, int64_t kept) {
+void check_pins(const Layer& layer, std::string_view source, Pins pins, int64_t kept) {
   const int64_t sinks = layer.first_visible() > 0 ? 0 : std::max<int64_t>(0, pins.sinks - layer.protected_entries());
   const int64_t pinned = sinks + pins.recent;
   const int64_t candidates = std::min(scoring::basis(layer, 0), layer.next_position() - layer.first_visible());
@@ -188,9 +203,21 @@ void detail::check_pins(const Layer& layer, std::string_view source, Pins pins, 
       source));
 }
 
-void detail::check_pins(const Layer& layer, const Scorer& scorer, Pins pins, int64_t kept) {
+void check_pins(const Layer& layer, const Scorer& scorer, Pins pins, int64_t kept) {
   if (scorer.pins_every_entry()) pins.recent = 0;
   check_pins(layer, scorer.press_name(), pins, kept);
+}
+
+}  // namespace scoring
+
+void detail::update_tally(Layer& layer, const Scorer& scorer) {
+  if (scorer.needs().entrywise) fail("{} cannot be entrywise and keep a tally", scorer.press_name());
+  const std::string& column = LayerAccess::spec(scorer);
+  int64_t& updated_until = layer.state().counter("tally " + column);
+  if (updated_until == layer.next_position()) return;
+  const auto updated = [&](const LayerView& view) { return LayerAccess::updated_tally(view, scorer); };
+  layer.set_column(column, scoring::pack(layer, updated));
+  updated_until = layer.next_position();
 }
 
 }  // namespace kvpress

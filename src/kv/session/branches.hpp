@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cache/replacement.hpp"
+#include <kvpress/cache/replacement.hpp>
 #include "session/state.hpp"
 
 namespace kvpress::detail {

@@ -126,7 +126,7 @@ class PeakEstimate {
     const int64_t heads = layer.heads();
     const bool slides = entries > 0 && layer.info().sliding_window > 0;
     return (slides ? CachePart::most_rows(entries * heads, heads) : entries * heads) *
-           rounded_row_bytes(layer.key_format(), layer.value_format(), state_.settings.press ? press_columns : 0);
+           bytes_per_entry(layer.key_format(), layer.value_format(), state_.settings.press ? press_columns : 0);
   }
 
   /// A calibration serves at least half of its positions, unless a span ends first, and some entry.
@@ -207,7 +207,7 @@ class PeakEstimate {
     const int64_t bytes = (work_.context_tokens - work_.short_span_tokens) * 2 * layer.exact_format().bytes();
     const double left = static_cast<double>(bytes) / std::min(traits_.schedule.shrink, most_sure_shrink);
     return work_.short_span_tokens +
-           static_cast<int64_t>(left) / rounded_row_bytes(layer.key_format(), layer.value_format(), 0);
+           static_cast<int64_t>(left) / bytes_per_entry(layer.key_format(), layer.value_format(), 0);
   }
 
   int64_t after_context(const SessionLayer& layer, int64_t entries) const {

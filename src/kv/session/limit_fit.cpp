@@ -54,7 +54,7 @@ class LimitFit {
 
   /// Of one token, once it is older.
   static int64_t token_bytes(const SessionLayer& layer) {
-    return layer.heads() * rounded_row_bytes(layer.key_format(), layer.value_format(), 0);
+    return layer.heads() * bytes_per_entry(layer.key_format(), layer.value_format(), 0);
   }
   static int64_t exact_token_bytes(const SessionLayer& layer) {
     return layer.heads() * CachePart::bytes_per_row(layer.exact_format(), 0);

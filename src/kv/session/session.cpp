@@ -18,7 +18,7 @@ using detail::Status;
 const detail::LayerCache& unbiased_cache(const Session::State& state, int64_t layer) {
   if (layer < 0 || layer >= std::ssize(state.layers)) fail("there is no layer {} among {}", layer, state.layers.size());
   const detail::LayerCache& cache = state.layers[layer].cache;
-  const auto is_biased = [](const CachePart* part) { return part->find_column(detail::logit_bias_column) != 0; };
+  const auto is_biased = [](const CachePart* part) { return part->find_column(logit_bias_column) != 0; };
   if (std::ranges::any_of(cache.parts(), is_biased))
     fail("the entries of layer {} have logit biases, which only Step::attend() applies", layer);
   return cache;

@@ -61,8 +61,9 @@ std::vector<at::Tensor> SessionRunner::rehearse(const std::function<void()>& act
   return masks;
 }
 
-std::vector<Trials::Continuation> SessionRunner::continue_each(std::span<const std::vector<TokenId>> prompts,
+std::vector<Runner::Continuation> SessionRunner::continue_each(std::span<const std::vector<TokenId>> prompts,
                                                                int64_t most_tokens, std::optional<TokenId> stop) {
+  if (most_tokens < 1) fail("a continuation cannot have at most {} tokens", most_tokens);
   Branches branches(*state_, forward_, std::ssize(prompts));
   std::vector<Continuation> all;
   std::vector<Branches::Feed> feeds;
@@ -90,11 +91,13 @@ std::vector<Trials::Continuation> SessionRunner::continue_each(std::span<const s
 
 std::vector<at::Tensor> SessionRunner::logits_with(std::span<const Replacement> replacements,
                                                    std::span<const Continuation> known) {
+  check_count(replacements);
   std::vector<std::vector<TokenId>> texts;
   texts.reserve(known.size());
   std::vector<Branches::Feed> feeds;
   std::vector<int64_t> lengths;
   for (const auto& [prompt, answer, logits] : known) {
+    if (prompt.empty() || answer.empty()) fail("a continuation needs a prompt and an answer");
     std::vector<TokenId>& text = texts.emplace_back(prompt);
     text.insert(text.end(), answer.begin(), answer.end() - 1);
     feeds.push_back({std::ssize(feeds), text, std::ssize(answer)});
@@ -104,7 +107,14 @@ std::vector<at::Tensor> SessionRunner::logits_with(std::span<const Replacement> 
 }
 
 void SessionRunner::adopt(std::span<const Replacement> replacements) {
+  check_count(replacements);
   for (size_t i = 0; i < layers_.size(); ++i) LayerAccess::parts(layers_[i]).cache->replace_tail(replacements[i]);
+}
+
+void SessionRunner::check_count(std::span<const Replacement> replacements) const {
+  if (replacements.size() == layers_.size()) return;
+  fail("{} gave replacements for {} of {} layers", state_->settings.press->press_name(), replacements.size(),
+       layers_.size());
 }
 
 void SessionRunner::open_layers() {

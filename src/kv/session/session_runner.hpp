@@ -1,12 +1,13 @@
 #pragma once
 
-#include "press/trials.hpp"
+#include <kvpress/press/runner.hpp>
+
 #include "session/state.hpp"
 
 namespace kvpress::detail {
 
 /// What Session::finish_context() hands to a press.
-class SessionRunner final : public Trials {
+class SessionRunner final : public Runner {
  public:
   SessionRunner(std::shared_ptr<Session::State> state, std::span<const TokenId> context,
                 const Session::Forward& forward, const PromptInfo& info);
@@ -29,6 +30,7 @@ class SessionRunner final : public Trials {
 
  private:
   void open_layers();
+  void check_count(std::span<const Replacement> replacements) const;
 
   std::shared_ptr<Session::State> state_;
   std::span<const TokenId> tokens_;

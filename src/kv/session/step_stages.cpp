@@ -1,6 +1,6 @@
 #include "session/step_stages.hpp"
 
-#include <kvpress/press/detail/batch.hpp>
+#include <kvpress/press/batch.hpp>
 
 #include "core/fail.hpp"
 #include "press/batch_scores.hpp"

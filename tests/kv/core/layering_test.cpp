@@ -77,4 +77,22 @@ TEST_CASE("presses use only the public headers that a plugin would") {
     CAPTURE(include.file, include.folder);
     CHECK((open.contains(include.folder) && !include.is_private));
   }
+  for (const Include& include : includes_under(source_dir() / "src/kv/auto")) {
+    CAPTURE(include.file, include.folder);
+    CHECK((include.is_private ? include.folder == "auto" : open.contains(include.folder)));
+  }
+}
+
+TEST_CASE("presses name nothing in a detail namespace or folder") {
+  const std::regex detail(R"(\bdetail(\s*::|/)|namespace\s+(\w+::)*detail\b)");
+  int files = 0;
+  for (const char* const folder : {"presses", "src/kv/auto"}) {
+    for (const auto& file : std::filesystem::directory_iterator(source_dir() / folder)) {
+      CAPTURE(file.path());
+      REQUIRE(file.is_regular_file());
+      CHECK_FALSE(std::regex_search(read_bytes(file), detail));
+      ++files;
+    }
+  }
+  CHECK(files > 45);
 }

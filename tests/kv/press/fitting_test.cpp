@@ -1,7 +1,9 @@
+#include <kvpress/ops/rows.hpp>
 #include <kvpress/presses/attention_matching.hpp>
 #include <kvpress/session/contract.hpp>
 #include <random>
 
+#include "support/errors.hpp"
 #include "support/models.hpp"
 
 using namespace kvpress;
@@ -175,4 +177,41 @@ TEST_CASE("a rehearsal says what would stay, and evicts nothing") {
     CHECK(masks.back().cpu().equal((at::arange(30) % 6 == 0).repeat(2)));
   };
   CHECK(prefilled(tiny().model(), press, 30).stats().compression_ratio() == 0);
+}
+
+TEST_CASE("any press can try a replacement and adopt it, and one that does not fit is refused") {
+  const auto newest_half = [](Runner& runner) {
+    std::vector<Replacement> all;
+    for (const Layer& layer : runner.layers()) {
+      const LayerView half = layer.views().front().slice(20, 40, 0);
+      const auto rows = [&](const at::Tensor& vectors) {
+        return ops::encode_rows(vectors.flatten(0, 1).contiguous(), layer.format());
+      };
+      const at::Tensor ids = entry_ids(at::ones({layer.heads(), 20}, at::kBool), 0, 20);
+      all.push_back({{ids, rows(half.keys()), rows(half.values())}});
+    }
+    return all;
+  };
+  RunnerPress press;
+  press.use = [&](Runner& runner) {
+    const auto known = runner.continue_each(std::vector<std::vector<TokenId>>{{5, 6}}, 3, std::nullopt);
+    const std::vector<Replacement> good = newest_half(runner);
+    const at::Tensor logits = runner.logits_with(good, known).at(0);
+    CHECK(logits.sizes() == known.at(0).logits.sizes());
+    CHECK_FALSE(logits.allclose(known.at(0).logits));
+
+    const auto adopt_with = [&](const std::function<void(Replacement&)>& spoil) {
+      std::vector<Replacement> bad = good;
+      spoil(bad.front());
+      runner.adopt(bad);
+    };
+    CHECK_REFUSED(runner.adopt(std::span(good).subspan(1)), "replacements for");
+    CHECK_REFUSED(adopt_with([](Replacement& own) { own.exact.ids = own.exact.ids + 1; }), "the layer's entries");
+    CHECK_REFUSED(adopt_with([](Replacement& own) { own.exact.ids = own.exact.ids.flip(0); }), "rising");
+    CHECK_REFUSED(adopt_with([](Replacement& own) { own.exact.keys = own.exact.keys.slice(0, 1); }), "for each id");
+    CHECK_REFUSED(adopt_with([](Replacement& own) { own.exact.columns["age"] = at::zeros({1}); }), "column age");
+    CHECK_REFUSED(adopt_with([](Replacement& own) { own.rounded.emplace_back(); }), "quantized formats");
+    runner.adopt(good);
+  };
+  CHECK(prefilled(tiny().model(), press, 40).kept().at(0).at(0) == span_of(20, 40));
 }

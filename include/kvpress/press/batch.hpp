@@ -5,7 +5,7 @@
 
 // How a decoding press acts on one layer of many sequences with the launches that one would take. Each sequence has
 // just taken one generated token.
-namespace kvpress::detail {
+namespace kvpress {
 
 /// A press that can act for all sequences whose presses have its spec. It must do just what its observe() and
 /// after_attention() would, which still serve each layer that does not join.
@@ -27,19 +27,23 @@ class BatchedPress {
   ~BatchedPress() = default;
 };
 
+/// What a BatchedPress acts with. Each function takes the same layer of many sequences.
+namespace batching {
+
 /// Float32 [layers, heads]: how many unprotected entries have a higher stored score than the newest.
 at::Tensor rank_newest_together(std::span<const Layer> layers, const Scorer& scorer);
 
 /// Whether the newest token is not protected, and every head ends with the last `tail` tokens, unrounded.
 bool can_evict_together(const Layer& layer, int64_t tail);
 
+/// One entry in each of a layer's heads, which goes if its score is below `threshold`.
 struct Judgement {
   Layer* layer;
   int64_t tail;  ///< The entry that is judged lies this many rows before each head's end.
   double threshold;
 };
 
-/// As editing::evict_below() for each. `scores` is [judgements, heads].
+/// As editing::evict_below() for each, of which can_evict_together() is true. `scores` is [judgements, heads].
 void evict_together(std::span<const Judgement> judgements, const at::Tensor& scores, std::string_view source);
 
 /// A copy of each of `tensors` in memory of its own, which holds no other sequence's data alive.
@@ -49,4 +53,5 @@ std::vector<at::Tensor> copy_together(std::span<const at::Tensor> tensors);
 void push_together(std::span<Layer> layers, const std::string& name, at::Tensor Activations::* activations,
                    int64_t limit);
 
-}  // namespace kvpress::detail
+}  // namespace batching
+}  // namespace kvpress

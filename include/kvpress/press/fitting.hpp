@@ -1,11 +1,11 @@
 #pragma once
 
 #include <kvpress/ops/linear.hpp>
-#include <kvpress/presses/detail/rereading.hpp>
+#include <kvpress/press/rereading.hpp>
 #include <numbers>
 
 // Least squares that make a few entries act as many did. All tensors are float32, and begin with some heads.
-namespace kvpress::detail {
+namespace kvpress::fitting {
 
 /// Lower logits, below a query's highest, are raised to this. They weigh nothing either way, but a CPU is slow with the
 /// subnormal numbers that their squares would be.
@@ -150,6 +150,7 @@ inline at::Tensor ridge_step(const at::Tensor& gram, const at::Tensor& gradient,
   return at::linalg_solve_triangular(factor.transpose(1, 2), half, /*upper=*/true);
 }
 
+/// What fit() gives the entries that stay.
 struct FittedEntries {
   at::Tensor bias;    ///< [heads, count]
   at::Tensor values;  ///< [heads, count, dim]
@@ -185,4 +186,4 @@ inline FittedEntries fit(const AttentionTarget& target, const at::Tensor& keys, 
   return {factors.squeeze(2).log(), values + ridge_step(biased_gram, gradient, is_real, more_ridge)};
 }
 
-}  // namespace kvpress::detail
+}  // namespace kvpress::fitting

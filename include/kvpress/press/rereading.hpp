@@ -4,10 +4,7 @@
 #include <kvpress/press/runner.hpp>
 
 // How a press learns which queries a context will meet: the model reads it again, as answers to short requests.
-namespace kvpress::detail {
-
-/// The most that `auto` repeats and fits together. The work for a token grows with it.
-constexpr int64_t most_fitted_tokens = 1024;
+namespace kvpress::fitting {
 
 /// Entries [begin, end) of each head.
 struct EntryRange {
@@ -73,4 +70,4 @@ inline std::vector<std::vector<TokenId>> rereading_probes(const Runner& runner, 
   return probes;
 }
 
-}  // namespace kvpress::detail
+}  // namespace kvpress::fitting
