@@ -159,7 +159,8 @@ at::Tensor rank_of_newest(const Layer& layer, const Scorer& scorer) {
   const size_t stored = tail.find_column(LayerAccess::spec(scorer));
   const int64_t next = layer.next_position();
   const bool has_pins = layer.protected_entries() > 0 || scorer.pins({next, 1, next}).sinks > 0;
-  const bool takes_stored = stored != 0 && !has_pins;
+  // The column of a scorer that is not entrywise is its tally.
+  const bool takes_stored = stored != 0 && scorer.needs().entrywise && !has_pins;
   if (takes_stored && !cache.has_frozen_entries()) return ops::rank_of_last(tail.plane(stored), tail.segments());
   const at::Tensor scores =
       takes_stored ? cache.open_column(LayerAccess::spec(scorer)) : scores_with_pins(layer, scorer);

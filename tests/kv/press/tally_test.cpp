@@ -69,10 +69,11 @@ TEST_CASE("a tally sees each token once and stays with its entry, under every wr
       "prefill_decoding(adakv(age, budget=40), decoding(age, " + every + "))",
       "prefill_decoding(adakv(budget=40), decoding(age, " + every + "))");
   const int64_t chunk = GENERATE(0, 40);
-  CAPTURE(spec, chunk);
+  const int64_t protected_tokens = GENERATE(0, 3);
+  CAPTURE(spec, chunk, protected_tokens);
   AgePress::views_scored = 0;
   const Model& model = tiny().model();
-  continued(model, prefilled(model, with_tallies().make(spec), 90, {.protected_tokens = 3}, chunk), 7);
+  continued(model, prefilled(model, with_tallies().make(spec), 90, {.protected_tokens = protected_tokens}, chunk), 7);
   CHECK(AgePress::views_scored > 0);
 }
 
