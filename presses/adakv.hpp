@@ -26,9 +26,9 @@ struct AdaKVPress : Press<AdaKVPress, ScorerWrapper<Selector>> {
     for (int64_t head = 0; head < layer.heads(); ++head) {
       ops::Quota& quota = selection.quotas[head];
       const int64_t kept = layer.kept(wanted, head);
-      const int64_t safe = layer.protected_entries() + share_or_one(kept, alpha_safeguard);
+      const int64_t safe = share_or_one(kept, alpha_safeguard);
       quota.best = std::clamp<int64_t>(safe - quota.first - quota.last, 0, quota.best);
-      allowed += layer.protected_entries() + kept;
+      allowed += kept;
       entries += layer.length(head);
       assured += quota.total();
     }

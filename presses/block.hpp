@@ -32,9 +32,8 @@ struct BlockPress : Press<BlockPress, ScorerWrapper<Selector>> {
         const int64_t end = std::min(view.entries(), first + block_size);
         const at::Tensor candidates = at::cat({survivors, all.slice(1, first, end)}, 1);
         const LayerView round = view.slice(0, end, view.kept()).subset(candidates, view.kept());
-        Pins pins = round.pins(*press);
-        pins.sinks = std::max(pins.sinks, layer.protected_entries());
-        scoring::check_pins(layer, *press, pins, view.kept() - layer.protected_entries());
+        const Pins pins = round.pins(*press);
+        scoring::check_pins(layer, *press, pins, view.kept());
         survivors =
             candidates.masked_select(round.best(round.score(*press), pins, view.kept())).view({view.heads(), -1});
       }

@@ -73,7 +73,7 @@ struct DuoAttentionPress : Press<DuoAttentionPress> {
   }
 
   void cut(Layer& layer, const at::Tensor& streams) const {
-    const int64_t small = std::max<int64_t>(0, window_.sinks - layer.protected_entries()) + window_.recent;
+    const int64_t small = window_.sinks + window_.recent;
     const auto kept = [&](int64_t head) { return streams[head].item<bool>() ? small : layer.length(head); };
     layer.keep(
         {.scores = layer.positions().to(at::kFloat), .quotas = scoring::quotas(layer, window_, kept), .source = name});

@@ -43,12 +43,9 @@ struct EntropyGatedChunkKVPress : Press<EntropyGatedChunkKVPress, ScorerWrapper<
 
   Chunks chunks_of(const Layer& layer, const Selection& selection) const {
     const at::Tensor competes = at::zeros_like(selection.scores);
-    const at::Tensor is_held = at::zeros_like(selection.scores);
     const std::vector<at::Tensor> competing = scoring::unpack(layer, competes);
-    const std::vector<at::Tensor> held = scoring::unpack(layer, is_held);
     for (int64_t head = 0; head < layer.heads(); ++head) {
       competing[head].slice(0, selection.quotas[head].first, layer.length(head) - selection.quotas[head].last).fill_(1);
-      held[head].slice(0, layer.protected_entries()).fill_(1);
     }
     const int64_t width = std::min(chunk_length, layer.next_position());
     const int64_t count = (layer.next_position() + width - 1) / width;
@@ -59,7 +56,7 @@ struct EntropyGatedChunkKVPress : Press<EntropyGatedChunkKVPress, ScorerWrapper<
     const at::Tensor heads = by_position(competes);
     return {.scores = by_position(selection.scores.where(competes > 0, 0)) / heads.clamp_min(1),
             .competes = heads > 0,
-            .is_held = by_position(is_held) > 0};
+            .is_held = by_position(at::ones_like(competes)) > 0};
   }
 
   /// [chunks], from 0 for one token with all of the score to 1 for equal scores.

@@ -33,11 +33,10 @@ struct FilteringPress : Press<FilteringPress>, BatchedPress {
   }
 
   void after_attention(Layer& layer) const override {
-    if (layer.phase() != Phase::generated || layer.next_position() <= layer.protected_entries()) return;
+    if (layer.phase() != Phase::generated) return;
     if (layer.tokens() != 1) refuse("generated tokens must be fed one at a time");
     const at::Tensor standing = -deciding_ranks(scoring::rank_of_newest(layer, *base_press)).unsqueeze(1);
-    const double least = least_standing(layer) - static_cast<double>(layer.protected_entries());
-    editing::evict_below(layer, standing, least, 1, base_press->press_name());
+    editing::evict_below(layer, standing, least_standing(layer), 1, base_press->press_name());
   }
 
   const BatchedPress* batched() const override {
@@ -49,7 +48,7 @@ struct FilteringPress : Press<FilteringPress>, BatchedPress {
   virtual at::Tensor deciding_ranks(const at::Tensor& ranks) const { return ranks; }
 
  private:
-  /// A token's standing is minus its rank. It goes if as many unprotected entries as may stay, or more, are above it.
+  /// A token's standing is minus its rank. It goes if as many entries as may stay, or more, are above it.
   double least_standing(const Layer& layer) const {
     return 0.5 - static_cast<double>(floor_share(scoring::basis(layer, 0), 1 - target_compression_ratio));
   }

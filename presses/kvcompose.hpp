@@ -43,8 +43,7 @@ struct KVComposePress : Press<KVComposePress, WholeContextPress> {
     runner.probe(runner.tokens(),
                  [&](const Layer& layer) { scores.push_back(score(layer.views().front(), length).cpu()); });
 
-    const Layer& first = runner.layers().front();
-    const std::vector<at::Tensor> counts = share_out(scores, first.protected_entries(), first.kept(wanted, 0));
+    const std::vector<at::Tensor> counts = share_out(scores, runner.layers().front().kept(wanted, 0));
     for (int64_t i = 0; i < std::ssize(scores); ++i) {
       Layer& layer = runner.layers()[i];
       const auto kept = [&](int64_t head) { return counts[i][structured ? 0 : head].item<int64_t>(); };
@@ -68,14 +67,14 @@ struct KVComposePress : Press<KVComposePress, WholeContextPress> {
     return add_mean_across_heads ? scores + scores.mean(0) : scores;
   }
 
-  /// For each layer, how many of its `scores` ([heads, entries]) from `first` on a head keeps: [heads], or [1] if
+  /// For each layer, how many of its `scores` ([heads, entries]) a head keeps: [heads], or [1] if
   /// structured.
-  std::vector<at::Tensor> share_out(std::span<const at::Tensor> scores, int64_t first, int64_t kept) const {
+  std::vector<at::Tensor> share_out(std::span<const at::Tensor> scores, int64_t kept) const {
     std::vector<at::Tensor> by_layer;
     std::vector<int64_t> rows_of_layer;
     std::vector<int64_t> heads_of_row;
     for (const at::Tensor& own : scores) {
-      const at::Tensor sorted = std::get<0>(own.slice(1, first).sort(1, /*descending=*/true));
+      const at::Tensor sorted = std::get<0>(own.sort(1, /*descending=*/true));
       by_layer.push_back(structured ? aggregate(sorted, 0, agg_head).unsqueeze(0) : sorted);
       rows_of_layer.push_back(by_layer.back().size(0));
       heads_of_row.insert(heads_of_row.end(), rows_of_layer.back(), structured ? own.size(0) : 1);

@@ -24,7 +24,7 @@ struct RandomControlPress : Press<RandomControlPress, RandomPress> {
   void observe(Layer& layer) const override {
     if (layer.phase() == Phase::generated) return;
     layer.state().counter(prompt_end) = layer.next_position();
-    layer.state().counter(prompt_entries) = layer.length(0) - layer.protected_entries();
+    layer.state().counter(prompt_entries) = layer.length(0);
   }
 
   Selection select(const Layer& layer, Budget wanted) const override {

@@ -45,7 +45,7 @@ struct TriAttentionPress : ScorerPress<TriAttentionPress> {
       const at::Tensor keys = block.keys();
       return at::bmm(future, keys.mT()) + at::bmm(spread, view.rope().pair_lengths(keys).mT());
     });
-    return standardized(logits, view.positions() >= scoring::first_unprotected(view)).amax(1);
+    return standardized(logits).amax(1);
   }
 
  private:
@@ -69,11 +69,11 @@ struct TriAttentionPress : ScorerPress<TriAttentionPress> {
     return spread;
   }
 
-  /// To a mean of 0 and a variance of 1 among the entries that `compete` ([heads, entries], bool).
-  static at::Tensor standardized(const at::Tensor& logits, const at::Tensor& compete) {
-    const at::Tensor weights = (compete / compete.sum(1, true).clamp_min(1)).unsqueeze(1);
-    const at::Tensor centred = logits - (logits * weights).sum(2, true);
-    return centred / (centred.square() * weights).sum(2, true).sqrt().clamp_min(1e-6);
+  /// To a mean of 0 and a variance of 1 among the entries.
+  static at::Tensor standardized(const at::Tensor& logits) {
+    const double weight = 1 / static_cast<double>(std::max<int64_t>(1, logits.size(2)));
+    const at::Tensor centred = logits - (logits * weight).sum(2, true);
+    return centred / (centred.square() * weight).sum(2, true).sqrt().clamp_min(1e-6);
   }
 
   // For each layer, [kv heads, group, dim]

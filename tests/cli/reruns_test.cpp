@@ -311,6 +311,17 @@ TEST_CASE("quantized rows of the first release resume with a warning that names 
   CHECK((warnings.find("earlier quantizer") != std::string::npos) == (type == "int4"));
 }
 
+TEST_CASE("rows whose press scored the protected prompt too are not resumed, nor scored with newer ones") {
+  const Place place;
+  copy(source_dir() / "tests/fixtures/formats/rows-v1", place.folder / "out");
+  place.must(student("out/new", "tova"));
+  std::vector<json> rows = place.rows("out/new.rank0.jsonl");
+  for (json& row : rows) REQUIRE(row["meta"]["settings"]["digests"].erase("protection") == 1);
+  place.write_rows("out/old.rank0.jsonl", rows);
+  CHECK_THAT(place.run(student("out/old", "tova")).err, ContainsSubstring("score the protected prompt"));
+  CHECK(place.scores({"out/old.rank0.jsonl", "out/new.rank0.jsonl"}).size() == 2);
+}
+
 TEST_CASE("rows of the first release resume, and are scored with the new ones") {
   const Place place;
   copy(source_dir() / "tests/fixtures/formats/rows-v1", place.folder / "out");

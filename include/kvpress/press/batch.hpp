@@ -30,10 +30,10 @@ class BatchedPress {
 /// What a BatchedPress acts with. Each function takes the same layer of many sequences.
 namespace batching {
 
-/// Float32 [layers, heads]: how many unprotected entries have a higher stored score than the newest.
+/// Float32 [layers, heads]: how many entries have a higher stored score than the newest.
 at::Tensor rank_newest_together(std::span<const Layer> layers, const Scorer& scorer);
 
-/// Whether the newest token is not protected, and every head ends with the last `tail` tokens, unrounded.
+/// Whether every head ends with the last `tail` tokens, unrounded.
 bool can_evict_together(const Layer& layer, int64_t tail);
 
 /// One entry in each of a layer's heads, which goes if its score is below `threshold`.

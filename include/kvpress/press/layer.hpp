@@ -19,7 +19,8 @@ struct Selection {
 };
 
 /// What a press gets to read and edit: one sequence's entries in one layer. Under a ratio these are the entries of the
-/// span that is being fed, and under a budget or while decoding, those of all spans that are not protected.
+/// span that is being fed, and under a budget or while decoding, those of all spans that are not protected. Protected
+/// entries are never among them.
 ///
 /// A "packed" tensor is [entries], with the heads' entries one after another. scoring.hpp and editing.hpp have the
 /// functions that build on this class.
@@ -47,9 +48,7 @@ class Layer {
   // How much there is, and how much may stay.
   int64_t heads() const;
   int64_t length(int64_t head) const;
-  /// The leading entries of each head that SessionOptions::protected_tokens covers. They stay, on top of any budget.
-  int64_t protected_entries() const;
-  /// The unprotected entries that `budget` allows a head. It may hold fewer.
+  /// The entries that `budget` allows a head. It may hold fewer.
   int64_t kept(Budget budget, int64_t head) const;
   bool exceeds(Budget budget) const;
 
@@ -70,7 +69,7 @@ class Layer {
 
   // Acting.
   void keep(const Selection& selection);
-  /// `mask` is packed, bool. Protected entries stay regardless.
+  /// `mask` is packed, bool.
   void keep(const at::Tensor& mask);
   /// Tells the user something, once for each session.
   void warn(const std::string& message) const;

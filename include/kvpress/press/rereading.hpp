@@ -22,13 +22,13 @@ struct EntryRange {
   }
 };
 
-/// The entries of a whole context that are neither protected nor behind every layer's sliding window.
+/// The entries of a whole context that are not behind every layer's sliding window.
 inline EntryRange open_entries(Runner& runner) {
   const int64_t count = std::ssize(runner.tokens());
   int64_t begin = count;
   for (const Layer& layer : runner.layers()) {
     const int64_t expired = layer.first_visible() - (layer.next_position() - count);
-    begin = std::min(begin, std::max(layer.protected_entries(), expired));
+    begin = std::min(begin, std::max<int64_t>(0, expired));
   }
   return {begin, count};
 }

@@ -102,7 +102,7 @@ class Runner {
   virtual void report(const Choice& choice) = 0;
 
   /// Keeps the best of `scores` (packed, for each of layers()) over all heads, and over all layers unless `layerwise`:
-  /// on average `kept` unprotected entries a head, pins among them.
+  /// on average `kept` entries a head, pins among them.
   void keep_best(std::span<const at::Tensor> scores, Pins pins, int64_t kept, bool layerwise, std::string_view source);
 };
 

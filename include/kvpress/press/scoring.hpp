@@ -16,7 +16,7 @@ at::Tensor mean_by_position(const Layer& layer, const at::Tensor& packed);
 /// Packed.
 at::Tensor score(const Layer& layer, const Scorer& scorer, std::optional<Budget> budget = {});
 Pins pins(const Layer& layer, const Scorer& scorer, int64_t head, int64_t kept);
-/// The protected entries, then `kept` more: pins first, the best scores for the rest.
+/// `kept` entries: pins first, the best scores for the rest.
 ops::Quota quota(const Layer& layer, int64_t head, Pins pins, int64_t kept);
 /// The same for every head, with what `kept` gives for it.
 std::vector<ops::Quota> quotas(const Layer& layer, Pins pins, const std::function<int64_t(int64_t head)>& kept);
@@ -25,26 +25,24 @@ std::vector<ops::Quota> quotas(const Layer& layer, Pins pins, Budget budget);
 at::Tensor mask(const Layer& layer, const Selection& selection);
 /// A selection of exactly the entries that a packed `mask` marks, of which each head has its budget.
 Selection selection_of(const Layer& layer, const at::Tensor& mask, Budget wanted, std::string_view source);
-/// [heads, entries], bool: the protected entries, and the rest of the view's budget shared among chunks by their
+/// [heads, entries], bool: the view's budget, shared among chunks by their
 /// length. `choose` gives such a mask for one chunk's view and its first entry.
 at::Tensor choose_by_chunk(const Layer& layer, const LayerView& view, int64_t chunk_length,
                            const std::function<at::Tensor(const LayerView& chunk, int64_t first)>& choose);
-/// The position after the leading protected tokens.
-int64_t first_unprotected(const LayerView& view);
-/// Warns if `pins` fill a budget of `kept` unprotected entries, so that the scores of `source` choose nothing.
+/// Warns if `pins` fill a budget of `kept` entries, so that the scores of `source` choose nothing.
 void check_pins(const Layer& layer, std::string_view source, Pins pins, int64_t kept);
 void check_pins(const Layer& layer, const Scorer& scorer, Pins pins, int64_t kept);
 
 // For several presses in turn.
 
-/// What a ratio is taken of: the unprotected tokens that the layer stands for, unless rebase() changed it.
+/// What a ratio is taken of: the tokens that the layer stands for, unless rebase() changed it.
 int64_t basis(const Layer& layer, int64_t head);
 /// Makes later ratios apply to what a press with the budget `applied` has left.
 void rebase(Layer& layer, std::optional<Budget> applied);
 
 // For presses that act while decoding.
 
-/// [heads, tokens]: the scores of this step's tokens, infinite where they are pinned or protected. A token that is
+/// [heads, tokens]: the scores of this step's tokens, infinite where they are pinned. A token that is
 /// already evicted has some score that is not NaN.
 at::Tensor score_entering(const Layer& layer, const Scorer& scorer);
 /// Scores this step's entries with an entrywise scorer and stores the result. Call it on every step or on none.

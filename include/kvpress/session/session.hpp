@@ -16,7 +16,8 @@ struct SessionAccess;
 struct SessionOptions {
   /// By default, the model's type. In a quantized cache the first and the newest tokens keep the model's type.
   std::optional<RowType> cache_type;
-  /// The first tokens, such as a prompt. No press evicts them, and they do not count against the budget.
+  /// Makes the first tokens, such as a prompt, a protected span as by Session::protect_next(). Unlike that one, it need
+  /// not be fed whole, and a step may pass its end.
   int64_t protected_tokens = 0;
   /// For presses that draw random numbers.
   uint64_t seed = 0;

@@ -113,7 +113,7 @@ class AutoRun {
     for (size_t i = 0; i < candidate.replacements.size(); ++i) {
       const Layer& own = runner_.layers()[i];
       const Replacement& replacement = candidate.replacements[i];
-      const int64_t sinks = replacement.exact.ids.size(0) - own.heads() * own.protected_entries();
+      const int64_t sinks = replacement.exact.ids.size(0);
       kept += sinks;
       bytes += sinks * exact_entry_bytes(own);
       for (const RoundedBlock& block : replacement.rounded) {
@@ -152,19 +152,12 @@ class AutoRun {
     return {RowType::int4, RowType::int4};
   }
 
-  /// With the protected entries alone.
+  /// With no entries yet.
   Candidate blank(double shrink) const {
     Candidate candidate{shrink, widths_for(shrink)};
     for (const Layer& own : runner_.layers()) {
-      const LayerView all = own.views().front();
-      const int64_t count = own.protected_entries();
-      const auto rows = [&](const at::Tensor& vectors) {
-        return ops::encode_rows(vectors.slice(1, 0, count).clone(at::MemoryFormat::Contiguous).flatten(0, 1),
-                                own.format());
-      };
-      const at::Tensor ids =
-          entry_ids(at::ones({own.heads(), count}, at::kBool), 0, own.next_position() - all.entries());
-      candidate.replacements.push_back({{ids, rows(all.keys()), rows(all.values())}});
+      const at::Tensor none = ops::empty_rows(0, own.format(), own.device());
+      candidate.replacements.push_back({{at::empty({0}, at::kLong), none, none}});
     }
     return candidate;
   }

@@ -97,23 +97,6 @@ void CachePart::seal() {
   renew_identity();
 }
 
-CachePart CachePart::split_front(int64_t position, int64_t count) {
-  CachePart front(*this);
-  for (ops::Segment& head : front.segments_) head.length = std::min(count, head.length);
-  front.coverage_ = {.first = coverage_.first, .end = position, .tokens = position - coverage_.first};
-  front.coverage_.unbroken_tail = count;
-  front.expects_more_ = false;
-  front.reallocate(0);
-  coverage_.first = position;
-  coverage_.tokens -= front.coverage_.tokens;
-  for (ops::Segment& head : segments_) {
-    const int64_t taken = std::min(count, head.length);
-    head = {head.offset + taken, head.length - taken};
-    coverage_.unbroken_tail = std::min(coverage_.unbroken_tail, head.length);
-  }
-  return front;
-}
-
 std::span<const ops::Segment> CachePart::segments() const {
   // Only a step in progress leaves anything pending, and it has the cache to itself.
   if (pending_.nan_found.defined()) const_cast<CachePart*>(this)->settle();

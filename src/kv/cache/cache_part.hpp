@@ -52,8 +52,8 @@ class CachePart {
   static CachePart join(std::span<const CachePart* const> parts, RowFormat format, int64_t room);
   /// Gives the slack back.
   void seal();
-  /// Takes out the tokens before `position`, of which every head holds `count`.
-  CachePart split_front(int64_t position, int64_t count);
+  /// Takes out the tokens before `position`, among which no other part may lie.
+  CachePart split_front(int64_t position);
 
   /// The most rows that a tail keeps for this many entries.
   static int64_t most_rows(int64_t entries, int64_t heads) { return entries + entries / 14 + 48 * heads; }
@@ -130,9 +130,8 @@ class CachePart {
   void note_evicted(int64_t unbroken_tail, const at::Tensor& counts, const at::Tensor& nan_found,
                     std::string nan_message);
 
-  // These three also serve a sealed part, as they only move where its heads start.
+  // These two also serve a sealed part, as they only move where its heads start.
   void keep_newest(int64_t count);
-  void drop_oldest(int64_t count);
   /// If the positions may have gaps, it reads host_positions().
   void drop_before(int64_t position);
 
@@ -157,6 +156,8 @@ class CachePart {
   void reallocate(int64_t extra_room);
   void release_excess();
   void note_gaps(int64_t unbroken_tail);
+  /// For each head.
+  std::vector<int64_t> entries_before(int64_t position);
   void shorten_fronts(const std::function<int64_t(const ops::Segment& head)>& count);
 
   RowFormat format_;

@@ -81,18 +81,44 @@ void CachePart::keep_newest(int64_t count) {
   shorten_fronts([&](const ops::Segment& head) { return head.length - count; });
 }
 
-void CachePart::drop_oldest(int64_t count) {
-  shorten_fronts([&](const ops::Segment&) { return count; });
+std::vector<int64_t> CachePart::entries_before(int64_t position) {
+  const at::Tensor on_host = coverage_.consecutive ? at::Tensor() : host_positions();
+  std::vector<int64_t> counts;
+  for (const ops::Segment& head : segments_) {
+    if (coverage_.consecutive) {
+      counts.push_back(std::clamp<int64_t>(head.length - (coverage_.end - position), 0, head.length));
+    } else {
+      const std::span own(on_host.const_data_ptr<int32_t>() + head.offset, head.length);
+      counts.push_back(std::ranges::lower_bound(own, position) - own.begin());
+    }
+  }
+  return counts;
 }
 
 void CachePart::drop_before(int64_t position) {
   settle();
   if (coverage_.consecutive) return keep_newest(coverage_.end - position);
-  const at::Tensor on_host = host_positions();
-  shorten_fronts([&](const ops::Segment& head) {
-    const std::span own(on_host.const_data_ptr<int32_t>() + head.offset, head.length);
-    return std::ranges::lower_bound(own, position) - own.begin();
-  });
+  const std::vector<int64_t> counts = entries_before(position);
+  auto next = counts.begin();
+  shorten_fronts([&](const ops::Segment& /*head*/) { return *next++; });
+}
+
+CachePart CachePart::split_front(int64_t position) {
+  settle();
+  CachePart front(*this);
+  const std::vector<int64_t> counts = entries_before(position);
+  for (size_t h = 0; h < counts.size(); ++h) front.segments_[h].length = counts[h];
+  front.coverage_ = {.first = coverage_.first,
+                     .end = position,
+                     .tokens = position - coverage_.first,
+                     .unbroken_tail = coverage_.consecutive ? std::ranges::min(counts) : 0,
+                     .consecutive = coverage_.consecutive};
+  front.expects_more_ = false;
+  front.reallocate(0);
+  drop_before(position);
+  coverage_.first = position;
+  coverage_.tokens -= front.coverage_.tokens;
+  return front;
 }
 
 std::vector<at::Tensor> CachePart::pending() const {

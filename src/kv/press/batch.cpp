@@ -53,16 +53,13 @@ at::Tensor rank_newest_together(std::span<const Layer> layers, const Scorer& sco
   std::vector<ops::ScoredSequence> sequences;
   for (const Layer& layer : layers) {
     sequences.push_back(LayerAccess::parts(layer).cache->frozen_column(LayerAccess::spec(scorer)));
-    // Protected entries are never rounded, so they lead each of the tail's heads.
-    for (ops::Segment& head : sequences.back().emplace_back(detail::stored_in_tail(layer, scorer)).heads)
-      head = {head.offset + layer.protected_entries(), head.length - layer.protected_entries()};
+    sequences.back().push_back(detail::stored_in_tail(layer, scorer));
   }
   return ops::rank_of_newest(sequences);
 }
 
 bool can_evict_together(const Layer& layer, int64_t tail) {
-  return LayerAccess::parts(layer).protected_end < layer.next_position() &&
-         tail <= LayerAccess::exact_tail(layer).coverage().unbroken_tail;
+  return tail <= LayerAccess::exact_tail(layer).coverage().unbroken_tail;
 }
 
 void evict_together(std::span<const Judgement> judgements, const at::Tensor& scores, std::string_view source) {

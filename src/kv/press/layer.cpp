@@ -17,7 +17,6 @@ int64_t Layer::column_count() const { return std::ssize(parts_->cache->tail().co
 int64_t Layer::next_position() const { return parts_->next_position; }
 int64_t Layer::heads() const { return parts_->shape.kv_heads; }
 int64_t Layer::length(int64_t head) const { return parts_->cache->open_length(head); }
-int64_t Layer::protected_entries() const { return parts_->protected_entries; }
 PressState& Layer::state() { return *parts_->state; }
 
 int64_t Layer::kept(Budget budget, int64_t head) const {
@@ -33,7 +32,7 @@ int64_t Layer::kept(Budget budget, int64_t head) const {
 
 bool Layer::exceeds(Budget budget) const {
   for (int64_t head = 0; head < heads(); ++head) {
-    if (length(head) > protected_entries() + kept(budget, head)) return true;
+    if (length(head) > kept(budget, head)) return true;
   }
   return false;
 }
@@ -45,7 +44,7 @@ std::vector<LayerView> Layer::views(std::optional<Budget> budget) const {
   const int64_t together = std::ranges::count(lengths, lengths[0]) == heads() ? heads() : 1;
   std::vector<LayerView> result;
   for (int64_t head = 0; head < heads(); head += together) {
-    const int64_t allowed = budget ? protected_entries() + kept(*budget, head) : lengths[head];
+    const int64_t allowed = budget ? kept(*budget, head) : lengths[head];
     result.push_back(LayerAccess::view(*this, head, together, allowed));
   }
   return result;
@@ -70,11 +69,10 @@ void Layer::keep(const Selection& selection) {
 }
 
 void Layer::keep(const at::Tensor& mask) {
-  const at::Tensor stays = protected_entries() > 0 ? mask | (positions() < parts_->protected_end) : mask.contiguous();
   if (rehearsed_.defined()) {
-    rehearsed_.logical_and_(stays);
+    rehearsed_.logical_and_(mask);
   } else {
-    LayerAccess::tail(*this).keep(stays);
+    LayerAccess::tail(*this).keep(mask.contiguous());
   }
 }
 

@@ -25,8 +25,6 @@ struct LayerParts {
   int64_t index;
   HeadShape shape;
   int64_t next_position;
-  int64_t protected_end;      ///< The position after the leading protected tokens that were fed.
-  int64_t protected_entries;  ///< Those of them that are in the tail.
   ChunkShare share;
   uint64_t seed;
   Needs needs;

@@ -267,10 +267,10 @@ at::Tensor LayerView::best(const at::Tensor& scores, Pins pins, int64_t count) c
   // As in a Selection, nothing is spent on entries that have left a sliding window, or on their sinks.
   const int64_t first_visible = layer_->first_visible();
   const at::Tensor visible = first_visible > 0 ? scores.masked_fill(positions() < first_visible, -INFINITY) : scores;
-  if (first_visible > 0 && first_entry_ == 0) pins.sinks = std::min(pins.sinks, layer_->protected_entries());
+  if (first_visible > 0 && first_entry_ == 0) pins.sinks = 0;
 
   const std::vector<ops::Segment> segments = detail::packed_segments(std::vector(heads_, entries_));
-  const std::vector<ops::Quota> quotas(heads_, detail::make_quota(entries_, 0, pins, count));
+  const std::vector<ops::Quota> quotas(heads_, detail::make_quota(entries_, pins, count));
   const ops::Selected selected = ops::select({visible.contiguous().view({-1}), segments, quotas});
   if (selected.nan_found.item<int64_t>() != 0) throw InputError(detail::nan_message(*layer_, "the inner press"));
   return selected.keep.view({heads_, entries_});

@@ -11,7 +11,7 @@ at::Tensor after_earlier(const at::Tensor& earlier, const at::Tensor& now, int64
   return adjoins ? at::cat({earlier.to(now.options()), now}) : now;
 }
 
-/// Packed, and infinite where an entry is pinned or protected.
+/// Packed, and infinite where an entry is pinned.
 at::Tensor scores_with_pins(const Layer& layer, const Scorer& scorer) {
   at::Tensor scores = scoring::score(layer, scorer).clone();
   const std::vector<at::Tensor> heads = scoring::unpack(layer, scores);
@@ -75,7 +75,7 @@ Pins pins(const Layer& layer, const Scorer& scorer, int64_t head, int64_t kept) 
 }
 
 ops::Quota quota(const Layer& layer, int64_t head, Pins pins, int64_t kept) {
-  return detail::make_quota(layer.length(head), layer.protected_entries(), pins, kept);
+  return detail::make_quota(layer.length(head), pins, kept);
 }
 
 std::vector<ops::Quota> quotas(const Layer& layer, Pins pins, const std::function<int64_t(int64_t)>& kept) {
@@ -97,11 +97,10 @@ at::Tensor mask(const Layer& layer, const Selection& selection) {
 
 at::Tensor choose_by_chunk(const Layer& layer, const LayerView& view, int64_t chunk_length,
                            const std::function<at::Tensor(const LayerView&, int64_t)>& choose) {
-  const int64_t first = std::max(layer.protected_entries(), expired_entries(layer, view));
+  const int64_t first = expired_entries(layer, view);
   const int64_t entries = view.entries() - first;
-  const int64_t kept = std::min(entries, view.kept() - layer.protected_entries());
-  const at::Tensor leading = at::arange(first, view.options().dtype(at::kLong)) < layer.protected_entries();
-  std::vector<at::Tensor> masks{leading.expand({view.heads(), first})};
+  const int64_t kept = std::min(entries, view.kept());
+  std::vector<at::Tensor> masks{at::zeros({view.heads(), first}, view.options().dtype(at::kBool))};
   for (int64_t begin = 0; begin < entries; begin += chunk_length) {
     const int64_t end = std::min(entries, begin + chunk_length);
     // Rounding the running total meets the budget exactly, and rounding it up gives the sinks' chunk its share first.
@@ -117,8 +116,7 @@ Selection selection_of(const Layer& layer, const at::Tensor& mask, Budget wanted
 
 int64_t basis(const Layer& layer, int64_t head) {
   if (const std::vector<int64_t>& rebased = LayerAccess::basis(layer); !rebased.empty()) return rebased[head];
-  const detail::Coverage& own = LayerAccess::exact_tail(layer).coverage();
-  return own.tokens - std::max<int64_t>(0, LayerAccess::parts(layer).protected_end - own.first);
+  return LayerAccess::exact_tail(layer).coverage().tokens;
 }
 
 void rebase(Layer& layer, std::optional<Budget> applied) {
@@ -127,7 +125,7 @@ void rebase(Layer& layer, std::optional<Budget> applied) {
   std::vector<int64_t> next(layer.heads());
   for (int64_t head = 0; head < layer.heads(); ++head) {
     if (is_whole_span) {
-      next[head] = layer.length(head) - layer.protected_entries();
+      next[head] = layer.length(head);
     } else {
       next[head] = applied ? layer.kept(*applied, head) : basis(layer, head);
     }
@@ -140,7 +138,7 @@ at::Tensor score_entering(const Layer& layer, const Scorer& scorer) {
   const Pins pinned = scorer.pins({next, layer.tokens(), next});
   if (!scorer.needs().entrywise || pinned.recent > 0) return by_step_token(layer, scores_with_pins(layer, scorer));
   at::Tensor scores = LayerAccess::entering(layer).score(scorer);
-  const int64_t leading = std::max(pinned.sinks, LayerAccess::parts(layer).protected_end) - (next - layer.tokens());
+  const int64_t leading = pinned.sinks - (next - layer.tokens());
   if (leading <= 0) return scores;
   scores = scores.clone();
   scores.slice(1, 0, leading).fill_(INFINITY);
@@ -158,7 +156,7 @@ at::Tensor rank_of_newest(const Layer& layer, const Scorer& scorer) {
   const detail::CachePart& tail = cache.tail();
   const size_t stored = tail.find_column(LayerAccess::spec(scorer));
   const int64_t next = layer.next_position();
-  const bool has_pins = layer.protected_entries() > 0 || scorer.pins({next, 1, next}).sinks > 0;
+  const bool has_pins = scorer.pins({next, 1, next}).sinks > 0;
   // The column of a scorer that is not entrywise is its tally.
   const bool takes_stored = stored != 0 && scorer.needs().entrywise && !has_pins;
   if (takes_stored && !cache.has_frozen_entries()) return ops::rank_of_last(tail.plane(stored), tail.segments());
@@ -186,12 +184,8 @@ at::Tensor attention_from_newest(const Layer& layer) {
       .mean(0);
 }
 
-int64_t first_unprotected(const LayerView& view) {
-  return LayerAccess::parts(LayerAccess::layer_of(view)).protected_end;
-}
-
 void check_pins(const Layer& layer, std::string_view source, Pins pins, int64_t kept) {
-  const int64_t sinks = layer.first_visible() > 0 ? 0 : std::max<int64_t>(0, pins.sinks - layer.protected_entries());
+  const int64_t sinks = layer.first_visible() > 0 ? 0 : pins.sinks;
   const int64_t pinned = sinks + pins.recent;
   const int64_t candidates = std::min(scoring::basis(layer, 0), layer.next_position() - layer.first_visible());
   if (pinned == 0 || pinned < kept || kept >= candidates) return;

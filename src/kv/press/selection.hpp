@@ -21,10 +21,10 @@ inline ops::AttentionOptions attention_options(const ModelInfo& model, int64_t l
   return {model.scale_of(layer), model.layers[layer].sliding_window};
 }
 
-/// `kept` of `length` entries, after `protected_entries` that are free.
-inline ops::Quota make_quota(int64_t length, int64_t protected_entries, Pins pins, int64_t kept) {
-  const int64_t total = std::min(length, protected_entries + kept);
-  const int64_t first = std::min(total, std::max(protected_entries, pins.sinks));
+/// `kept` of `length` entries.
+inline ops::Quota make_quota(int64_t length, Pins pins, int64_t kept) {
+  const int64_t total = std::min(length, kept);
+  const int64_t first = std::min(total, pins.sinks);
   const int64_t last = std::clamp<int64_t>(pins.recent, 0, total - first);
   return {first, last, total - first - last};
 }
@@ -33,20 +33,12 @@ inline ops::Quota make_quota(int64_t length, int64_t protected_entries, Pins pin
 inline Selection within_window(const Layer& layer, Selection selection) {
   if (layer.first_visible() == 0) return selection;
   selection.scores = selection.scores.masked_fill(layer.positions() < layer.first_visible(), -INFINITY);
-  for (ops::Quota& quota : selection.quotas) {
-    const int64_t sinks = std::max<int64_t>(0, quota.first - layer.protected_entries());
-    quota.first -= sinks;
-    quota.best += sinks;
-  }
+  for (ops::Quota& quota : selection.quotas) quota.best += std::exchange(quota.first, 0);
   return selection;
 }
 
 /// `selection` must outlive the result.
 inline ops::TopK top_of(const Layer& layer, const Selection& selection) {
-  for (const ops::Quota& own : selection.quotas) {
-    if (own.first < layer.protected_entries())
-      fail("{} would evict protected entries; use scoring::quota()", selection.source);
-  }
   const CachePart& tail = LayerAccess::tail(layer);
   const std::span<const ops::Segment> segments = tail.segments();
   return {selection.scores, segments, selection.quotas, selection.shared, tail.plane(CachePart::positions)};

@@ -122,13 +122,10 @@ class LayerReader {
   void read_single_part(const Field& entry, const Field& type) {
     const int64_t tokens = state_.cursor.tokens_seen;
     CachePart part = read_plain_part(entry, type, fmt::format("layers.{}", layer_), {.end = tokens, .tokens = tokens});
-    const int64_t protected_end = std::min(state_.settings.options.protected_tokens, tokens);
-    own_.trimmed_to = protected_end - (part.head_rows(CachePart::positions, 0) < protected_end).sum().item<int64_t>();
     if (tokens > 0) own_.cache.add_sealed(std::move(part), Hold::open);
   }
 
   void read_parts(const Field& entry) {
-    own_.trimmed_to = entry["trimmed_to"].integer(0, state_.cursor.tokens_seen);
     own_.cache.set_lowest_rope_position(entry["lowest_rope_position"].integer(0, state_.cursor.tokens_seen));
     const std::vector<Field> parts = entry["parts"].items();
     int64_t unprotected_end = 0;
@@ -328,7 +325,6 @@ detail::OrderedJson write_layer(const SessionLayer& own, int64_t layer, Safetens
           {"rounded", rounded},
           {"rounded_until", own.cache.progress().until},
           {"horizon", own.cache.progress().horizon},
-          {"trimmed_to", own.trimmed_to},
           {"lowest_rope_position", own.cache.lowest_rope_position()},
           {"counters", own.press_state.counters()}};
 }

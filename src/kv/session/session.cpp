@@ -43,7 +43,7 @@ void press_recording(SessionLayer& layer, const SessionLayer& recorded, const De
   Activations activations = recorded.recorded;
   activations.keys = entries.keys.transpose(0, 1);
   activations.values = entries.values.transpose(0, 1);
-  const bool is_timed = layer.presses(Phase::context);
+  const bool is_timed = layer.presses({tokens});
   if (is_timed) layer.press_watch.start();
   layer.press({tokens}, activations);
   layer.after_press({tokens}, activations);
@@ -141,9 +141,11 @@ std::string Session::settings_key() const {
   // Two classes may go by one name.
   const BasePress* const own = settings.press.get();
   const std::string_view press_class = own != nullptr ? typeid(*own).name() : "";
+  // Older prefixes, with a bare count, were pressed with the protected tokens in view, and must miss.
+  const int64_t count = options().protected_tokens;
+  const std::string leading = fmt::format("{}{}", own != nullptr && count > 0 ? "span:" : "", count);
   return fmt::format("{:?} {} {} {} {} {} {}", settings.press.spec(), press_class, settings.is_chat,
-                     detail::name_of(settings.cache_type()), options().seed, options().protected_tokens,
-                     options().cache_limit);
+                     detail::name_of(settings.cache_type()), options().seed, leading, options().cache_limit);
 }
 
 void Session::set_cache_limit(int64_t bytes) {

@@ -17,6 +17,12 @@ at::Tensor last_rows(const at::Tensor& rows, int64_t count) {
   return count < rows.size(0) ? rows.slice(0, -count) : rows;
 }
 
+Activations last_tokens(Activations all, int64_t count) {
+  for (at::Tensor* const rows : {&all.queries, &all.keys, &all.values, &all.hidden_states})
+    *rows = last_rows(*rows, count);
+  return all;
+}
+
 /// So that what a press does cannot depend on what happens to be at hand.
 Activations as_declared(const Activations& all, const Needs& needs) {
   return {.queries = last_rows(all.queries, needs.step_queries()),
@@ -55,8 +61,10 @@ SessionLayer::SessionLayer(int64_t index, const SessionSettings& settings, const
       cursor_(cursor),
       remarks_(remarks) {}
 
-bool SessionLayer::presses(Phase phase) const {
+bool SessionLayer::presses(Intake intake) const {
   if (!settings_.press || !is_pressed() || cursor_.is_protecting()) return false;
+  if (cursor_.after(intake) <= settings_.options.protected_tokens) return false;
+  const Phase phase = intake.phase;
   const Schedule& schedule = settings_.traits.schedule;
   // A decoding press watches the context too, to take note of its entries.
   return phase == Phase::context || schedule.decoding || (schedule.question && phase == Phase::question);
@@ -70,7 +78,6 @@ void SessionLayer::share(const SessionLayer& source) {
 void SessionLayer::borrow(const SessionLayer& source) {
   cache.borrow(source.cache);
   press_state = source.press_state;
-  trimmed_to = source.trimmed_to;
 }
 
 bool SessionLayer::seals_after(Intake intake) const {
@@ -86,9 +93,10 @@ void SessionLayer::make_room(Intake intake) {
     cache.tail().expect_more(false);
     return cache.tail().reserve(cursor_.protect_until - cursor_.tokens_seen);
   }
+  if (presses(intake)) seal_leading_span();
   cache.tail().expect_more(!seals_after(intake));
   const bool is_context = intake.phase == Phase::context;
-  if (presses(intake.phase) && (!is_context || settings_.traits.schedule.context)) {
+  if (presses(intake) && (!is_context || settings_.traits.schedule.context)) {
     const bool edits_earlier_spans = !is_context || settings_.traits.bounds_all_spans();
     cache.reopen(edits_earlier_spans ? Hold::pressed : Hold::open, intake.tokens);
   }
@@ -98,7 +106,6 @@ void SessionLayer::make_room(Intake intake) {
 Layer SessionLayer::open(Intake intake, const std::optional<Activations>& activations) {
   const PressTraits& traits = settings_.traits;
   const Coverage& tail = cache.tail().coverage();
-  const int64_t protected_end = std::min(settings_.options.protected_tokens, cursor_.after(intake));
   const bool shares_budget = intake.phase == Phase::context && traits.counts_one_span();
   auto parts = std::make_shared<const LayerParts>(
       LayerParts{.cache = &cache,
@@ -109,8 +116,6 @@ Layer SessionLayer::open(Intake intake, const std::optional<Activations>& activa
                  .index = index_,
                  .shape = shape(),
                  .next_position = cursor_.after(intake),
-                 .protected_end = protected_end,
-                 .protected_entries = std::max<int64_t>(0, protected_end - std::max(tail.first, trimmed_to)),
                  .share = shares_budget ? share_of_chunk(cursor_.announced, tail) : ChunkShare(),
                  .seed = settings_.options.seed,
                  .needs = traits.needs,
@@ -138,8 +143,12 @@ void SessionLayer::as_press(c10::function_ref<void()> work) {
 }
 
 void SessionLayer::press(Intake intake, const Activations& activations) {
-  if (!presses(intake.phase)) return;
-  Layer opened = open(intake, activations);
+  if (!presses(intake)) return;
+  // A step that passes the end of the leading span is cut there.
+  const int64_t unprotected = cursor_.after(intake) - settings_.options.protected_tokens;
+  const bool is_cut = unprotected < intake.tokens;
+  if (is_cut) seal_leading_span(intake);
+  Layer opened = open(intake, is_cut ? last_tokens(activations, unprotected) : activations);
   as_press([&] {
     settings_.press->observe(opened);
     if (intake.phase != Phase::context || settings_.traits.schedule.context) settings_.press->after_attention(opened);
@@ -150,7 +159,7 @@ void SessionLayer::after_press(Intake intake, const Activations& activations) {
   const std::optional<Needs>& record = settings_.options.record;
   const bool is_context = intake.phase == Phase::context;
   if (record && cursor_.tokens_seen == 0) recorded = recording_of(activations, *record);
-  if (presses(intake.phase)) {
+  if (presses(intake)) {
     // Memory must be back before the next layer of a long context takes its own.
     if (is_context) cache.tail().settle();
     cache.refreeze();
@@ -178,11 +187,6 @@ void SessionLayer::trim_to_window(Intake intake) {
   }
   cache.drop_sealed_before(first_visible);
   CachePart& tail = cache.tail();
-  // Protected tokens lead every head alike, and presses must know how many are left.
-  const int64_t protected_expired = std::min(settings_.options.protected_tokens, first_visible);
-  const int64_t newly_expired = protected_expired - std::max(trimmed_to, tail.coverage().first);
-  if (newly_expired > 0) tail.drop_oldest(newly_expired);
-  trimmed_to = protected_expired;
   if (tail.coverage().first >= first_visible) return;
 
   const bool may_have_gaps = tail.coverage().unbroken_tail < next_position - first_visible;
@@ -196,23 +200,22 @@ void SessionLayer::trim_to_window(Intake intake) {
 }
 
 void SessionLayer::seal(Hold hold) {
-  if (hold == Hold::pressed) set_leading_tokens_apart();
+  if (hold == Hold::pressed || (hold == Hold::open && settings_.press)) seal_leading_span();
   cache.raise_holds(std::min(hold, Hold::pressed));
   cache.seal(hold);
 }
 
-/// Gives the tokens that SessionOptions::protected_tokens covers a part of their own, so that only the open span ever
-/// starts with any.
-void SessionLayer::set_leading_tokens_apart() {
-  const int64_t protected_end = std::min(settings_.options.protected_tokens, cursor_.tokens_seen);
+void SessionLayer::seal_leading_span(Intake intake) {
+  const int64_t end = std::min(settings_.options.protected_tokens, cursor_.after(intake));
+  // A session without a press may have such a part, and so may an older saved cache.
   const auto leads = [&](const SealedPart& part) {
-    return part.hold == Hold::open && part.rows.coverage().first < protected_end;
+    return part.hold == Hold::open && part.rows.coverage().first < end;
   };
   if (std::ranges::any_of(cache.sealed(), leads)) cache.reopen(Hold::open, 0);
   CachePart& tail = cache.tail();
-  if (tail.coverage().tokens == 0 || tail.coverage().first >= protected_end) return;
-  const int64_t count = protected_end - std::max(tail.coverage().first, trimmed_to);
-  cache.add_sealed(tail.split_front(protected_end, count), Hold::fixed);
+  if (tail.coverage().tokens == 0 || tail.coverage().first >= end) return;
+  if (tail.coverage().end <= end) return cache.seal(Hold::fixed);
+  cache.add_sealed(tail.split_front(end), Hold::fixed);
 }
 
 void SessionLayer::turn_keys(const Rope& to) {

@@ -39,7 +39,7 @@ class SessionLayer {
   /// False for the sliding layers of a model that has full ones too.
   bool is_pressed() const { return !settings_.has_full_layers || info().sliding_window == 0; }
   /// Whether a step calls the press.
-  bool presses(Phase phase) const;
+  bool presses(Intake intake) const;
   bool rounds() const;
 
   /// Becomes a fork of `source`.
@@ -66,13 +66,14 @@ class SessionLayer {
   /// Rounds what is due of a context, outside a step.
   void round_context(Intake intake = {});
   void seal(Hold hold);
+  /// Seals the tokens of SessionOptions::protected_tokens as a protected span, as far as they are in with `intake`.
+  void seal_leading_span(Intake intake = {});
   /// Gives the keys the angles that `to` would have.
   void turn_keys(const Rope& to);
 
   LayerCache cache;
   PressState press_state;
-  int64_t trimmed_to = 0;  ///< The sliding window has dropped the protected tokens before this position.
-  Activations recorded;    ///< Forks do not inherit it.
+  Activations recorded;  ///< Forks do not inherit it.
   /// A step times the presses of its whole batch with the watches of its first session.
   DeviceStopwatch press_watch;
 
@@ -81,7 +82,6 @@ class SessionLayer {
   bool seals_after(Intake intake) const;
   /// What is to be rounded, if anything, now that the press is done with the layer.
   std::optional<RoundingRun> due_run(Intake intake);
-  void set_leading_tokens_apart();
 
   int64_t index_;
   const SessionSettings& settings_;

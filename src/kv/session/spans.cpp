@@ -15,16 +15,25 @@ using detail::SessionLayer;
 using detail::Status;
 
 void press_whole_context(const std::shared_ptr<Session::State>& shared, std::span<const TokenId> tokens,
-                         const Session::Forward& forward, const PromptInfo& prompt) {
+                         const Session::Forward& forward, PromptInfo prompt) {
   Session::State& state = *shared;
-  const int64_t fed = state.first_pressed_layer().cache.tail().coverage().tokens;
-  if (std::ssize(tokens) != fed) fail("the context has {} tokens, not {}", fed, tokens.size());
+  // The context may begin within the leading span, which the press does not see.
+  const int64_t first = state.cursor.tokens_seen - std::ssize(tokens);
+  const int64_t leading = std::clamp<int64_t>(state.settings.options.protected_tokens - first, 0, std::ssize(tokens));
+  const detail::Coverage& tail = state.first_pressed_layer().cache.tail().coverage();
+  const int64_t fed = std::clamp<int64_t>(tail.end - state.settings.options.protected_tokens, 0, tail.tokens);
+  if (first < 0 || std::ssize(tokens) - leading != fed)
+    fail("the context has {} tokens, not {}", first < 0 ? fed : fed + leading, tokens.size());
+  prompt.opening_tokens = std::max<int64_t>(0, prompt.opening_tokens - leading);
+  if (leading > 0) prompt.earlier.clear();
   state.wait_for_devices();
   const detail::Stopwatch watch;
   detail::Change change(state.cursor.status);
   const size_t warnings_before = state.remarks.warnings.size();
-  detail::SessionRunner runner(shared, tokens, forward, prompt);
-  state.settings.press->after_context(runner);
+  if (fed > 0) {
+    detail::SessionRunner runner(shared, tokens.subspan(leading), forward, prompt);
+    state.settings.press->after_context(runner);
+  }
   state.remarks.press_has_warned = state.remarks.press_has_warned || state.remarks.warnings.size() > warnings_before;
   for (SessionLayer& layer : state.layers) {
     layer.cache.tail().settle();

@@ -63,7 +63,7 @@ void PressingStage::after_attention(int64_t layer, BatchActivations& activations
   bool any_pressed = false;
   for (const StepMember& member : batch_.members()) {
     member.layer(layer).note_queries(member.intake.phase, activations.of(member).queries);
-    any_pressed = any_pressed || member.layer(layer).presses(member.intake.phase);
+    any_pressed = any_pressed || member.layer(layer).presses(member.intake);
   }
   DeviceStopwatch& batch_watch = batch_.members()[0].layer(layer).press_watch;
   if (any_pressed) batch_watch.start();
@@ -79,7 +79,7 @@ void PressingStage::after_attention(int64_t layer, BatchActivations& activations
       if (!has_acted) own.press(member.intake, activations.of(member));
       own.after_press(member.intake, activations.of(member));
     });
-    if (own.presses(member.intake.phase)) work_of(member).seconds += watch.seconds();
+    if (own.presses(member.intake)) work_of(member).seconds += watch.seconds();
   }
   if (any_pressed) batch_watch.stop();
   ++layers_done_;
@@ -94,7 +94,7 @@ std::vector<PressingStage::PressGroup> PressingStage::press_groups(int64_t layer
     SessionLayer& own = member.layer(layer);
     const BatchedPress* const press = member.state->settings.traits.batched;
     const bool generates = member.intake.tokens == 1 && member.intake.phase == Phase::generated;
-    if (press == nullptr || !generates || !own.presses(Phase::generated)) continue;
+    if (press == nullptr || !generates || !own.presses(member.intake)) continue;
     on_behalf_of(member, [&] {
       Layer opened = own.open(member.intake, activations.of(member));
       const auto [scorer, is_stored] = press->batch_scoring();

@@ -1,5 +1,7 @@
 #include "reasoning/jobs.hpp"
 
+#include <kvpress/press/scorer_press.hpp>
+
 #include "reasoning/lesson_file.hpp"
 #include "reasoning/meta.hpp"
 #include "reasoning/prompts.hpp"
@@ -63,6 +65,13 @@ OrderedJson job_settings(const RankJob& job, const CompressOptions& cache, const
   return settings;
 }
 
+/// Whether the press would choose other entries if it saw the protected prompt too, as it did for older rows.
+bool depends_on_protection(const Json& settings, const AnyPress& press) {
+  const bool protects = settings.value("keep_prompt", false) || !settings.value("compress_prompt_kv", true);
+  const auto* const scorer = dynamic_cast<const Scorer*>(press.get());
+  return protects && press && (scorer == nullptr || !scorer->scores_any_sequence());
+}
+
 /// `settings` and `presses` are those of each method. This binds the presses to the model.
 void run_job(const RankJob& job, const Inputs& inputs, std::span<const Row> rows, std::vector<Json> settings,
              std::span<AnyPress* const> presses, const Driver& driver, const RoleWork& work) {
@@ -81,6 +90,7 @@ void run_job(const RankJob& job, const Inputs& inputs, std::span<const Row> rows
     *presses[i] = driver.bind(*presses[i], pipeline.model());
     settings[i].update(as_stored(files.settings_of(*presses[i], *pipeline.model().info())));
     settings[i]["digests"].update(digests);
+    if (depends_on_protection(settings[i], *presses[i])) settings[i]["digests"]["protection"] = "span";
   }
   LessonFile file(job.out, job.rank, settings, rows);
   if (file.pending().empty()) return driver.note(output.string() + " is complete");

@@ -76,6 +76,9 @@ std::string settings_difference(const Json& stored, const Json& wanted) {
   const bool has_digests = stored.contains("digests");
   std::string flag =
       first_differing_flag(without_places(stored, has_digests), without_places(wanted, has_digests), true);
+  const Json::json_pointer protection("/digests/protection");
+  if (flag.empty() && wanted.contains(protection) && !stored.contains(protection))
+    return "an earlier kvpress let the press score the protected prompt too";
   if (!flag.empty() || !has_digests) return flag;
   std::string contents = changed_digests(stored.at("digests"), wanted.at("digests"));
   if (contents.empty()) contents = replaced_asset(stored.at("digests"), wanted.at("digests"));

@@ -51,6 +51,7 @@ OrderedJson shared_settings(const Evaluation& evaluation, const Pipeline& pipeli
   settings.update(prompt_settings(pipeline.prompt_options()));
   settings["digests"] = model_digests(
       pipeline, data.is_text() ? std::nullopt : std::optional(ChatOptions{.enable_thinking = data.has_problems()}));
+  if (evaluation.keep_prompt) settings["digests"]["protection"] = "span";
   return settings;
 }
 

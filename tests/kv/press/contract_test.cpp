@@ -46,12 +46,10 @@ struct DeafPress : Press<DeafPress> {
   void after_attention(Layer& layer) const override { layer.keep(layer.positions() != 50); }
 };
 
-/// Takes no budget.
+/// Takes no budget, and takes for granted that it sees the first token.
 struct CarelessPress : Press<CarelessPress> {
   static constexpr std::string_view name = "careless";
-  void after_attention(Layer& layer) const override {
-    editing::evict_below(layer, at::zeros({layer.heads(), 1}), 1, layer.length(0), name);
-  }
+  void after_attention(Layer& layer) const override { layer.views().front().slice(0, layer.next_position(), 0); }
 };
 
 }  // namespace

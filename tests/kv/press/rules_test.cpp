@@ -85,6 +85,35 @@ TEST_CASE("a protected prefix stays on top of the budget, under every press") {
   }
 }
 
+TEST_CASE("protected_tokens is a protected span, under every press") {
+  const Model& model = tiny().model();
+  const std::vector<TokenId> tokens = random_tokens(130);
+  for (const auto& [name, spec] : sample_specs()) {
+    CAPTURE(spec);
+    const AnyPress press = active_press(spec, 0.6);
+    Session in_one_step(model.info(), press, {.protected_tokens = 30});
+    model.prefill(in_one_step, tokens);
+    Session by_span(model.info(), press);
+    model.prefill(by_span, std::span(tokens).first(30), {.protect = true});
+    model.prefill(by_span, std::span(tokens).subspan(30));
+    CHECK(in_one_step.kept() == by_span.kept());
+    CHECK(continued(model, std::move(in_one_step), 10).session.kept() ==
+          continued(model, std::move(by_span), 10).session.kept());
+  }
+}
+
+TEST_CASE("protected_tokens may end with the context, in the question or in the answer") {
+  const Model& model = tiny().model();
+  const int32_t count = GENERATE(20, 23, 30);
+  for (const auto& [name, spec] : sample_specs()) {
+    CAPTURE(spec, count);
+    const Session context = prefilled(model, active_press(spec, 0.8), 20, {.protected_tokens = count});
+    for (const auto& layer : continued(model, context.fork(), 20).session.kept()) {
+      for (const auto& head : layer) CHECK(std::ranges::includes(head, span_of(0, count)));
+    }
+  }
+}
+
 TEST_CASE("a NaN score names the press and the layer, and spoils only its own session") {
   const Model& model = tiny().model();
   ConstantPress faulty;

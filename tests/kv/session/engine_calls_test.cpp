@@ -40,6 +40,12 @@ TEST_CASE("the key that prefix folders store stays as it is") {
   const Session session(tiny().model().info(), {},
                         {.cache_type = RowType::int4, .protected_tokens = 3, .seed = 5, .cache_limit = 900});
   CHECK(session.settings_key() == R"("none"  false int4 5 3 900)");
+  const auto key_with = [](int64_t protected_tokens) {
+    return Session(tiny().model().info(), make_press("knorm"), {.protected_tokens = protected_tokens}).settings_key();
+  };
+  CHECK(key_with(0).ends_with("KnormPressE false float32 0 0 0"));
+  // The press once saw those tokens, so what it stored then must miss.
+  CHECK(key_with(3).ends_with("KnormPressE false float32 0 span:3 0"));
 }
 
 TEST_CASE("a session goes on from a prefix under its own settings") {

@@ -142,7 +142,7 @@ class RandomHistory {
 
     for (int64_t token = seen; token < seen + tokens; ++token) {
       if (is_protected || token < leading_) twin.protected_tokens.push_back(static_cast<int32_t>(token));
-      if (is_biased_ && !is_protected && phase == Phase::context)
+      if (is_biased_ && !is_protected && token >= leading_ && phase == Phase::context)
         twin.biases[token] = std::sin(static_cast<float>(token));
     }
     check_survivors(twin, before, seen);

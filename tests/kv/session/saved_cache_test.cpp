@@ -97,3 +97,16 @@ TEST_CASE("a cache of each format version opens and answers") {
   CHECK(context.session.kept() == expected["kept"].get<KeptTokens>());
   check_stored_answer(tiny().answer(context, "Which?", {.generate = {.max_new_tokens = 6}}), expected);
 }
+
+TEST_CASE("an older cache whose protected tokens share a part with pressed ones goes on") {
+  const Model& model = tiny().model();
+  // Tokens 100 to 119, of which 8 are protected, under knorm(budget=4).
+  Session session = load(source_dir() / "tests/fixtures/formats/cache-v3-protected.safetensors");
+  const json expected = read_json(source_dir() / "tests/fixtures/formats/cache-v3-protected.kept.json");
+  CHECK(session.kept() == expected["saved"].get<KeptTokens>());
+  model.prefill(session, span_of(120, 130));
+  CHECK(session.kept() == expected["after_10_more"].get<KeptTokens>());
+  const TemporaryFolder folder;
+  session.save(folder / "again");
+  CHECK(load(folder / "again").kept() == session.kept());
+}
