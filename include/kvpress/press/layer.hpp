@@ -19,7 +19,8 @@ struct Selection {
 };
 
 /// What a press gets to read and edit: one sequence's entries in one layer. Under a ratio these are the entries of the
-/// span that is being fed, and under a budget or while decoding, those of all spans that are not protected.
+/// span that is being fed, and under a budget or while decoding, those of all spans that are not protected. Protected
+/// entries are never among them.
 ///
 /// A "packed" tensor is [entries], with the heads' entries one after another. scoring.hpp and editing.hpp have the
 /// functions that build on this class.
@@ -34,6 +35,8 @@ class Layer {
   const HeadShape& shape() const;
   double scale() const { return model().scale_of(index()); }
   at::Device device() const;
+  /// Of the keys and values that are not rounded.
+  RowFormat format() const;
   Phase phase() const { return phase_; }
   /// In this step.
   int64_t tokens() const { return activations_.keys.defined() ? activations_.keys.size(0) : 0; }
@@ -45,9 +48,7 @@ class Layer {
   // How much there is, and how much may stay.
   int64_t heads() const;
   int64_t length(int64_t head) const;
-  /// The leading entries of each head that SessionOptions::protected_tokens covers. They stay, on top of any budget.
-  int64_t protected_entries() const;
-  /// The unprotected entries that `budget` allows a head. It may hold fewer.
+  /// The entries that `budget` allows a head. It may hold fewer.
   int64_t kept(Budget budget, int64_t head) const;
   bool exceeds(Budget budget) const;
 
@@ -64,10 +65,11 @@ class Layer {
   /// A float32 value for each entry, packed, which stays with it. New entries have 0.
   at::Tensor column(std::string_view name);
   void set_column(std::string_view name, const at::Tensor& packed);
+  int64_t column_count() const;
 
   // Acting.
   void keep(const Selection& selection);
-  /// `mask` is packed, bool. Protected entries stay regardless.
+  /// `mask` is packed, bool.
   void keep(const at::Tensor& mask);
   /// Tells the user something, once for each session.
   void warn(const std::string& message) const;

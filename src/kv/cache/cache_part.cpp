@@ -97,23 +97,6 @@ void CachePart::seal() {
   renew_identity();
 }
 
-CachePart CachePart::split_front(int64_t position, int64_t count) {
-  CachePart front(*this);
-  for (ops::Segment& head : front.segments_) head.length = std::min(count, head.length);
-  front.coverage_ = {.first = coverage_.first, .end = position, .tokens = position - coverage_.first};
-  front.coverage_.unbroken_tail = count;
-  front.expects_more_ = false;
-  front.reallocate(0);
-  coverage_.first = position;
-  coverage_.tokens -= front.coverage_.tokens;
-  for (ops::Segment& head : segments_) {
-    const int64_t taken = std::min(count, head.length);
-    head = {head.offset + taken, head.length - taken};
-    coverage_.unbroken_tail = std::min(coverage_.unbroken_tail, head.length);
-  }
-  return front;
-}
-
 std::span<const ops::Segment> CachePart::segments() const {
   // Only a step in progress leaves anything pending, and it has the cache to itself.
   if (pending_.nan_found.defined()) const_cast<CachePart*>(this)->settle();
@@ -220,7 +203,7 @@ void CachePart::write_tail(size_t index, const at::Tensor& tail) {
 void CachePart::replace(std::vector<at::Tensor> packed, std::vector<std::string> columns,
                         std::span<const int64_t> lengths) {
   const at::Tensor on_host = packed[positions];
-  meter_->admit(on_host.size(0) * rounded_row_bytes(format_, value_format_, std::ssize(columns)));
+  meter_->admit(on_host.size(0) * bytes_per_entry(format_, value_format_, std::ssize(columns)));
   packed[positions] = upload(on_host, device());
   adopt(std::move(packed));
   host_positions_ = on_host;
@@ -234,7 +217,7 @@ void CachePart::cover_until(int64_t end) {
   coverage_.tokens = end - coverage_.first;
 }
 
-int64_t CachePart::row_bytes() const { return rounded_row_bytes(format_, value_format_, std::ssize(columns_)); }
+int64_t CachePart::row_bytes() const { return bytes_per_entry(format_, value_format_, std::ssize(columns_)); }
 
 int64_t CachePart::bytes() const { return planes_[positions].size(0) * row_bytes(); }
 

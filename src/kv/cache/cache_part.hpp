@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <kvpress/cache/replacement.hpp>
 #include <kvpress/ops/cached_heads.hpp>
 #include <kvpress/ops/select.hpp>
 #include <kvpress/ops/threshold.hpp>
@@ -17,8 +18,6 @@ namespace kvpress::detail {
 
 /// The column that holds, for renumbered keys, how far each was moved from its token's position.
 constexpr std::string_view rope_offset_column = "rope_offset";
-/// The column that attention adds to an entry's logit.
-constexpr std::string_view logit_bias_column = "logit_bias";
 
 /// Heads of these lengths, one after another.
 std::vector<ops::Segment> packed_segments(std::span<const int64_t> lengths);
@@ -53,13 +52,13 @@ class CachePart {
   static CachePart join(std::span<const CachePart* const> parts, RowFormat format, int64_t room);
   /// Gives the slack back.
   void seal();
-  /// Takes out the tokens before `position`, of which every head holds `count`.
-  CachePart split_front(int64_t position, int64_t count);
+  /// Takes out the tokens before `position`, among which no other part may lie.
+  CachePart split_front(int64_t position);
 
   /// The most rows that a tail keeps for this many entries.
   static int64_t most_rows(int64_t entries, int64_t heads) { return entries + entries / 14 + 48 * heads; }
   /// Of a key, a value, a position and the columns.
-  static int64_t bytes_per_row(RowFormat format, int64_t columns) { return 2 * format.bytes() + 4 * (1 + columns); }
+  static int64_t bytes_per_row(RowFormat format, int64_t columns) { return bytes_per_entry(format, format, columns); }
 
   /// Makes it a rounded part. `calibration` is [heads, 3, dim], and format() is then the keys' alone.
   void set_calibration(std::shared_ptr<const at::Tensor> calibration, RowFormat value_format);
@@ -131,9 +130,8 @@ class CachePart {
   void note_evicted(int64_t unbroken_tail, const at::Tensor& counts, const at::Tensor& nan_found,
                     std::string nan_message);
 
-  // These three also serve a sealed part, as they only move where its heads start.
+  // These two also serve a sealed part, as they only move where its heads start.
   void keep_newest(int64_t count);
-  void drop_oldest(int64_t count);
   /// If the positions may have gaps, it reads host_positions().
   void drop_before(int64_t position);
 
@@ -158,6 +156,8 @@ class CachePart {
   void reallocate(int64_t extra_room);
   void release_excess();
   void note_gaps(int64_t unbroken_tail);
+  /// For each head.
+  std::vector<int64_t> entries_before(int64_t position);
   void shorten_fronts(const std::function<int64_t(const ops::Segment& head)>& count);
 
   RowFormat format_;

@@ -1,5 +1,7 @@
 #include "reasoning/jobs.hpp"
 
+#include <kvpress/press/scorer_press.hpp>
+
 #include "reasoning/lesson_file.hpp"
 #include "reasoning/problems.hpp"
 #include "store/digests.hpp"
@@ -28,6 +30,13 @@ OrderedJson shared_settings(const Job& job, const CompressOptions& cache, const 
                    {"repetition_penalty", generate.repetition_penalty},
                    {"seed", generate.seed}});
   return settings;
+}
+
+/// Whether the press would choose other entries if it saw the protected prompt too, as it did for older rows.
+bool depends_on_protection(const Json& settings, const AnyPress& press) {
+  const bool protects = settings.value("keep_prompt", false) || !settings.value("compress_prompt_kv", true);
+  const auto* const scorer = dynamic_cast<const Scorer*>(press.get());
+  return protects && press && (scorer == nullptr || !scorer->scores_any_sequence());
 }
 
 void run_job(Job& job, std::span<const Row> rows, std::span<const JobMethod> methods, const CompressOptions& cache,
@@ -64,6 +73,7 @@ void run_job(Job& job, std::span<const Row> rows, std::span<const JobMethod> met
     press = driver.bind(press, pipeline.model());
     settings[i].update(as_stored(files.settings_of(press, *pipeline.model().info())));
     settings[i]["digests"].update(digests);
+    if (depends_on_protection(settings[i], press)) settings[i]["digests"]["protection"] = "span";
   }
   std::vector<Lesson> pending = file.resume(std::move(settings), rows);
   if (pending.empty()) return driver.note(output.string() + " is complete");

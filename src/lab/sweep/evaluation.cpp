@@ -60,6 +60,7 @@ Manifest manifest_of(const Evaluation& evaluation, const Pipeline& pipeline, con
   manifest.settings.update(data.settings(samples.size()));
   manifest.settings["digests"] = model_digests(
       pipeline, data.is_text() ? std::nullopt : std::optional(ChatOptions{.enable_thinking = data.has_problems()}));
+  if (options.keep_prompt) manifest.settings["digests"]["protection"] = "span";
   manifest.settings["samples_digest"] = samples_digest(samples, data.text());
   for (const Trial& trial : trials) manifest.variants.push_back(trial.variant);
   return manifest;

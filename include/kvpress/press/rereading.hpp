@@ -4,10 +4,7 @@
 #include <kvpress/press/runner.hpp>
 
 // How a press learns which queries a context will meet: the model reads it again, as answers to short requests.
-namespace kvpress::detail {
-
-/// The most that `auto` repeats and fits together. The work for a token grows with it.
-constexpr int64_t most_fitted_tokens = 1024;
+namespace kvpress::fitting {
 
 /// Entries [begin, end) of each head.
 struct EntryRange {
@@ -25,13 +22,13 @@ struct EntryRange {
   }
 };
 
-/// The entries of a whole context that are neither protected nor behind every layer's sliding window.
+/// The entries of a whole context that are not behind every layer's sliding window.
 inline EntryRange open_entries(Runner& runner) {
   const int64_t count = std::ssize(runner.tokens());
   int64_t begin = count;
   for (const Layer& layer : runner.layers()) {
     const int64_t expired = layer.first_visible() - (layer.next_position() - count);
-    begin = std::min(begin, std::max(layer.protected_entries(), expired));
+    begin = std::min(begin, std::max<int64_t>(0, expired));
   }
   return {begin, count};
 }
@@ -73,4 +70,4 @@ inline std::vector<std::vector<TokenId>> rereading_probes(const Runner& runner, 
   return probes;
 }
 
-}  // namespace kvpress::detail
+}  // namespace kvpress::fitting
