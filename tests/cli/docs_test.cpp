@@ -11,7 +11,7 @@ namespace {
 
 std::vector<std::filesystem::path> pages() {
   std::vector<std::filesystem::path> all{source_dir() / "README.md"};
-  for (const auto& file : std::filesystem::directory_iterator(source_dir() / "docs")) {
+  for (const auto& file : std::filesystem::recursive_directory_iterator(source_dir() / "docs")) {
     if (file.path().extension() == ".md") all.push_back(file);
   }
   return all;

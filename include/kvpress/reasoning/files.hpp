@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-// The files of the teacher/student pipeline. docs/formats.md describes them.
+// The files of the teacher/student pipeline. docs/contributing/formats.md describes them.
 namespace kvpress::reasoning {
 
 /// How a row's reply came about. A row from another tool may leave any of it open.

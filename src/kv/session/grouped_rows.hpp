@@ -5,7 +5,7 @@
 #include <kvpress/ops/row_format.hpp>
 
 // The int8 and int4 rows of older saved caches, with a scale for each group of channels. They are only ever read.
-// docs/formats.md gives their layout.
+// docs/contributing/formats.md gives their layout.
 namespace kvpress::detail {
 
 int64_t grouped_row_bytes(RowFormat format);

@@ -14,7 +14,7 @@
 #include "session/rounding_schedule.hpp"
 #include "session/state.hpp"
 
-// The format is described in docs/formats.md.
+// The format is described in docs/contributing/formats.md.
 namespace kvpress {
 namespace {
 

@@ -6,7 +6,7 @@
 #include "core/hash.hpp"
 #include "core/json.hpp"
 
-// The format is described in docs/formats.md.
+// The format is described in docs/contributing/formats.md.
 namespace kvpress::detail {
 namespace {
 

@@ -2,7 +2,7 @@
 
 #include <kvpress/pipeline/pipeline.hpp>
 
-// What a saved cache holds besides its session. docs/formats.md describes it.
+// What a saved cache holds besides its session. docs/contributing/formats.md describes it.
 namespace kvpress::detail {
 
 using Notes = std::map<std::string, std::string>;

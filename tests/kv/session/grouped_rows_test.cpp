@@ -18,7 +18,7 @@ Number number_at(const uint8_t* place) {
   return number;
 }
 
-/// One channel, as docs/formats.md describes the row.
+/// One channel, as docs/contributing/formats.md describes the row.
 float grouped_channel(const uint8_t* row, RowFormat format, int64_t channel) {
   if (format.type == RowType::int8) {
     const int64_t scales = (format.dim + 63) / 64;

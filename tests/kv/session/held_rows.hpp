@@ -7,7 +7,7 @@
 
 namespace kvpress::test {
 
-/// What a layer holds for each token, read from its saved file as docs/formats.md describes it.
+/// What a layer holds for each token, read from its saved file as docs/contributing/formats.md describes it.
 struct HeldRows {
   at::Tensor keys;        ///< [tokens, heads, dim], float64; 0 where there is no entry
   at::Tensor values;      ///< Likewise
