@@ -84,7 +84,8 @@ TEST_CASE("a reply sees a long question whole, but only its end if the cache is 
 
 TEST_CASE("a template that moves the system prompt gets each message once, however short it is") {
   const TemporaryFolder folder;
-  write_bytes(folder / "template", R"({% for m in messages[1:] %}{% if m.role == 'user' %}<|im_start|> {{
+  write_bytes(folder / "template", R"({% for m in messages if m.role != 'system' %}
+{% if m.role == 'user' %}<|im_start|> {{
     messages[0].content + '\n\n' if loop.last }}{{ m.content }}<|im_end|>{% else %}{{ m.content }}<|endoftext|>{% endif %}{% endfor %})");
   const Pipeline pipeline =
       Pipeline::load(tiny_model("qwen3"), {.dtype = at::kFloat, .devices = {device()}}, {folder / "template"});
