@@ -111,7 +111,9 @@ int64_t Transcript::end_of_fed(const CutPrompt& prompt) const {
     if (mark.kind == Mark::Kind::opening_end || (is_fed && !mark.is_of_system())) cut = tokens_before;
   }
   const std::vector<TokenId> now = prompt.tokens();
-  int64_t more = std::min(longest_heading, std::ssize(now) - cut);
+  // Beyond the next cut, a turn that repeats the last would match too.
+  const auto next = std::ranges::upper_bound(prompt.cuts, cut, {}, &CutPrompt::Cut::tokens_before);
+  int64_t more = std::min(longest_heading, (next == prompt.cuts.end() ? std::ssize(now) : next->tokens_before) - cut);
   while (common_end(fed_, std::span(now).subspan(cut, more)) < more) --more;
   return cut + more;
 }
