@@ -96,7 +96,8 @@ class CodedSoftmaxes {
       add_tensor_product<RowType::float16>(levels, four.pairs, products[step % 2]);
     }
     for (int k = 0; k < 2; ++k) {
-      const float sum = products[0][2 * k] + products[1][2 * k] + (products[0][2 * k + 1] + products[1][2 * k + 1]);
+      const int column = 2 * k;
+      const float sum = products[0][column] + products[1][column] + (products[0][column + 1] + products[1][column + 1]);
       scores[k] = (sum * queries.units[query()] + level_fraction(bits) * queries.sums[query()]) * level_step(bits) *
                   scale_of(keys, k);
     }

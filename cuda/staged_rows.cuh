@@ -10,7 +10,7 @@ constexpr int staged_rows = 16;
 
 /// Room for a tile of rows of up to `RowBytes`, from the multiple of 16 before them to a lane's last word.
 template <int RowBytes>
-using Stage = Word16[RowBytes * staged_rows / sizeof(Word16) + 2];
+using Stage = Word16[size_t{RowBytes} * staged_rows / sizeof(Word16) + 2];
 
 /// A tile in its stage. The rows after the last hold anything.
 struct StagedTile {

@@ -97,8 +97,8 @@ TEST_CASE("protected_tokens is a protected span, under every press") {
     model.prefill(by_span, std::span(tokens).first(30), {.protect = true});
     model.prefill(by_span, std::span(tokens).subspan(30));
     CHECK(in_one_step.kept() == by_span.kept());
-    CHECK(continued(model, std::move(in_one_step), 10).session.kept() ==
-          continued(model, std::move(by_span), 10).session.kept());
+    CHECK(continued(model, in_one_step.fork(), 10).session.kept() ==
+          continued(model, by_span.fork(), 10).session.kept());
   }
 }
 
