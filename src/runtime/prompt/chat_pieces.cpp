@@ -45,11 +45,12 @@ void keep_tools_exact(std::vector<Piece>& pieces, std::string_view plain, std::s
   }
 }
 
-void check_calls_are_shown(JsonChat json, const Chat& chat, std::string_view plain, const Render& render) {
-  size_t with_calls = 0;
-  for (OrderedJson& message : json.messages) with_calls += message.erase("tool_calls");
-  if (with_calls == 0 || render(json) != plain) return;
+void check_calls_are_shown(const JsonChat& json, const Chat& chat, std::string_view plain, const Render& render) {
   const auto first = std::ranges::find_if_not(chat.messages, &std::vector<ToolCall>::empty, &Message::tool_calls);
+  if (first == chat.messages.end()) return;
+  JsonChat without = json;
+  for (OrderedJson& message : without.messages) message.erase("tool_calls");
+  if (render(without) != plain) return;
   throw NotShown("the chat template does not show tool calls", NotShown::Part::tool_calls,
                  first - chat.messages.begin());
 }

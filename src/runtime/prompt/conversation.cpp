@@ -86,8 +86,10 @@ Answer Conversation::say(std::string_view text, const AnswerOptions& options) {
     request.progress = feeding.progress;
     Answer answer = pipeline_.complete(std::move(request), options.on_text);
     if (answer.cancelled && answer.tokens.empty()) throw TurnCancelled();
-    session =
-        detail::with_spans_fed(pipeline_, std::move(session), {message}, options_, LaterTokens{.answer = later.answer});
+    if (!message.tokens.empty()) {
+      session = detail::with_spans_fed(pipeline_, std::move(session), {message}, options_,
+                                       LaterTokens{.answer = later.answer});
+    }
     transcript_->add_turn(std::move(next), text, options.answer_prefix + answer.text, setting);
     session_ = std::move(session);
     return answer;
