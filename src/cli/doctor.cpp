@@ -4,16 +4,38 @@
 #include <kvpress/ops/kernels.hpp>
 
 #include "cli/flags.hpp"
-#include "cli/host/diagnosis.hpp"
 #include "cli/terminal.hpp"
+#include "cli/twins/twin_checks.hpp"
 #include "core/fail.hpp"
+#include "ops/cuda/ops.hpp"
 
 namespace kvpress::cli {
 namespace {
 
 std::string state_of(at::Device gpu) {
-  if (!detail::kernel_fault(gpu).empty()) return "cannot load the kernels, so it runs the slower twins";
-  return format_bytes(detail::free_gpu_bytes(gpu)) + " free";
+  if (ops::cuda::kernel_fault(gpu) != nullptr) return "cannot load the kernels, so it runs the slower twins";
+  return format_bytes(ops::cuda::backend()->free_bytes(gpu)) + " free";
+}
+
+/// On a few sets of hard inputs. Empty if the kernel agrees with its twin.
+std::string fault_of(const ops::TwinCheck& check, at::Device device) {
+  try {
+    for (uint64_t seed = 0; seed < 3; ++seed) check.run(ops::tuned_ops(), device, seed);
+    return "";
+  } catch (const std::exception& error) {
+    const std::string reason = error.what();
+    return reason.substr(0, reason.find('\n'));
+  }
+}
+
+/// Each kernel of the device, with its fault.
+std::vector<std::pair<std::string, std::string>> check_kernels(at::Device device) {
+  if (const char* const fault = ops::cuda::kernel_fault(device)) return {{"all", fault}};
+  std::vector<std::pair<std::string, std::string>> verdicts;
+  for (const ops::TwinCheck& check : ops::twin_checks()) {
+    if (check.has_kernels_on(device.type())) verdicts.emplace_back(check.name, fault_of(check, device));
+  }
+  return verdicts;
 }
 
 class Doctor {
@@ -22,7 +44,7 @@ class Doctor {
 
   void run() const {
     std::vector<at::Device> devices = cuda_devices();
-    const bool has_kernels = detail::has_cuda_kernels();
+    const bool has_kernels = ops::cuda::backend() != nullptr;
     Table build({"kvpress", KVPRESS_VERSION}, "ll");
     build.add({"LibTorch", TORCH_VERSION});
     build.add({"compiler", __VERSION__});
@@ -40,7 +62,7 @@ class Doctor {
     int failures = 0;
     Table results({"device", "kernel", "against its twin"}, "lll");
     for (const at::Device device : devices) {
-      for (const auto& [kernel, fault] : detail::check_kernels(device)) {
+      for (const auto& [kernel, fault] : check_kernels(device)) {
         failures += fault.empty() ? 0 : 1;
         results.add({device.str(), kernel, fault.empty() ? "ok" : "FAILED: " + fault});
       }

@@ -1,14 +1,7 @@
 #include "cli/twins/twin_checks.hpp"
 
-#include <kvpress/ops/rows.hpp>
-
-#include "cli/twins/twin_checks_attention.hpp"
-#include "cli/twins/twin_checks_cascade.hpp"
-#include "cli/twins/twin_checks_packed.hpp"
-#include "cli/twins/twin_checks_step.hpp"
 #include "cli/twins/twin_inputs.hpp"
 #include "ops/cuda/ops.hpp"
-#include "ops/linear_into.hpp"
 
 namespace kvpress::ops {
 namespace {
@@ -17,11 +10,6 @@ template <auto Op, class... Arguments>
 auto tuned(const Arguments&... arguments) {
   const KernelScope scope(Kernels::tuned);
   return Op(arguments...);
-}
-
-std::vector<at::Tensor> on(at::Device device, std::vector<at::Tensor> tensors) {
-  for (at::Tensor& tensor : tensors) tensor = tensor.to(device, tensor.scalar_type(), false, /*copy=*/true);
-  return tensors;
 }
 
 void require_same(const Compacted& got, const Compacted& expected, int64_t slack) {
@@ -94,37 +82,14 @@ void check_append(const DeviceOps& kernels, at::Device device, uint64_t seed) {
     const auto [tokens, dim, heads] =
         type == at::kHalf ? std::array<int64_t, 3>{1, 7, 66} : std::array<int64_t, 3>{3, 130, 3};
     Inputs inputs(seed, std::vector(heads, int64_t{type == at::kFloat ? 0 : 2}), tokens);
-    const std::vector<at::Tensor> planes{inputs.plane(dim, type), inputs.plane(dim, type), inputs.positions()};
-    const std::vector<at::Tensor> there = on(device, planes);
+    const CachedHeads here = inputs.cache(dim, type);
+    const CachedHeads there = on(device, here);
     const at::Tensor both = inputs.normal({tokens, 2 * heads, dim}).to(device.is_cpu() ? at::kFloat : type);
-    const auto run = [&, heads = heads, dim = dim](const auto& append, const std::vector<at::Tensor>& cache,
-                                                   const at::Tensor& from) {
-      append({cache[0], cache[1], cache[2], inputs.heads, {row_type(type), dim}}, from.slice(1, 0, heads),
-             from.slice(1, heads), 41);
-    };
-    run(reference::append, planes, both);
-    run(kernels.append, there, both.to(device));
-    require_same_rows(there, planes, std::array{Segment{0, inputs.rows}});
-  }
-}
-
-void check_linear(const DeviceOps& /*kernels*/, at::Device /*device*/, uint64_t seed) {
-  Inputs inputs(seed, {});
-  for (const at::ScalarType type : floating_types) {
-    for (const int64_t tokens : {1, 7, 16, 17, 50}) {
-      const int64_t in = std::array<int64_t, 4>{96, 70, 3, 3000}[inputs.up_to(3)];
-      const int64_t out = 1 + inputs.up_to(200);
-      const auto weight = [&] { return (inputs.normal({out, in}) / std::sqrt(in)).to(type); };
-      const std::array<Projection, 2> pair{{{weight(), inputs.normal({out})}, {weight()}}};
-      const at::Tensor input = inputs.normal({tokens, in});
-      const auto all_three = [&] {
-        const at::Tensor sum = gated_linear_into({}, {}, input, pair[0], pair[1],
-                                                 tokens % 2 == 0 ? Activation::silu : Activation::gelu_tanh);
-        add_linear(sum, input, pair[0]);
-        return at::cat({sum, linear(input, pair)}, 1);
-      };
-      require_near_twin(all_three, type == at::kBFloat16, "a matrix product");
-    }
+    const at::Tensor sent = on(device, both);
+    reference::append(here, both.slice(1, 0, heads), both.slice(1, heads), 41);
+    kernels.append(there, sent.slice(1, 0, heads), sent.slice(1, heads), 41);
+    require_same_rows({there.keys, there.values, there.positions}, {here.keys, here.values, here.positions},
+                      std::array{Segment{0, inputs.rows}});
   }
 }
 

@@ -1,8 +1,3 @@
-#include "cli/twins/twin_checks_attention.hpp"
-
-#include <deque>
-#include <kvpress/ops/rows.hpp>
-
 #include "cli/twins/twin_parts.hpp"
 #include "core/activation_type.hpp"
 
@@ -10,10 +5,6 @@ namespace kvpress::ops {
 namespace {
 
 using kvpress::detail::activation_type;
-
-CachedHeads random_cache(Inputs& inputs, int64_t dim, at::ScalarType type) {
-  return {inputs.plane(dim, type), inputs.plane(dim, type), inputs.positions(), inputs.heads, {row_type(type), dim}};
-}
 
 void check_calibrated_on_cpu(uint64_t seed) {
   constexpr std::array types{RowType::int8, RowType::int4, RowType::int3, RowType::int2};
@@ -24,7 +15,7 @@ void check_calibrated_on_cpu(uint64_t seed) {
     const PartCase wanted{
         .type = types[i], .biased = i % 2 == 0, .calibrated_values = types[(seed + i) % types.size()]};
     const std::array sealed{random_part(sealed_inputs, wanted, dim)};
-    CachedHeads open = random_cache(open_inputs, dim, at::kFloat);
+    CachedHeads open = open_inputs.cache(dim, at::kFloat);
     place_after(open, 9, sealed);
     const at::Tensor queries = open_inputs.normal({10, 3 * (1 + open_inputs.up_to(4)), dim});
     const std::array<AttentionSequence, 2> batch{{{open, 9, sealed}, {open, 1, sealed}}};
@@ -47,7 +38,7 @@ void check_received(const DeviceOps& kernels, at::Device device, uint64_t seed, 
   for (const auto& [dim, group, tokens, first_position, window, lengths] : cases) {
     const at::ScalarType type = floating_types[in_16_bits ? 1 + ++seed % 2 : ++seed % floating_types.size()];
     Inputs inputs(seed, lengths);
-    const CachedHeads cache = random_cache(inputs, dim, type);
+    const CachedHeads cache = inputs.cache(dim, type);
     const at::Tensor queries = inputs.normal({tokens, std::ssize(lengths) * group + 1, dim}).to(type);
     const AttentionOptions options{2 / std::sqrt(dim), window};
     for (const Gather gather : {Gather::sum, Gather::peak}) {
@@ -58,8 +49,7 @@ void check_received(const DeviceOps& kernels, at::Device device, uint64_t seed, 
       // Rounding the scaled queries to bfloat16, as some CPUs do, moves a weight by up to about 3%.
       const bool may_round = device.is_cpu() && !in_16_bits && type == at::kBFloat16;
       if (!at::allclose(got.cpu(), expected, may_round ? 0x1p-4 : 1e-4, 1e-7)) {
-        kvpress::detail::fail<Error>("received attention differs from the twin's for {} at dim {}", c10::toString(type),
-                                     dim);
+        fail<Error>("received attention differs from the twin's for {} at dim {}", c10::toString(type), dim);
       }
     }
   }
@@ -85,7 +75,7 @@ void check_decode_attention(const DeviceOps& kernels, at::Device device, uint64_
     const at::Tensor expected = at::empty({2, query_heads, dim});
     std::vector<AttentionSequence> batch;
     for (int64_t s = 0; s < 2; ++s) {
-      const CachedHeads cache = random_cache(sequences[s], dim, type);
+      const CachedHeads cache = sequences[s].cache(dim, type);
       const AttentionSequence alone{cache};
       expected.narrow(0, s, 1).copy_(
           reference::attention(queries.slice(1, 1).narrow(0, s, 1).to(at::kFloat), {&alone, 1}, options));
@@ -94,12 +84,12 @@ void check_decode_attention(const DeviceOps& kernels, at::Device device, uint64_
     const at::Tensor got = kernels.attention(queries.to(device).slice(1, 1), batch, options);
     const double rounding = got.scalar_type() == at::kFloat ? 0 : got.scalar_type() == at::kHalf ? 0x1p-11 : 0x1p-8;
     if (!at::allclose(got.to(at::kCPU, at::kFloat), expected, 1e-5 + rounding, 1e-5)) {
-      kvpress::detail::fail<Error>("attention differs from the twin's for {} at dim {} and group {}",
-                                   c10::toString(type), dim, group);
+      fail<Error>("attention differs from the twin's for {} at dim {} and group {}", c10::toString(type), dim, group);
     }
   }
 }
 
+/// Several tokens over heads of unequal length, by each route that a GPU has for them.
 void check_ragged_prefill(const DeviceOps& kernels, at::Device device, uint64_t seed) {
   struct Case {
     at::ScalarType type;
@@ -124,7 +114,7 @@ void check_ragged_prefill(const DeviceOps& kernels, at::Device device, uint64_t 
       {.type = at::kFloat, .dim = 8, .group = 1, .tokens = 2, .lengths = std::vector<int64_t>(33, 3)}};
   for (const auto& [type, dim, group, tokens, lengths, window, consecutive] : cases) {
     Inputs inputs(seed++, lengths);
-    CachedHeads cache = random_cache(inputs, dim, type);
+    CachedHeads cache = inputs.cache(dim, type);
     if (consecutive) cache.positions = at::arange(inputs.rows, at::kInt);
     cache.consecutive = consecutive;
     const at::Tensor queries = inputs.normal({1 + tokens, std::ssize(lengths) * group + 1, dim}).to(type);
@@ -136,13 +126,12 @@ void check_ragged_prefill(const DeviceOps& kernels, at::Device device, uint64_t 
     const at::Tensor expected = reference::attention(queries.to(at::kFloat).slice(1, 1), batch(cache), options);
     const at::Tensor got = kernels.attention(queries.to(device, activation_type(type, device)).slice(1, 1),
                                              batch(on(device, cache)), options);
-    if (const double error = worst_row_error(got, expected); !(error < allowed_row_error(type))) {
-      kvpress::detail::fail<Error>("attention of {} tokens is off by a relative {} for {} at dim {}", tokens, error,
-                                   c10::toString(type), dim);
-    }
+    require_near_rows(got, expected, allowed_row_error(type),
+                      fmt::format("attention of {} tokens in {} is", tokens, c10::toString(type)));
   }
 }
 
+/// Tables of parts with their own types and biases, in batches that mix them, by each route that a GPU has.
 void check_sealed_parts(const DeviceOps& kernels, at::Device device, uint64_t seed) {
   using enum RowType;
   struct Case {
@@ -182,31 +171,27 @@ void check_sealed_parts(const DeviceOps& kernels, at::Device device, uint64_t se
                      /*window=*/i == 1 ? 90 : 0});
   }
   for (const auto& [type, dim, group, tokens, open_case, sealed_cases, window] : cases) {
-    std::deque<Inputs> inputs;
-    const auto make = [&, dim = dim](const PartCase& part) {
-      return random_part(inputs.emplace_back(seed++, part.lengths), part, dim);
-    };
-    std::vector<CachedHeads> sealed;
-    std::vector<CachedHeads> sealed_on_device;
-    for (const PartCase& part : sealed_cases) sealed_on_device.push_back(on(device, sealed.emplace_back(make(part))));
-    CachedHeads open = make(open_case);
-    place_after(open, tokens, sealed);
-    const at::Tensor queries = inputs[0].normal({2 + tokens, std::ssize(open.heads) * group + 1, dim}).to(type);
+    RandomParts sealed;
+    for (const PartCase& part : sealed_cases) sealed.add(part, dim, seed++);
+    Inputs open_inputs(seed++, open_case.lengths);
+    CachedHeads open = random_part(open_inputs, open_case, dim);
+    place_after(open, tokens, sealed.all);
+    const at::Tensor queries = sealed.inputs[0].normal({2 + tokens, std::ssize(open.heads) * group + 1, dim}).to(type);
     const AttentionOptions options{2 / std::sqrt(dim), window};
     // Between a sequence with no sealed part and one that shares the first.
     const auto batch = [tokens = tokens](const CachedHeads& own, std::span<const CachedHeads> parts) {
       return std::array<AttentionSequence, 3>{{{own, 1}, {own, tokens, parts}, {own, 1, parts.first(1)}}};
     };
-    const at::Tensor expected = reference::attention(queries.to(at::kFloat).slice(1, 1), batch(open, sealed), options);
+    const at::Tensor expected =
+        reference::attention(queries.to(at::kFloat).slice(1, 1), batch(open, sealed.all), options);
     const at::Tensor got = kernels.attention(queries.to(device, activation_type(type, device)).slice(1, 1),
-                                             batch(on(device, open), sealed_on_device), options);
-    if (const double error = worst_row_error(got, expected); !(error < allowed_row_error(type))) {
-      kvpress::detail::fail<Error>("attention of {} tokens over sealed parts is off by a relative {} for {} at dim {}",
-                                   tokens, error, c10::toString(type), dim);
-    }
+                                             batch(on(device, open), on(device, sealed.all)), options);
+    require_near_rows(got, expected, allowed_row_error(type),
+                      fmt::format("attention of {} tokens over sealed parts in {} is", tokens, c10::toString(type)));
   }
 }
 
+/// Long quantized heads, with queries, values and biases far beyond the range of the 16-bit types of tensor cores.
 void check_extreme_codes(const DeviceOps& kernels, at::Device device, uint64_t seed) {
   using enum RowType;
   struct Case {
@@ -232,7 +217,7 @@ void check_extreme_codes(const DeviceOps& kernels, at::Device device, uint64_t s
     part.calibration.select(1, key_centre).zero_();
     part.calibration.select(1, value_centre).zero_();
     part.bias.narrow(0, 0, entries / 2).add_(early_bias);
-    CachedHeads open = random_cache(open_inputs, dim, at::kFloat);
+    CachedHeads open = open_inputs.cache(dim, at::kFloat);
     open.keys.zero_();
     open.values.zero_();
     place_after(open, 1, sealed);
@@ -243,10 +228,8 @@ void check_extreme_codes(const DeviceOps& kernels, at::Device device, uint64_t s
     const std::array there{on(device, part)};
     const at::Tensor got =
         kernels.attention(queries.to(device), std::array{AttentionSequence{on(device, open), 1, there}}, options);
-    const double error = worst_row_error(got / least_value_size, expected / least_value_size);
-    if (!(error < allowed_row_error(at::kFloat)))
-      kvpress::detail::fail<Error>("attention over codes of extreme sizes is off by a relative {} at dim {}", error,
-                                   dim);
+    require_near_rows(got / least_value_size, expected / least_value_size, allowed_row_error(at::kFloat),
+                      "attention over codes of extreme sizes is");
   }
 }
 
@@ -258,6 +241,7 @@ void check_tensor_core_scoring(const DeviceOps& kernels, at::Device device, uint
   check_received(kernels, device, seed, /*in_16_bits=*/true);
 }
 
+/// The CPU's kernels, in every row format.
 void check_prefill(const DeviceOps& /*kernels*/, at::Device /*device*/, uint64_t seed) {
   for (const RowType type : {RowType::float32, RowType::bfloat16, RowType::float16}) {
     Inputs inputs(seed + static_cast<uint64_t>(type), {41, 700});

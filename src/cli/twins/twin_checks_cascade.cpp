@@ -1,7 +1,3 @@
-#include "cli/twins/twin_checks_cascade.hpp"
-
-#include <deque>
-
 #include "cli/twins/twin_parts.hpp"
 #include "ops/gpu_ops.hpp"
 #include "ops/tensor_cores.hpp"
@@ -11,28 +7,10 @@ namespace {
 
 at::ScalarType some_16_bit_type(uint64_t seed) { return seed % 2 == 0 ? at::kBFloat16 : at::kHalf; }
 
-/// Random parts on the CPU for the twins, and copies of them for the kernels.
-struct TwinParts {
-  void add(const PartCase& wanted, int64_t dim, uint64_t seed) {
-    here.push_back(random_part(inputs.emplace_back(seed, wanted.lengths), wanted, dim));
-  }
-
-  std::vector<CachedHeads> copied_to(at::Device device) const {
-    std::vector<CachedHeads> there;
-    for (const CachedHeads& part : here) there.push_back(on(device, part));
-    return there;
-  }
-
-  std::deque<Inputs> inputs;
-  std::vector<CachedHeads> here;
-};
-
 /// Two roundings to a type may fall to different sides.
 void require_near(const at::Tensor& got, const at::Tensor& expected, std::string_view what) {
-  const double error = worst_row_error(got, expected.to(at::kFloat));
-  if (error < allowed_row_error(got.scalar_type()) / 2) return;
-  kvpress::detail::fail<Error>("{} are off by a relative {} for {} at dim {}", what, error,
-                               c10::toString(got.scalar_type()), got.size(-1));
+  require_near_rows(got, expected, allowed_row_error(got.scalar_type()) / 2,
+                    fmt::format("{} in {} are", what, c10::toString(got.scalar_type())));
 }
 
 }  // namespace
@@ -46,9 +24,9 @@ void check_unpacking(const DeviceOps& kernels, at::Device device, uint64_t seed)
     const at::ScalarType type = some_16_bit_type(++seed);
     const int64_t padded = in_whole_words(dim);
     const int64_t width = padded + (dim != 96 ? word_channels : 0);
-    TwinParts parts;
+    RandomParts parts;
     for (const PartCase& wanted : cases) parts.add(wanted, dim, ++seed);
-    parts.here[0].bias[parts.here[0].heads[0].offset + 1] = -3e38;
+    parts.all[0].bias[parts.all[0].heads[0].offset + 1] = -3e38;
     const auto unpacked = [&](const std::vector<CachedHeads>& all, const auto& unpack) {
       std::vector<HeadRows> heads;
       int64_t rows = 0;
@@ -60,13 +38,13 @@ void check_unpacking(const DeviceOps& kernels, at::Device device, uint64_t seed)
       unpack(heads, target);
       return at::stack({target.keys, target.values}).cpu();
     };
-    const at::Tensor expected = unpacked(parts.here, reference::unpack_heads);
-    const at::Tensor got = unpacked(parts.copied_to(device), kernels.gpu_only->unpack_heads);
+    const at::Tensor expected = unpacked(parts.all, reference::unpack_heads);
+    const at::Tensor got = unpacked(on(device, parts.all), kernels.gpu_only->unpack_heads);
     require_near(got.slice(2, 0, dim), expected.slice(2, 0, dim), "the unpacked rows");
     require_equal(got.slice(2, dim, padded), expected.slice(2, dim, padded), "the channels beyond the dim");
     const auto biases = [&](const at::Tensor& rows) { return rows.slice(2, padded).to(at::kDouble).sum(2); };
     if (!at::allclose(biases(got), biases(expected), 1e-6, 1e-7))
-      kvpress::detail::fail<Error>("the unpacked biases differ from the twin's for {}", c10::toString(type));
+      fail<Error>("the unpacked biases differ from the twin's for {}", c10::toString(type));
   }
 }
 
@@ -90,15 +68,15 @@ void check_merging(const DeviceOps& kernels, at::Device device, uint64_t seed) {
     const at::Tensor expected = at::empty({tokens, heads * group, dim}, dim == 44 ? at::kFloat : type);
     reference::merge_attention(partial, expected);
     for (at::Tensor* const tensor :
-         {&partial.own, &partial.own_log_sums, &partial.shared, &partial.shared_log_sums, &partial.shared_lengths}) {
-      if (tensor->defined()) *tensor = tensor->to(device);
-    }
+         {&partial.own, &partial.own_log_sums, &partial.shared, &partial.shared_log_sums, &partial.shared_lengths})
+      *tensor = on(device, *tensor);
     const at::Tensor got = at::full_like(expected, NAN).to(device);
     kernels.gpu_only->merge_attention(partial, got);
     require_near(got, expected, "the merged results");
   }
 }
 
+/// Those two around ATen's fused attention: shared and split parts, biases, and the widest heads.
 void check_cascade(const DeviceOps& kernels, at::Device device, uint64_t seed) {
   if (!device.is_cuda()) return;  // The emulator alone has no fused attention.
   using enum RowType;
@@ -115,13 +93,11 @@ void check_cascade(const DeviceOps& kernels, at::Device device, uint64_t seed) {
       {256, 2, {{int4, {40, 0}, true, int4}, {bfloat16, {3, 5}, true}}, {5, 37}},
       {20, 1, {{float32, {9, 33}, true}}, {16}}};
   for (const auto& [dim, group, sealed_cases, tokens, earlier_in_open] : cases) {
-    TwinParts sealed;
+    RandomParts sealed;
     for (const PartCase& wanted : sealed_cases) sealed.add(wanted, dim, ++seed);
-    TwinParts open;
-    for (const int64_t count : tokens) {
-      open.add({bfloat16, {count + earlier_in_open, count + 3}}, dim, ++seed);
-      place_after(open.here.back(), count, sealed.here);
-    }
+    RandomParts open;
+    for (const int64_t count : tokens)
+      place_after(open.add({bfloat16, {count + earlier_in_open, count + 3}}, dim, ++seed), count, sealed.all);
     const auto batch = [&tokens = tokens](const std::vector<CachedHeads>& own, std::span<const CachedHeads> parts) {
       std::vector<AttentionSequence> sequences;
       for (size_t s = 0; s < own.size(); ++s)
@@ -131,11 +107,10 @@ void check_cascade(const DeviceOps& kernels, at::Device device, uint64_t seed) {
     const at::Tensor queries =
         open.inputs[0].normal({std::reduce(tokens.begin(), tokens.end()), 2 * group, dim}).to(at::kBFloat16);
     const AttentionOptions options{2 / std::sqrt(dim)};
-    const at::Tensor expected = reference::attention(queries.to(at::kFloat), batch(open.here, sealed.here), options);
+    const at::Tensor expected = reference::attention(queries.to(at::kFloat), batch(open.all, sealed.all), options);
     const at::Tensor got =
-        kernels.attention(queries.to(device), batch(open.copied_to(device), sealed.copied_to(device)), options);
-    if (const double error = worst_row_error(got, expected); !(error < allowed_row_error(at::kBFloat16)))
-      kvpress::detail::fail<Error>("attention in a cascade is off by a relative {} at dim {}", error, dim);
+        kernels.attention(queries.to(device), batch(on(device, open.all), on(device, sealed.all)), options);
+    require_near_rows(got, expected, allowed_row_error(at::kBFloat16), "attention in a cascade is");
   }
 }
 

@@ -1,22 +1,16 @@
-#include "cli/twins/twin_checks_step.hpp"
-
 #include <deque>
-#include <kvpress/ops/rows.hpp>
 
 #include "cli/twins/twin_inputs.hpp"
 #include "ops/calibration.hpp"
 #include "ops/gpu_ops.hpp"
 
+// The comparisons for GpuOps, which `kernels` must have.
 namespace kvpress::ops {
 namespace {
 
-at::Tensor copy_on(at::Device device, const at::Tensor& tensor) {
-  return tensor.defined() ? tensor.to(device, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true) : tensor;
-}
-
-detail::HeadTransform copy_on(at::Device device, detail::HeadTransform transform) {
+detail::HeadTransform transform_on(at::Device device, detail::HeadTransform transform) {
   for (at::Tensor* const tensor : {&transform.query_norm, &transform.key_norm, &transform.cos, &transform.sin})
-    *tensor = copy_on(device, *tensor);
+    *tensor = on(device, *tensor);
   return transform;
 }
 
@@ -27,7 +21,7 @@ void require_close(const at::Tensor& got, const at::Tensor& expected, std::strin
   const at::Tensor wanted = expected.to(at::kFloat);
   const at::Tensor size = wanted.abs().amax(-1, true).nan_to_num(1).clamp_min(1e-30);
   if (!at::allclose(got.to(at::kCPU, at::kFloat) / size, wanted / size, 0, allowed, /*equal_nan=*/true))
-    kvpress::detail::fail<Error>("{} differ from the twin's for {}", what, c10::toString(type));
+    fail<Error>("{} differ from the twin's for {}", what, c10::toString(type));
 }
 
 detail::HeadTransform random_transform(Inputs& inputs, int64_t tokens, int64_t dim, int64_t pairs, bool norms) {
@@ -43,14 +37,14 @@ void check_norm_and_gate(const GpuOps& gpu, at::Device device, Inputs& inputs, a
   const at::Tensor input = (3 * inputs.normal({2, width})).to(type);
   const at::Tensor weight = inputs.normal({width});
   const at::Tensor sum = inputs.normal({2, width}).to(type);
-  const at::Tensor got = copy_on(device, sum);
-  gpu.rms_norm(copy_on(device, input), copy_on(device, weight), 0.5, got, /*accumulate=*/true);
+  const at::Tensor got = on(device, sum);
+  gpu.rms_norm(on(device, input), on(device, weight), 0.5, got, /*accumulate=*/true);
   detail::add_rms_norm(sum, input, weight, 0.5);
   require_close(got, sum, "the added norms");
-  gpu.rms_norm(copy_on(device, input), copy_on(device, weight), 0.5, got, /*accumulate=*/false);
+  gpu.rms_norm(on(device, input), on(device, weight), 0.5, got, /*accumulate=*/false);
   require_close(got, detail::rms_norm(input, weight, 0.5), "the norms");
 
-  const at::Tensor both = copy_on(device, at::cat({input, sum}, 1));
+  const at::Tensor both = on(device, at::cat({input, sum}, 1));
   gpu.gate(both, Activation::silu, got);
   require_close(got, at::silu(input) * sum, "the SiLU gates");
   gpu.gate(both, Activation::gelu_tanh, got);
@@ -59,13 +53,9 @@ void check_norm_and_gate(const GpuOps& gpu, at::Device device, Inputs& inputs, a
 
 /// One sequence's cache in one layer, on the CPU for the twins, and a copy of it for the kernels.
 struct TwinCaches {
-  TwinCaches(Inputs& inputs, at::ScalarType type, int64_t dim, at::Device device)
-      : here{inputs.plane(dim, type), inputs.plane(dim, type), inputs.positions(), inputs.heads, {row_type(type), dim}},
-        there(here) {
+  TwinCaches(Inputs& inputs, at::ScalarType type, int64_t dim, at::Device device) : here(inputs.cache(dim, type)) {
     here.bias = inputs.plane(1, at::kFloat).flatten();
-    for (at::Tensor CachedHeads::* plane :
-         {&CachedHeads::keys, &CachedHeads::values, &CachedHeads::positions, &CachedHeads::bias})
-      there.*plane = copy_on(device, here.*plane);
+    there = on(device, here);
   }
 
   CachedHeads here;
@@ -101,9 +91,9 @@ void check_layer_kernels(const DeviceOps& kernels, at::Device device, uint64_t s
     check_norm_and_gate(*kernels.gpu_only, device, inputs, type, width);
 
     const at::Tensor heads = inputs.normal({3, 8, dim}).to(type);
-    const at::Tensor got = copy_on(device, heads);
+    const at::Tensor got = on(device, heads);
     const detail::HeadTransform transform = random_transform(inputs, 3, dim, pairs, dim != 7);
-    kernels.gpu_only->prepare_heads(got.slice(1, 0, 5), got.slice(1, 5, 7), copy_on(device, transform));
+    kernels.gpu_only->prepare_heads(got.slice(1, 0, 5), got.slice(1, 5, 7), transform_on(device, transform));
     detail::prepare_heads(heads.slice(1, 0, 5), heads.slice(1, 5, 7), transform);
     require_close(got, heads, "the rotated heads");
   }
@@ -141,10 +131,10 @@ void check_decode_table(const DeviceOps& kernels, at::Device device, uint64_t se
   for (int64_t layer = 0; layer < std::ssize(windows); ++layer) {
     const at::Tensor all = inputs[0].normal({rows, heads * (group + 2), dim}).to(type);
     const std::vector<at::Tensor> here = all.split_with_sizes({heads * group, heads, heads}, 1);
-    const std::vector<at::Tensor> there = copy_on(device, all).split_with_sizes({heads * group, heads, heads}, 1);
+    const std::vector<at::Tensor> there = on(device, all).split_with_sizes({heads * group, heads, heads}, 1);
     const detail::HeadTransform transform = random_transform(inputs[0], rows, dim, 16, layer == 0);
     const at::Tensor output = at::empty(there[0].sizes(), there[0].options());
-    table->append(layer, there[0], there[1], there[2], copy_on(device, transform));
+    table->append(layer, there[0], there[1], there[2], transform_on(device, transform));
     table->attend(layer, there[0], 0.2, output);
     require_close(output[sequences], at::zeros({heads * group, dim}), "the spare rows");
 
@@ -181,7 +171,7 @@ void check_sampling(const DeviceOps& kernels, at::Device device, uint64_t seed) 
       draws.push_back(random_draw(inputs, penalised.emplace_back(first, first + likeliest.size(0))));
     }
     draws[0].forced = 2;
-    const at::Tensor choices = kernels.gpu_only->sample(copy_on(device, logits), draws).cpu();
+    const at::Tensor choices = kernels.gpu_only->sample(on(device, logits), draws).cpu();
     for (int64_t s = 0; s < sequences; ++s) {
       const auto token = choices[s][0].item<TokenId>();
       const auto logprob = choices[s][1].item<double>();
@@ -189,8 +179,8 @@ void check_sampling(const DeviceOps& kernels, at::Device device, uint64_t seed) 
                                  : may_choose(token, logits[s], draws[s]) &&
                                        std::abs(logprob - logits[s].log_softmax(0)[token].item<double>()) < 1e-5;
       if (agrees) continue;
-      kvpress::detail::fail<Error>("sampling differs from the twin's at temperature {}, top-k {} and top-p {}",
-                                   draws[s].temperature, draws[s].top_k, draws[s].top_p);
+      fail<Error>("sampling differs from the twin's at temperature {}, top-k {} and top-p {}", draws[s].temperature,
+                  draws[s].top_k, draws[s].top_p);
     }
   }
 }
@@ -205,7 +195,7 @@ void check_quantizing(const DeviceOps& kernels, at::Device device, uint64_t seed
     const RowFormat format{coded, std::array<int64_t, 4>{128, 24, 7, 256}[++seed % 4]};
     const at::Tensor vectors = (inputs.normal({50, format.dim}) + 4 * inputs.normal({format.dim}))
                                    .to(floating_types[seed % floating_types.size()]);
-    const at::Tensor there = copy_on(device, vectors);
+    const at::Tensor there = on(device, vectors);
     const at::Tensor moments = kernels.gpu_only->channel_moments(there, lengths);
     const std::vector<at::Tensor> heads = vectors.to(at::kFloat).split_with_sizes(lengths);
     for (int64_t h = 0; h < std::ssize(heads); ++h) {
@@ -217,8 +207,8 @@ void check_quantizing(const DeviceOps& kernels, at::Device device, uint64_t seed
     const at::Tensor calibration = calibrate_packed(vectors, vectors, lengths, inputs.normal({4, format.dim}).exp());
     for (const bool are_keys : {true, false}) {
       const at::Tensor expected = at::zeros({60, format.bytes()}, at::kByte);
-      const at::Tensor written = copy_on(device, expected);
-      kernels.gpu_only->encode_heads({there, from, copy_on(device, calibration), are_keys, format}, written, places);
+      const at::Tensor written = on(device, expected);
+      kernels.gpu_only->encode_heads({there, from, on(device, calibration), are_keys, format}, written, places);
       encode_heads({vectors, from, calibration, are_keys, format}, expected, places);
       const at::Tensor got = written.cpu();
       // The transform adds in another order, which may tip a number that lies between two levels.
@@ -226,7 +216,7 @@ void check_quantizing(const DeviceOps& kernels, at::Device device, uint64_t seed
       const at::Tensor wanted = reference::decode_calibrated(expected, format);
       const auto error = ((reference::decode_calibrated(got, format) - wanted).norm() / wanted.norm()).item<double>();
       if (share_of_other_bytes < 0.005 && error < 0.05) continue;
-      kvpress::detail::fail<Error>("{}-bit rows of dim {} differ from the twin's", format.bits(), format.dim);
+      fail<Error>("{}-bit rows of dim {} differ from the twin's", format.bits(), format.dim);
     }
   }
 }
@@ -239,15 +229,13 @@ void check_row_copies(const DeviceOps& kernels, at::Device device, uint64_t seed
   Inputs inputs(seed, lengths);
   const std::vector<at::Tensor> planes = inputs.planes();
   const auto copied_by = [&](const auto& copy, at::Device where) {
-    std::deque<at::Tensor> sources;
-    std::vector<at::Tensor> targets;
-    targets.reserve(planes.size());
+    const std::vector<at::Tensor> sources = on(where, planes);
+    std::vector<at::Tensor> targets(planes.size());
     std::vector<RowCopy> copies;
-    for (const at::Tensor& plane : planes) {
-      sources.push_back(copy_on(where, plane));
-      targets.push_back(at::zeros_like(sources.back()));
+    for (size_t p = 0; p < planes.size(); ++p) {
+      targets[p] = at::zeros_like(sources[p]);
       for (const Segment& head : inputs.heads)
-        copies.push_back({&sources.back(), head, &targets.back(), inputs.rows - head.end()});
+        copies.push_back({&sources[p], head, &targets[p], inputs.rows - head.end()});
     }
     copy(copies);
     return targets;
@@ -274,10 +262,9 @@ void check_batch_edits(const DeviceOps& kernels, at::Device device, uint64_t see
     planes.push_back(own.scores({own.rows}, 2));
     const at::Tensor frozen_scores = frozen.scores({frozen.rows}, 2);
     for (size_t i = 0; i < sides.size(); ++i) {
-      std::vector<at::Tensor>& copies = sides[i].planes.emplace_back();
-      for (const at::Tensor& plane : planes) copies.push_back(copy_on(devices[i], plane));
+      const std::vector<at::Tensor>& copies = sides[i].planes.emplace_back(on(devices[i], planes));
       sides[i].tails.push_back({copies.back(), own.heads});
-      sides[i].scored.push_back({{copy_on(devices[i], frozen_scores), frozen.heads}, sides[i].tails.back()});
+      sides[i].scored.push_back({{on(devices[i], frozen_scores), frozen.heads}, sides[i].tails.back()});
       sides[i].judged.push_back({copies, own.heads, tail, tail == 1 ? 1.0F : 0.0F});
     }
   }

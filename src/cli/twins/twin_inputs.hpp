@@ -4,13 +4,16 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <kvpress/ops/kernels.hpp>
+#include <kvpress/ops/rows.hpp>
 #include <random>
 
+#include "cli/twins/twin_checks.hpp"
 #include "core/fail.hpp"
-#include "ops/backend.hpp"
 
 // What the comparisons of kernels and twins share.
 namespace kvpress::ops {
+
+using kvpress::detail::fail;
 
 constexpr std::array floating_types{at::kFloat, at::kBFloat16, at::kHalf};
 
@@ -49,6 +52,10 @@ class Inputs {
     return all;
   }
 
+  CachedHeads cache(int64_t dim, at::ScalarType type) {
+    return {plane(dim, type), plane(dim, type), positions(), heads, {row_type(type), dim}};
+  }
+
   /// With rows of 16, 4 and 2 bytes' alignment.
   std::vector<at::Tensor> planes() {
     return {plane(24, at::kBFloat16), plane(3, at::kFloat), plane(5, at::kHalf), positions()};
@@ -62,10 +69,27 @@ class Inputs {
   at::Generator generator_;
 };
 
+/// Always a copy, as kernels and twins may write to what they are given.
+inline at::Tensor on(at::Device device, const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.to(device, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true) : tensor;
+}
+
+inline CachedHeads on(at::Device device, CachedHeads cache) {
+  for (at::Tensor* const plane : {&cache.keys, &cache.values, &cache.positions, &cache.bias, &cache.calibration})
+    *plane = on(device, *plane);
+  return cache;
+}
+
+template <class Thing>
+std::vector<Thing> on(at::Device device, std::vector<Thing> things) {
+  for (Thing& thing : things) thing = on(device, thing);
+  return things;
+}
+
 inline void require_equal(const at::Tensor& got, const at::Tensor& expected, std::string_view what) {
   const auto bits = [](const at::Tensor& tensor) { return tensor.cpu().contiguous().flatten().view(at::kByte); };
   if (got.sizes() != expected.sizes() || (got.numel() > 0 && !bits(got).equal(bits(expected)))) {
-    kvpress::detail::fail<Error>("{} differ from the twin's", what);
+    fail<Error>("{} differ from the twin's", what);
   }
 }
 
@@ -87,7 +111,7 @@ inline void require_near_twin(const std::function<at::Tensor()>& compute, bool m
   };
   const at::Tensor expected = under(Kernels::reference);
   const auto error = ((under(Kernels::tuned) - expected).norm() / expected.norm()).item<double>();
-  if (!(error < (may_round ? 0x1p-7 : 1e-5))) kvpress::detail::fail<Error>("{} is off by a relative {}", what, error);
+  if (!(error < (may_round ? 0x1p-7 : 1e-5))) fail<Error>("{} is off by a relative {}", what, error);
 }
 
 }  // namespace kvpress::ops

@@ -1,19 +1,12 @@
 #pragma once
 
-#include <kvpress/ops/rows.hpp>
+#include <deque>
 
 #include "cli/twins/twin_inputs.hpp"
 #include "ops/levels.hpp"
 
 // Random parts of a cache, for the comparisons of attention's kernels and twins.
 namespace kvpress::ops {
-
-inline CachedHeads on(at::Device device, CachedHeads cache) {
-  for (at::Tensor* const plane : {&cache.keys, &cache.values, &cache.positions, &cache.bias, &cache.calibration}) {
-    if (plane->defined()) *plane = plane->to(device);
-  }
-  return cache;
-}
 
 struct PartCase {
   RowType type;
@@ -39,6 +32,16 @@ inline CachedHeads random_part(Inputs& inputs, const PartCase& wanted, int64_t d
   return part;
 }
 
+/// Random parts, and the inputs whose heads they refer to.
+struct RandomParts {
+  CachedHeads& add(const PartCase& wanted, int64_t dim, uint64_t seed) {
+    return all.emplace_back(random_part(inputs.emplace_back(seed, wanted.lengths), wanted, dim));
+  }
+
+  std::deque<Inputs> inputs;
+  std::vector<CachedHeads> all;
+};
+
 /// Gives an open part consecutive positions, such that its `tokens` queries come right after all of `sealed`.
 inline void place_after(CachedHeads& open, int64_t tokens, std::span<const CachedHeads> sealed) {
   int64_t first_query = std::ranges::max(open.heads, {}, &Segment::length).length;
@@ -51,15 +54,18 @@ inline void place_after(CachedHeads& open, int64_t tokens, std::span<const Cache
   open.consecutive = true;
 }
 
-/// Of the vectors along the last dimension, the largest error relative to the expected one's norm. NaN counts.
-inline double worst_row_error(const at::Tensor& got, const at::Tensor& expected) {
-  const at::Tensor errors = (got.to(at::kCPU, at::kFloat) - expected).norm(2, -1);
-  return (errors / expected.norm(2, -1).clamp_min(1e-30)).max().item<double>();
-}
-
 /// Kernels may round the scaled queries, the weights and the result to the cache's type.
 inline double allowed_row_error(at::ScalarType type) {
   return type == at::kFloat ? 2e-5 : type == at::kHalf ? 0x1p-9 : 0x1p-6;
+}
+
+/// Each vector along the last dimension may be off by `allowed` times the expected one's norm. NaN counts.
+inline void require_near_rows(const at::Tensor& got, const at::Tensor& expected, double allowed,
+                              std::string_view what) {
+  const at::Tensor wanted = expected.to(at::kFloat);
+  const at::Tensor errors = (got.to(at::kCPU, at::kFloat) - wanted).norm(2, -1);
+  const auto worst = (errors / wanted.norm(2, -1).clamp_min(1e-30)).max().item<double>();
+  if (!(worst < allowed)) fail<Error>("{} off by a relative {} at dim {}", what, worst, got.size(-1));
 }
 
 }  // namespace kvpress::ops

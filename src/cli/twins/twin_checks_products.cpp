@@ -1,7 +1,6 @@
-#include "cli/twins/twin_checks_packed.hpp"
-
 #include "cli/twins/twin_inputs.hpp"
 #include "ops/affine.hpp"
+#include "ops/linear_into.hpp"
 
 namespace kvpress::ops {
 namespace {
@@ -31,7 +30,7 @@ Matrix random_matrix(Inputs& inputs, WeightType type, int64_t rows, int64_t colu
   packed.fill(0, {.data = exact, .columns = columns});
   const double most_error = type == WeightType::q4_0 ? 0.125 : 0x1p-7;
   if (!((packed.dense(at::kFloat) - exact).norm().item<double>() < most_error * exact.norm().item<double>()))
-    kvpress::detail::fail<Error>("a packed matrix is not the one that was packed");
+    fail<Error>("a packed matrix is not the one that was packed");
   return packed;
 }
 
@@ -46,6 +45,26 @@ at::Tensor exact_inputs(Inputs& inputs, int64_t tokens, int64_t columns) {
 }
 
 }  // namespace
+
+void check_linear(const DeviceOps& /*kernels*/, at::Device /*device*/, uint64_t seed) {
+  Inputs inputs(seed, {});
+  for (const at::ScalarType type : floating_types) {
+    for (const int64_t tokens : {1, 7, 16, 17, 50}) {
+      const int64_t in = std::array<int64_t, 4>{96, 70, 3, 3000}[inputs.up_to(3)];
+      const int64_t out = 1 + inputs.up_to(200);
+      const auto weight = [&] { return (inputs.normal({out, in}) / std::sqrt(in)).to(type); };
+      const std::array<Projection, 2> pair{{{weight(), inputs.normal({out})}, {weight()}}};
+      const at::Tensor input = inputs.normal({tokens, in});
+      const auto all_three = [&] {
+        const at::Tensor sum = gated_linear_into({}, {}, input, pair[0], pair[1],
+                                                 tokens % 2 == 0 ? Activation::silu : Activation::gelu_tanh);
+        add_linear(sum, input, pair[0]);
+        return at::cat({sum, linear(input, pair)}, 1);
+      };
+      require_near_twin(all_three, type == at::kBFloat16, "a matrix product");
+    }
+  }
+}
 
 void check_packed_products(const DeviceOps& /*kernels*/, at::Device /*device*/, uint64_t seed) {
   using enum WeightType;
