@@ -28,11 +28,8 @@ struct SweepOptions : SampleSource {
 };
 
 detail::Evaluation plan_sweep(const Registry& registry, const Grid& grid, const SweepOptions& options) {
-  std::vector<std::optional<Budget>> budgets;
-  for (const double ratio : grid.ratios) budgets.emplace_back(Budget::ratio(ratio));
-  for (const int64_t count : grid.budgets) budgets.emplace_back(Budget::count(count));
   detail::Evaluation evaluation{.source = static_cast<const SampleSource&>(options),
-                                .sweep = detail::make_sweep(registry, grid.specs, budgets, warn),
+                                .sweep = detail::make_sweep(registry, grid.specs, grid.ratios, grid.budgets, warn),
                                 .options = {.cache = {.session = {.seed = options.seed},
                                                       .prefill_chunk = options.prefill_chunk,
                                                       .progress = [](double /*part*/) { check_signals(); }},

@@ -24,9 +24,7 @@ void AnswerFlags::add_to(CLI::App& app) {
   cache.add_to(app);
   add_size_flag(app, "--cache-limit", cache_limit,
                 "The most that the cache may take, such as 512MiB; it chooses the budget and the chunk");
-  app.add_option("--max-new-tokens", generate.max_new_tokens, "For each answer")
-      ->transform(at_least(0))
-      ->capture_default_str();
+  add_count(app, "--max-new-tokens", generate.max_new_tokens, 0, "For each answer");
   add_repeated(app, "--stop", generate.stop, "Text before which an answer ends; give it once for each");
   add_sampling_flags(app, generate);
   app.add_flag("--enable-thinking", enable_thinking, "Let a reasoning model think first");

@@ -12,7 +12,8 @@ class Check {
   void add_flags(CLI::App& app) {
     app.add_option("--press", specs_, "One or more specs; by default each press that the plugins add");
     plugins_.add_to(app);
-    app.add_option("--model,--model-name", model_.name, "Check with this model's shape, for a press that has assets");
+    app.add_option("--model,--model-name", model_.setup.model,
+                   "Check with this model's shape, for a press that has assets");
     app.add_flag("--json", json_, "Print one JSON line for each press");
   }
 
@@ -45,7 +46,7 @@ class Check {
 
   /// Assets that do not fit it are bad input, and no fault of their press.
   ModelInfo shape_for(std::span<const AnyPress> presses) const {
-    if (!model_.name.empty()) {
+    if (!model_.setup.model.empty()) {
       const Model model = model_.load_model();
       for (const AnyPress& press : presses) bind_press(press, model);
       return *model.info();

@@ -38,30 +38,30 @@ class Demo {
       contexts.push_back(pipeline.compress(demo_document, make_press(spec), {.progress = bar.callback()}));
     }
     print(fmt::format("{} reads a station handbook of {} tokens. Each press compresses it before it sees a question.\n",
-                      printable(model_.name), contexts.front().session.tokens_seen()));
+                      printable(model_.setup.model), contexts.front().session.tokens_seen()));
     for (const Question& question : questions) compare(pipeline, contexts, question);
   }
 
  private:
   static void compare(const Pipeline& pipeline, const std::vector<Context>& contexts, const Question& question) {
-    Table table({"press", "cache", "smaller", "tok/s", "answer"}, "lrrrl");
+    ResultTable table{{"press", "cache", "smaller", "tok/s", "answer"}, "lrrrl"};
     for (size_t i = 0; i < contexts.size(); ++i) {
       const Answer answer =
           pipeline.answer(contexts[i], fmt::format("\n\n{}", question.text),
                           {.generate = {.max_new_tokens = 12}, .answer_prefix = question.answer_prefix});
       const CacheStats stats = contexts[i].session.stats();
       const auto steps = static_cast<double>(answer.tokens.size() - 1);
-      table.add(
+      table.rows.push_back(
           {demo_presses[i], format_bytes(stats.bytes),
            fmt::format("{:.1f}x", static_cast<double>(stats.uncompressed_bytes) / static_cast<double>(stats.bytes)),
            steps > 0 ? fmt::format("{:.0f}", steps / answer.decode_seconds) : "-",
            std::string(detail::trim(answer.text.substr(0, answer.text.find_first_of(".,\n"))))});
     }
     print(fmt::format("\n{} {} ...\n", question.text, question.answer_prefix));
-    table.show();
+    show(table);
   }
 
-  ModelFlags model_{.name = "HuggingFaceTB/SmolLM2-135M-Instruct"};
+  ModelFlags model_{.setup = {.model = "HuggingFaceTB/SmolLM2-135M-Instruct"}};
 };
 
 }  // namespace

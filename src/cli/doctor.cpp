@@ -45,29 +45,32 @@ class Doctor {
   void run() const {
     std::vector<at::Device> devices = cuda_devices();
     const bool has_kernels = ops::cuda::backend() != nullptr;
-    Table build({"kvpress", KVPRESS_VERSION}, "ll");
-    build.add({"LibTorch", TORCH_VERSION});
-    build.add({"compiler", __VERSION__});
-    build.add({"CPU", fmt::format("{} kernels, {} threads", ops::cpu_target(), at::get_num_threads())});
-    build.add({"CUDA kernels",
-               has_kernels ? "built in" : "not built: there was no nvcc, so a GPU would run the slower twins"});
-    if (devices.empty()) build.add({"GPUs", "none: either none is visible, or this LibTorch is a CPU build"});
-    for (const at::Device gpu : devices) build.add({gpu.str(), has_kernels ? state_of(gpu) : "visible"});
+    ResultTable build{
+        .alignments = "ll",
+        .rows = {{"kvpress", KVPRESS_VERSION},
+                 {"LibTorch", TORCH_VERSION},
+                 {"compiler", __VERSION__},
+                 {"CPU", fmt::format("{} kernels, {} threads", ops::cpu_target(), at::get_num_threads())},
+                 {"CUDA kernels",
+                  has_kernels ? "built in" : "not built: there was no nvcc, so a GPU would run the slower twins"}}};
+    if (devices.empty())
+      build.rows.push_back({"GPUs", "none: either none is visible, or this LibTorch is a CPU build"});
+    for (const at::Device gpu : devices) build.rows.push_back({gpu.str(), has_kernels ? state_of(gpu) : "visible"});
     if (!has_kernels) devices.clear();
     devices.insert(devices.begin(), at::kCPU);
     if (!device_.empty()) devices = {parse_device(device_)};
-    build.show();
+    show(build);
 
     print("\n");
     int failures = 0;
-    Table results({"device", "kernel", "against its twin"}, "lll");
+    ResultTable results{{"device", "kernel", "against its twin"}, "lll"};
     for (const at::Device device : devices) {
       for (const auto& [kernel, fault] : check_kernels(device)) {
         failures += fault.empty() ? 0 : 1;
-        results.add({device.str(), kernel, fault.empty() ? "ok" : "FAILED: " + fault});
+        results.rows.push_back({device.str(), kernel, fault.empty() ? "ok" : "FAILED: " + fault});
       }
     }
-    results.show();
+    show(results);
     if (failures > 0) detail::fail<Error>("{} checks failed; KVPRESS_KERNELS=reference avoids the kernels", failures);
   }
 

@@ -1,7 +1,6 @@
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
 #include "sweep/evaluation.hpp"
-#include "sweep/sweep.hpp"
 
 namespace kvpress::cli {
 namespace {
@@ -39,24 +38,20 @@ class Eval {
         ->transform(at_least(1));
     app.add_option("--seed", options.cache.session.seed, "For the tasks and for random presses")->capture_default_str();
     sweep_.add_to(app);
-    cache_.add_to(app);
+    add_cache_sweep_flags(app, cache_types_, options.cache.prefill_chunk);
     app.add_flag("--query-aware", options.query_aware, "Compress the question with the context");
     add_keep_prompt_flag(app, options.keep_prompt);
     ranks_.add_to(app);
-    app.add_option("--batch-size", options.batch_size, "Questions about one context that are answered together")
-        ->transform(at_least(1))
-        ->capture_default_str();
+    add_count(app, "--batch-size", options.batch_size, 1, "Questions about one context that are answered together");
     app.add_option("--out", evaluation_.folder,
                    "The folder for results.jsonl and report.html; a stopped sweep resumes there")
         ->required();
   }
 
   void run() {
-    evaluation_.setup = model_.setup(sweep_.plugins);
-    evaluation_.setup.rank = ranks_.settle(model_);
+    evaluation_.setup = ranks_.settle(model_, sweep_.plugins);
     evaluation_.sweep = sweep_.make();
-    evaluation_.cache_types = cache_.types();
-    evaluation_.options.cache.prefill_chunk = cache_.prefill_chunk;
+    for (const std::string& name : cache_types_) evaluation_.cache_types.push_back(detail::cache_type_named(name));
     const auto report = detail::run_evaluation(evaluation_, sweep_.plugins.registry(), model_.driver());
     if (!report) return;
     show(report->table);
@@ -69,7 +64,7 @@ class Eval {
  private:
   ModelFlags model_;
   SweepFlags sweep_;
-  CacheSweepFlags cache_;
+  std::vector<std::string> cache_types_{"auto"};
   RankFlags ranks_;
   detail::Evaluation evaluation_{.source = {.read_text = read_input}};
 };

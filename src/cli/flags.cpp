@@ -1,9 +1,11 @@
 #include "cli/flags.hpp"
 
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <charconv>
 
+#include "cli/host/downloader.hpp"
 #include "cli/host/process.hpp"
 #include "cli/terminal.hpp"
 #include "core/fail.hpp"
@@ -45,10 +47,15 @@ int64_t parse_size(const std::string& flag, const std::string& text) {
   return static_cast<int64_t>(number * unit->second);
 }
 
+/// With the client that kvpress was built with, and standard error for its progress.
+detail::Downloader downloader() {
+  return {.preferred_client = KVPRESS_HF_PROGRAM,
+          .terminal = isatty(STDERR_FILENO) != 0 ? std::optional(STDERR_FILENO) : std::nullopt,
+          .note = note};
+}
+
 void add_chunk_flag(CLI::App& app, int64_t& chunk) {
-  app.add_option("--prefill-chunk", chunk, "Compress after every N tokens of context; 0 for one pass")
-      ->transform(at_least(0))
-      ->capture_default_str();
+  add_count(app, "--prefill-chunk", chunk, 0, "Compress after every N tokens of context; 0 for one pass");
 }
 
 }  // namespace
@@ -64,6 +71,10 @@ CLI::Validator at_least(int64_t lowest) {
             return std::string();
           },
           ""};
+}
+
+void add_count(CLI::App& app, const std::string& name, int64_t& count, int64_t lowest, const std::string& help) {
+  app.add_option(name, count, help)->transform(at_least(lowest))->capture_default_str();
 }
 
 void add_repeated(CLI::App& app, const std::string& name, std::vector<std::string>& values, const std::string& help) {
@@ -114,28 +125,29 @@ void RankFlags::add_to(CLI::App& app) {
   app.add_option("--local-rank", local_rank, "Likewise; it picks the GPU")->transform(at_least(0));
 }
 
-detail::Rank RankFlags::settle(ModelFlags& model) const {
+detail::RunSetup RankFlags::settle(ModelFlags& model, const PluginFlags& plugins) const {
   detail::Rank own = detail::Rank::from_environment();
   if (world_size > 1 && !rank && own.world_size == 1) detail::fail("--world-size needs --rank");
   if (rank && own.world_size == 1) own.local_rank = *rank;
   own = {rank.value_or(own.rank), world_size.value_or(own.world_size), local_rank.value_or(own.local_rank),
          own.local_size};
   if (own.rank >= own.world_size) detail::fail("rank {} is outside a world of size {}", own.rank, own.world_size);
-  model.local_rank = own.local_rank;
-  model.local_ranks = own.local_size;
+  model.setup.rank = own;
+  model.setup.plugins = plugins.files;
   model.may_spread = own.world_size == 1 || (own.local_size == 1 && !rank);
   parse_device(model.device_map.empty() ? model.device : model.device_map);
-  return own;
+  return model.setup;
 }
 
 void ModelFlags::add_to(CLI::App& app) {
-  app.add_option("--model,--model-name", name, "A checkpoint's folder, a GGUF file or a Hugging Face name")
-      ->required(name.empty())
+  app.add_option("--model,--model-name", setup.model, "A checkpoint's folder, a GGUF file or a Hugging Face name")
+      ->required(setup.model.empty())
       ->capture_default_str();
-  app.add_option("--dtype", dtype, "Of the weights and the cache; auto is the checkpoint's")
+  app.add_option("--dtype", setup.dtype, "Of the weights and the cache; auto is the checkpoint's")
       ->check(CLI::IsMember(type_names(/*may_be_quantized=*/false)))
       ->capture_default_str();
-  app.add_option("--weights", weights, "Quantize the weights as they load")->check(CLI::IsMember({"int8", "int4"}));
+  app.add_option("--weights", setup.weights, "Quantize the weights as they load")
+      ->check(CLI::IsMember({"int8", "int4"}));
   CLI::Option* const single = app.add_option("--device", device, "auto, cpu, cuda or cuda:N")->capture_default_str();
   app.add_option("--device-map", device_map, "auto spreads the layers over all GPUs; else as --device")
       ->excludes(single);
@@ -143,15 +155,16 @@ void ModelFlags::add_to(CLI::App& app) {
 }
 
 void ModelFlags::add_chat_template_flag_to(CLI::App& app) {
-  app.add_option("--chat-template", prompts.chat_template, "A Jinja file to use in place of the model's own template");
+  app.add_option("--chat-template", setup.prompts.chat_template,
+                 "A Jinja file to use in place of the model's own template");
 }
 
 void ModelFlags::add_prompt_flags_to(CLI::App& app) {
   add_chat_template_flag_to(app);
   const auto add = [&](const char* flag, bool as_text, const char* help) {
     const auto choose = [this, as_text](int64_t count) {
-      prompts.control_tokens_as_text = (count > 0) == as_text;  // The count of --flag=false is negative.
-      names_control_tokens = true;
+      setup.prompts.control_tokens_as_text = (count > 0) == as_text;  // The count of --flag=false is negative.
+      setup.names_control_tokens = true;
     };
     return app.add_flag_function(flag, choose, help);
   };
@@ -162,31 +175,22 @@ void ModelFlags::add_prompt_flags_to(CLI::App& app) {
 }
 
 ModelOptions ModelFlags::apply() const {
-  detail::set_threads(threads, local_ranks);
-  ModelOptions options{.devices = {parse_device(device_map.empty() ? device : device_map, local_rank)}};
+  detail::set_threads(threads, setup.rank.local_size);
+  ModelOptions options{.devices = {parse_device(device_map.empty() ? device : device_map, setup.rank.local_rank)}};
   if (device_map == "auto" && may_spread && cuda_devices().size() > 1) options.devices = cuda_devices();
-  options.dtype = detail::float_type_named(dtype);
-  if (!weights.empty()) options.weights = weights == "int8" ? WeightFormat::int8 : WeightFormat::int4;
+  options.dtype = detail::float_type_named(setup.dtype);
+  if (!setup.weights.empty()) options.weights = setup.weights == "int8" ? WeightFormat::int8 : WeightFormat::int4;
   return options;
 }
 
 Model ModelFlags::load_model() const {
-  return downloader().retry([&] { return Model::load(name, apply()); });
+  return downloader().retry([&] { return Model::load(setup.model, apply()); });
 }
 
-Model ModelFlags::random_model() const { return Model::with_random_weights(name, apply()); }
+Model ModelFlags::random_model() const { return Model::with_random_weights(setup.model, apply()); }
 
 Pipeline ModelFlags::load_pipeline() const {
-  return downloader().retry([&] { return Pipeline::load(name, apply(), prompts); });
-}
-
-detail::RunSetup ModelFlags::setup(const PluginFlags& plugins) const {
-  return {.model = name,
-          .dtype = dtype,
-          .weights = weights,
-          .prompts = prompts,
-          .plugins = plugins.files,
-          .names_control_tokens = names_control_tokens};
+  return downloader().retry([&] { return Pipeline::load(setup.model, apply(), setup.prompts); });
 }
 
 detail::Driver ModelFlags::driver() const {
@@ -213,21 +217,12 @@ CompressOptions CacheFlags::options() const {
   return result;
 }
 
-void CacheSweepFlags::add_to(CLI::App& app) {
-  app.add_option("--cache-dtype", names, "One or more types; auto is --dtype")
+void add_cache_sweep_flags(CLI::App& app, std::vector<std::string>& types, int64_t& prefill_chunk) {
+  app.add_option("--cache-dtype", types, "One or more types; auto is --dtype")
       ->delimiter(',')
       ->check(is_cache_type())
       ->default_str("auto");
   add_chunk_flag(app, prefill_chunk);
-}
-
-std::vector<std::optional<detail::CacheType>> CacheSweepFlags::types() const {
-  std::vector<std::optional<detail::CacheType>> distinct;
-  for (const std::string& name : names) {
-    const std::optional<detail::CacheType> type = detail::cache_type_named(name);
-    if (std::ranges::count(distinct, type) == 0) distinct.push_back(type);
-  }
-  return distinct;
 }
 
 void PluginFlags::add_to(CLI::App& app) {
@@ -267,10 +262,7 @@ void SweepFlags::add_to(CLI::App& app) {
 }
 
 std::vector<detail::SweepPoint> SweepFlags::make() const {
-  std::vector<std::optional<Budget>> budgets;
-  for (const double ratio : ratios) budgets.emplace_back(Budget::ratio(ratio));
-  for (const int64_t count : counts) budgets.emplace_back(Budget::count(count));
-  return detail::make_sweep(plugins.registry(), specs, std::move(budgets), warn);
+  return detail::make_sweep(plugins.registry(), specs, ratios, counts, warn);
 }
 
 AnyPress bind_press(const AnyPress& press, const Model& model) {

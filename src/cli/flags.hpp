@@ -1,7 +1,6 @@
 #pragma once
 
 #include "cli/command.hpp"
-#include "cli/download.hpp"
 #include "store/driver.hpp"
 #include "store/inputs.hpp"
 #include "sweep/sweep.hpp"
@@ -11,6 +10,9 @@ namespace kvpress::cli {
 
 /// Accepts whole numbers from `lowest` to 2^31 − 1.
 CLI::Validator at_least(int64_t lowest);
+
+/// A whole number of at least `lowest`, whose default --help shows.
+void add_count(CLI::App& app, const std::string& name, int64_t& count, int64_t lowest, const std::string& help);
 
 /// A flag that may be given many times, with one value each time, taken as it is.
 void add_repeated(CLI::App& app, const std::string& name, std::vector<std::string>& values, const std::string& help);
@@ -33,19 +35,13 @@ struct PluginFlags {
 };
 
 struct ModelFlags {
-  std::string name;
-  std::string dtype = "auto";
-  std::string weights;  ///< Empty for as they are stored
+  detail::RunSetup setup;
   std::string device = "auto";
   std::string device_map;
-  PromptOptions prompts;
-  bool names_control_tokens = false;  ///< A flag chose how they are read.
   int threads = 0;
-  int64_t local_rank = 0;
-  int64_t local_ranks = 1;
   bool may_spread = true;  ///< False where ranks on one machine each take their own GPU.
 
-  /// The model is required unless `name` already has a default.
+  /// The model is required unless `setup` already has a default.
   void add_to(CLI::App& app);
   /// For the commands that build prompts.
   void add_prompt_flags_to(CLI::App& app);
@@ -53,8 +49,6 @@ struct ModelFlags {
   Model load_model() const;
   Model random_model() const;
   Pipeline load_pipeline() const;
-
-  detail::RunSetup setup(const PluginFlags& plugins) const;
   /// Loads this model, and reports to the terminal. It refers to these flags.
   detail::Driver driver() const;
 
@@ -69,8 +63,9 @@ struct RankFlags {
   std::optional<int64_t> local_rank;
 
   void add_to(CLI::App& app);
-  /// The rank is the launcher's unless the flags say otherwise, and it chooses the model's device.
-  detail::Rank settle(ModelFlags& model) const;
+  /// Completes the model's setup, and returns it. The rank is the launcher's unless the flags say otherwise, and it
+  /// chooses the model's device.
+  detail::RunSetup settle(ModelFlags& model, const PluginFlags& plugins) const;
 };
 
 void add_keep_prompt_flag(CLI::App& app, bool& keep_prompt);
@@ -84,13 +79,7 @@ struct CacheFlags {
 };
 
 /// CacheFlags with several types.
-struct CacheSweepFlags {
-  std::vector<std::string> names{"auto"};
-  int64_t prefill_chunk = 0;
-
-  void add_to(CLI::App& app);
-  std::vector<std::optional<detail::CacheType>> types() const;
-};
+void add_cache_sweep_flags(CLI::App& app, std::vector<std::string>& types, int64_t& prefill_chunk);
 
 /// One press, with an optional budget.
 struct PressFlags {

@@ -49,17 +49,15 @@ void show_inspection(const Inspection& inspection, bool coloured) {
   const KeptTokens& kept = inspection.kept();
   print(printable(inspection.summary()) + "\n\n");
   coloured ? show_coloured(inspection) : show_plain(inspection);
-  std::vector<std::string> header{"layer"};
-  for (size_t head = 0; head < kept[0].size(); ++head) header.push_back(fmt::format("head {}", head));
-  Table table(header, std::string(header.size(), 'r'));
+  ResultTable table{{"layer"}, std::string(1 + inspection.most_heads(), 'r')};
+  for (size_t head = 0; head < inspection.most_heads(); ++head) table.header.push_back(fmt::format("head {}", head));
   for (size_t layer = 0; layer < kept.size(); ++layer) {
-    std::vector<std::string> cells{std::to_string(layer)};
+    std::vector<std::string>& cells = table.rows.emplace_back(1, std::to_string(layer));
     for (const auto& head : kept[layer])
       cells.push_back(fmt::format("{} {}", head.size(), shade(inspection.share_of_tokens(head))));
-    table.add(cells);
   }
   print("\nEntries per layer and head\n");
-  table.show();
+  show(table);
 }
 
 class Inspect {

@@ -14,13 +14,9 @@ class ProfileCommand {
     app.add_option("--corpus,--data", files_, "Text files, or JSON Lines with a text or context field")->required();
     add_encoding_flag(app, encoding_);
     app.add_option("--out", out_, "The safetensors file to write")->required();
-    app.add_option("--length", options_.length, "Tokens in a passage")->transform(at_least(2))->capture_default_str();
-    app.add_option("--passages", options_.max_passages, "The most to sample")
-        ->transform(at_least(1))
-        ->capture_default_str();
-    app.add_option("--clusters", options_.clusters, "Prototypes for each head")
-        ->transform(at_least(1))
-        ->capture_default_str();
+    add_count(app, "--length", options_.length, 2, "Tokens in a passage");
+    add_count(app, "--passages", options_.max_passages, 1, "The most to sample");
+    add_count(app, "--clusters", options_.clusters, 1, "Prototypes for each head");
     app.add_option("--seed", options_.seed, "For sampling passages")->capture_default_str();
   }
 

@@ -30,25 +30,20 @@ class Serve {
         ->transform(at_least(0))
         ->check(CLI::Range(0, 65535))
         ->capture_default_str();
-    app.add_option_function<std::string>(
-           "--api-key", [this](const std::string& key) { options_.api_keys.push_back(key); },
-           "A bearer token that clients may give, once for each; by default the lines of $KVPRESS_API_KEY")
-        ->trigger_on_parse();
+    add_repeated(app, "--api-key", options_.api_keys,
+                 "A bearer token that clients may give, once for each; by default the lines of $KVPRESS_API_KEY");
     app.add_option("--served-model-name", options_.served_model_name, "The one name that requests may give the model");
     press_.add_to(app);
-    cache_.prefill_chunk = engine_.prefill_chunk;
+    cache_.prefill_chunk = options_.engine.prefill_chunk;
     cache_.add_to(app);
-    add_size_flag(app, "--cache-limit", engine_.cache_limit, "For all answers and prefixes in memory; 4GiB by default");
+    add_size_flag(app, "--cache-limit", options_.engine.cache_limit,
+                  "For all answers and prefixes in memory; 4GiB by default");
     CLI::Option* const folder =
-        app.add_option("--cache-dir", engine_.prefix_folder, "A folder for the prefixes that leave memory");
-    add_size_flag(app, "--cache-dir-limit", engine_.prefix_folder_bytes, "For that folder; 16GiB by default")
+        app.add_option("--cache-dir", options_.engine.prefix_folder, "A folder for the prefixes that leave memory");
+    add_size_flag(app, "--cache-dir-limit", options_.engine.prefix_folder_bytes, "For that folder; 16GiB by default")
         ->needs(folder);
-    app.add_option("--batch-size", engine_.batch_size, "The answers that run at once")
-        ->transform(at_least(1))
-        ->capture_default_str();
-    app.add_option("--max-queue", options_.max_queue, "The answers that may wait; more get the status 429")
-        ->transform(at_least(0))
-        ->capture_default_str();
+    add_count(app, "--batch-size", options_.engine.batch_size, 1, "The answers that run at once");
+    add_count(app, "--max-queue", options_.max_queue, 0, "The answers that may wait; more get the status 429");
     app.add_flag("--enable-thinking", options_.enable_thinking,
                  "Let a reasoning model think first, unless a request says not");
   }
@@ -65,10 +60,9 @@ class Serve {
     options_.press = bind_press(press, pipeline.model());
     options_.plugins = press_.plugins.files;
     options_.session = cache_.options().session;
-    engine_.prefill_chunk = cache_.prefill_chunk;
-    engine_.prefix_bytes = engine_.cache_limit;
-    engine_.on_warning = [](const std::string& message) { note("warning: " + message); };
-    options_.engine = engine_;
+    options_.engine.prefill_chunk = cache_.prefill_chunk;
+    options_.engine.prefix_bytes = options_.engine.cache_limit;
+    options_.engine.on_warning = [](const std::string& message) { note("warning: " + message); };
     options_.log = note;
     options_.should_stop = [] { return CaughtSignals::peek() != 0; };
     options_.on_idle = detail::return_free_memory;
@@ -85,8 +79,7 @@ class Serve {
   ModelFlags model_;
   PressFlags press_;
   CacheFlags cache_;
-  EngineOptions engine_{.cache_limit = int64_t{4} << 30};
-  server::ServerOptions options_;
+  server::ServerOptions options_{.engine = {.cache_limit = int64_t{4} << 30}};
 };
 
 }  // namespace

@@ -12,29 +12,24 @@ using reasoning::Method;
 struct JobFlags {
   ModelFlags model;
   CacheFlags cache;
-  std::string out;
-  std::string mode;
-  std::string encoding;
-  int64_t batch_size = 8;
   RankFlags ranks;
+  detail::Job job;
 
-  void add_to(CLI::App& app) {
+  void add_to(CLI::App& app, int64_t& batch_size) {
     model.add_to(app);
     model.add_prompt_flags_to(app);
-    add_encoding_flag(app, encoding);
+    add_encoding_flag(app, job.encoding);
     cache.add_to(app);
-    app.add_option("--out-jsonl", out, "Each rank writes OUT.rank{rank}.jsonl, and resumes it")->required();
-    app.add_option("--mode", mode,
+    app.add_option("--out-jsonl", job.out, "Each rank writes OUT.rank{rank}.jsonl, and resumes it")->required();
+    app.add_option("--mode", job.mode,
                    "math, ifeval, medcalc, medxpertqa, ruler or livecodebench; by default from the data");
-    app.add_option("--batch-size", batch_size, "Rows that decode together")
-        ->transform(at_least(1))
-        ->capture_default_str();
+    add_count(app, "--batch-size", batch_size, 1, "Rows that decode together");
     ranks.add_to(app);
   }
 
   detail::Job settle(const PluginFlags& plugins, std::vector<std::string> data) {
-    detail::Job job{model.setup(plugins), std::move(data), mode, encoding, out};
-    job.setup.rank = ranks.settle(model);
+    job.setup = ranks.settle(model, plugins);
+    job.data = std::move(data);
     return job;
   }
 };
@@ -43,10 +38,8 @@ class Teacher {
  public:
   void add_flags(CLI::App& app) {
     app.add_option("--data", data_, "Problems as JSON Lines, a JSON array or CSV")->required();
-    job_.add_to(app);
-    app.add_option("--teacher-decode-tokens,--decode-tokens", options_.generate.max_new_tokens, "For each row")
-        ->transform(at_least(0))
-        ->capture_default_str();
+    job_.add_to(app, options_.batch_size);
+    add_count(app, "--teacher-decode-tokens,--decode-tokens", options_.generate.max_new_tokens, 0, "For each row");
     add_sampling_flags(app, options_.generate);
     press_.add_to(app);
     add_keep_prompt_flag(app, options_.keep_prompt);
@@ -58,7 +51,6 @@ class Teacher {
     if (press && !press->schedule().decoding)
       warn(press.spec() + " compresses only the prompt; a decoding press acts on the trace");
     options_.cache = job_.cache.options();
-    options_.batch_size = job_.batch_size;
     detail::run_teacher_job(job_.settle(press_.plugins, {data_}), options_, job_.model.driver());
   }
 
@@ -73,14 +65,12 @@ class Student {
  public:
   void add_flags(CLI::App& app) {
     app.add_option("--data", data_, "One or more of the teacher's files")->required();
-    job_.add_to(app);
+    job_.add_to(app, options_.batch_size);
     app.add_option("--method", names_, "One or more press specs, or the controls full, no_trace and tail")->required();
     app.add_option("--mem-len", mem_lens_, "One or more counts of the trace's entries to keep per head")
         ->transform(at_least(0));
     app.add_flag("--compress-prompt-kv", options_.compress_prompt_kv, "Let prompt and trace compete for mem_len");
-    app.add_option("--student-decode-tokens,--decode-tokens", options_.generate.max_new_tokens, "For each row")
-        ->transform(at_least(0))
-        ->capture_default_str();
+    add_count(app, "--student-decode-tokens,--decode-tokens", options_.generate.max_new_tokens, 0, "For each row");
     add_sampling_flags(app, options_.generate);
     plugins_.add_to(app);
   }
@@ -88,7 +78,6 @@ class Student {
   void run() {
     std::vector<Method> methods = pairings();
     options_.cache = job_.cache.options();
-    options_.batch_size = job_.batch_size;
     detail::run_student_job(job_.settle(plugins_, data_), std::move(methods), options_, job_.model.driver());
   }
 

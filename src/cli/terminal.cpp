@@ -39,31 +39,22 @@ void warn(const std::string& message) {
 
 void warn_all(const Session& session) { std::ranges::for_each(session.warnings(), warn); }
 
-std::string format_budget(const std::optional<Budget>& budget) {
-  if (!budget) return "-";
-  return budget->as_ratio() ? fmt::format("{}", *budget->as_ratio()) : fmt::format("{} kept", *budget->as_count());
-}
-
-void Table::show() const {
-  std::vector<int64_t> widths(alignments_.size());
-  for (const auto& cells : lines_) {
+void show(const ResultTable& table) {
+  std::vector<std::vector<std::string>> lines = table.rows;
+  if (!table.header.empty()) lines.insert(lines.begin(), table.header);
+  std::vector<int64_t> widths(table.alignments.size());
+  for (const auto& cells : lines) {
     for (size_t i = 0; i < cells.size(); ++i) widths[i] = std::max(widths[i], detail::count_characters(cells[i]));
   }
-  for (const auto& cells : lines_) {
+  for (const auto& cells : lines) {
     std::string line;
     for (size_t i = 0; i < cells.size(); ++i) {
       const std::string padding(widths[i] - detail::count_characters(cells[i]), ' ');
       const std::string cell = printable(cells[i], true);
-      line += (alignments_[i] == 'r' ? padding + cell : cell + padding) + "  ";
+      line += (table.alignments[i] == 'r' ? padding + cell : cell + padding) + "  ";
     }
     print(fmt::format("{}\n", detail::trim_right(line)));
   }
-}
-
-void show(const detail::ResultTable& results) {
-  Table table(results.header, results.alignments);
-  for (const std::vector<std::string>& cells : results.rows) table.add(cells);
-  table.show();
 }
 
 ProgressBar::~ProgressBar() {

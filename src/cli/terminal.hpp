@@ -12,6 +12,7 @@ namespace kvpress::cli {
 
 using detail::format_bytes;
 using detail::printable;
+using detail::ResultTable;
 
 /// To standard output, at once. Throws if it cannot be written.
 void print(std::string_view text);
@@ -23,22 +24,7 @@ void note(std::string_view message);
 void warn(const std::string& message);
 void warn_all(const Session& session);
 
-std::string format_budget(const std::optional<Budget>& budget);
-
-class Table {
- public:
-  /// `alignments` has an 'l' or an 'r' for each column.
-  Table(std::vector<std::string> header, std::string alignments)
-      : lines_{std::move(header)}, alignments_(std::move(alignments)) {}
-  void add(std::vector<std::string> cells) { lines_.push_back(std::move(cells)); }
-  void show() const;
-
- private:
-  std::vector<std::vector<std::string>> lines_;
-  std::string alignments_;
-};
-
-void show(const detail::ResultTable& results);
+void show(const ResultTable& table);
 
 /// Appears on standard error once the work has taken a while: as a bar on a terminal, else as a line now and then.
 class ProgressBar {

@@ -4,24 +4,15 @@
 
 #include "core/fail.hpp"
 #include "core/stopwatch.hpp"
+#include "store/driver.hpp"
 
 namespace kvpress::detail {
 namespace {
 
-struct Timing {
-  double prefill_seconds = 0;
-  double compress_seconds = 0;
-  double decode_seconds = 0;
-  double step_seconds = 0;
-  std::vector<double> question_seconds;
-  int64_t cache_bytes = 0;
-  int64_t peak_bytes = 0;
-  int64_t final_bytes = 0;
-};
-
-double median(std::vector<Timing> runs, const auto& field) {
-  std::ranges::sort(runs, {}, field);
-  return (std::invoke(field, runs[runs.size() / 2]) + std::invoke(field, runs[(runs.size() - 1) / 2])) / 2;
+std::vector<double*> times_in(BenchmarkResult& run) {
+  std::vector times{&run.prefill.seconds, &run.decode.seconds, &run.compress_seconds, &run.decode_step_seconds};
+  for (double& seconds : run.question_seconds) times.push_back(&seconds);
+  return times;
 }
 
 /// The second of two passes, as the first may be the first to load a kernel.
@@ -36,7 +27,8 @@ double time_question(const Model& model, const Session& context, std::span<const
   return seconds;
 }
 
-Timing time_once(const Model& model, const AnyPress& press, const BenchmarkOptions& options, const Notify& warn) {
+BenchmarkResult time_once(const Model& model, const AnyPress& press, const BenchmarkOptions& options,
+                          const Notify& warn) {
   const int64_t new_tokens = options.new_tokens;
   std::mt19937 random(0);
   const auto draw = [&](int64_t count) {
@@ -44,14 +36,15 @@ Timing time_once(const Model& model, const AnyPress& press, const BenchmarkOptio
     for (TokenId& token : tokens) token = static_cast<TokenId>(random() % model.vocab_size());
     return tokens;
   };
-  Timing result;
+  BenchmarkResult result{.prefill = {options.batch_size * options.context_tokens},
+                         .decode = {options.batch_size * new_tokens}};
   std::vector<GenerationRequest> requests;
   for (int64_t i = 0; i < options.batch_size; ++i) {
     Session session(model.info(), press, options.cache.session);
     const std::vector<TokenId> context = draw(options.context_tokens);
     const Stopwatch watch;
     model.prefill(session, context, {.chunk = options.cache.prefill_chunk});
-    result.prefill_seconds += watch.seconds() - session.compress_seconds();
+    result.prefill.seconds += watch.seconds() - session.compress_seconds();
     result.compress_seconds += session.compress_seconds();
     result.cache_bytes += session.stats().bytes;
     requests.push_back({std::move(session), draw(1), {.max_new_tokens = new_tokens, .ignore_stop_tokens = true}});
@@ -59,31 +52,25 @@ Timing time_once(const Model& model, const AnyPress& press, const BenchmarkOptio
   for (const int64_t tokens : options.question_tokens)
     result.question_seconds.push_back(time_question(model, requests[0].session, draw(tokens)));
   const Stopwatch watch;
-  auto next = requests.begin();
-  generate_batch(
-      model, options.batch_size,
-      [&] { return next == requests.end() ? std::nullopt : std::optional(std::move(*next++)); },
-      [&](int64_t, const Generation& generation) {
-        result.decode_seconds = watch.seconds();
-        // Each sequence's first token comes from a step of its own, which is left out here.
-        if (new_tokens > 1) result.step_seconds = generation.decode_seconds / static_cast<double>(new_tokens - 1);
-        result.peak_bytes += generation.session.stats().peak_bytes;
-        result.final_bytes += generation.session.stats().bytes;
-        std::ranges::for_each(generation.session.warnings(), warn);
-      });
+  const auto take = [&](size_t place) { return std::move(requests[place]); };
+  generate_each(model, requests.size(), options.batch_size, take, [&](int64_t, const Generation& generation) {
+    result.decode.seconds = watch.seconds();
+    // Each sequence's first token comes from a step of its own, which is left out here.
+    if (new_tokens > 1) result.decode_step_seconds = generation.decode_seconds / static_cast<double>(new_tokens - 1);
+    result.peak_bytes += generation.session.stats().peak_bytes;
+    result.final_bytes += generation.session.stats().bytes;
+    std::ranges::for_each(generation.session.warnings(), warn);
+  });
   return result;
 }
 
 }  // namespace
 
 OrderedJson BenchmarkResult::json() const {
-  return {{"prefill_tok_s", prefill_tokens_per_second},
-          {"compress_s", compress_seconds},
-          {"decode_tok_s", decode_tokens_per_second},
-          {"decode_step_s", decode_step_seconds},
-          {"cache_bytes", cache_bytes},
-          {"peak_cache_bytes", peak_bytes},
-          {"final_cache_bytes", final_bytes}};
+  return {
+      {"prefill_tok_s", prefill.per_second()}, {"compress_s", compress_seconds}, {"decode_tok_s", decode.per_second()},
+      {"decode_step_s", decode_step_seconds},  {"cache_bytes", cache_bytes},     {"peak_cache_bytes", peak_bytes},
+      {"final_cache_bytes", final_bytes}};
 }
 
 Benchmark::Benchmark(Model model, BenchmarkOptions options) : model_(std::move(model)), options_(std::move(options)) {
@@ -102,22 +89,17 @@ BenchmarkResult Benchmark::measure(const AnyPress& press, const Notify& warn) co
   warm_up.question_tokens.clear();
   time_once(model_, press, warm_up, [](const std::string& /*warning*/) {});
 
-  std::vector<Timing> runs(options_.repeats);
-  for (Timing& run : runs) run = time_once(model_, press, options_, warn);
-  const auto rate = [&](int64_t tokens, double Timing::* seconds) {
-    return tokens == 0 ? 0 : static_cast<double>(options_.batch_size * tokens) / median(runs, seconds);
-  };
-  std::vector<double> question_seconds;
-  for (size_t i = 0; i < options_.question_tokens.size(); ++i)
-    question_seconds.push_back(median(runs, [i](const Timing& run) { return run.question_seconds[i]; }));
-  return {.prefill_tokens_per_second = rate(options_.context_tokens, &Timing::prefill_seconds),
-          .compress_seconds = median(runs, &Timing::compress_seconds),
-          .decode_tokens_per_second = rate(options_.new_tokens, &Timing::decode_seconds),
-          .decode_step_seconds = median(runs, &Timing::step_seconds),
-          .question_seconds = question_seconds,
-          .cache_bytes = runs[0].cache_bytes,
-          .peak_bytes = runs[0].peak_bytes,
-          .final_bytes = runs[0].final_bytes};
+  std::vector<BenchmarkResult> runs(options_.repeats);
+  for (BenchmarkResult& run : runs) run = time_once(model_, press, options_, warn);
+  BenchmarkResult result = runs[0];
+  const std::vector<double*> times = times_in(result);
+  for (size_t i = 0; i < times.size(); ++i) {
+    std::vector<double> seconds;
+    for (BenchmarkResult& run : runs) seconds.push_back(*times_in(run)[i]);
+    std::ranges::sort(seconds);
+    *times[i] = (seconds[runs.size() / 2] + seconds[(runs.size() - 1) / 2]) / 2;
+  }
+  return result;
 }
 
 }  // namespace kvpress::detail

@@ -18,9 +18,16 @@ struct BenchmarkOptions {
 
 /// Times are medians over the repeats. Rates and bytes are those of the whole batch.
 struct BenchmarkResult {
-  double prefill_tokens_per_second = 0;  ///< Without the press's time
+  struct Work {
+    int64_t tokens = 0;
+    double seconds = 0;
+
+    double per_second() const { return tokens == 0 ? 0 : static_cast<double>(tokens) / seconds; }
+  };
+
+  Work prefill;  ///< Without the press's time
+  Work decode;
   double compress_seconds = 0;
-  double decode_tokens_per_second = 0;
   double decode_step_seconds = 0;
   std::vector<double> question_seconds;  ///< For each of the options' question_tokens
   int64_t cache_bytes = 0;               ///< After the prefill

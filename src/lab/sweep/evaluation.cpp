@@ -33,6 +33,7 @@ std::vector<Trial> trials_of(const Evaluation& evaluation, std::span<const AnyPr
     settings.emplace_back(files.settings_of(press, *model.info())).update(machine_settings(model));
   std::vector<Trial> trials;
   for (const std::optional<CacheType> type : evaluation.cache_types) {
+    if (std::ranges::count(trials, type, &Trial::type) > 0) continue;
     for (size_t i = 0; i < presses.size(); ++i) {
       const SweepPoint& point = evaluation.sweep[i];
       trials.push_back({presses[i],

@@ -10,7 +10,7 @@ struct Evaluation {
   RunSetup setup;  ///< Each rank takes every world_size-th context.
   SampleSource source;
   std::vector<SweepPoint> sweep;
-  std::vector<std::optional<CacheType>> cache_types;  ///< Each point of the sweep is tried in each.
+  std::vector<std::optional<CacheType>> cache_types;  ///< Each point of the sweep is tried once in each.
   EvaluationOptions options;
   std::filesystem::path folder;
 };

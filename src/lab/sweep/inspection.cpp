@@ -59,7 +59,7 @@ void Inspection::write_page(const std::filesystem::path& file) const {
                         holders_[i], stats_.heads, escape_html(pieces_[i]));
   }
   body += "</div>\n<h2>Entries per layer and head</h2>\n<div class=\"scroll\"><table>\n<tr><th>layer</th>";
-  for (size_t head = 0; head < kept_[0].size(); ++head) body += fmt::format("<th>head {}</th>", head);
+  for (size_t head = 0; head < most_heads(); ++head) body += fmt::format("<th>head {}</th>", head);
   for (size_t layer = 0; layer < kept_.size(); ++layer) {
     body += fmt::format("</tr>\n<tr><td>{}</td>", layer);
     for (const auto& head : kept_[layer])

@@ -15,6 +15,8 @@ class Inspection {
   /// The text of each token.
   const std::vector<std::string>& pieces() const { return pieces_; }
   const KeptTokens& kept() const { return kept_; }
+  /// Of the layer that has most.
+  size_t most_heads() const { return std::ranges::max_element(kept_, {}, std::ranges::size)->size(); }
   double share_of_heads(size_t token) const;
   double share_of_tokens(const std::vector<int32_t>& head) const;
 

@@ -10,8 +10,12 @@ OrderedJson SweepPoint::json() const {
 }
 
 std::vector<SweepPoint> make_sweep(const Registry& registry, std::vector<std::string> specs,
-                                   std::vector<std::optional<Budget>> budgets, const Notify& warn) {
+                                   std::span<const double> ratios, std::span<const int64_t> counts,
+                                   const Notify& warn) {
   if (specs.empty()) specs.emplace_back("none");
+  std::vector<std::optional<Budget>> budgets;
+  for (const double ratio : ratios) budgets.emplace_back(Budget::ratio(ratio));
+  for (const int64_t count : counts) budgets.emplace_back(Budget::count(count));
   if (budgets.empty()) budgets.emplace_back();
   std::vector<SweepPoint> sweep;
   for (const std::string& spec : specs) {

@@ -17,9 +17,9 @@ struct SweepPoint {
   OrderedJson json() const;
 };
 
-/// Every pairing of the specs and the budgets. No specs stand for `none`, and no budgets for each press's own.
-/// A press that takes no budget comes once.
+/// Every pairing of the specs and the budgets, which are `ratios` and `counts`. No specs stand for `none`, and no
+/// budgets for each press's own. A press that takes no budget comes once.
 std::vector<SweepPoint> make_sweep(const Registry& registry, std::vector<std::string> specs,
-                                   std::vector<std::optional<Budget>> budgets, const Notify& warn);
+                                   std::span<const double> ratios, std::span<const int64_t> counts, const Notify& warn);
 
 }  // namespace kvpress::detail
