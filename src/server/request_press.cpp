@@ -3,7 +3,7 @@
 #include <kvpress/presses/builtin.hpp>
 
 #include "core/fail.hpp"
-#include "press/spec.hpp"
+#include "store/stored_specs.hpp"
 
 namespace kvpress::server {
 namespace {
@@ -47,18 +47,15 @@ AnyPress RequestPresses::make_checked(const std::string& spec) const {
   if (spec.size() > most_spec_bytes) fail("a request's spec may have {} bytes", most_spec_bytes);
   const SpecNode root = detail::parse_spec(spec);
   int64_t presses = 0;
-  for (std::vector<const SpecNode*> waiting{&root}; !waiting.empty();) {
-    const SpecNode& node = *waiting.back();
-    waiting.pop_back();
-    for (const SpecNode& item : node.items) waiting.push_back(&item);
-    if (node.kind == SpecNode::number) {
-      const auto [lowest, highest] = bounds_of(node.key);
-      if (!(node.value >= lowest && node.value <= highest))
-        fail("in a request, {} must be from {} to {}", node.key.empty() ? "a number" : node.key, lowest, highest);
-    } else if (node.kind == SpecNode::call) {
-      if (reading_files_.contains(detail::fold_name(node.text)))
-        fail("{} reads a file, so it can only be the server's own --press", node.text);
-      const bool is_press = node.key.empty() || node.key.find("press") != std::string::npos;
+  for (const SpecNode* const node : detail::nodes_of(root)) {
+    if (node->kind == SpecNode::number) {
+      const auto [lowest, highest] = bounds_of(node->key);
+      if (!(node->value >= lowest && node->value <= highest))
+        fail("in a request, {} must be from {} to {}", node->key.empty() ? "a number" : node->key, lowest, highest);
+    } else if (node->kind == SpecNode::call) {
+      if (reading_files_.contains(detail::fold_name(node->text)))
+        fail("{} reads a file, so it can only be the server's own --press", node->text);
+      const bool is_press = node->key.empty() || node->key.find("press") != std::string::npos;
       if (is_press && ++presses > most_presses_in_spec) fail("a request may combine {} presses", most_presses_in_spec);
     }
   }

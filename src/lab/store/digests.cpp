@@ -7,7 +7,7 @@
 #include "core/files.hpp"
 #include "core/hash.hpp"
 #include "press/asset_watch.hpp"
-#include "press/spec.hpp"
+#include "store/stored_specs.hpp"
 #include "text/regex.hpp"
 #include "text/tokenizer_document.hpp"
 
@@ -40,11 +40,8 @@ std::vector<std::string> texts_in(const AnyPress& press, SpecNode::Kind kind) {
   const std::string spec = press.spec();
   const SpecNode root = parse_spec(spec);
   std::vector<std::string> texts;
-  for (std::vector<const SpecNode*> waiting{&root}; !waiting.empty();) {
-    const SpecNode& node = *waiting.back();
-    waiting.pop_back();
-    if (node.kind == kind) texts.push_back(node.text);
-    for (const SpecNode& item : node.items) waiting.push_back(&item);
+  for (const SpecNode* const node : nodes_of(root)) {
+    if (node->kind == kind) texts.push_back(node->text);
   }
   return texts;
 }

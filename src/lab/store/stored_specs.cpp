@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "press/spec.hpp"
+#include <ranges>
 
 namespace kvpress::detail {
 namespace {
@@ -38,6 +38,13 @@ bool is_random(const SpecNode& press) {
 }
 
 }  // namespace
+
+std::vector<const SpecNode*> nodes_of(const SpecNode& root) {
+  std::vector nodes{&root};
+  for (const SpecNode& item : root.items | std::views::reverse)
+    std::ranges::copy(nodes_of(item), std::back_inserter(nodes));
+  return nodes;
+}
 
 TypedSpec as_typed(const std::string& spec, const Registry& registry) {
   TypedSpec typed;

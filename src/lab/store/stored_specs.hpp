@@ -2,8 +2,13 @@
 
 #include <kvpress/press/registry.hpp>
 
-// What reports read from the specs that results store, without building their presses.
+#include "press/spec.hpp"
+
+// What can be read from a spec without building its press.
 namespace kvpress::detail {
+
+/// `root` and all within it. Each comes before its own items, and the last of those first.
+std::vector<const SpecNode*> nodes_of(const SpecNode& root);
 
 /// A spec taken apart as one would type it.
 struct TypedSpec {

@@ -5,18 +5,12 @@
 #include "data/choices.hpp"
 #include "data/decimal_marks.hpp"
 #include "ops/type_names.hpp"
-#include "press/spec.hpp"
 #include "store/journal.hpp"
 #include "store/store.hpp"
 #include "store/stored_specs.hpp"
 
 namespace kvpress::detail {
 namespace {
-
-bool holds_press(const SpecNode& node, const std::function<bool(const SpecNode&)>& is_wanted) {
-  return (node.kind == SpecNode::call && is_wanted(node)) ||
-         std::ranges::any_of(node.items, [&](const SpecNode& item) { return holds_press(item, is_wanted); });
-}
 
 std::string option_of(const SpecNode& press, std::string_view key) {
   const auto option = std::ranges::find(press.items, key, &SpecNode::key);
@@ -82,7 +76,9 @@ bool lacks_digests(const std::string& spec, const Json& digests) {
   const auto entries = digests.items();
   const bool has_assets = std::any_of(entries.begin(), entries.end(), is_asset);
   const SpecNode root = parse_spec(spec);
-  return holds_press(root, is_undigested_scorer) || (!has_assets && holds_press(root, reads_assets));
+  return std::ranges::any_of(nodes_of(root), [&](const SpecNode* node) {
+    return node->kind == SpecNode::call && (is_undigested_scorer(*node) || (!has_assets && reads_assets(*node)));
+  });
 }
 
 Json read_sweep_settings(const std::filesystem::path& folder) {
