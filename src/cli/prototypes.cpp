@@ -19,6 +19,7 @@ struct Profiler : Press<Profiler> {
   at::Tensor queries;      ///< Float64 [layers, query heads, dim]
   at::Tensor magnitudes;   ///< Likewise
 
+  using BasePress::common_shape;
   Needs needs() const override { return {.queries = Needs::all}; }
 
   void after_attention(Layer& layer) const override {
@@ -81,9 +82,10 @@ Profile build_profile(const Pipeline& pipeline, std::span<const std::string> tex
   const detail::NoAutograd no_autograd;
   std::mt19937_64 random(options.seed);
   const int64_t count = std::min(options.max_passages, std::ssize(passages));
-  const at::Tensor profiles = at::zeros({count, std::ssize(model->layers), model->query_heads, options.length});
   Profiler profiler;
-  profiler.queries = at::zeros({std::ssize(model->layers), model->query_heads, model->head_dim}, at::kDouble);
+  const HeadShape shape = profiler.common_shape(*model);  // A file has one for all layers.
+  const at::Tensor profiles = at::zeros({count, std::ssize(model->layers), shape.query_heads, options.length});
+  profiler.queries = at::zeros({std::ssize(model->layers), shape.query_heads, shape.head_dim}, at::kDouble);
   profiler.magnitudes = at::zeros_like(profiler.queries);
   int64_t tokens = 0;
   for (int64_t i = 0; i < count; ++i) {
@@ -98,7 +100,7 @@ Profile build_profile(const Pipeline& pipeline, std::span<const std::string> tex
   if (!profiles.isfinite().all().item<bool>())
     detail::fail("the model's attention is not finite; a weight may be damaged");
   const at::Tensor centroids = k_means(profiles.flatten(1, 2).transpose(0, 1), options.clusters);
-  return {.centroids = centroids.unflatten(0, {-1, model->query_heads}),
+  return {.centroids = centroids.unflatten(0, {-1, shape.query_heads}),
           .query_means = (profiler.queries / tokens).to(at::kFloat),
           .query_magnitudes = (profiler.magnitudes / tokens).to(at::kFloat)};
 }

@@ -11,9 +11,13 @@ namespace {
 constexpr int64_t max_recorded_bytes = int64_t{2} << 30;
 
 int64_t recorded_bytes(const ModelInfo& model, const Needs& needs, int64_t tokens) {
-  const int64_t floats = std::min(needs.step_queries(), tokens) * model.query_heads * model.head_dim +
-                         (needs.hidden_states > 0 ? tokens * model.hidden_size : 0);
-  return 4 * floats * std::ssize(model.layers);
+  int64_t floats = 0;
+  for (int64_t layer = 0; layer < std::ssize(model.layers); ++layer) {
+    const HeadShape shape = model.shape_of(layer);
+    floats += std::min(needs.step_queries(), tokens) * shape.query_heads * shape.head_dim;
+    if (needs.hidden_states > 0) floats += tokens * model.hidden_size;
+  }
+  return 4 * floats;
 }
 
 }  // namespace
