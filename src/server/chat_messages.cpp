@@ -1,4 +1,4 @@
-#include "server/chat_messages.hpp"
+#include "server/prompts.hpp"
 
 #include <fmt/format.h>
 

@@ -4,7 +4,6 @@
 
 #include <random>
 
-#include "server/logprobs.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::server {

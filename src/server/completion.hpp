@@ -6,6 +6,11 @@
 
 namespace kvpress::server {
 
+// The two forms in which OpenAI's API gives log-probabilities. A NaN stands for none, as a prompt's first token has.
+OrderedJson chat_logprobs(const Tokenizer& tokenizer, std::span<const ScoredToken> tokens);
+/// `text_offset` is where the first token starts, in characters, and is moved past the last.
+OrderedJson completion_logprobs(const Tokenizer& tokenizer, std::span<const ScoredToken> tokens, int64_t& text_offset);
+
 /// The reply to an order, in OpenAI's form. It takes the engine's updates, and gives them out as chunks or at the end.
 class Completion {
  public:

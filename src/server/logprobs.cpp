@@ -1,4 +1,4 @@
-#include "server/logprobs.hpp"
+#include "server/completion.hpp"
 
 #include <fmt/format.h>
 

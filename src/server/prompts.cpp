@@ -1,7 +1,6 @@
 #include "server/prompts.hpp"
 
 #include "core/fail.hpp"
-#include "server/chat_messages.hpp"
 #include "server/request_fields.hpp"
 
 namespace kvpress::server {

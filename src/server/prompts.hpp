@@ -9,6 +9,13 @@ struct Prompt : detail::CutPrompt {
   std::string text;  ///< Of a plain completion
 };
 
+/// A request's messages and tools. `body` is the text that it was parsed from. Throws, naming the field, if they are
+/// not valid.
+detail::Chat read_chat(const Field& request, std::string_view body);
+
+/// Throws for the field that the template leaves out.
+[[noreturn]] void refuse_field(const Field& request, const detail::NotShown& fault);
+
 /// Turns the prompts of requests into tokens. Any thread may call it. Errors name the field that is at fault.
 class PromptReader {
  public:

@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "core/hash.hpp"
+#include "formats/gguf.hpp"
 
 namespace kvpress::server {
 namespace {
@@ -60,6 +61,31 @@ double number_within(const Field& field, double fallback, double lowest, double 
   return field.number();
 }
 
+/// Where a request, or a checkpoint, says how tokens are drawn.
+struct SamplingFields {
+  Field temperature;
+  Field top_p;
+  Field top_k;
+  Field repetition_penalty;
+
+  static SamplingFields of(const Field& object) {
+    return {object["temperature"], object["top_p"], object["top_k"], object["repetition_penalty"]};
+  }
+};
+
+/// Sets those that are present.
+void read_sampling(const SamplingFields& fields, GenerateOptions& options) {
+  options.temperature = number_within(fields.temperature, options.temperature, 0, 100);
+  options.top_p = number_within(fields.top_p, options.top_p, 0, 1);
+  // Clients write -1 for no limit, and a top_p of 0 for the likeliest token alone.
+  if (fields.top_k) options.top_k = std::max<int64_t>(0, fields.top_k.integer(-1));
+  if (options.top_p == 0) {
+    options.top_p = 1;
+    options.temperature = 0;
+  }
+  options.repetition_penalty = number_within(fields.repetition_penalty, options.repetition_penalty, 0.01, 100);
+}
+
 std::vector<std::string> stop_strings(const Field& stop) {
   if (!stop) return {};
   std::vector<std::string> all;
@@ -104,16 +130,22 @@ std::vector<Field> at_most(const Field& list, size_t most) {
   return list.items();
 }
 
-void read_sampling(const SamplingFields& fields, GenerateOptions& options) {
-  options.temperature = number_within(fields.temperature, options.temperature, 0, 100);
-  options.top_p = number_within(fields.top_p, options.top_p, 0, 1);
-  // Clients write -1 for no limit, and a top_p of 0 for the likeliest token alone.
-  if (fields.top_k) options.top_k = std::max<int64_t>(0, fields.top_k.integer(-1));
-  if (options.top_p == 0) {
-    options.top_p = 1;
-    options.temperature = 0;
+SamplingDefaults read_sampling_defaults(const std::filesystem::path& checkpoint) {
+  SamplingDefaults defaults;
+  const std::filesystem::path config = checkpoint / "generation_config.json";
+  if (is_regular_file(checkpoint)) {
+    const detail::Gguf file(checkpoint);
+    read_sampling({file["general.sampling.temp"], file["general.sampling.top_p"], file["general.sampling.top_k"],
+                   file["general.sampling.penalty_repeat"]},
+                  defaults.generate);
+  } else if (exists(config)) {
+    const Json document = detail::read_json(config);
+    const Field fields(document, config);
+    read_sampling(SamplingFields::of(fields), defaults.generate);
+    if (!fields["do_sample"].flag_or(true)) defaults.generate.temperature = 0;
+    if (fields["max_new_tokens"]) defaults.max_tokens = fields["max_new_tokens"].integer(1);
   }
-  options.repetition_penalty = number_within(fields.repetition_penalty, options.repetition_penalty, 0.01, 100);
+  return defaults;
 }
 
 AnswerFields::AnswerFields(const Field& request, Endpoint endpoint, const SamplingDefaults& defaults)

@@ -3,7 +3,6 @@
 #include <kvpress/engine/generation.hpp>
 
 #include "server/errors.hpp"
-#include "server/sampling_defaults.hpp"
 
 // The fields of a request, apart from its prompt and its press.
 namespace kvpress::server {
@@ -19,20 +18,14 @@ void refuse_unsupported_fields(const Field& request, Endpoint endpoint, std::str
 /// Like Field::items(), but it refuses more than `most` before it lists any.
 std::vector<Field> at_most(const Field& list, size_t most);
 
-/// Where a request, or a checkpoint, says how tokens are drawn.
-struct SamplingFields {
-  Field temperature;
-  Field top_p;
-  Field top_k;
-  Field repetition_penalty;
-
-  static SamplingFields of(const Field& object) {
-    return {object["temperature"], object["top_p"], object["top_k"], object["repetition_penalty"]};
-  }
+/// For what a request leaves out.
+struct SamplingDefaults {
+  GenerateOptions generate{.temperature = 1};
+  std::optional<int64_t> max_tokens;  ///< Of a chat's reply
 };
 
-/// Sets those that are present.
-void read_sampling(const SamplingFields& fields, GenerateOptions& options);
+/// OpenAI's, with what the checkpoint's generation_config.json or its GGUF file says in their place.
+SamplingDefaults read_sampling_defaults(const std::filesystem::path& checkpoint);
 
 /// What is to be generated for each prompt, and how it is to be shown.
 struct AnswerFields {

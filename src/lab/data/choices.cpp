@@ -7,7 +7,7 @@
 #include "core/fail.hpp"
 #include "data/literals.hpp"
 #include "data/words.hpp"
-#include "grading/choice.hpp"
+#include "grading/graders.hpp"
 #include "grading/patterns.hpp"
 #include "text/unicode.hpp"
 

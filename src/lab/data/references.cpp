@@ -1,6 +1,5 @@
 #include "data/references.hpp"
 
-#include "data/layouts.hpp"
 #include "data/literals.hpp"
 #include "data/words.hpp"
 #include "text/unicode.hpp"
@@ -50,12 +49,6 @@ void check_references(const Field& answer) {
   const bool is_nested = (answer.is_list() && std::ranges::any_of(answer.json(), &Json::is_structured)) ||
                          (literal && literal->is_array() && std::ranges::any_of(*literal, &Json::is_structured));
   if (is_dict || is_nested) answer.refuse("must be text, a number or a list of these");
-}
-
-std::optional<double> text_score(const Record& input, std::span<const std::string> answers, std::string_view response) {
-  const std::vector<std::string> references =
-      answers.size() == 1 ? references_in(input, answers[0]) : std::vector(answers.begin(), answers.end());
-  return matching_of(input, references).score(references, response);
 }
 
 }  // namespace kvpress::detail

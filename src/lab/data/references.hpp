@@ -33,8 +33,4 @@ std::vector<std::string> references_in(const Record& record, const Json& answer)
 /// Throws for what holds no plain references: a dict, nested lists, or a list that is cut short.
 void check_references(const Field& answer);
 
-/// Matching::score(), for a response in free text to the data record `input`. `answers` are as_texts() of its
-/// reference.
-std::optional<double> text_score(const Record& input, std::span<const std::string> answers, std::string_view response);
-
 }  // namespace kvpress::detail

@@ -1,4 +1,4 @@
-#include "grading/choice.hpp"
+#include "grading/graders.hpp"
 
 #include <algorithm>
 

@@ -1,11 +1,10 @@
-#include "grading/final_answer.hpp"
+#include "grading/graders.hpp"
 
 #include <algorithm>
 #include <cctype>
 
 #include "grading/conclusion.hpp"
 #include "grading/math/compare.hpp"
-#include "grading/number_words.hpp"
 #include "grading/patterns.hpp"
 #include "grading/worded_values.hpp"
 #include "text/unicode.hpp"

@@ -1,10 +1,9 @@
-#include "grading/medcalc.hpp"
 
 #include <algorithm>
 #include <cmath>
 
 #include "grading/conclusion.hpp"
-#include "grading/final_answer.hpp"
+#include "grading/graders.hpp"
 #include "grading/math/compare.hpp"
 #include "grading/patterns.hpp"
 #include "text/unicode.hpp"

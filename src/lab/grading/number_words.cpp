@@ -1,4 +1,4 @@
-#include "grading/number_words.hpp"
+#include "grading/worded_values.hpp"
 
 #include <fmt/format.h>
 

@@ -1,4 +1,4 @@
-#include "grading/overlap.hpp"
+#include "grading/graders.hpp"
 
 #include <fmt/format.h>
 

@@ -4,7 +4,6 @@
 #include <array>
 #include <utility>
 
-#include "grading/number_words.hpp"
 #include "grading/patterns.hpp"
 #include "text/unicode.hpp"
 

@@ -2,15 +2,10 @@
 
 #include <kvpress/reasoning/teacher_student.hpp>
 
-#include "data/references.hpp"
-#include "grading/choice.hpp"
-#include "grading/final_answer.hpp"
-#include "grading/math/grade.hpp"
-#include "grading/medcalc.hpp"
+#include "data/layouts.hpp"
+#include "grading/graders.hpp"
 #include "reasoning/problems.hpp"
 #include "reasoning/rows.hpp"
-#include "reasoning/verdict.hpp"
-#include "text/unicode.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -67,11 +62,11 @@ Verdict judge_choice(std::span<const AnswerChoice> choices, const Reply& reply) 
 std::optional<Verdict> judge(const reasoning::Row& row, std::string_view response) {
   const Json answer = parse_json(row.answer, row.place);
   std::vector<std::string> references = as_texts(answer);
-  std::erase_if(references, [](const std::string& reference) { return trim(reference).empty(); });
-  if (has_official_grader(row.mode) || answer.is_null() || references.empty()) return std::nullopt;
+  if (has_official_grader(row.mode) || references.empty()) return std::nullopt;
   const Record input = input_of(row);
   if (row.mode == "ruler") {
-    const std::optional<double> score = text_score(input, references, response);
+    const std::vector<std::string> wanted = references.size() == 1 ? references_in(input, references[0]) : references;
+    const std::optional<double> score = matching_of(input, wanted).score(wanted, response);
     return Verdict{
         .grade = score.value_or(0), .reference = fmt::to_string(fmt::join(references, "; ")), .is_undecided = !score};
   }

@@ -4,7 +4,8 @@
 
 #include "data/records.hpp"
 
-// From the records of a data set to problems, each with its mode, its prompt and its reference.
+// From the records of a data set to problems, each with its mode, its prompt and its reference, and from
+// replies to their grades.
 namespace kvpress::detail {
 
 /// `wanted` if it is given, else by the record's fields, else by the file's name, else math.
@@ -26,5 +27,16 @@ Json reference_answer(const std::string& mode, const Record& record);
 std::string answer_json(const Json& answer);
 /// The problem's own fields.
 Record input_of(const reasoning::Row& row);
+
+/// A grade, and what a reader needs to check it.
+struct Verdict {
+  double grade = 0;
+  std::string reference;      ///< Without a worked solution's steps
+  std::string extracted;      ///< Empty if the reply has no answer, or if the grader reads all of it
+  bool is_undecided = false;  ///< The reply leaves open which answer it gives. Its grade is then 0.
+};
+
+/// reasoning::grade(), for a reply that ended as the row's meta says.
+std::optional<Verdict> judge(const reasoning::Row& row, std::string_view response);
 
 }  // namespace kvpress::detail

@@ -3,7 +3,6 @@
 #include "core/fail.hpp"
 #include "data/layouts.hpp"
 #include "reasoning/problems.hpp"
-#include "reasoning/verdict.hpp"
 #include "store/stored_specs.hpp"
 #include "text/thinking.hpp"
 

@@ -1,7 +1,6 @@
 #include "core/fail.hpp"
 #include "data/layouts.hpp"
 #include "reasoning/problems.hpp"
-#include "reasoning/verdict.hpp"
 #include "sweep/samples.hpp"
 
 namespace kvpress::detail {

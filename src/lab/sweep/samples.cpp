@@ -5,8 +5,8 @@
 #include "core/fail.hpp"
 #include "data/doubts.hpp"
 #include "data/layouts.hpp"
-#include "grading/overlap.hpp"
-#include "reasoning/verdict.hpp"
+#include "grading/graders.hpp"
+#include "reasoning/problems.hpp"
 #include "report/html.hpp"
 #include "text/unicode.hpp"
 

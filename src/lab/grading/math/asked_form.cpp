@@ -1,4 +1,4 @@
-#include "grading/math/asked_form.hpp"
+#include "grading/math/compare.hpp"
 
 #include <fmt/format.h>
 

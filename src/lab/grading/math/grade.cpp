@@ -1,14 +1,11 @@
-#include "grading/math/grade.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "grading/choice.hpp"
-#include "grading/final_answer.hpp"
-#include "grading/math/asked_form.hpp"
+#include "grading/graders.hpp"
 #include "grading/math/compare.hpp"
-#include "grading/number_words.hpp"
 #include "grading/patterns.hpp"
+#include "grading/worded_values.hpp"
 #include "text/unicode.hpp"
 
 namespace kvpress::detail::math {
