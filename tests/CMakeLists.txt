@@ -79,6 +79,7 @@ endforeach()
 
 target_link_libraries(ops_tests PRIVATE kvpress_twin_checks hwy::hwy)
 target_link_libraries(prompt_tests PRIVATE kvpress_prototypes)
+target_link_libraries(sweep_tests PRIVATE kvpress_commands)
 foreach(room cli prompt sweep reasoning)
   add_dependencies(${room}_tests kvpress_cli)
 endforeach()

@@ -18,15 +18,20 @@ endforeach()
 target_link_libraries(kvpress_twin_checks PRIVATE kvpress::kv)
 target_link_libraries(kvpress_prototypes PRIVATE kvpress::runtime)
 
+# All but main(), so that a test can run a command without loading LibTorch anew.
 kvpress_sources(sources .)
-list(FILTER sources EXCLUDE REGEX "/(twins/[^/]*|prototypes\\.cpp)$")
-add_executable(kvpress_cli)
-kvpress_add_unit(kvpress_cli cli ${sources})
+list(FILTER sources EXCLUDE REGEX "/(twins/[^/]*|prototypes\\.cpp|main\\.cpp)$")
+add_library(kvpress_commands STATIC)
+kvpress_add_unit(kvpress_commands cli ${sources})
+kvpress_configure(kvpress_commands)
+# Nothing here is hot, and optimising CLI11 is slow.
+target_compile_options(kvpress_commands PRIVATE -O0)
+target_compile_definitions(kvpress_commands PRIVATE KVPRESS_HF_PROGRAM="${KVPRESS_HF_PROGRAM}")
+target_include_directories(kvpress_commands PUBLIC ${KVPRESS_PRIVATE_HEADERS} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(kvpress_commands PRIVATE kvpress_twin_checks kvpress_prototypes kvpress CLI11::CLI11 kvpress_fmt
+  nlohmann_json::nlohmann_json kvpress_openmp hwy::hwy ZLIB::ZLIB $<TARGET_NAME_IF_EXISTS:kvpress_server>)
+
+add_executable(kvpress_cli main.cpp)
 kvpress_configure(kvpress_cli)
 set_target_properties(kvpress_cli PROPERTIES OUTPUT_NAME kvpress)
-# Nothing here is hot, and optimising CLI11 is slow.
-target_compile_options(kvpress_cli PRIVATE -O0)
-target_compile_definitions(kvpress_cli PRIVATE KVPRESS_HF_PROGRAM="${KVPRESS_HF_PROGRAM}")
-target_include_directories(kvpress_cli PRIVATE ${KVPRESS_PRIVATE_HEADERS} ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(kvpress_cli PRIVATE kvpress_twin_checks kvpress_prototypes kvpress CLI11::CLI11 kvpress_fmt
-  nlohmann_json::nlohmann_json kvpress_openmp hwy::hwy ZLIB::ZLIB $<TARGET_NAME_IF_EXISTS:kvpress_server>)
+target_link_libraries(kvpress_cli PRIVATE kvpress_commands)

@@ -65,7 +65,7 @@ TEST_CASE("eval grades problems by their set's own rules") {
 TEST_CASE("eval refuses problems that it cannot grade") {
   const Sweep sweep;
   const auto refuses = [&](const std::string& row, const char* cause) {
-    check_refused(sweep.command({"--data", sweep.file("rows.jsonl", row)}), cause);
+    sweep.refuses({"--data", sweep.file("rows.jsonl", row)}, cause);
   };
   refuses(R"({"problem": "Why?"})", "line 1: the answer is missing");
   refuses(as_lines({{{"problem", ""}, {"answer", 1}}, {{"problem", "Why?"}, {"answer", 2}}}),
@@ -73,5 +73,5 @@ TEST_CASE("eval refuses problems that it cannot grade") {
   refuses(R"({"key": 1, "prompt": "Say hi", "instruction_id_list": ["a"]})", "only the official grader");
   for (const std::string name : {"passage", "Document", "article", "text"})
     refuses(json{{name, "Rex is a cat."}, {"question", "Who?"}, {"answer", "Rex"}}.dump(), R"(but no "context")");
-  check_refused(sweep.command({"--task", "needle", "--mode", "math"}), "--mode is for a file of problems");
+  sweep.refuses({"--task", "needle", "--mode", "math"}, "--mode is for a file of problems");
 }

@@ -35,7 +35,7 @@ TEST_CASE("ranks of eval give what one process does, and the last of them writes
   CHECK(shared.outcomes() == alone.outcomes());
   CHECK(shared.lines().size() == alone.lines().size());
   CHECK(shared.results().at(0)["kl"] == alone.results().at(0)["kl"]);
-  check_refused(shared.command(needles("3") + as_rank(3, 3)), "outside a world");
+  shared.refuses(needles("3") + as_rank(3, 3), "outside a world");
 }
 
 TEST_CASE("ranks of eval that run at once share the folder") {
@@ -71,7 +71,7 @@ TEST_CASE("a finished sweep takes more samples, and keeps those that it has") {
   for (const char* const samples : {"2", "4", "4"}) grown.run(needles(samples, tasks));
   CHECK(read_bytes(grown.folder / "out/samples.jsonl").starts_with(first));
   CHECK(grown.lines().size() == 4 * lines_a_sample);
-  check_refused(grown.command(needles("3", tasks)), "samples was 4, and is now 3");
+  grown.refuses(needles("3", tasks), "samples was 4, and is now 3");
 }
 
 TEST_CASE("a sweep over a file that grew gives what a new one of its size does") {

@@ -58,7 +58,8 @@ TEST_CASE("every form of SQuAD gives the samples of the same rows written out") 
       }
     }
   }
-  const auto digest = [](const std::string& name, const std::string& bytes, const Words& flags = {}) {
+  const auto digest = [](const std::string& name, const std::string& bytes,
+                         const Words& flags = {"--max-new-tokens", "1"}) {
     const Sweep sweep;
     const std::string notes = sweep.run(Words{"--data", sweep.file(name, bytes)} + flags).err;
     CHECK((notes.find("left out: 6") != std::string::npos) == (name != "plain.jsonl"));
@@ -77,12 +78,13 @@ TEST_CASE("every form of SQuAD gives the samples of the same rows written out") 
     CHECK(digest("flat.jsonl", as_lines(flat)) == expected);
   }
 
-  std::vector<json> spread;
+  std::vector<json> spread;  // These keep their own limit on tokens.
   for (const size_t row : {0, 1, 2, 3, 5, 6, 7, 8, 10, 15}) spread.push_back(plain[row]);
-  CHECK(digest("nested.json", nested, {"--samples", "10"}) == digest("plain.jsonl", as_lines(spread)));
+  CHECK(digest("nested.json", nested, {"--samples", "10"}) == digest("plain.jsonl", as_lines(spread), {}));
 
   for (size_t i = 0; i < plain.size(); ++i) plain[i]["context"] = data[i / 10]["paragraphs"][i / 5 % 2]["context"];
-  CHECK(digest("nested.json", nested, {"--context-tokens", "5"}) == digest("plain.jsonl", as_lines(plain)));
+  CHECK(digest("nested.json", nested, {"--context-tokens", "5", "--max-new-tokens", "1"}) ==
+        digest("plain.jsonl", as_lines(plain)));
 }
 
 TEST_CASE("SQuAD's flat rows can be asked as they stand, and a folder that did so resumes") {
@@ -116,7 +118,7 @@ TEST_CASE("a fault in a SQuAD file is named with its place") {
   const auto refuses = [&](const std::string& place, const json& value, const std::string& cause) {
     json data = squad_data(2);
     data[json::json_pointer(place)] = value;
-    check_refused(sweep.command({"--data", sweep.file("a.json", json{{"data", data}}.dump())}), cause);
+    sweep.refuses({"--data", sweep.file("a.json", json{{"data", data}}.dump())}, cause);
   };
   refuses("/1/paragraphs/0/qas/2/question", " ", "entry 2, paragraph 1, question 3: the field question");
   refuses("/1/paragraphs/0/qas/2/answers", nullptr, "entry 2, paragraph 1, question 3");

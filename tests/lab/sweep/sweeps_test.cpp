@@ -138,13 +138,14 @@ TEST_CASE("each result names its cache type, and says how many times smaller it 
   }
   CHECK(table.find('\n') <= 100);
   for (const char* const name : {"int5", "k4v1", "k4"})
-    check_refused(sweep.command(data + Words{"--cache-dtype", name}), "as in k4v2");
+    sweep.refuses(data + Words{"--cache-dtype", name}, "as in k4v2");
 }
 
 TEST_CASE("other commands take the dense cache types too, and store their names") {
   const auto bytes = [](const char* type) {
-    return json::parse(output_of({"bench", "--model", tiny_model("qwen3"), "--context-tokens", "300", "--new-tokens",
-                                  "1", "--repeats", "1", "--cache-dtype", type, "--json"}))["cache_bytes"];
+    return json::parse(run_quickly({"bench", "--model", tiny_model("qwen3"), "--context-tokens", "300", "--new-tokens",
+                                    "1", "--repeats", "1", "--cache-dtype", type, "--json"})
+                           .out)["cache_bytes"];
   };
   std::vector<json> sizes;
   for (const char* const type : {"int2", "k4v2", "int4", "k8v4"}) sizes.push_back(bytes(type));
@@ -166,7 +167,7 @@ TEST_CASE("other commands take the dense cache types too, and store their names"
   };
   output_of(teacher("k4v2"));
   CHECK(read_json_lines(sweep.folder / "teacher.rank0.jsonl").at(0)["meta"]["settings"]["cache_dtype"] == "k4v2");
-  check_refused(teacher("int4"), "k4v2");
+  check_refused_quickly(teacher("int4"), "k4v2");
 }
 
 TEST_CASE("each spec of auto comes once in a sweep, with the loss that it expected") {
@@ -213,7 +214,7 @@ TEST_CASE("a released folder gains the new measures, and its quantized results s
   const Words again{
       "--task",  "needle,multi_key", "--context-tokens",    "300", "--samples",     "2", "--max-new-tokens", "3",
       "--press", stored["press"],    "--compression-ratio", "0.5", "--cache-dtype", type};
-  check_refused(sweep.command(again + Words{"--distractors", "2"}), "distractors was 0, and is now 2");
+  sweep.refuses(again + Words{"--distractors", "2"}, "distractors was 0, and is now 2");
 
   for (int run = 0; run < 2; ++run) {
     const Outcome outcome = sweep.run(again);

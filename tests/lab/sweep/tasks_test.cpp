@@ -14,7 +14,7 @@ std::string generated_context(const Words& flags) {
       "chat.jinja",
       "{% set text = messages[0].content %}{% if text | length > 900 %}{{ raise_exception(text | replace('\\n', '|')) "
       "}}{% endif %}{{ text }}");
-  return run_program(sweep.command(flags + Words{"--chat-template", chat, "--samples", "1"})).err;
+  return run_quickly(sweep.command(flags + Words{"--chat-template", chat, "--samples", "1"})).err;
 }
 
 std::set<std::string> distinct_matches(const std::string& text, const std::string& pattern) {
@@ -45,7 +45,7 @@ TEST_CASE("the needles that a sweep gains reach both ends of the context") {
   const Words flags{"--task",           "needle", "--context-tokens", "800", "--distractors", "0",
                     "--max-new-tokens", "1",      "--chat-template",  chat,  "--samples"};
   sweep.run(flags + Words{"1"});
-  check_refused(sweep.command(flags + Words{"3"}), "near an end");
+  sweep.refuses(flags + Words{"3"}, "near an end");
 }
 
 TEST_CASE("a haystack takes the place of the filler, whatever its line ends") {
@@ -67,8 +67,8 @@ TEST_CASE("a haystack takes the place of the filler, whatever its line ends") {
   const json tokens = sweep.results().at(0)["context_tokens"];
   CHECK((tokens > 1100 && tokens <= 1210));
   sweep.run(flags(std::regex_replace(text, std::regex("\n"), "\r\n")) + one);
-  check_refused(sweep.command(flags("So. " + text) + one), "the samples are not the same");
-  check_refused(sweep.command(flags(text, "4000")), "the haystack is too short");
-  check_refused(sweep.command(flags(" \n")), "has no text");
-  check_refused(sweep.command({"--data", "rows.jsonl", "--haystack", "hay.txt"}), "do not go with --data");
+  sweep.refuses(flags("So. " + text) + one, "the samples are not the same");
+  sweep.refuses(flags(text, "4000"), "the haystack is too short");
+  sweep.refuses(flags(" \n"), "has no text");
+  sweep.refuses({"--data", "rows.jsonl", "--haystack", "hay.txt"}, "do not go with --data");
 }
