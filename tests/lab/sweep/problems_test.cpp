@@ -26,6 +26,31 @@ TEST_CASE("eval solves the teacher's problems as a greedy teacher does, under a 
              ContainsSubstring("compresses only the problem"));
 }
 
+TEST_CASE("lines whose press scored the protected prompt too are not resumed, and others are") {
+  const bool keeps_prompt = GENERATE(true, false);
+  const Sweep sweep;
+  Words flags{"--data",           sweep.file("rows.jsonl", R"({"problem": "What is 6 times 12?", "answer": 72})"),
+              "--mode",           "math",
+              "--press",          "decoding(tova, target_size=6, compression_interval=4)",
+              "--max-new-tokens", "9"};
+  if (keeps_prompt) flags.emplace_back("--keep-prompt");
+  sweep.run(flags);
+  const std::string lines = read_bytes(sweep.folder / "out/samples.jsonl");
+  sweep.run(flags);
+
+  json settings = read_json(sweep.folder / "out/settings.json");
+  REQUIRE(settings["digests"].value("protection", "") == (keeps_prompt ? "span" : ""));
+  settings["digests"].erase("protection");
+  sweep.file("out/settings.json", settings.dump());
+  if (keeps_prompt) {
+    sweep.refuses(flags, "an earlier kvpress let the press score the protected prompt too");
+    CHECK(read_json(sweep.folder / "out/settings.json") == settings);
+  } else {
+    sweep.run(flags);
+  }
+  CHECK(read_bytes(sweep.folder / "out/samples.jsonl") == lines);
+}
+
 TEST_CASE("eval grades problems by their set's own rules") {
   struct Case {
     json fields;
