@@ -1,7 +1,7 @@
 #include "cli/answer_flags.hpp"
 #include "cli/reply_stream.hpp"
 #include "cli/terminal.hpp"
-#include "prompt/prompt_encoder.hpp"
+#include "prompt/document_prompt.hpp"
 
 namespace kvpress::cli {
 namespace {
@@ -70,9 +70,8 @@ class Generate {
     options.progress = bar.callback();
     // It fails before the long part, and before some questions are answered and others not.
     const bool asks = flags_.generate.max_new_tokens > 0;
-    options.question_tokens = !asks ? 0
-                                    : detail::PromptEncoder(pipeline).check_questions(
-                                          context, documents, press, options, questions_, answer_prefix_);
+    options.question_tokens =
+        !asks ? 0 : detail::check_questions(pipeline, context, documents, press, options, questions_, answer_prefix_);
     if (context) {
       pipeline.add_documents(*context, documents, options);
     } else {

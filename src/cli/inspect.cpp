@@ -2,7 +2,7 @@
 
 #include "cli/flags.hpp"
 #include "cli/terminal.hpp"
-#include "prompt/prompt_encoder.hpp"
+#include "prompt/document_prompt.hpp"
 #include "sweep/inspection.hpp"
 
 namespace kvpress::cli {
@@ -81,7 +81,7 @@ class Inspect {
     const std::string document = read_input(context_file_, encoding_);
     const Pipeline pipeline = model_.load_pipeline();
     std::vector<TokenId> tokens = pipeline.context_tokens(document);
-    if (question_) detail::PromptEncoder(pipeline).check_fit("the question", std::ssize(tokens), *question_, "", false);
+    if (question_) detail::DocumentPrompt(pipeline).check_fit("the question", std::ssize(tokens), *question_, "");
     if (!html_file_.empty())
       detail::Inputs().add(context_file_).add(press_.plugins.files).add(pipeline).add(press).check_output(html_file_);
     Context context = [&] {

@@ -18,6 +18,9 @@ class Conversation {
   /// `opening` may hold a system message, and earlier turns. A press that needs_whole_context() must have a ratio.
   Conversation(const Pipeline& pipeline, const AnyPress& press, const CompressOptions& options = {},
                std::vector<Message> opening = {});
+  Conversation(Conversation&&) noexcept;
+  Conversation& operator=(Conversation&&) noexcept;
+  ~Conversation();
 
   /// The first message goes on from the documents of `context`, which stays as it is and shares its cache. The press,
   /// the session options and the system prompt are the context's.
@@ -44,7 +47,7 @@ class Conversation {
 
   Pipeline pipeline_;
   CompressOptions options_;
-  std::shared_ptr<detail::Transcript> transcript_;  // Shared with none. Its deleter lets the type stay incomplete.
+  std::unique_ptr<detail::Transcript> transcript_;
   Session session_;
 };
 

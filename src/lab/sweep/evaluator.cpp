@@ -4,7 +4,7 @@
 
 #include "core/fail.hpp"
 #include "core/stopwatch.hpp"
-#include "prompt/prompt_encoder.hpp"
+#include "prompt/document_prompt.hpp"
 #include "session/rounding_schedule.hpp"
 #include "store/driver.hpp"
 
@@ -58,8 +58,8 @@ void Evaluator::check(std::span<const int64_t> group) const {
   for (const int64_t member : group) {
     const Sample& sample = samples_[member];
     if (!sample.is_text()) {
-      PromptEncoder(pipeline_).check_fit(sample.place, context_tokens, options_.query_aware ? "" : sample.question,
-                                         sample.answer_prefix, options_.cache.enable_thinking);
+      DocumentPrompt(pipeline_, options_.cache.enable_thinking)
+          .check_fit(sample.place, context_tokens, options_.query_aware ? "" : sample.question, sample.answer_prefix);
       continue;
     }
     const int64_t tokens = context_tokens + std::ssize(sample.text_after);

@@ -30,7 +30,7 @@ CutPrompt cut_for_session(const Chat& chat, const Pipeline& pipeline, const Comp
                           const Session& session) {
   const PromptEncoder encoder(pipeline);
   const auto check_size = [&](size_t bytes) {
-    encoder.check_size(bytes, session.tokens_seen() + most_further_tokens(session));
+    check_text_size(pipeline, bytes, session.tokens_seen() + most_further_tokens(session));
   };
   for (const Message& message : chat.messages) check_size(message.content.size());
   CutPrompt prompt = cut_chat(chat, pipeline, encoder, check_size);

@@ -2,6 +2,7 @@
 
 #include "core/fail.hpp"
 #include "engine/context_spans.hpp"
+#include "prompt/document_prompt.hpp"
 #include "prompt/feeding.hpp"
 #include "prompt/saved_notes.hpp"
 #include "prompt/transcript.hpp"
@@ -35,11 +36,11 @@ struct TurnCancelled : std::exception {};
 Conversation::Conversation(Pipeline pipeline, CompressOptions options, Transcript transcript, Session session)
     : pipeline_(std::move(pipeline)),
       options_(std::move(options)),
-      transcript_(std::make_shared<Transcript>(std::move(transcript))),
+      transcript_(std::make_unique<Transcript>(std::move(transcript))),
       session_(std::move(session)) {
   detail::require_chat_template(pipeline_);
   // So that a template which takes no system prompt says so before the first turn.
-  if (!options_.system.empty()) detail::PromptEncoder(pipeline_).with_system(options_.system).context("", false);
+  if (!options_.system.empty()) detail::DocumentPrompt(pipeline_, false, options_.system).context("");
   session_.expect_chat();
   session_.check_further_spans(2);  // Every turn is one.
   if (options_.session.cache_limit != 0) session_.set_cache_limit(options_.session.cache_limit);
@@ -49,6 +50,10 @@ Conversation::Conversation(const Pipeline& pipeline, const AnyPress& press, cons
                            std::vector<Message> opening)
     : Conversation(pipeline, options, Transcript(detail::with_system_message(std::move(opening), options.system)),
                    Session(pipeline.model().info(), press, options.session)) {}
+
+Conversation::Conversation(Conversation&&) noexcept = default;
+Conversation& Conversation::operator=(Conversation&&) noexcept = default;
+Conversation::~Conversation() = default;
 
 Conversation Conversation::from_context(Pipeline pipeline, const Context& context, CompressOptions options) {
   if (!options.system.empty() && options.system != context.system)
@@ -112,7 +117,7 @@ void Conversation::add_documents(const std::vector<Document>& documents) {
   const detail::PromptEncoder encoder(pipeline_);
   for (const Document& document : documents) {
     if (document.text.empty()) continue;
-    encoder.check_size(document.text.size(), detail::most_further_tokens(session_));
+    detail::check_text_size(pipeline_, document.text.size(), detail::most_further_tokens(session_));
     ContextSpan& span = spans.emplace_back(std::exchange(heading, {}));
     span.protect = document.protect;
     span.opening_tokens = std::ssize(span.tokens);

@@ -102,8 +102,7 @@ std::optional<Mark::Kind> end_of(std::span<const Entry> entries, size_t index) {
 OrderedJson with_content(const Entry& entry, const std::vector<std::string>& texts) {
   OrderedJson json = entry.json;
   if (!entry.is_list) json["content"] = fmt::to_string(fmt::join(texts, ""));
-  for (size_t i = 0; entry.is_list && i < texts.size(); ++i)
-    json["content"].push_back({{"type", "text"}, {"text", texts[i]}});
+  for (size_t i = 0; entry.is_list && i < texts.size(); ++i) json["content"].push_back(text_part(texts[i]));
   return json;
 }
 

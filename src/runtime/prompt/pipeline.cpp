@@ -6,15 +6,15 @@
 #include "engine/context_spans.hpp"
 #include "engine/run_to_end.hpp"
 #include "formats/model_path.hpp"
+#include "prompt/document_prompt.hpp"
 #include "prompt/feeding.hpp"
-#include "prompt/prompt_encoder.hpp"
 #include "prompt/saved_notes.hpp"
 #include "text/tokenizer_document.hpp"
 
 namespace kvpress {
 namespace {
 
-using detail::PromptEncoder;
+using detail::DocumentPrompt;
 
 /// Feeds `spans`, and keeps the context's accounts.
 void feed_documents(const Pipeline& pipeline, Context& context, std::vector<ContextSpan> spans,
@@ -27,9 +27,9 @@ void feed_documents(const Pipeline& pipeline, Context& context, std::vector<Cont
   context.added_tokens = context.session.tokens_seen() - tokens;
 }
 
-void check_sizes(const PromptEncoder& encoder, std::span<const Document> documents, const Session& session) {
+void check_sizes(const Pipeline& pipeline, std::span<const Document> documents, const Session& session) {
   for (const Document& document : documents)
-    encoder.check_size(document.text.size(), detail::most_further_tokens(session));
+    detail::check_text_size(pipeline, document.text.size(), detail::most_further_tokens(session));
 }
 
 }  // namespace
@@ -52,15 +52,14 @@ Pipeline Pipeline::load(const std::string& folder_or_name, const ModelOptions& o
 }
 
 std::vector<TokenId> Pipeline::context_tokens(std::string_view document, bool enable_thinking) const {
-  const PromptEncoder encoder(*this);
-  encoder.check_size(document.size(), model_.info()->max_positions);
-  return encoder.context(document, enable_thinking);
+  detail::check_text_size(*this, document.size(), model_.info()->max_positions);
+  return DocumentPrompt(*this, enable_thinking).context(document);
 }
 
 PromptInfo Pipeline::prompt_info(bool enable_thinking) const {
   const PromptFrame frame = chat_.frame("x", {.enable_thinking = enable_thinking});
   return {[tokenizer = tokenizer_](std::string_view text) { return tokenizer.encode_continuation(text); },
-          PromptEncoder(*this, /*uses_template=*/false).opening_length(enable_thinking),
+          DocumentPrompt(*this, enable_thinking).opening_length(),
           tokenizer_.encode_continuation(frame.after_question)};
 }
 
@@ -74,10 +73,10 @@ Context Pipeline::compress_documents(const std::vector<Document>& documents, con
                   .enable_thinking = options.enable_thinking,
                   .system = options.system,
                   .digests = digests_};
-  PromptEncoder encoder(*this);
   detail::warn_without_template(*this, context.session);
-  check_sizes(encoder.with_system(options.system), documents, context.session);
-  feed_documents(*this, context, encoder.opening_spans(documents, options), options);
+  check_sizes(*this, documents, context.session);
+  feed_documents(*this, context, DocumentPrompt(*this, context).opening_spans(documents, options.protect_system),
+                 options);
   return context;
 }
 
@@ -87,9 +86,8 @@ void Pipeline::add_documents(Context& context, const std::vector<Document>& docu
     detail::fail("a system prompt comes before all documents, so a context cannot get another");
   Context longer = context.fork();
   longer.prefill_seconds = context.prefill_seconds;
-  PromptEncoder encoder(*this);
-  check_sizes(encoder.with_system(context.system), documents, longer.session);
-  const std::vector<ContextSpan> spans = encoder.further_spans(context.tokens(), documents, context.enable_thinking);
+  check_sizes(*this, documents, longer.session);
+  const std::vector<ContextSpan> spans = DocumentPrompt(*this, context).further_spans(context.tokens(), documents);
   if (spans.empty()) return;
   feed_documents(*this, longer, spans, options);
   context = std::move(longer);
@@ -104,19 +102,16 @@ Context Pipeline::load_context(const std::filesystem::path& file,
 }
 
 GenerationRequest Pipeline::request(Context context, std::string_view question, const AnswerOptions& options) const {
-  PromptEncoder encoder(*this);
-  auto [tokens, closing_tokens] =
-      encoder.with_system(context.system)
-          .question(context.tokens(), question, options.answer_prefix, context.enable_thinking);
+  const DocumentPrompt prompt(*this, context);
+  const DocumentPrompt::Question asked = prompt.question(context.tokens(), question, options.answer_prefix);
   detail::warn_without_template(*this, context.session);
-  const ReplyForm reply = encoder.reply_after(tokens, closing_tokens);
   return {.session = std::move(context.session),
-          .question = std::move(tokens),
+          .question = asked.tokens,
           .options = options.generate,
-          .closing_tokens = closing_tokens,
+          .closing_tokens = asked.closing_tokens,
           .prompt = prompt_info(context.enable_thinking),
           .tokenizer = tokenizer_,
-          .reply = reply};
+          .reply = prompt.reply_to(asked)};
 }
 
 Answer Pipeline::complete(GenerationRequest request, const std::function<void(std::string_view)>& on_text) const {

@@ -1,6 +1,7 @@
 #include "prompt/transcript.hpp"
 
 #include "core/fail.hpp"
+#include "prompt/document_prompt.hpp"
 
 namespace kvpress::detail {
 namespace {
@@ -52,7 +53,7 @@ OrderedJson saved_message(const Message& message) {
 }  // namespace
 
 Transcript::Transcript(const Context& context, const Setting& setting)
-    : fed_(PromptEncoder(setting.pipeline).with_system(context.system).context("", setting.options.enable_thinking)) {
+    : fed_(DocumentPrompt(setting.pipeline, setting.options.enable_thinking, context.system).context("")) {
   if (std::ssize(fed_) == context.tokens()) {
     messages_ = with_system_message({}, context.system);
     fed_messages_ = messages_.size();

@@ -27,14 +27,14 @@ std::vector<bool> probes_in(std::string_view text, size_t count) {
   return found;
 }
 
-OrderedJson text_part(std::string text) { return {{"type", "text"}, {"text", std::move(text)}}; }
-
 bool has_text(const OrderedJson& content) {
   if (content.is_string()) return !trim(content.get_ref<const std::string&>()).empty();
   return std::ranges::any_of(content, [](const OrderedJson& part) { return has_text(part["text"]); });
 }
 
 }  // namespace
+
+OrderedJson text_part(std::string text) { return {{"type", "text"}, {"text", std::move(text)}}; }
 
 OrderedJson json_of(const Message& message) {
   OrderedJson json{{"role", message.role}, {"content", message.content}};

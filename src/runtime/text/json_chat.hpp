@@ -6,6 +6,7 @@
 
 namespace kvpress::detail {
 
+OrderedJson text_part(std::string text);
 OrderedJson json_of(const Message& message);
 
 /// A chat with all that a template may read, in the form that transformers takes.
