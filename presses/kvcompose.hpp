@@ -67,8 +67,7 @@ struct KVComposePress : Press<KVComposePress, WholeContextPress> {
     return add_mean_across_heads ? scores + scores.mean(0) : scores;
   }
 
-  /// For each layer, how many of its `scores` ([heads, entries]) a head keeps: [heads], or [1] if
-  /// structured.
+  /// For each layer, how many of its `scores` ([heads, entries]) a head keeps: [heads], or [1] if structured.
   std::vector<at::Tensor> share_out(std::span<const at::Tensor> scores, int64_t kept) const {
     std::vector<at::Tensor> by_layer;
     std::vector<int64_t> rows_of_layer;

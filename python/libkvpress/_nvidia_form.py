@@ -26,19 +26,20 @@ class Shape(SimpleNamespace):
 
 def stand_in(view: LayerView) -> Shape:
     model = view._model()
+    query_heads, kv_heads, head_dim = view._shape()
     config = Shape(
-        num_attention_heads=model.query_heads,
-        num_key_value_heads=model.kv_heads,
+        num_attention_heads=query_heads,
+        num_key_value_heads=kv_heads,
         num_hidden_layers=len(model.layers),
         hidden_size=model.hidden_size,
-        head_dim=model.head_dim,
+        head_dim=head_dim,
     )
     return Shape(
         config=config,
         layer_idx=view.layer_index(),
-        head_dim=model.head_dim,
-        scaling=model.attention_scale,
-        num_key_value_groups=model.query_heads // model.kv_heads,
+        head_dim=head_dim,
+        scaling=view._scale(),
+        num_key_value_groups=query_heads // kv_heads,
     )
 
 
@@ -61,11 +62,11 @@ class NvidiaForm:
         self._needs = needs
 
     def __call__(self, view: LayerView) -> torch.Tensor:
-        model = view._model()
-        dtype = model.dtype if self._model else torch.float32  # The module's weights take no other.
+        _, kv_heads, _ = view._shape()
+        dtype = view._model().dtype if self._model else torch.float32  # The module's weights take no other.
 
         def as_batch(heads: torch.Tensor) -> torch.Tensor:
-            return heads.to(dtype).expand(1, model.kv_heads, *heads.shape[1:])
+            return heads.to(dtype).expand(1, kv_heads, *heads.shape[1:])
 
         module = self._model.module_for_scorer(view.layer_index()) if self._model else stand_in(view)
         keys, values = as_batch(view.keys()), as_batch(view.values())

@@ -160,6 +160,11 @@ void bind_view(py::module_& module) {
       "On the CPU, and seeded by `seed`, the cache's seed and the view's place, so that a run repeats.");
   view.def("_inner_scores", inner_scores);
   view.def("_model", [](const LentView& shown) { return shown->view.model(); });
+  view.def("_scale", [](const LentView& shown) { return shown->view.scale(); });
+  view.def("_shape", [](const LentView& shown) {
+    const auto [query_heads, kv_heads, head_dim] = shown->view.shape();
+    return std::tuple(query_heads, kv_heads, head_dim);
+  });
   view.def("_angles", [](const LentView& shown, const at::Tensor& positions) {
     Rope::Angles angles = shown->view.rope().angles(positions);
     return std::pair(unshared(std::move(angles.cos)), unshared(std::move(angles.sin)));

@@ -105,8 +105,7 @@ void bind_model_info(py::module_& module) {
       .def_readwrite("kv_heads", &ModelInfo::kv_heads)
       .def_readwrite("head_dim", &ModelInfo::head_dim)
       .def_readwrite("hidden_size", &ModelInfo::hidden_size)
-      .def_property("attention_scale", &ModelInfo::scale,
-                    [](ModelInfo& model, double scale) { model.attention_scale = scale; })
+      .def_readwrite("attention_scale", &ModelInfo::attention_scale)
       .def_readwrite("dtype", &ModelInfo::dtype);
 
   py::class_<PromptInfo>(module, "PromptInfo")

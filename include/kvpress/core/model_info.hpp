@@ -82,10 +82,6 @@ struct ModelInfo {
       channels += shape_of(layer).kv_heads * shape_of(layer).head_dim;
     return 2 * channels * static_cast<int64_t>(c10::elementSize(dtype));
   }
-
-  // Of the layers that state nothing.
-  int64_t group_size() const { return query_heads / kv_heads; }
-  double scale() const { return attention_scale != 0 ? attention_scale : 1 / std::sqrt(static_cast<double>(head_dim)); }
 };
 
 }  // namespace kvpress

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-
 #include <kvpress/core/safetensors.hpp>
 #include <kvpress/press/runner.hpp>
 

@@ -25,8 +25,8 @@ std::vector<ops::Quota> quotas(const Layer& layer, Pins pins, Budget budget);
 at::Tensor mask(const Layer& layer, const Selection& selection);
 /// A selection of exactly the entries that a packed `mask` marks, of which each head has its budget.
 Selection selection_of(const Layer& layer, const at::Tensor& mask, Budget wanted, std::string_view source);
-/// [heads, entries], bool: the view's budget, shared among chunks by their
-/// length. `choose` gives such a mask for one chunk's view and its first entry.
+/// [heads, entries], bool: the view's budget, shared among chunks by their length. `choose` gives such a mask for one
+/// chunk's view and its first entry.
 at::Tensor choose_by_chunk(const Layer& layer, const LayerView& view, int64_t chunk_length,
                            const std::function<at::Tensor(const LayerView& chunk, int64_t first)>& choose);
 /// Warns if `pins` fill a budget of `kept` entries, so that the scores of `source` choose nothing.

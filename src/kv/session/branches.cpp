@@ -9,7 +9,6 @@ namespace {
 std::shared_ptr<Session::State> borrower_of(const Session::State& source) {
   auto state = std::make_shared<Session::State>(source.settings, source.cursor);
   state->meter.set_limit(0);
-  state->remarks = {};
   for (size_t layer = 0; layer < source.layers.size(); ++layer) state->layers[layer].borrow(source.layers[layer]);
   return state;
 }

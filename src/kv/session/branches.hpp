@@ -1,6 +1,7 @@
 #pragma once
 
 #include <kvpress/cache/replacement.hpp>
+
 #include "session/state.hpp"
 
 namespace kvpress::detail {

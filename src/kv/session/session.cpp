@@ -116,7 +116,11 @@ Session Session::fork_with(const AnyPress& press, std::optional<RowType> cache_t
     copy->meter.admit(source.layers[i].cache.bytes());
     layer.share(source.layers[i]);
     if (!layer.rounds()) layer.press_state = {};  // It has only the queries' sizes.
-    layer.is_pressed() ? press_recording(layer, source.layers[i], dense(i), tokens) : layer.round_context({tokens});
+    if (layer.is_pressed()) {
+      press_recording(layer, source.layers[i], dense(i), tokens);
+    } else {
+      layer.round_context({tokens});
+    }
   }
   copy->wait_for_devices();
   copy->compress_seconds = copy->take_press_seconds();

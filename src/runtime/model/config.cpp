@@ -150,8 +150,8 @@ void refuse_partial_rope(const Field& config) {
 
 /// By value and not by the file's text, so that both spellings of a config, and any machine, agree.
 uint64_t digest_settings(const ModelConfig& config) {
-  std::string text =
-      fmt::format("{:.4g} {:.4g} {}", config.norm_epsilon, config.info.scale(), static_cast<int>(config.activation));
+  std::string text = fmt::format("{:.4g} {:.4g} {}", config.norm_epsilon, config.info.scale_of(0),
+                                 static_cast<int>(config.activation));
   const auto add = [&](const Rope& rope, int64_t length) {
     const auto logarithms = rope.frequencies().to(at::kDouble).log().sum().item<double>();
     text += fmt::format(" {} {:.2f} {:.4g}", length, logarithms, rope.attention_factor());

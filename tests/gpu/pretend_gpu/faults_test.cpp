@@ -59,11 +59,11 @@ TEST_CASE("flash attention takes over a long prefill where cuDNN fails, which is
   const at::Tensor plane = rows.squeeze(1);
   const ops::CachedHeads cache{
       plane, plane, at::arange(tokens, at::kInt).to(device()), {&head, 1}, {RowType::bfloat16, info.head_dim}};
-  CHECK_FALSE(ops::try_to_attend_densely(rows, cache, info.scale()).defined());
+  CHECK_FALSE(ops::try_to_attend_densely(rows, cache, info.scale_of(0)).defined());
   pretend_gpu::Counts counts = pretend_gpu::take_counts();
   CHECK((counts.flash_calls == 1 && counts.launches["aten::scaled_dot_product_attention"] == 1));
   const ops::KernelScope twins(ops::Kernels::reference);
   const at::Tensor expected =
-      ops::attention(rows.slice(0, -9), std::array{ops::AttentionSequence{cache, 9}}, {info.scale()});
+      ops::attention(rows.slice(0, -9), std::array{ops::AttentionSequence{cache, 9}}, {info.scale_of(0)});
   CHECK(relative_error(got.slice(0, -9).cpu(), expected.cpu()) < 0x1p-7);
 }
