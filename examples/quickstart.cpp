@@ -6,7 +6,7 @@ int main(int argc, char** argv) {
   const auto pipeline = kvpress::Pipeline::load(argv[1]);
   const auto press = kvpress::make_press("auto(shrink=8)");
   const auto context = pipeline.compress(kvpress::read_text_file(argv[2]), press);
-  for (const char* question : {"\nWhat is the cat called?", "\nWhen does the boat come?"}) {
+  for (const char* question : {"\nWhat is the cat called?", "\nWhat colour is the door of the generator shed?"}) {
     std::cout << pipeline.answer(context, question).text << '\n';
   }
 }

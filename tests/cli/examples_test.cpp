@@ -21,9 +21,9 @@ TEST_CASE("the quickstart prints the library's answers to both questions") {
   const Pipeline pipeline = Pipeline::load(tiny_model("qwen3"));
   const Context context = pipeline.compress(read_text_file(short_document), make_press("auto(shrink=8)"));
   const std::string cat = pipeline.answer(context, "\nWhat is the cat called?").text;
-  const std::string boat = pipeline.answer(context, "\nWhen does the boat come?").text;
-  REQUIRE(cat != boat);
-  CHECK(example_output("quickstart", {tiny_model("qwen3"), short_document}) == cat + "\n" + boat + "\n");
+  const std::string door = pipeline.answer(context, "\nWhat colour is the door of the generator shed?").text;
+  REQUIRE(cat != door);
+  CHECK(example_output("quickstart", {tiny_model("qwen3"), short_document}) == cat + "\n" + door + "\n");
 }
 
 TEST_CASE("the example's three scorers keep the contract, alone and under two wrappers") {

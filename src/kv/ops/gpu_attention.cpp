@@ -22,7 +22,7 @@ constexpr int64_t least_cascade_tokens = 16;
 constexpr int64_t most_unshared_entries = 2048;
 
 enum class Route {
-  own_kernel,  ///< Takes anything, but uses no tensor cores.
+  own_kernel,  ///< Takes anything, but uses tensor cores only for quantized rows.
   dense,       ///< scaled_dot_product_attention
   cudnn,       ///< The same, or where that fails, a cascade
   cascade,
