@@ -1,7 +1,7 @@
 # The CUDA sources, unchanged, as C++ under the emulator and AddressSanitizer.
 file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/*.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -Wno-unknown-pragmas)
-add_executable(cuda_on_host_tests emulator.cpp ${kernels})
+add_executable(cuda_on_host_tests context.cpp emulator.cpp ${kernels})
 kvpress_add_unit(cuda_on_host_tests with_torch kernels_test.cpp
   ${KVPRESS_CUDA_FRONTS} ${PROJECT_SOURCE_DIR}/src/kv/ops/cuda/default_stream.cpp)
 kvpress_configure(cuda_on_host_tests)

@@ -13,6 +13,7 @@
 #include "ops/cuda/ops.hpp"
 #include "support/errors.hpp"
 
+using kvpress::emulator::Barrier;
 using kvpress::emulator::Order;
 using kvpress::emulator::settings;
 using kvpress::ops::TwinCheck;
@@ -21,17 +22,17 @@ namespace {
 
 void run(const TwinCheck& check, Order order) {
   at::set_num_threads(1);  // OpenMP's threads do not survive a fork.
-  settings().order = order;
+  settings.order = order;
   check.run(kvpress::ops::cuda::backend()->ops, at::kCPU, static_cast<uint64_t>(order));
 }
 
 /// In a child, because a missing barrier may well end in a memory error.
-bool passes_without(const std::string& barrier, const TwinCheck& check) {
+bool passes_without(const Barrier& barrier, const TwinCheck& check) {
   const pid_t child = fork();
   if (child == 0) {
     dup2(open("/dev/null", O_WRONLY), STDERR_FILENO);
     for (const int signal : {SIGSEGV, SIGABRT, SIGFPE}) std::signal(signal, SIG_DFL);
-    settings().skipped_barrier = barrier;
+    settings.skipped_barrier = barrier;
     try {
       for (const Order order : {Order::forward, Order::reverse, Order::shuffled}) run(check, order);
     } catch (const std::exception&) {
@@ -64,20 +65,39 @@ TEST_CASE("the CUDA kernels equal their twins in any thread order", "[twins]") {
   }
 }
 
+TEST_CASE("threads that wait in different places fail their launch, and not the next", "[barriers]") {
+  using namespace kvpress::emulator;
+  const auto where = [](unsigned threads, const std::function<void()>& work) {
+    launch("test", {}, 64, [&] {
+      if (thread_index.x < threads) work();
+    });
+  };
+  using Catch::Matchers::ContainsSubstring;
+  CHECK_THROWS_WITH(where(31, [] { shuffle(0, 0); }), ContainsSubstring("only a part of a warp"));
+  CHECK_THROWS_WITH(where(32, [] { barrier({1, "test"}); }), ContainsSubstring("only a part of a block"));
+  CHECK_THROWS_WITH(where(64, [] { barrier({1 + thread_index.x / 32, "test"}); }),
+                    ContainsSubstring("only a part of a block"));
+  uint64_t sum = 0;
+  where(64, [&] {
+    const uint64_t third = shuffle(thread_index.x, 3);
+    sum += third;
+  });
+  CHECK(sum == 32 * 3 + 32 * 35);
+}
+
 TEST_CASE("removing any barrier fails the checks", "[barriers]") {
-  std::map<std::string, std::vector<const TwinCheck*>> users;
+  std::map<Barrier, std::vector<const TwinCheck*>> users;
   for (const TwinCheck& check : kvpress::ops::twin_checks()) {
     if (!check.has_kernels_on(at::kCUDA)) continue;
-    settings().barriers_reached.clear();
+    settings.barriers_reached.clear();
     run(check, Order::forward);
-    for (const std::string& barrier : settings().barriers_reached)
-      users[barrier].insert(users[barrier].begin(), &check);
+    for (const Barrier& barrier : settings.barriers_reached) users[barrier].insert(users[barrier].begin(), &check);
   }
   CHECK(users.size() == barriers_in_source());
   for (const auto& entry : users) {
-    CAPTURE(entry.first);
+    CAPTURE(entry.first.second, entry.first.first);
     CHECK_FALSE(
         std::ranges::all_of(entry.second, [&](const TwinCheck* check) { return passes_without(entry.first, *check); }));
   }
-  CHECK(passes_without("no such barrier", *users.rbegin()->second.front()));
+  CHECK(passes_without({1, "no such barrier"}, *users.rbegin()->second.front()));
 }

@@ -6,7 +6,6 @@
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
-#include <deque>
 #include <kvpress/ops/row_format.hpp>
 #include <utility>
 #include <vector>
@@ -22,7 +21,7 @@
 #define KVPRESS_NOT_INLINED
 #define __launch_bounds__(...)
 #define __shared__ static
-#define __syncthreads() ::kvpress::emulator::barrier(__FILE__, __LINE__)
+#define __syncthreads() ::kvpress::emulator::barrier({__LINE__, __FILE__})
 #define threadIdx ::kvpress::emulator::thread_index
 #define blockIdx ::kvpress::emulator::block_index
 
@@ -33,7 +32,7 @@ using std::isfinite;
 using std::isnan;
 
 template <class T>
-T shuffle(T value, int source) {
+[[gnu::always_inline]] inline T shuffle(T value, int source) {
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof value);
   bits = emulator::shuffle(bits, source);
@@ -42,12 +41,12 @@ T shuffle(T value, int source) {
 }
 
 template <class T>
-T __shfl_up_sync(unsigned /*all_lanes*/, T value, unsigned distance) {
+[[gnu::always_inline]] inline T __shfl_up_sync(unsigned /*all_lanes*/, T value, unsigned distance) {
   return shuffle(value, static_cast<int>(threadIdx.x % 32 - distance));
 }
 
 template <class T>
-T __shfl_xor_sync(unsigned /*all_lanes*/, T value, int distance) {
+[[gnu::always_inline]] inline T __shfl_xor_sync(unsigned /*all_lanes*/, T value, int distance) {
   return shuffle(value, static_cast<int>(threadIdx.x % 32) ^ distance);
 }
 
@@ -146,10 +145,11 @@ struct StartedCopy {
   std::byte* to;
   const std::byte* from;
   int bytes;
+  int64_t group;
 };
 struct StartedCopies {
-  std::vector<StartedCopy> newest;
-  std::deque<std::vector<StartedCopy>> groups;
+  std::vector<StartedCopy> copies;
+  int64_t groups = 0;  ///< That are complete
 };
 inline StartedCopies& started_copies() {
   static std::vector<StartedCopies> of_threads(1024);
@@ -159,16 +159,17 @@ inline StartedCopies& started_copies() {
 inline void start_copy(std::byte* shared, const std::byte* from, int bytes) {
   if ((std::bit_cast<uintptr_t>(shared) | std::bit_cast<uintptr_t>(from)) % 16 != 0) std::abort();
   std::memset(shared, 0xFF, 16);
-  started_copies().newest.push_back({shared, from, bytes});
+  started_copies().copies.push_back({shared, from, bytes, started_copies().groups});
 }
 
-inline void group_copies() { started_copies().groups.push_back(std::exchange(started_copies().newest, {})); }
+inline void group_copies() { ++started_copies().groups; }
 
 template <int Pending>
 void await_copies() {
-  for (auto& groups = started_copies().groups; std::ssize(groups) > Pending; groups.pop_front()) {
-    for (const auto& [to, from, bytes] : groups.front()) std::memcpy(to, from, bytes);
-  }
+  auto& [copies, groups] = started_copies();
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group < groups - Pending; ++copy) std::memcpy(copy->to, copy->from, copy->bytes);
+  copies.erase(copies.begin(), copy);
 }
 
 inline void note_scalar_pairs(int64_t pairs) {

@@ -1,13 +1,18 @@
 # The library has its own ops::cuda::backend(), over the emulated kernels. Loaded first, it takes the place of
 # libkvpress's. The kernels' other symbols stay hidden, so that the two sets do not mix.
 file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/*.cu)
-set(emulated ${kernels} ../cuda_on_host/emulator.cpp)
-set_source_files_properties(${emulated} PROPERTIES LANGUAGE CXX SKIP_PRECOMPILE_HEADERS ON
-  COMPILE_OPTIONS "-O2;-fno-strict-aliasing;-fvisibility=hidden;-Wno-unknown-pragmas")
+set(emulated ${kernels} ../cuda_on_host/context.cpp ../cuda_on_host/emulator.cpp)
+set(options -O3 -ffp-contract=off -fno-strict-aliasing -fvisibility=hidden -Wno-unknown-pragmas)
+include(CheckCXXSourceRuns)
+check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"x86-64-v3\"); }" KVPRESS_HOST_HAS_AVX2)
+if(KVPRESS_HOST_HAS_AVX2)
+  list(APPEND options -march=x86-64-v3)
+endif()
+set_source_files_properties(${emulated} PROPERTIES LANGUAGE CXX SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "${options}")
 kvpress_sources(sources device)
 add_library(pretend_gpu SHARED ${emulated})
 kvpress_add_unit(pretend_gpu device ${sources} ${KVPRESS_CUDA_FRONTS})
-kvpress_configure_like_library(pretend_gpu -O1)
+kvpress_configure_like_library(pretend_gpu -O2)
 target_include_directories(pretend_gpu PRIVATE .. ${KVPRESS_PRIVATE_HEADERS} ${PROJECT_SOURCE_DIR}/cuda)
 target_link_libraries(pretend_gpu PRIVATE kvpress::kv)
 
