@@ -79,6 +79,8 @@ TEST_CASE("the host cannot touch device memory, even after a kernel has") {
   CHECK_FALSE(crashes([&] { read(on_host); }));
   CHECK(crashes([&] { read(scores); }));
   CHECK(crashes([&] { *scores.data_ptr<float>() = 0; }));
+  pretend_gpu::record_graph(first, [&] { scores.add_(1); })();
+  CHECK(crashes([&] { read(scores); }));
 }
 
 TEST_CASE("a kernel cannot touch another device's memory") {

@@ -2,6 +2,9 @@
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/view_native.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
@@ -21,6 +24,9 @@ namespace {
 using Op = c10::OperatorHandle;
 using torch::jit::Stack;
 
+constexpr c10::DispatchKeySet cpu_keys(c10::DispatchKey::CPU);
+constexpr c10::DispatchKeySet cuda_keys(c10::DispatchKey::CUDA);
+
 /// Made of other ops on the CPU, or missing there, but one kernel on CUDA.
 const std::set<std::string> fused_on_cuda{"aten::copy_",
                                           "aten::_foreach_copy_",
@@ -30,11 +36,16 @@ const std::set<std::string> fused_on_cuda{"aten::copy_",
                                           "aten::_efficient_attention_forward"};
 
 /// The first of these loads a library.
-const std::set<std::string> solvers{"aten::linalg_cholesky_ex", "aten::linalg_inv_ex", "aten::linalg_solve_triangular"};
+constexpr std::string_view solvers[]{"aten::linalg_cholesky_ex", "aten::linalg_inv_ex",
+                                     "aten::linalg_solve_triangular"};
 
 /// The host needs their result, or its size.
-const std::set<std::string> waiting_ops{"aten::nonzero",  "aten::masked_select", "aten::equal",
-                                        "aten::bincount", "aten::_unique2",      "aten::unique_consecutive"};
+constexpr std::string_view waiting_ops[]{"aten::nonzero",  "aten::masked_select", "aten::equal",
+                                         "aten::bincount", "aten::_unique2",      "aten::unique_consecutive"};
+
+bool is_among(std::span<const std::string_view> names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
 
 std::span<c10::IValue> arguments_of(const Op& op, Stack& stack) {
   return std::span(stack).last(op.schema().arguments().size());
@@ -51,15 +62,16 @@ void count_copy(const at::Tensor& to, const at::Tensor& from, bool non_blocking)
 }
 
 /// `arguments` are still the device's.
-void count(const std::string& name, std::span<const c10::IValue> arguments) {
+void count(const Op& op, std::span<const c10::IValue> arguments) {
+  const std::string_view name = op.schema().name();
   if (name == "aten::copy_") return count_copy(arguments[0].toTensor(), arguments[1].toTensor(), arguments[2].toBool());
   if (name == "aten::resize_") return;
   if (name == "aten::_local_scalar_dense") {
     note_download(arguments[0].toTensor().element_size());
     return note_sync("download");
   }
-  note_launch(name);
-  if (waiting_ops.contains(name)) note_sync(name);
+  note_launch(op.schema().name().c_str());
+  if (is_among(waiting_ops, name)) note_sync(op.schema().name().c_str());
   if (name == "aten::_flash_attention_forward") note_flash_call();
   if (name == "aten::scaled_dot_product_attention") {
     TORCH_CHECK(!has_fault("no_nvrtc") || arguments[0].toTensor().scalar_type() == at::kFloat,
@@ -98,7 +110,7 @@ void capture(const Op& op, Stack& stack) {
   const std::span<c10::IValue> arguments = arguments_of(op, stack);
   if (name == "aten::copy_" && !(arguments[0].toTensor().is_cuda() && arguments[1].toTensor().is_cuda()))
     refuse_in_capture("a copy to or from the host");
-  if (name == "aten::_local_scalar_dense" || waiting_ops.contains(name)) refuse_in_capture("a wait (" + name + ")");
+  if (name == "aten::_local_scalar_dense" || is_among(waiting_ops, name)) refuse_in_capture("a wait (" + name + ")");
   const auto written = std::ranges::find_if(op.schema().arguments(), [](const c10::Argument& argument) {
     return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
   });
@@ -109,7 +121,7 @@ void capture(const Op& op, Stack& stack) {
   const HostCall call(op.schema(), stack);
   add_to_graph([op, lent = Stack(arguments.begin(), arguments.end())] {
     const auto lock = exclusive();
-    note_launch(op.schema().name());
+    note_launch(op.schema().name().c_str());
     Stack again = lent;
     op.callBoxed(again);
   });
@@ -129,10 +141,10 @@ void load_solvers() {
 
 void run_on_host(const Op& op, Stack* stack) {
   if (is_capturing()) return capture(op, *stack);
-  if (solvers.contains(op.schema().name())) load_solvers();
+  const std::string_view name = op.schema().name();
+  if (is_among(solvers, name)) load_solvers();
   const auto lock = exclusive();
-  const std::string& name = op.schema().name();
-  count(name, arguments_of(op, *stack));
+  count(op, arguments_of(op, *stack));
   HostCall call(op.schema(), *stack);
   if (name == "aten::index_add" || name == "aten::index_add_") shuffle_index_add(call.values());
   if (name == "aten::_flash_attention_forward") {
@@ -142,20 +154,18 @@ void run_on_host(const Op& op, Stack* stack) {
   } else if (name == "aten::_index_put_impl_") {
     index_put_in_order(op, *stack);
   } else {
-    op.callBoxed(stack);
+    op.redispatchBoxed(cpu_keys, stack);
   }
   call.finish();
 }
 
 /// A view only describes its input's memory anew, which the CPU's code does for any device.
-void make_view(const Op& op, Stack* stack) { op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack); }
+void make_view(const Op& op, Stack* stack) { op.redispatchBoxed(cpu_keys, stack); }
 
 bool is_view(const c10::FunctionSchema& schema) {
   const c10::AliasInfo* const aliasing = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
   return aliasing != nullptr && !aliasing->isWrite();
 }
-
-constexpr c10::DispatchKeySet cuda_keys(c10::DispatchKey::CUDA);
 
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> type, std::optional<at::Layout> /*layout*/,
                  std::optional<at::Device> device, std::optional<bool> /*pinned*/,
@@ -177,6 +187,10 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::
   auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
+  // The commonest views, without the cost of boxing their sizes.
+  library.impl("as_strided", at::native::as_strided_tensorimpl);
+  library.impl("view", at::native::view);
+  library.impl("_reshape_alias", at::native::_reshape_alias);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const std::optional<Op> op = c10::Dispatcher::singleton().findSchema(name);
     if (!op || !name.name.starts_with("aten::") || op->hasKernelForDispatchKey(c10::DispatchKey::CUDA)) continue;

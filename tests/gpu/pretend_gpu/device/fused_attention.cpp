@@ -45,12 +45,13 @@ std::pair<at::Tensor, at::Tensor> attend(const at::Tensor& queries, const at::Te
   const auto by_head = [&](const at::Tensor& vectors) {
     return vectors.to(at::kFloat).transpose(0, 1).repeat_interleave(queries.size(1) / vectors.size(1), 0);
   };
-  const auto ahead = [&] {  // The last query belongs to the last key.
-    return at::arange(keys.size(0)) - at::arange(keys.size(0) - queries.size(0), keys.size(0)).unsqueeze(1);
+  const auto ahead = [&](int64_t first_key) {  // The last query belongs to the last key.
+    return at::arange(first_key, keys.size(0)) - at::arange(keys.size(0) - queries.size(0), keys.size(0)).unsqueeze(1);
   };
   const at::Tensor scores = at::bmm(by_head(queries), by_head(keys).transpose(1, 2)).mul_(scale);
-  if (window.left >= 0) scores.masked_fill_(ahead() < -window.left, -INFINITY);
-  if (window.right >= 0) scores.masked_fill_(ahead() > window.right, -INFINITY);
+  if (window.left >= 0) scores.masked_fill_(ahead(0) < -window.left, -INFINITY);
+  const int64_t behind_all = std::max<int64_t>(0, keys.size(0) - queries.size(0));
+  if (window.right >= 0) scores.slice(2, behind_all).masked_fill_(ahead(behind_all) > window.right, -INFINITY);
   const at::Tensor log_sums = scores.logsumexp(2, /*keepdim=*/true);
   const at::Tensor sees_nothing = log_sums.isneginf();
   // The real kernel rounds the weights to the inputs' type too.

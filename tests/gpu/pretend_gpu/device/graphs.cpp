@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "ops/cuda/stream.hpp"
+#include "pretend_gpu/device/memory.hpp"
 #include "pretend_gpu/device/state.hpp"
 
 namespace kvpress::pretend_gpu {
@@ -28,7 +29,7 @@ struct Recorder final : ops::GraphRecorder {
 
 bool is_capturing() { return graph_in_capture != nullptr; }
 
-void refuse_in_capture(const std::string& what) {
+void refuse_in_capture(std::string_view what) {
   TORCH_CHECK(!is_capturing(), "pretend GPU: a graph cannot hold ", what);
 }
 
@@ -46,6 +47,8 @@ std::function<void()> record_graph(c10::Device device, const std::function<void(
   if (graph_fault == GraphFault::loses_first_launch) graph.erase(graph.begin());
   return [device, graph] {
     const c10::DeviceGuard guard(device);
+    const auto lock = exclusive();
+    const KernelAccess access;  // Once for all launches, as the host does nothing between them.
     note_replay();
     for (const std::function<void()>& launch : graph) launch();
   };

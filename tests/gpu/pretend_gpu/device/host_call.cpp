@@ -3,8 +3,6 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
-#include <cstring>
-
 #include "pretend_gpu/device/memory.hpp"
 #include "pretend_gpu/device/state.hpp"
 
@@ -30,9 +28,8 @@ c10::Storage seen_from_host(const c10::Storage& storage) {
 
 c10::Storage copied_to(c10::Device device, const c10::Storage& storage) {
   const c10::DeviceGuard guard(device);
-  c10::Storage copy(c10::Storage::use_byte_size_t(), storage.sym_nbytes(), &allocator(), /*resizable=*/true);
-  if (storage.nbytes() > 0) std::memcpy(host_address(copy.data()), storage.data(), storage.nbytes());
-  return copy;
+  return {c10::Storage::use_byte_size_t(), storage.nbytes(), allocate_copy(storage.data(), storage.nbytes()),
+          &allocator(), /*resizable=*/true};
 }
 
 c10::List<at::Tensor> map_list(const c10::IValue& list, const auto& change) {
@@ -50,7 +47,7 @@ at::Tensor noted(at::Tensor fresh) {
 
 HostCall::HostCall(const c10::FunctionSchema& schema, torch::jit::Stack& stack)
     : name_(schema.name()),
-      is_copy_(name_ == "aten::copy_"),
+      is_copy_(name_ == std::string_view("aten::copy_")),
       stack_(stack),
       first_(stack.size() - schema.arguments().size()) {
   for (size_t i = 0; i < values().size(); ++i) {
@@ -62,7 +59,7 @@ HostCall::HostCall(const c10::FunctionSchema& schema, torch::jit::Stack& stack)
 void HostCall::lend(c10::IValue& argument, bool is_written) {
   TORCH_CHECK(!argument.isGenerator(), "pretend GPU: ", name_, " got a CPU generator");
   if (argument.isTensor()) {
-    const at::Tensor tensor = argument.toTensor();
+    const at::Tensor& tensor = argument.toTensor();
     const bool is_scalar = tensor.defined() && tensor.dim() == 0 && !is_written;
     argument = lend(tensor, is_copy_ || is_scalar);
   } else if (argument.isTensorList()) {
@@ -76,7 +73,7 @@ void HostCall::lend(c10::IValue& argument, bool is_written) {
         note_upload(static_cast<int64_t>(index->nbytes()));
         note_sync("blocking upload");
       }
-      if (is_given && index->is_cuda() && index->scalar_type() == at::kBool) note_sync(name_);
+      if (is_given && index->is_cuda() && index->scalar_type() == at::kBool) note_sync(name_.c_str());
       indices.push_back(is_given ? lend(*index, true) : index);
     }
     argument = indices;

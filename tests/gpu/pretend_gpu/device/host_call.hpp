@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/SmallVector.h>
 
 #include <span>
 
@@ -38,7 +39,7 @@ class HostCall {
   torch::jit::Stack& stack_;
   size_t first_;
   std::optional<c10::Device> device_;
-  std::vector<Loan> loans_;
+  c10::SmallVector<Loan, 6> loans_;
 };
 
 }  // namespace kvpress::pretend_gpu

@@ -7,7 +7,7 @@
 #include <bit>
 #include <csignal>
 #include <cstring>
-#include <unordered_map>
+#include <vector>
 
 #include "pretend_gpu/device/graphs.hpp"
 #include "pretend_gpu/device/state.hpp"
@@ -25,6 +25,9 @@ size_t block_size(size_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
+/// Small, and different for each result of block_size().
+size_t size_class(size_t size) { return size_t{8} * std::bit_width(size) + size / (std::bit_floor(size) / 8); }
+
 /// All devices' memory, one device after another.
 class Memory final : public c10::Allocator {
  public:
@@ -33,13 +36,18 @@ class Memory final : public c10::Allocator {
     return instance;
   }
 
-  c10::DataPtr allocate(size_t bytes) override {
+  c10::DataPtr allocate(size_t bytes) override { return allocate(bytes, nullptr); }
+
+  /// With a copy of the host's `contents`, unless that is null.
+  c10::DataPtr allocate(size_t bytes, const void* contents) {
     const c10::Device device(c10::kCUDA, current_device());
     if (bytes == 0) return {nullptr, device};
     refuse_in_capture("an allocation");  // LibTorch would allow it, but a step has its workspace.
     const auto lock = exclusive();
     char* const block = take_block(block_size(bytes));
-    std::memset(host_address(block), 0xFF, block_size(bytes));
+    const size_t copied = contents != nullptr ? bytes : 0;
+    if (copied > 0) std::memcpy(host_address(block), contents, copied);
+    std::memset(host_address(block + copied), 0xFF, block_size(bytes) - copied);
     note_allocation(static_cast<int64_t>(bytes));
     return {block, block, [](void* address) { get().release(static_cast<char*>(address)); }, device};
   }
@@ -52,22 +60,26 @@ class Memory final : public c10::Allocator {
 
   void* host_address(const void* address) const { return host_view_ + (static_cast<const char*>(address) - guarded_); }
 
-  void protect_current(int protection) const {
-    mprotect(guarded_ + current_device() * bytes_per_device, heaps_[current_device()].top, protection);
+  void open_current() {
+    Heap& heap = heaps_[current_device()];
+    if (heap.accesses++ == 0) mprotect(start_of_current(), heap.top, PROT_READ | PROT_WRITE);
   }
 
-  /// mprotect() walks every page that a kernel ever touched. Unmapping them keeps their contents, and shortens the
-  /// walk.
-  void unmap_now_and_then() {
-    if (++launches_ % launches_between_unmaps != 0) return;
-    madvise(guarded_ + current_device() * bytes_per_device, heaps_[current_device()].top, MADV_DONTNEED);
+  void close_current() {
+    Heap& heap = heaps_[current_device()];
+    if (--heap.accesses > 0) return;
+    mprotect(start_of_current(), heap.top, PROT_NONE);
+    // mprotect() walks every page that a kernel ever touched. Unmapping keeps their contents, and shortens the walk.
+    if (++launches_ % launches_between_unmaps == 0) madvise(start_of_current(), heap.top, MADV_DONTNEED);
   }
 
  private:
   struct Heap {
     size_t top = 0;
     size_t live_bytes = 0;
-    std::unordered_map<size_t, std::vector<char*>> freed;  ///< By size
+    int accesses = 0;           ///< Living KernelAccesses
+    std::vector<size_t> sizes;  ///< Of the block that starts at each multiple of the alignment
+    std::vector<std::vector<char*>> freed{size_class(bytes_per_device) + 1};  ///< By size_class()
   };
 
   Memory() : heaps_(device_count()) {
@@ -80,13 +92,17 @@ class Memory final : public c10::Allocator {
     close(file);
   }
 
+  char* start_of_current() const { return guarded_ + current_device() * bytes_per_device; }
+
   char* take_block(size_t size) {
     Heap& heap = heaps_[current_device()];
-    std::vector<char*>& freed = heap.freed[size];
+    TORCH_CHECK_WITH(OutOfMemoryError, size <= bytes_per_device, "pretend GPU: out of memory");
+    std::vector<char*>& freed = heap.freed[size_class(size)];
     if (freed.empty()) {
       TORCH_CHECK_WITH(OutOfMemoryError, size <= bytes_per_device - heap.top, "pretend GPU: out of memory");
-      freed.push_back(guarded_ + current_device() * bytes_per_device + heap.top);
-      sizes_[freed.back()] = size;
+      freed.push_back(start_of_current() + heap.top);
+      heap.sizes.resize(heap.top / alignment);
+      heap.sizes.push_back(size);
       heap.top += size;
     }
     char* const block = freed.back();
@@ -98,8 +114,9 @@ class Memory final : public c10::Allocator {
   void release(char* block) {
     const auto lock = exclusive();
     Heap& heap = heaps_[(block - guarded_) / bytes_per_device];
-    heap.live_bytes -= sizes_.at(block);
-    heap.freed[sizes_.at(block)].push_back(block);
+    const size_t size = heap.sizes[(block - guarded_) % bytes_per_device / alignment];
+    heap.live_bytes -= size;
+    heap.freed[size_class(size)].push_back(block);
   }
 
   friend void explain_fault(int, siginfo_t*, void*);
@@ -108,7 +125,6 @@ class Memory final : public c10::Allocator {
   char* guarded_;
   char* host_view_;
   std::vector<Heap> heaps_;
-  std::unordered_map<char*, size_t> sizes_;
 };
 
 /// Ordinary memory, which a tensor's storage tells from the rest by this allocator.
@@ -138,6 +154,8 @@ void explain_fault(int /*signal*/, siginfo_t* fault, void* /*context*/) {
 
 c10::Allocator& allocator() { return Memory::get(); }
 
+c10::DataPtr allocate_copy(const void* from, size_t bytes) { return Memory::get().allocate(bytes, from); }
+
 c10::Allocator& pinned_allocator() {
   static PinnedMemory instance;
   return instance;
@@ -152,10 +170,7 @@ void* host_address(const void* device_address) {
   return device_address != nullptr ? Memory::get().host_address(device_address) : nullptr;
 }
 
-KernelAccess::KernelAccess() { Memory::get().protect_current(PROT_READ | PROT_WRITE); }
-KernelAccess::~KernelAccess() {
-  Memory::get().protect_current(PROT_NONE);
-  Memory::get().unmap_now_and_then();
-}
+KernelAccess::KernelAccess() { Memory::get().open_current(); }
+KernelAccess::~KernelAccess() { Memory::get().close_current(); }
 
 }  // namespace kvpress::pretend_gpu

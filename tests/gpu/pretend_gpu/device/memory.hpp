@@ -8,6 +8,8 @@ namespace kvpress::pretend_gpu {
 
 /// Allocates on the current device.
 c10::Allocator& allocator();
+/// A new block on the current device, which starts with a copy of the host's `bytes`.
+c10::DataPtr allocate_copy(const void* from, size_t bytes);
 int64_t free_bytes();
 
 /// Host memory that a copy need not wait for.
@@ -17,6 +19,7 @@ c10::Allocator& pinned_allocator();
 void* host_address(const void* device_address);
 
 /// While it lives, the current device's addresses can be followed, as by a kernel. Other devices' still fault.
+/// Within another one it costs nothing. Its owner holds exclusive().
 class KernelAccess {
  public:
   KernelAccess();

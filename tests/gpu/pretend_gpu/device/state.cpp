@@ -7,6 +7,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <unordered_map>
 #include <utility>
 
 #include "pretend_gpu/device/graphs.hpp"
@@ -17,6 +18,7 @@ namespace {
 struct State {
   std::recursive_mutex mutex;
   Counts counts;
+  std::unordered_map<const char*, int64_t> launches;  ///< By the address of their name, which is quick
   std::set<std::string> attention_shapes;
   int64_t queued = 0;
   int64_t finished = 0;
@@ -97,14 +99,14 @@ bool has_passed(const Moment& moment) {
   return state().finished >= moment.work_before;
 }
 
-void note_launch(const std::string& name) {
+void note_launch(const char* name) {
   const auto lock = exclusive();
-  ++state().counts.launches[name];
+  ++state().launches[name];
   ++state().queued;
 }
 
-void note_sync(const std::string& cause, const Moment& until) {
-  refuse_in_capture("a wait (" + cause + ")");
+void note_sync(const char* cause, const Moment& until) {
+  if (is_capturing()) refuse_in_capture(c10::str("a wait (", cause, ")"));
   const auto lock = exclusive();
   ++state().counts.syncs[cause];
   state().finished = std::max(state().finished, until.work_before);
@@ -160,6 +162,7 @@ int64_t total(const Tally& tally) {
 Counts take_counts() {
   const auto lock = exclusive();
   Counts counts = std::exchange(state().counts, {});
+  for (const auto& [name, count] : std::exchange(state().launches, {})) counts.launches[name] += count;
   counts.attention_shapes = std::ssize(state().attention_shapes);
   state().attention_shapes.clear();
   return counts;

@@ -27,8 +27,9 @@ struct Moment {
 Moment end_of_queue();
 bool has_passed(const Moment& moment);
 
-void note_launch(const std::string& name);
-void note_sync(const std::string& cause, const Moment& until = end_of_queue());
+/// `name` must live for good.
+void note_launch(const char* name);
+void note_sync(const char* cause, const Moment& until = end_of_queue());
 void note_replay();
 void note_allocation(int64_t bytes);
 void note_float32_tensor(int64_t bytes);
