@@ -1,5 +1,6 @@
 #include <ATen/ATen.h>
 
+#include <functional>
 #include <kvpress/ops/rows.hpp>
 
 #include "ops/backend.hpp"
@@ -31,31 +32,51 @@ struct JoinedHead {
   at::Tensor bias;       ///< [entries], if any part has one
 };
 
-JoinedHead join_parts(const AttentionSequence& sequence, int64_t h, at::ScalarType type) {
+/// What one head's rows in a part stand for.
+struct PlainPart {
+  const CachedHeads* source;
+  at::Tensor keys;       ///< [entries, dim]
+  at::Tensor values;     ///< Likewise
+  at::Tensor positions;  ///< [entries]
+  at::Tensor bias;       ///< [entries], if it has one
+};
+
+PlainPart plain_part(const CachedHeads& part, int64_t h, at::ScalarType type) {
+  const Segment head = part.heads[h];
+  const auto plain = [&](const at::Tensor& plane, RowFormat format, const auto& to_plain) {
+    if (!part.calibration.defined()) return head_rows(plane, head, format, type);
+    return to_plain(head_rows(plane, head, format, at::kFloat), part.calibration[h]).to(type);
+  };
+  return {&part, plain(part.keys, part.format, to_plain_keys),
+          plain(part.values, format_of_values(part), to_plain_values),
+          part.positions.narrow(0, head.offset, head.length),
+          part.bias.defined() ? part.bias.narrow(0, head.offset, head.length) : at::Tensor()};
+}
+
+/// Forks share their parts, so those that are `known` from another sequence are not decoded again.
+std::vector<PlainPart> plain_parts(const AttentionSequence& sequence, int64_t h, at::ScalarType type,
+                                   std::span<const PlainPart> known) {
+  std::vector<PlainPart> parts;
+  for_head_parts(sequence, h, [&](const CachedHeads& part, Segment /*head*/) {
+    const auto same = std::ranges::find_if(known, [&](const PlainPart& other) {
+      return is_same_part(part, *other.source) && part.positions.is_same(other.source->positions);
+    });
+    parts.push_back(same != known.end() ? *same : plain_part(part, h, type));
+  });
+  return parts;
+}
+
+JoinedHead join_parts(std::span<const PlainPart> parts, bool with_bias) {
   const auto joined = [&](const auto& rows_of) {
     std::vector<at::Tensor> pieces;
-    for_head_parts(sequence, h, [&](const CachedHeads& part, Segment head) { pieces.push_back(rows_of(part, head)); });
+    for (const PlainPart& part : parts) pieces.push_back(std::invoke(rows_of, part));
     return pieces.size() == 1 ? pieces[0] : at::cat(pieces);
   };
-  const auto keys_of = [&](const CachedHeads& part, Segment head) {
-    if (!part.calibration.defined()) return head_rows(part.keys, head, part.format, type);
-    return to_plain_keys(head_rows(part.keys, head, part.format, at::kFloat), part.calibration[h]).to(type);
+  const auto bias_of = [](const PlainPart& part) {
+    return part.bias.defined() ? part.bias : at::zeros_like(part.positions, at::kFloat);
   };
-  const auto values_of = [&](const CachedHeads& part, Segment head) {
-    const RowFormat format = format_of_values(part);
-    if (!part.calibration.defined()) return head_rows(part.values, head, format, type);
-    return to_plain_values(head_rows(part.values, head, format, at::kFloat), part.calibration[h]).to(type);
-  };
-  JoinedHead all{joined(keys_of), joined(values_of), joined([](const CachedHeads& part, Segment head) {
-                   return part.positions.narrow(0, head.offset, head.length);
-                 })};
-  if (has_bias(sequence)) {
-    all.bias = joined([](const CachedHeads& part, Segment head) {
-      return part.bias.defined() ? part.bias.narrow(0, head.offset, head.length)
-                                 : at::zeros({head.length}, part.positions.options().dtype(at::kFloat));
-    });
-  }
-  return all;
+  return {joined(&PlainPart::keys), joined(&PlainPart::values), joined(&PlainPart::positions),
+          with_bias ? joined(bias_of) : at::Tensor()};
 }
 
 /// `queries` ([1, group, tokens, dim]) belong to the last of the head's first `entries`.
@@ -104,15 +125,16 @@ at::Tensor attention(const at::Tensor& queries, std::span<const AttentionSequenc
   at::Tensor output = at::empty(queries.sizes(), queries.options());
   const int64_t heads = std::ssize(sequences[0].cache.heads);
   const int64_t group = queries.size(1) / heads;
-  int64_t first = 0;
-  for (const AttentionSequence& sequence : sequences) {
-    for (int64_t h = 0; h < heads; ++h) {
+  for (int64_t h = 0; h < heads; ++h) {
+    std::vector<PlainPart> parts;
+    for (int64_t first = 0; const AttentionSequence& sequence : sequences) {
       const auto own = [&](const at::Tensor& all) {
         return all.narrow(0, first, sequence.tokens).narrow(1, h * group, group).transpose(0, 1).unsqueeze(0);
       };
-      attend_head(own(queries), join_parts(sequence, h, queries.scalar_type()), options, own(output));
+      parts = plain_parts(sequence, h, queries.scalar_type(), parts);
+      attend_head(own(queries), join_parts(parts, has_bias(sequence)), options, own(output));
+      first += sequence.tokens;
     }
-    first += sequence.tokens;
   }
   return output;
 }
