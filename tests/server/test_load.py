@@ -102,7 +102,8 @@ def test_a_request_that_trickles_in_holds_up_no_shutdown():
         wait_until(has_ended, 50)
 
 
-def test_mixed_clients_lose_no_good_request_and_leave_no_memory_behind():
+def test_mixed_clients_lose_no_good_request_and_leave_no_memory_behind(monkeypatch):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)  # The memory is measured under the allocator that users have.
     with serve("--press", "auto(shrink=8)", "--cache-limit", "8MiB") as server:
         result = soak(server, seconds=6)
     assert not result.lost and result.counts["good"] > 10
