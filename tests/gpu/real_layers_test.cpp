@@ -24,25 +24,30 @@ double divergence(const at::Tensor& exact, const at::Tensor& other) {
 }
 
 struct Findings {
-  at::Tensor logits;  ///< Of a question that quotes the document, on all of it
   KeptTokens kept;
-  double loss;  ///< Over those logits
+  double loss;  ///< Over the reader's logits
   double expected_loss;
 };
 
-Findings findings_on(at::Device where, const std::filesystem::path& model, const std::string& document,
-                     const char* press) {
-  const Pipeline pipeline = Pipeline::load(model, {at::kBFloat16, {where}});
-  const auto logits_on = [&](const Context& context) {
+/// The model on one device, with the document that it reads.
+struct Reader {
+  Pipeline pipeline;
+  std::string document;
+  at::Tensor logits = logits_on(pipeline.compress(document));
+
+  /// Of a question that quotes the document
+  at::Tensor logits_on(const Context& context) const {
     GenerationRequest request = pipeline.request(context.fork(), "\n\nIs this true? " + document.substr(1500, 900));
     return pipeline.model().forward(request.session, request.question, Phase::question, Logits::all);
-  };
-  const Context small = pipeline.compress(document, make_press(press));
-  CHECK_THAT(small.session.warnings(), Catch::Matchers::IsEmpty());
-  const at::Tensor logits = logits_on(pipeline.compress(document));
-  return {logits, small.session.kept(), divergence(logits, logits_on(small)),
-          small.session.choices().at(0).expected_kl.value()};
-}
+  }
+
+  Findings findings_under(const char* press) const {
+    const Context small = pipeline.compress(document, make_press(press));
+    CHECK_THAT(small.session.warnings(), Catch::Matchers::IsEmpty());
+    return {small.session.kept(), divergence(logits, logits_on(small)),
+            small.session.choices().at(0).expected_kl.value()};
+  }
+};
 
 double share_in_both(const KeptTokens& one, const KeptTokens& other) {
   std::vector<int32_t> in_both;
@@ -60,22 +65,25 @@ double share_in_both(const KeptTokens& one, const KeptTokens& other) {
 
 TEST_CASE("on real layers, a GPU has the CPU's logits, and auto keeps the same entries at the same loss", "[auto]") {
   const std::filesystem::path text = source_dir() / "examples/data/handbook.txt";
-  const char* const press = GENERATE("auto(shrink=8)", "auto(shrink=20)");
   const TemporaryFolder scratch;
   const std::filesystem::path model = cut_model(scratch, text);
-  const Findings got = findings_on(device(), model, read_text_file(text), press);
-  const Findings expected = findings_on(at::kCPU, model, read_text_file(text), press);
-  const double logit_error = relative_error(got.logits, expected.logits);
-  const double same_entries = share_in_both(expected.kept, got.kept);
-  // A GPU rounds its activations and logits to bfloat16, and the CPU does not. A loss compares two such results.
-  const double rounding = 2 * divergence(expected.logits, got.logits);
-  fmt::print(
-      "{}: logits off by {:.4f}, and {:.4f} of the entries the same. Loss {:.5f} against {:.5f}, and in the exam "
-      "{:.5f} "
-      "against {:.5f}; rounding explains {:.5f}\n",
-      press, logit_error, same_entries, got.loss, expected.loss, got.expected_loss, expected.expected_loss, rounding);
+  const Reader gpu{Pipeline::load(model, {at::kBFloat16, {device()}}), read_text_file(text)};
+  const Reader cpu{Pipeline::load(model, {at::kBFloat16, {at::kCPU}}), read_text_file(text)};
+  const double logit_error = relative_error(gpu.logits, cpu.logits);
   CHECK(logit_error < 0x1p-6);
-  CHECK(same_entries > 0.95);
-  CHECK(got.loss < 1.25 * (expected.loss + rounding));
-  CHECK(got.expected_loss < 2 * (expected.expected_loss + rounding));  // Each device's exam has its own answers.
+  // A GPU rounds its activations and logits to bfloat16, and the CPU does not. A loss compares two such results.
+  const double rounding = 2 * divergence(cpu.logits, gpu.logits);
+  for (const char* const press : {"auto(shrink=8)", "auto(shrink=20)"}) {
+    CAPTURE(press);
+    const Findings got = gpu.findings_under(press);
+    const Findings expected = cpu.findings_under(press);
+    const double same_entries = share_in_both(expected.kept, got.kept);
+    fmt::print(
+        "{}: logits off by {:.4f}, and {:.4f} of the entries the same. Loss {:.5f} against {:.5f}, and in the exam "
+        "{:.5f} against {:.5f}; rounding explains {:.5f}\n",
+        press, logit_error, same_entries, got.loss, expected.loss, got.expected_loss, expected.expected_loss, rounding);
+    CHECK(same_entries > 0.95);
+    CHECK(got.loss < 1.25 * (expected.loss + rounding));
+    CHECK(got.expected_loss < 2 * (expected.expected_loss + rounding));  // Each device's exam has its own answers.
+  }
 }

@@ -21,6 +21,7 @@ TEST_CASE("kernels equal their twins on every instruction set and thread count")
       for (const TwinCheck& check : twin_checks()) {
         CAPTURE(cpu_target(), count, check.name, ++seed);
         const at::Device device = check.has_kernels_on(test::device().type()) ? test::device() : at::kCPU;
+        if (device.is_cpu() && test::is_pretend_gpu()) continue;  // The run on the CPU does just this.
         if (check.has_kernels_on(device.type())) CHECK_NOTHROW(check.run(tuned_ops(), device, seed));
       }
     }
