@@ -48,7 +48,7 @@ kvpress_add_pretend_cases(against_cpu gpu_tests ENVIRONMENT ${on_gpu})
 kvpress_add_pretend_cases(routes model_tests ARGUMENTS "[gpu-routes]" ENVIRONMENT ${on_gpu})
 
 # These files test parsing, bookkeeping or statistics, which are the same on any device.
-set(host_only registry spec gguf gguf_tokens hub scheduler data_sets ranks squad statistics tasks stored_references)
+set(host_only gguf gguf_tokens hub scheduler data_sets ranks squad statistics tasks stored_references)
 list(JOIN host_only "|" host_only)
 foreach(folder kv/cache kv/press kv/session runtime/model runtime/engine runtime/prompt lab/sweep lab/reasoning)
   cmake_path(GET folder FILENAME room)

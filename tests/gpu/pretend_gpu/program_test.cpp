@@ -14,22 +14,15 @@ std::string through_script() {
 
 std::string pretending(const Words& arguments) { return output_of(arguments, "", through_script()); }
 
-/// Writes the handbook's start into `folder`, as the emulator is slow.
-std::string handbook_up_to_the_cat(const TemporaryFolder& folder) {
-  write_bytes(folder / "context", read_bytes(handbook).substr(0, 2100));
-  return folder / "context";
-}
-
 }  // namespace
 
 TEST_CASE("the real model answers the README's question through the emulated kernels, with the CPU's tokens",
           "[program]") {
-  const TemporaryFolder folder;
   const Words command{"generate",
                       "--model",
                       real_model_folder(),
                       "--context",
-                      handbook_up_to_the_cat(folder),
+                      handbook,
                       "--press",
                       "compactor",
                       "--compression-ratio",
@@ -51,9 +44,10 @@ TEST_CASE("the real model answers the README's question through the emulated ker
 
 TEST_CASE("the real model answers it from a fitted cache in bfloat16, through flash attention", "[program]") {
   const TemporaryFolder folder;
+  write_bytes(folder / "context", read_bytes(handbook).substr(0, 2100));  // Up to the cat, as the emulator is slow
   const std::string answer =
       pretending({"--counts", folder / "counts", "generate", "--model", real_model_folder(), "--context",
-                  handbook_up_to_the_cat(folder), "--press", "auto(shrink=8)", "--question", "What is the cat called?",
+                  folder / "context", "--press", "auto(shrink=8)", "--question", "What is the cat called?",
                   "--max-new-tokens", "20", "--dtype", "bfloat16", "--device", "cuda"});
   CHECK_THAT(answer, Catch::Matchers::ContainsSubstring("Biscuit"));
   CHECK(read_json(folder / "counts")["flash_calls"] > 0);
@@ -117,6 +111,14 @@ TEST_CASE("teacher, student, eval, profile and bench run with --device cuda in b
                                                   "3", "--batch-size", "2", "--repeats", "1", "--json"} +
                                             model));
   CHECK(timed["decode_step_s"] > 0);
+}
+
+TEST_CASE("a local rank picks its GPU", "[program]") {
+  const TemporaryFolder folder;
+  pretending({"--gpus=2", "eval", "--model", tiny_model("qwen3"), "--data", handbook, "--context-tokens", "90",
+              "--max-new-tokens", "2", "--samples", "1", "--device", "cuda", "--local-rank", "1", "--out",
+              folder / "eval"});
+  CHECK(read_json_lines(folder / "eval/results.jsonl").back()["settings"]["device"] == "cuda:1");
 }
 
 TEST_CASE("the script refuses bad flags, and passes on the program's status", "[program]") {
