@@ -1,3 +1,5 @@
+#include <regex>
+
 #include "support/gguf.hpp"
 #include "support/models.hpp"
 #include "support/program.hpp"
@@ -212,6 +214,8 @@ TEST_CASE("presses lists parameters, and doctor passes") {
 
 TEST_CASE("the demo's uncompressed model finds every fact") {
   const std::string table = output_of({"demo", "--model", real_model_folder()});
-  for (const char* const fact : {"Biscuit", "Thursday", "yellow"})
-    CHECK_THAT(table, Catch::Matchers::ContainsSubstring(fact));
+  for (const std::string fact : {"Biscuit", "Thursday", "yellow"}) {
+    CAPTURE(table, fact);
+    CHECK(std::regex_search(table, std::regex("\n *none .*" + fact)));
+  }
 }
