@@ -33,7 +33,7 @@ struct Place {
   }
 
   Outcome run(const Words& words, const std::string& prelude = "") const {
-    return run_program(words, "", fmt::format("cd '{}'; {}", folder.path().string(), prelude));
+    return run_program(words, "", prelude, folder.path());
   }
 
   Outcome must(const Words& words, const std::string& prelude = "") const {
