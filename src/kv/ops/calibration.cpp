@@ -228,8 +228,9 @@ at::Tensor decode_calibrated(const at::Tensor& rows, RowFormat format) {
   const at::Tensor bytes = rows.slice(-1, 0, -2).unflatten(-1, {(format.bytes() - 2) / bits, bits});
   const at::Tensor words = reinterpreted(at::constant_pad_nd(bytes, {0, codes_per_word - bits}), at::kLong);
   const at::Tensor codes =
-      words.bitwise_right_shift(bit_shifts(codes_per_word, bits, rows)).bitwise_and((1 << bits) - 1);
-  return levels_of(format, rows.device()).take(codes.flatten(-2).narrow(-1, 0, format.dim)) * scales;
+      words.bitwise_right_shift(bit_shifts(codes_per_word, bits, rows)).bitwise_and_((1 << bits) - 1);
+  const at::Tensor levels = levels_of(format, rows.device()).index_select(0, codes.flatten()).view(codes.sizes());
+  return levels.flatten(-2).narrow(-1, 0, format.dim) * scales;
 }
 
 }  // namespace reference
