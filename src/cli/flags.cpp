@@ -156,7 +156,7 @@ void ModelFlags::add_to(CLI::App& app) {
 
 void ModelFlags::add_chat_template_flag_to(CLI::App& app) {
   app.add_option("--chat-template", setup.prompts.chat_template,
-                 "A Jinja file to use in place of the model's own template");
+                 "A Jinja or JSON file to use in place of the model's own template");
 }
 
 void ModelFlags::add_prompt_flags_to(CLI::App& app) {

@@ -12,7 +12,7 @@ TEST_CASE("eval asks what the rows ask, and refuses those that it cannot score")
                  "none", "--out",   folder / (name + ".out")};
   };
   const auto first_sample = [&](const std::string& name, const std::string& bytes) {
-    REQUIRE(run_quickly(eval(name, bytes)).status == 0);
+    output_of(eval(name, bytes));
     return read_json_lines(folder / (name + ".out/samples.jsonl")).at(0);
   };
   const std::string reply = tiny().answer(tiny().compress("The cat is Rex."), "\n\nIts name?", {{6}}).text;
@@ -27,14 +27,14 @@ TEST_CASE("eval asks what the rows ask, and refuses those that it cannot score")
                    {"max_new_tokens", 6}};
   CHECK(first_sample("qa_1/validation.jsonl", ruler.dump())["score"] == 1);
 
-  check_refused_quickly(eval("mine/validation.jsonl", ruler.dump()), "line 1: the row has several outputs but no task");
+  check_refused(eval("mine/validation.jsonl", ruler.dump()), "line 1: the row has several outputs but no task");
   for (const char* const table : {"context,answer\nc,\"8,5\"\n", "problem,answer\np,\"8,5\"\n"})
-    check_refused_quickly(eval("commas.csv", table), "line 2: the answer \"8,5\" may be one number or two");
+    check_refused(eval("commas.csv", table), "line 2: the answer \"8,5\" may be one number or two");
 
-  check_refused_quickly(eval("summary.jsonl", longbench("qmsum", "Sum up", {"x"}).dump()), "scores qmsum by ROUGE");
-  check_refused_quickly(eval("blank.csv", "context,answer\nc,x\nc,\"['', ' ']\"\n"), "line 3: answer is an empty list");
-  check_refused_quickly(eval("bare.csv", "context,input,answers,dataset\n,q,x,musique\n"), "context is missing");
-  check_refused_quickly(eval("none.csv", "context,question\nc,q\n"), "cannot be scored");
+  check_refused(eval("summary.jsonl", longbench("qmsum", "Sum up", {"x"}).dump()), "scores qmsum by ROUGE");
+  check_refused(eval("blank.csv", "context,answer\nc,x\nc,\"['', ' ']\"\n"), "line 3: answer is an empty list");
+  check_refused(eval("bare.csv", "context,input,answers,dataset\n,q,x,musique\n"), "context is missing");
+  check_refused(eval("none.csv", "context,question\nc,q\n"), "cannot be scored");
 }
 
 TEST_CASE("eval grades choices and alternatives as the teacher does") {
@@ -57,13 +57,13 @@ TEST_CASE("eval grades choices and alternatives as the teacher does") {
   write_bytes(folder / "a.jsonl", as_lines(rows));
   const Words eval{"eval", "--model", tiny_model("qwen3"), "--data", folder / "a.jsonl", "--press",
                    "none", "--out",   folder / "out"};
-  REQUIRE(run_quickly(eval).status == 0);
+  output_of(eval);
   // A rerun grades the stored replies again.
   std::vector<json> samples = read_json_lines(folder / "out/samples.jsonl");
   REQUIRE(samples.size() == 2 * cases.size());  // The uncompressed baseline, and the press
   for (json& sample : samples) sample["text"] = std::get<std::string>(cases.at(sample["sample"]));
   write_bytes(folder / "out/samples.jsonl", as_lines(samples));
-  REQUIRE(run_quickly(eval).status == 0);
+  output_of(eval);
   for (const json& sample : read_json_lines(folder / "out/samples.jsonl")) {
     CAPTURE(sample);
     CHECK(sample["score"] == std::get<double>(cases.at(sample["sample"])));

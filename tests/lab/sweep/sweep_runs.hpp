@@ -5,11 +5,6 @@
 
 namespace kvpress::test {
 
-/// run_program(), but where it is safe in a fork of this process. Loading LibTorch takes longer than most sweeps here.
-Outcome run_quickly(const Words& arguments);
-/// check_refused(), in that way.
-void check_refused_quickly(const Words& arguments, const std::string& cause);
-
 /// A folder for an evaluation's inputs, with its output in `out`.
 struct Sweep {
   TemporaryFolder folder;
@@ -22,15 +17,14 @@ struct Sweep {
   /// On the tests' own device, since rounding magnifies the least difference between two.
   Outcome run(const Words& flags) const {
     const bool pretends = !device().is_cpu() && exists(binary_dir() / "lib/libpretend_gpu.so");
-    const Words arguments = command(flags + Words{"--device", device().str()});
-    Outcome outcome =
-        pretends ? run_program(arguments, "", "export LD_PRELOAD=libpretend_gpu.so") : run_quickly(arguments);
+    Outcome outcome = run_program(command(flags + Words{"--device", device().str()}), "",
+                                  pretends ? "export LD_PRELOAD=libpretend_gpu.so" : "");
     CAPTURE(flags, outcome.err);
     REQUIRE(outcome.status == 0);
     return outcome;
   }
 
-  void refuses(const Words& flags, const std::string& cause) const { check_refused_quickly(command(flags), cause); }
+  void refuses(const Words& flags, const std::string& cause) const { check_refused(command(flags), cause); }
 
   std::string file(const std::string& name, const std::string& bytes) const {
     write_bytes(folder / name, bytes);

@@ -25,21 +25,29 @@ std::vector<json> interleaved_questions() {
   return rows;
 }
 
-/// Token by token, on caches that serve this question alone.
+struct Predictions {
+  std::vector<TokenId> tokens;
+  at::Tensor logprobs;  ///< [tokens, vocab]
+};
+
+/// Token by token, on a cache that serves this question alone.
+Predictions predictions(const json& row, const AnyPress& press = {}, const CompressOptions& cache = {},
+                        const std::vector<TokenId>& forced = {}) {
+  GenerationRequest request =
+      tiny().request(tiny().compress(row["context"].get<std::string>(), press, cache),
+                     row["question"].get<std::string>(), {{row["max_new_tokens"].get<int64_t>()}});
+  std::vector<at::Tensor> all;
+  request.forced = forced;
+  request.on_token = [&](TokenId, const at::Tensor& logprobs) { all.push_back(logprobs); };
+  const Generation generation = generate(tiny().model(), std::move(request));
+  return {generation.tokens, at::stack(all)};
+}
+
 double stepwise_kl(const json& row, const AnyPress& press, const CompressOptions& cache) {
-  const AnswerOptions options{{row["max_new_tokens"].get<int64_t>()}};
-  std::vector<TokenId> reference;
-  const auto predictions = [&](const AnyPress& applied, const CompressOptions& stored) {
-    GenerationRequest request = tiny().request(tiny().compress(row["context"].get<std::string>(), applied, stored),
-                                               row["question"].get<std::string>(), options);
-    std::vector<at::Tensor> all;
-    request.forced = reference;
-    request.on_token = [&](TokenId, const at::Tensor& logprobs) { all.push_back(logprobs); };
-    reference = generate(tiny().model(), std::move(request)).tokens;
-    return at::stack(all);
-  };
-  const at::Tensor full = predictions({}, {});
-  return (full.exp() * (full - predictions(press, cache))).sum(1).mean().item<double>();
+  static std::map<json, Predictions> uncompressed;
+  if (!uncompressed.contains(row)) uncompressed[row] = predictions(row);
+  const auto& [tokens, full] = uncompressed[row];
+  return (full.exp() * (full - predictions(row, press, cache, tokens).logprobs)).sum(1).mean().item<double>();
 }
 
 }  // namespace
@@ -71,7 +79,6 @@ TEST_CASE("questions that share a compression get the answers and the KL that ea
 }
 
 TEST_CASE("outcomes depend on neither the batch, the sweep nor where a run stopped") {
-  if (is_pretend_gpu()) SKIP("With a batch of one, this is left with the bookkeeping that the CPU tests.");
   const Sweep whole;
   const Words data{"--data", whole.file("rows.jsonl", as_lines(interleaved_questions())), "--compression-ratio", "0.5"};
   const Words all = data + Words{"--press", "snapkv", "none", "--cache-dtype", "auto,int8", "bfloat16", "int8"};
@@ -143,7 +150,7 @@ TEST_CASE("each result names its cache type, and says how many times smaller it 
 
 TEST_CASE("other commands take the dense cache types too, and store their names") {
   const auto bytes = [](const char* type) {
-    return json::parse(run_quickly({"bench", "--model", tiny_model("qwen3"), "--context-tokens", "300", "--new-tokens",
+    return json::parse(run_program({"bench", "--model", tiny_model("qwen3"), "--context-tokens", "300", "--new-tokens",
                                     "1", "--repeats", "1", "--cache-dtype", type, "--json"})
                            .out)["cache_bytes"];
   };
@@ -167,7 +174,7 @@ TEST_CASE("other commands take the dense cache types too, and store their names"
   };
   output_of(teacher("k4v2"));
   CHECK(read_json_lines(sweep.folder / "teacher.rank0.jsonl").at(0)["meta"]["settings"]["cache_dtype"] == "k4v2");
-  check_refused_quickly(teacher("int4"), "k4v2");
+  check_refused(teacher("int4"), "k4v2");
 }
 
 TEST_CASE("each spec of auto comes once in a sweep, with the loss that it expected") {

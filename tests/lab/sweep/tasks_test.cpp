@@ -14,7 +14,7 @@ std::string generated_context(const Words& flags) {
       "chat.jinja",
       "{% set text = messages[0].content %}{% if text | length > 900 %}{{ raise_exception(text | replace('\\n', '|')) "
       "}}{% endif %}{{ text }}");
-  return run_quickly(sweep.command(flags + Words{"--chat-template", chat, "--samples", "1"})).err;
+  return run_program(sweep.command(flags + Words{"--chat-template", chat, "--samples", "1"})).err;
 }
 
 std::set<std::string> distinct_matches(const std::string& text, const std::string& pattern) {
