@@ -9,6 +9,7 @@ namespace {
 std::shared_ptr<Session::State> borrower_of(const Session::State& source) {
   auto state = std::make_shared<Session::State>(source.settings, source.cursor);
   state->meter.set_limit(0);
+  state->remarks = {};  // The source has had those of a new session, and an engine may have taken them away.
   for (size_t layer = 0; layer < source.layers.size(); ++layer) state->layers[layer].borrow(source.layers[layer]);
   return state;
 }

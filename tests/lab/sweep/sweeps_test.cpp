@@ -150,9 +150,8 @@ TEST_CASE("each result names its cache type, and says how many times smaller it 
 
 TEST_CASE("other commands take the dense cache types too, and store their names") {
   const auto bytes = [](const char* type) {
-    return json::parse(run_program({"bench", "--model", tiny_model("qwen3"), "--context-tokens", "300", "--new-tokens",
-                                    "1", "--repeats", "1", "--cache-dtype", type, "--json"})
-                           .out)["cache_bytes"];
+    return json::parse(output_of({"bench", "--model", tiny_model("qwen3"), "--context-tokens", "300", "--new-tokens",
+                                  "1", "--repeats", "1", "--cache-dtype", type, "--json"}))["cache_bytes"];
   };
   std::vector<json> sizes;
   for (const char* const type : {"int2", "k4v2", "int4", "k8v4"}) sizes.push_back(bytes(type));
