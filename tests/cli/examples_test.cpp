@@ -40,14 +40,25 @@ TEST_CASE("the example's own model evicts about half, and alike through both hoo
   CHECK(std::stod(ratio.str(1)) <= 169.0 / 319 + 1e-5);
 }
 
-TEST_CASE("the example's student is right where the reference is, under each method") {
+TEST_CASE("the example's student scores what the commands do, under each method") {
   const TemporaryFolder folder;
-  write_bytes(folder / "problems.jsonl", R"({"problem": "What is 2 + 2?", "answer": 4})"
-                                         "\n"
-                                         R"({"problem": "What is 2 + 2?", "answer": 91})");
-  const std::string output =
-      example_output("teacher_student", {real_model_folder(), folder / "problems.jsonl", "8", "16"});
-  CHECK_THAT(output, Catch::Matchers::Matches(R"(full: 1 of 2\n(\w+: [01] of 2\n){10})"));
+  const std::string problems = folder / "problems.jsonl";
+  write_bytes(problems, R"({"problem": "What is 2 + 2?", "answer": 4})"
+                        "\n"
+                        R"({"problem": "What is 2 + 2?", "answer": 91})");
+  const Words model{"--model", real_model_folder(), "--decode-tokens", "16"};
+  output_of(Words{"teacher", "--data", problems, "--out-jsonl", folder / "traces"} + model);
+  const Words student = Words{"student", "--data", folder / "traces.rank0.jsonl", "--mem-len", "8"} + model;
+  std::string expected;
+  for (const std::string method : {"full", "no_trace", "tail", "snapkv", "streamingllm", "tova", "knorm", "lagkv",
+                                   "chunkkv", "adakv", "pyramidkv"}) {
+    output_of(student + Words{"--method", method, "--out-jsonl", folder / method});
+    const json scores = json::parse(output_of({"score", folder / (method + ".rank0.jsonl"), "--json"}));
+    expected += fmt::format("{}: {} of 2\n", method, 2 * scores["accuracy"].get<double>());
+  }
+  // The traces are sampled, and follow each processor's rounding. Only this method reads none.
+  CHECK_THAT(expected, Catch::Matchers::ContainsSubstring("no_trace: 1 of 2"));
+  CHECK(example_output("teacher_student", {real_model_folder(), problems, "8", "16"}) == expected);
 }
 
 TEST_CASE("the help desk answers both people, and saves its handbook and its chat") {
