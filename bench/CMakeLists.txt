@@ -17,6 +17,10 @@ add_executable(sharing_bench sharing.cpp)
 kvpress_configure_like_library(sharing_bench -O1)
 target_link_libraries(sharing_bench PRIVATE kvpress::kvpress)
 
+add_executable(chats_bench chats.cpp)
+kvpress_configure_like_library(chats_bench -O1)
+target_link_libraries(chats_bench PRIVATE kvpress::kvpress kvpress_fmt nlohmann_json::nlohmann_json)
+
 add_executable(write_logits write_logits.cpp)
 kvpress_configure_like_library(write_logits -O1)
 target_link_libraries(write_logits PRIVATE kvpress::kvpress)

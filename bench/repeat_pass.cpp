@@ -15,10 +15,11 @@ struct RepeatPassPress : kvpress::Press<RepeatPassPress> {
     using namespace kvpress::fitting;
     // `bench` has no tokenizer and no template. Theirs would add about this many to a probe.
     constexpr size_t request_tokens = 14;
-    for (const EntryRange& chunk : open_entries(runner).split(kvpress::AutoPress::most_fitted_tokens)) {
-      std::vector<std::vector<kvpress::TokenId>> probes = rereading_probes(runner, chunk);
+    constexpr int64_t passage_tokens = 112;  // As at shrink=8
+    for (const kvpress::TokenRange chunk : open_range(runner).split(kvpress::AutoPress::most_fitted_tokens)) {
+      auto probes = rereading_probes(runner.prompt(), text_in(runner, chunk), passage_tokens);
       for (std::vector<kvpress::TokenId>& probe : probes) probe.resize(probe.size() + request_tokens);
-      runner.probe_each(probes, [](const kvpress::Layer& /*layer*/, const kvpress::ProbeQueries& /*queries*/) {});
+      runner.probe_each(probes, chunk, [](const kvpress::Layer& /*layer*/, const kvpress::ProbeQueries& /*asked*/) {});
     }
   }
 };

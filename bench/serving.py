@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from server_process import Server, document_message, events_of
+from server_process import Server, document_message, events_of, wait_until
 
 DOCUMENT_TOKENS = 2000
 CLIENTS = 8
@@ -124,6 +124,29 @@ def measure_clients(arguments: argparse.Namespace, press: str, documents: list[D
             )
 
 
+def seconds_to_next_turn(server: Server, result: Document, works_ahead: bool) -> float:
+    """To the first token of the turn after a long result, once the server is idle."""
+    messages = [{"role": "user", "content": f"The search found this:\n{result.text}\n\n{result.questions[0]}"}]
+    body = {"temperature": 0, "max_tokens": 24, "cache_salt": "turns"}
+    done = server.metric("turns_ahead_total")
+    reply = server.call("/v1/chat/completions", body | {"messages": messages})[1]["choices"][0]["message"]
+    wait_until(lambda: not works_ahead or server.metric("turns_ahead_total") > done, 600)
+    messages += [reply, {"role": "user", "content": result.questions[1]}]
+    start = time.perf_counter()
+    server.call("/v1/chat/completions", body | {"messages": messages, "max_tokens": 1})
+    seconds = time.perf_counter() - start
+    wait_until(lambda: not works_ahead or server.metric("turns_ahead_total") > done + 1, 600)
+    return seconds
+
+
+def measure_next_turns(arguments: argparse.Namespace, press: str) -> float:
+    with Server(arguments.program, arguments.model, "--press", press) as server:
+        results = read_documents(arguments.squad_file, server)[::40][:5]
+        seconds = median(seconds_to_next_turn(server, result, press != "none") for result in results)
+    print(f"{press}: first token of the turn after a long result in {seconds:.3f} s", flush=True)
+    return seconds
+
+
 def measure(arguments: argparse.Namespace, press: str) -> tuple[int, float, float]:
     """Prints its rows. Returns the warm documents, and the seconds to a cold and to a warm first token."""
     with Server(arguments.program, arguments.model, "--press", press, "--cache-limit", arguments.cache_limit) as server:
@@ -150,6 +173,8 @@ def main() -> None:
     parser.add_argument("--press", default="auto(shrink=8)")
     parser.add_argument("--cache-limit", default="280MiB")
     arguments = parser.parse_args()
+    next_turn = measure_next_turns(arguments, arguments.press) / measure_next_turns(arguments, "none")
+    print(f"the turn after a long result starts in {next_turn:.2f} of the time that it takes without a press")
     plain_count, plain_seconds, _ = measure(arguments, "none")
     count, _, warm_seconds = measure(arguments, arguments.press)
     print(f"{count / plain_count:.1f} times the warm documents")

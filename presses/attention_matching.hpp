@@ -1,6 +1,7 @@
 #pragma once
 
 #include <kvpress/press/fitting.hpp>
+#include <kvpress/press/rereading.hpp>
 #include <kvpress/presses/kvzip.hpp>
 
 namespace kvpress {
@@ -28,6 +29,9 @@ struct AttentionMatchingPress : Press<AttentionMatchingPress, WholeContextPress>
       refuse(std::string(press->press_name()) + " does not just choose among the entries of a context");
   }
 
+  Schedule schedule() const override { return {.whole_context = true, .working_copies = 0.5}; }
+  int64_t revision() const override { return 1; }
+
   /// A selector needs the context's own step, but nothing may go before the model has read the context again.
   void after_attention(Layer& layer) const override {
     const std::optional<Budget> wanted = target();
@@ -41,13 +45,16 @@ struct AttentionMatchingPress : Press<AttentionMatchingPress, WholeContextPress>
     std::vector<Edit> edits;
     for (const at::Tensor& mask : choose(runner, wanted))
       edits.push_back({mask.cpu().view({runner.layers()[edits.size()].heads(), -1})});
-    for (const fitting::EntryRange& chunk : fitting::open_entries(runner).split(chunk_length)) {
+    int64_t held_bytes = 0;
+    for (const TokenRange chunk : fitting::open_range(runner).split(chunk_length)) {
       auto edit = edits.begin();
-      runner.probe_each(fitting::rereading_probes(runner, chunk), [&](const Layer& layer, const ProbeQueries& probes) {
-        fit_chunk(layer, probes, chunk, *edit++);
+      const auto probes = fitting::rereading_probes(runner.prompt(), fitting::text_in(runner, chunk));
+      runner.probe_each(probes, chunk, [&](const Layer& layer, const ProbeQueries& asked) {
+        runner.hold(held_bytes += fit_chunk(runner, layer, asked, chunk, *edit++));
       });
     }
-    for (size_t i = 0; i < edits.size(); ++i) apply(edits[i], runner.layers()[i]);
+    for (size_t i = 0; i < edits.size(); ++i) apply(std::exchange(edits[i], {}), runner.layers()[i]);
+    runner.hold(0);
   }
 
  private:
@@ -73,29 +80,35 @@ struct AttentionMatchingPress : Press<AttentionMatchingPress, WholeContextPress>
     return masks;
   }
 
-  static void fit_chunk(const Layer& layer, const ProbeQueries& all_probes, fitting::EntryRange chunk, Edit& edit) {
+  /// Returns the bytes that it has added to `edit`.
+  static int64_t fit_chunk(Runner& runner, const Layer& layer, const ProbeQueries& probes, TokenRange chunk,
+                           Edit& edit) {
+    using namespace fitting;
     constexpr int64_t queries_for_an_entry = 3;
-    constexpr double caution = 0.01;  // The press did not choose by these queries.
-    const LayerView all = layer.views().front();
-    const int64_t sinks = chunk.begin == 0 ? 1 : 0;
-    const ProbeQueries probes = fitting::for_chunk(all_probes, all, chunk);
-    const LayerView own = all.slice(chunk.begin, chunk.end, 0);
-    const at::Tensor keys = own.keys();
-    const at::Tensor values = own.values();
-    const at::Tensor rows = at::arange(chunk.begin, chunk.end) + at::arange(all.heads()).unsqueeze(1) * all.entries();
-    for (const fitting::EntryRange& heads : fitting::head_batches(layer)) {
-      const auto part = [&](const at::Tensor& by_head) { return by_head.slice(0, heads.begin, heads.end); };
-      const at::Tensor stays = part(edit.mask).slice(1, chunk.begin, chunk.end);
-      const fitting::Survivors kept(stays, layer.device());
-      if (kept.empty()) continue;
-      const fitting::ChunkAttention attention({part(probes.queries), part(probes.elsewhere)}, part(keys), sinks);
-      const fitting::AttentionTarget target = attention.target(part(values), queries_for_an_entry * chunk.size());
-      const fitting::FittedEntries fitted =
-          fitting::fit(target, kept.of(part(keys)), kept.of(part(values)), kept.is_real(), caution);
-      edit.rows.push_back(part(rows).masked_select(stays));
-      edit.biases.push_back(kept.packed(fitted.bias));
-      edit.values.push_back(kept.packed(fitted.values));
-    }
+    constexpr Caution caution{.of_sparse_heads = 0.01};  // The press did not choose by these queries.
+    const at::Tensor rows = at::arange(edit.mask.numel()).view_as(edit.mask);
+    const auto in_chunk = [&](const at::Tensor& by_entry) {
+      return by_entry.narrow(1, chunk.first - runner.range().first, chunk.size()).flatten();
+    };
+    const Entries all = runner.entries(layer, chunk);
+    const Entries kept = all.selected(in_chunk(edit.mask));
+    const int64_t queries = std::min(probes.queries.size(1), queries_for_an_entry * chunk.size());
+    const AttentionTarget target = AttentionTarget::empty(layer.heads(), queries, all.keys.size(1), layer.device());
+    study_attention(runner, probes, HeadBatch::of_all(all.lengths(layer.heads()), layer.device()).padded(all),
+                    chunk.first == 0 ? 1 : 0, layer.format().type == RowType::bfloat16, target);
+
+    const at::Tensor biases = at::empty(kept.ids.sizes(), target.mass.options());
+    const std::vector<HeadBatch> batches = HeadBatch::cut(kept.lengths(layer.heads()), queries, layer.device());
+    for_each_job(runner, layer.device(), std::ssize(batches), [&](int64_t job) {
+      PaddedEntries entries = batches[job].padded(kept);
+      fit(batches[job].own(target), entries, caution);
+      batches[job].put(biases, entries.bias);
+      batches[job].put(kept.values, entries.values);
+    });
+    edit.rows.push_back(in_chunk(rows).masked_select(in_chunk(edit.mask)));
+    edit.biases.push_back(biases);
+    edit.values.push_back(kept.values);
+    return static_cast<int64_t>(kept.values.nbytes() + biases.nbytes());
   }
 
   static void apply(const Edit& edit, Layer& layer) {

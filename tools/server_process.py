@@ -84,6 +84,10 @@ class Server:
     def resident_bytes(self) -> int:
         return int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
+    def peak_resident_bytes(self) -> int:
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        return 1024 * int(next(line for line in lines if line.startswith("VmHWM")).split()[1])
+
     def count(self, what: str) -> int:
         """Of its threads ("task") or its open files ("fd")."""
         return len(os.listdir(f"/proc/{self.process.pid}/{what}"))

@@ -111,9 +111,20 @@ OrderedJson describe_answer(const Answer& answer, bool show_kept) {
 }
 
 void summarize_choices(std::span<const Choice> choices) {
+  constexpr size_t most_lines = 8;
+  if (choices.size() > most_lines) {
+    Choice all;
+    for (const Choice& choice : choices) {
+      all.tokens += choice.tokens;
+      all.bytes += choice.bytes;
+      all.uncompressed_bytes += choice.uncompressed_bytes;
+    }
+    return note(
+        fmt::format("auto made {} tokens in {} parts {:.1f} times smaller", all.tokens, choices.size(), all.shrink()));
+  }
   for (const Choice& choice : choices) {
-    note(fmt::format("auto kept {:.0f}% of {} tokens as {}: {:.1f} times smaller{}", 100 * choice.kept, choice.tokens,
-                     detail::name_of({choice.key_type, choice.value_type}), choice.shrink(),
+    note(fmt::format("auto kept {:.0f}% of {} tokens, most as {}: {:.1f} times smaller{}", 100 * choice.kept,
+                     choice.tokens, detail::name_of({choice.key_type, choice.value_type}), choice.shrink(),
                      choice.expected_kl ? fmt::format(", with an expected KL of {:.2g}", *choice.expected_kl) : ""));
   }
 }

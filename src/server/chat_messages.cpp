@@ -82,8 +82,8 @@ OrderedJson read_tools(const Field& request, std::string_view body) {
 
 }  // namespace
 
-detail::Chat read_chat(const Field& request, std::string_view body) {
-  detail::Chat chat;
+detail::Chat read_chat(const Field& request, std::string_view body, const ChatOptions& options) {
+  detail::Chat chat{.options = options};
   for (const Field& message : at_most(request["messages"], most_messages))
     chat.messages.push_back(read_message(message));
   if (chat.messages.empty()) request["messages"].refuse("must have at least one message");

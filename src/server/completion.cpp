@@ -16,14 +16,14 @@ std::string random_id(std::string_view prefix) {
 
 }  // namespace
 
-Completion::Completion(Order order, Tokenizer tokenizer, std::string model_name)
+Completion::Completion(std::shared_ptr<const Order> order, Tokenizer tokenizer, std::string model_name)
     : order_(std::move(order)),
       tokenizer_(std::move(tokenizer)),
       model_name_(std::move(model_name)),
       id_(random_id(is_chat() ? "chatcmpl-" : "cmpl-")),
       created_(std::time(nullptr)) {
-  for (int64_t index = 0; index < order_.choices(); ++index) {
-    const ReplyForm& form = order_.prompt_of(index).reply;
+  for (int64_t index = 0; index < order_->choices(); ++index) {
+    const ReplyForm& form = order_->prompt_of(index).reply;
     choices_.push_back({detail::ReplySplitter(form.starts_as_thinking, form.offers_tools)});
   }
 }
@@ -32,8 +32,8 @@ void Completion::add(Update update) {
   if (update.failure) std::rethrow_exception(update.failure);
   Choice& choice = choices_[update.choice];
   choice.has_news = true;
-  if (!std::exchange(choice.has_begun, true) && order_.fields.echo) add_echo(choice, update);
-  if (order_.fields.max_tokens == 0) {
+  if (!std::exchange(choice.has_begun, true) && order_->fields.echo) add_echo(choice, update);
+  if (order_->fields.max_tokens == 0) {
     // The one token was only there to have the prompt fed.
     update.token.reset();
     update.text.clear();
@@ -41,7 +41,7 @@ void Completion::add(Update update) {
   }
   add_text(choice, update);
   if (update.token) ++generated_tokens_;
-  if (update.token && order_.fields.top_logprobs) choice.tokens.push_back(std::move(*update.token));
+  if (update.token && order_->fields.top_logprobs) choice.tokens.push_back(std::move(*update.token));
   if (!update.end) return;
   for (const std::string& warning : update.end->warnings) {
     if (std::ranges::count(warnings_, warning) == 0) warnings_.push_back(warning);
@@ -51,9 +51,9 @@ void Completion::add(Update update) {
 }
 
 void Completion::add_echo(Choice& choice, Update& first) const {
-  const Prompt& prompt = order_.prompt_of(first.choice);
+  const Prompt& prompt = order_->prompt_of(first.choice);
   choice.parts.content = prompt.text;
-  if (!order_.fields.top_logprobs) return;
+  if (!order_->fields.top_logprobs) return;
   choice.tokens = std::move(first.prompt);
   choice.tokens.insert(choice.tokens.begin(), {prompt.tokens().front(), NAN});
   // The tokens may start with a BOS or a space that the text lacks.
@@ -77,23 +77,31 @@ void Completion::add_text(Choice& choice, const Update& update) const {
 
 OrderedJson Completion::take_message(Choice& choice) const {
   const ReplyParts parts = std::exchange(choice.parts, {});
-  const bool is_delta = order_.fields.stream;
+  const bool is_delta = order_->fields.stream;
   OrderedJson message = OrderedJson::object();
   const bool is_first = !std::exchange(choice.was_given_out, true);
   if (is_first) message["role"] = "assistant";
   if (is_first || !parts.content.empty()) message["content"] = parts.content;
   if (!is_delta && parts.content.empty() && !parts.calls.empty()) message["content"] = nullptr;
   if (!parts.reasoning.empty()) message["reasoning_content"] = parts.reasoning;
+  Message& given = choice.given_out;
+  given.content += parts.content;
+  if (!parts.reasoning.empty()) given.reasoning = std::move(given.reasoning).value_or("") + parts.reasoning;
   for (const ToolCall& call : parts.calls) {
-    if (choice.calls_given_out > 0 && !order_.allows_parallel_calls) break;
-    OrderedJson entry{{"id", random_id("call_")},
+    if (!given.tool_calls.empty() && !order_->allows_parallel_calls) break;
+    given.tool_calls.push_back({call.name, call.arguments, random_id("call_")});
+    OrderedJson entry{{"id", given.tool_calls.back().id},
                       {"type", "function"},
                       {"function", {{"name", call.name}, {"arguments", call.arguments}}}};
-    if (is_delta) entry["index"] = choice.calls_given_out;
+    if (is_delta) entry["index"] = given.tool_calls.size() - 1;
     message["tool_calls"].push_back(std::move(entry));
-    ++choice.calls_given_out;
   }
   return message;
+}
+
+std::optional<AnsweredChat> Completion::answered_chat() const {
+  if (!is_chat() || choices_.size() > 1 || !is_finished() || choices_[0].has_news) return std::nullopt;
+  return AnsweredChat{order_, choices_[0].given_out};
 }
 
 OrderedJson Completion::take_choice(int64_t index) {
@@ -101,23 +109,23 @@ OrderedJson Completion::take_choice(int64_t index) {
   choice.has_news = false;
   OrderedJson entry{{"index", index}};
   if (is_chat()) {
-    entry[order_.fields.stream ? "delta" : "message"] = take_message(choice);
+    entry[order_->fields.stream ? "delta" : "message"] = take_message(choice);
   } else {
     entry["text"] = std::exchange(choice.parts.content, "");
   }
   const std::vector<ScoredToken> tokens = std::exchange(choice.tokens, {});
   entry["logprobs"] = nullptr;
-  if (order_.fields.top_logprobs)
+  if (order_->fields.top_logprobs)
     entry["logprobs"] =
         is_chat() ? chat_logprobs(tokenizer_, tokens) : completion_logprobs(tokenizer_, tokens, choice.text_offset);
   entry["finish_reason"] = nullptr;
-  const char* const reason_if_stopped = choice.calls_given_out > 0 ? "tool_calls" : "stop";
+  const char* const reason_if_stopped = choice.given_out.tool_calls.empty() ? "stop" : "tool_calls";
   if (choice.end) entry["finish_reason"] = choice.end->stopped ? reason_if_stopped : "length";
   return entry;
 }
 
 OrderedJson Completion::envelope(OrderedJson choices) const {
-  const char* const chat_object = order_.fields.stream ? "chat.completion.chunk" : "chat.completion";
+  const char* const chat_object = order_->fields.stream ? "chat.completion.chunk" : "chat.completion";
   return {{"id", id_},
           {"object", is_chat() ? chat_object : "text_completion"},
           {"created", created_},
@@ -129,8 +137,8 @@ OrderedJson Completion::envelope(OrderedJson choices) const {
 OrderedJson Completion::usage() const {
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
-  for (int64_t index = 0; index < order_.choices(); index += order_.fields.answers) {
-    prompt_tokens += std::ssize(order_.prompt_of(index).tokens());
+  for (int64_t index = 0; index < order_->choices(); index += order_->fields.answers) {
+    prompt_tokens += std::ssize(order_->prompt_of(index).tokens());
     cached_tokens += choices_[index].end ? choices_[index].end->cached_tokens : 0;
   }
   return {{"prompt_tokens", prompt_tokens},
@@ -146,7 +154,7 @@ std::vector<OrderedJson> Completion::take_chunks() {
   }
   if (!is_finished() || chunks.empty()) return chunks;
   if (!warnings_.empty()) chunks.back()["warnings"] = warnings_;
-  if (order_.fields.stream_usage) chunks.emplace_back(envelope(OrderedJson::array()))["usage"] = usage();
+  if (order_->fields.stream_usage) chunks.emplace_back(envelope(OrderedJson::array()))["usage"] = usage();
   return chunks;
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "server/mailbox.hpp"
-#include "server/orders.hpp"
+#include "server/next_turns.hpp"
 #include "text/reply_splitter.hpp"
 
 namespace kvpress::server {
@@ -14,7 +14,7 @@ OrderedJson completion_logprobs(const Tokenizer& tokenizer, std::span<const Scor
 /// The reply to an order, in OpenAI's form. It takes the engine's updates, and gives them out as chunks or at the end.
 class Completion {
  public:
-  Completion(Order order, Tokenizer tokenizer, std::string model_name);
+  Completion(std::shared_ptr<const Order> order, Tokenizer tokenizer, std::string model_name);
 
   /// Throws the update's failure, if it is one.
   void add(Update update);
@@ -25,7 +25,9 @@ class Completion {
   /// Otherwise, once it is finished.
   OrderedJson take_whole();
 
-  const Order& order() const { return order_; }
+  const Order& order() const { return *order_; }
+  /// Once a chat's only reply has all been given out.
+  std::optional<AnsweredChat> answered_chat() const;
   OrderedJson usage() const;
 
  private:
@@ -43,18 +45,18 @@ class Completion {
     bool has_begun = false;
     bool has_news = false;
     bool was_given_out = false;
-    int64_t calls_given_out = 0;
+    Message given_out{"assistant"};
     int64_t text_offset = 0;
   };
 
-  bool is_chat() const { return order_.endpoint == Endpoint::chat; }
+  bool is_chat() const { return order_->endpoint == Endpoint::chat; }
   void add_echo(Choice& choice, Update& first) const;
   void add_text(Choice& choice, const Update& update) const;
   OrderedJson take_choice(int64_t index);
   OrderedJson take_message(Choice& choice) const;
   OrderedJson envelope(OrderedJson choices) const;
 
-  Order order_;
+  std::shared_ptr<const Order> order_;
   Tokenizer tokenizer_;
   std::string model_name_;
   std::string id_;

@@ -59,8 +59,8 @@ Dispatcher::Ticket::~Ticket() {
   --dispatcher_.tickets_;
 }
 
-Dispatcher::Dispatcher(const Model& model, const ServerOptions& options, Metrics& metrics)
-    : options_(options), metrics_(metrics), engine_(model, options.engine) {}
+Dispatcher::Dispatcher(const Model& model, const ServerOptions& options, const OrderReader& orders, Metrics& metrics)
+    : options_(options), orders_(orders), metrics_(metrics), engine_(model, options.engine) {}
 
 void Dispatcher::check_room(int64_t answers) const {
   const std::scoped_lock lock(mutex_);
@@ -93,6 +93,11 @@ void Dispatcher::submit(const Ticket& ticket, std::vector<GenerationRequest> cho
   }
 }
 
+void Dispatcher::expect_next_turn(AnsweredChat chat) {
+  const std::scoped_lock lock(mutex_);
+  next_turns_.add(std::move(chat));
+}
+
 void Dispatcher::deliver(Event event) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Recipient> recipient = recipients_.at(event.request);
@@ -121,9 +126,9 @@ void Dispatcher::deliver(Event event) {
 }
 
 /// An engine fails requests one by one. Should it fail as a whole, no connection may go on waiting for it.
-void Dispatcher::step() {
+void Dispatcher::step(const std::function<void(Event)>& on_event) {
   try {
-    engine_.step([this](Event event) { deliver(std::move(event)); });
+    engine_.step(on_event);
   } catch (...) {
     const std::scoped_lock lock(mutex_);
     has_failed_ = true;
@@ -132,14 +137,55 @@ void Dispatcher::step() {
   }
 }
 
+void Dispatcher::work_ahead(AnsweredChat chat) {
+  std::optional<GenerationRequest> request = orders_.request_ahead(*chat.order, chat.reply);
+  if (!request) return;
+  std::stop_source giving_way;
+  const auto must_give_way = [&] {
+    const std::scoped_lock lock(mutex_);
+    if (!recipients_.empty() || options_.should_stop()) giving_way.request_stop();
+    return giving_way.stop_requested();
+  };
+  request->options.cancel = giving_way.get_token();
+  // A cancel waits for the end of a chunk. The chunks that are done stay in the store either way.
+  request->progress = [&](double /*done*/) {
+    if (must_give_way()) throw Error("a request has come");
+  };
+  RequestId id = 0;
+  try {
+    id = engine_.submit(std::move(*request));
+  } catch (const Error&) {  // The chat has become too long.
+    return;
+  }
+  for (bool has_ended = false; !has_ended;) {
+    must_give_way();
+    step([&](Event event) {
+      if (event.request != id) return deliver(std::move(event));
+      has_ended = true;
+      if (std::holds_alternative<Event::Finished>(event.what) && !giving_way.stop_requested())
+        metrics_.note_turn_ahead();
+    });
+  }
+  const std::scoped_lock lock(mutex_);
+  if (giving_way.stop_requested()) next_turns_.put_back(std::move(chat));
+}
+
 void Dispatcher::run() {
   detail::Stopwatch since_work;
   bool has_told_of_idling = false;
   for (std::unique_lock lock(mutex_); !options_.should_stop() || tickets_ > 0 || !recipients_.empty(); lock.lock()) {
-    const bool has_work = changed_.wait_for(lock, std::chrono::milliseconds(100), [&] { return !recipients_.empty(); });
+    changed_.wait_for(lock, std::chrono::milliseconds(100), [&] { return !recipients_.empty(); });
+    while (recipients_.empty() && !next_turns_.empty() && !options_.should_stop()) {
+      AnsweredChat chat = next_turns_.take();
+      lock.unlock();
+      work_ahead(std::move(chat));
+      has_told_of_idling = false;
+      lock.lock();
+    }
+    const bool has_work = !recipients_.empty();
     lock.unlock();
     if (has_work) {
-      step();
+      step(std::bind_front(&Dispatcher::deliver, this));
       since_work = {};
       has_told_of_idling = false;
     } else if (!has_told_of_idling && since_work.seconds() > seconds_until_idle) {

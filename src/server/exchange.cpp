@@ -18,6 +18,7 @@ Exchange::Exchange(Dispatcher& dispatcher, Completion completion, std::function<
       log_(log) {}
 
 Exchange::~Exchange() {
+  if (std::optional<AnsweredChat> chat = completion_.answered_chat()) dispatcher_.expect_next_turn(std::move(*chat));
   if (!first_news_seconds_) return;
   const OrderedJson usage = completion_.usage();
   log_(fmt::format("{} {} prompt tokens ({} cached) with {}: the first after {:.2f} s, all after {:.2f} s",

@@ -34,6 +34,8 @@ Metrics::Metrics(const EngineOptions& options)
       hits_(add_counter(registry_, "prefix_hits", "Finished answers that began from a stored prefix")),
       misses_(add_counter(registry_, "prefix_misses", "Finished answers that did not")),
       cancels_(add_counter(registry_, "cancelled", "Answers that no client waited for any more")),
+      turns_ahead_(
+          add_counter(registry_, "turns_ahead", "Chats that an idle server has compressed for their next turn")),
       first_token_seconds_(add_latency(registry_, "time_to_first_token", "With the time in the queue")),
       next_token_seconds_(add_latency(registry_, "time_between_tokens", "Within an answer")),
       answer_seconds_(add_latency(registry_, "request_duration", "From the queue to an answer's end")) {}

@@ -17,6 +17,7 @@ class Metrics {
   void note_reply(const std::string& route, int status);
   void note_token(bool is_first, double seconds_waited);
   void note_answer(int64_t prompt_tokens, const Answer& answer, double seconds);
+  void note_turn_ahead() { turns_ahead_.Increment(); }
 
   /// In Prometheus's text format.
   std::string text(const EngineStats& stats) const;
@@ -31,6 +32,7 @@ class Metrics {
   prometheus::Counter& hits_;
   prometheus::Counter& misses_;
   prometheus::Counter& cancels_;
+  prometheus::Counter& turns_ahead_;
   prometheus::Histogram& first_token_seconds_;
   prometheus::Histogram& next_token_seconds_;
   prometheus::Histogram& answer_seconds_;

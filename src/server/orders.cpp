@@ -1,5 +1,6 @@
 #include "server/orders.hpp"
 
+#include "engine/context_spans.hpp"
 #include "server/secrets.hpp"
 #include "store/digests.hpp"
 
@@ -29,13 +30,24 @@ void check_logprob_count(const Order& order, int64_t max_positions) {
       "", "logprobs");
 }
 
+bool is_lossy(const Session& session) { return session.press() || session.is_quantized(); }
+
 /// Makes a long newest message a span, so that several answers feed it once. If the cache is lossy, a later turn has
 /// the message compressed and no use for this span.
 void share_long_question(Prompt& prompt, const Session& session, bool has_several_answers) {
   const int64_t asked = std::ssize(prompt.question) - prompt.closing_tokens;
   if (asked < long_question_tokens || prompt.closing_tokens == 0 || session.schedule().question) return;
-  const bool is_lossy = session.press() || session.is_quantized();
-  prompt.move_question_to_history(0, /*protect=*/is_lossy, /*is_stored=*/!is_lossy || has_several_answers);
+  prompt.move_question_to_history(0, /*protect=*/is_lossy(session),
+                                  /*is_stored=*/!is_lossy(session) || has_several_answers);
+}
+
+/// In a chat that its press keeps within the limit, a newest message that may not fit is pressed, but for its end.
+void press_oversized_question(Prompt& prompt, const Session& session) {
+  const int64_t capacity = session.options().cache_limit / session.model()->token_bytes();
+  const int64_t sure_room = capacity / 8;
+  const int64_t room = std::max(sure_room, capacity * 3 / 4 - detail::token_count(prompt.history));
+  if (capacity > 0 && std::ssize(prompt.question) > room)
+    prompt.move_question_to_history(std::min(sure_room, long_question_tokens));
 }
 
 /// Equal for those who may share prefixes, and so could tell what each other has sent. It gives no secret away.
@@ -93,16 +105,46 @@ Order OrderReader::read(const Field& request, std::string_view body, std::string
   if (endpoint == Endpoint::completion) {
     order.prompts = prompts_.completions(request);
   } else {
-    order.prompts.push_back(prompts_.chat(request, body, {.enable_thinking = order.enable_thinking}));
+    order.chat = read_chat(request, body, {.enable_thinking = order.enable_thinking});
+    order.prompts.push_back(prompts_.of_chat(order.chat, request));
     prompts_.check_length(order.prompts[0], "messages");
   }
   check_logprob_count(order, pipeline_.model().info()->max_positions);
   return order;
 }
 
-GenerationRequest OrderReader::request_for(const Order& order, int64_t choice) const {
+Session OrderReader::session_for(const Order& order) const {
   Session session(pipeline_.model().info(), order.press, options_.session);
+  session.expect_chat();
+  if (session.schedule().tends_chats) session.set_cache_limit(options_.engine.cache_limit);
+  return session;
+}
+
+std::optional<GenerationRequest> OrderReader::request_ahead(const Order& order, const Message& reply) const {
+  Session session = session_for(order);
+  // An exact cache has a long message stored already, and only the reply to feed.
+  if (!is_lossy(session)) return std::nullopt;
+  detail::Chat chat = order.chat;
+  chat.messages.push_back(reply);
+  // Templates render a reply by what follows it.
+  chat.messages.push_back(reply.tool_calls.empty()
+                              ? Message{"user", "?"}
+                              : Message{.role = "tool", .content = "?", .tool_call_id = reply.tool_calls[0].id});
+  try {
+    return GenerationRequest{.session = std::move(session),
+                             .options = {.max_new_tokens = 0},
+                             .context = prompts_.of_chat(chat).history,
+                             .prompt = prompt_infos_[order.enable_thinking ? 1 : 0],
+                             .prefix_salt = order.prefix_salt};
+  } catch (const std::exception&) {  // The client will hear why, if it does send this.
+    return std::nullopt;
+  }
+}
+
+GenerationRequest OrderReader::request_for(const Order& order, int64_t choice) const {
+  Session session = session_for(order);
   Prompt prompt = order.prompt_of(choice);
+  press_oversized_question(prompt, session);
   share_long_question(prompt, session, order.fields.answers > 1);
   const std::optional<int64_t>& max_tokens = order.fields.max_tokens;
   GenerationRequest request{
@@ -118,7 +160,6 @@ GenerationRequest OrderReader::request_for(const Order& order, int64_t choice) c
       .protect_question = order.endpoint == Endpoint::chat,
       .reserved_tokens = order.fields.asks_for_tokens ? std::nullopt : std::optional(open_answer_tokens),
       .reply = prompt.reply};
-  request.session.expect_chat();
   if (prompt.has_lost_cuts) request.session.warn(detail::lost_cuts_warning);
   // An engine feeds no question for an answer of no tokens. Some presses would let an answer go on for ever.
   const int64_t longest = pipeline_.model().info()->max_positions;

@@ -13,6 +13,7 @@ struct Order {
   AnswerFields fields;
   AnyPress press;
   std::vector<Prompt> prompts;
+  detail::Chat chat;  ///< What the prompt was made of, if it is one
   std::string prefix_salt;
   bool enable_thinking = false;
   bool allows_parallel_calls = true;
@@ -30,11 +31,15 @@ class OrderReader {
   /// `body` is the text that `request` was parsed from, and `key` the client's, if it gave one.
   Order read(const Field& request, std::string_view body, std::string_view key, Endpoint endpoint) const;
   GenerationRequest request_for(const Order& order, int64_t choice) const;
+  /// A request that only feeds the spans with which a chat will start once `reply` and another message have joined it.
+  /// None if those are not worth the work, or cannot be told.
+  std::optional<GenerationRequest> request_ahead(const Order& order, const Message& reply) const;
 
   const PromptReader& prompts() const { return prompts_; }
   bool enables_thinking(const Field& request) const;
 
  private:
+  Session session_for(const Order& order) const;
   std::string prefix_salt(const Field& request, std::string_view key) const;
 
   const Pipeline& pipeline_;

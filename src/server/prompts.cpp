@@ -47,14 +47,16 @@ void PromptReader::check_length(const Prompt& prompt, const std::string& name) c
                  "context_length_exceeded", name);
 }
 
-Prompt PromptReader::chat(const Field& request, std::string_view body, const ChatOptions& options) const {
-  detail::Chat chat = read_chat(request, body);
-  chat.options = options;
+Prompt PromptReader::of_chat(const detail::Chat& chat) const {
+  Prompt prompt{detail::cut_chat(chat, pipeline_, encoder_, [&](size_t bytes) { check_size(bytes, "messages"); })};
+  prompt.reply.offers_tools = !chat.tools.is_null();
+  prompt.reply.shows_tags = true;
+  return prompt;
+}
+
+Prompt PromptReader::of_chat(const detail::Chat& chat, const Field& request) const {
   try {
-    Prompt prompt{detail::cut_chat(chat, pipeline_, encoder_, [&](size_t bytes) { check_size(bytes, "messages"); })};
-    prompt.reply.offers_tools = !chat.tools.is_null();
-    prompt.reply.shows_tags = true;
-    return prompt;
+    return of_chat(chat);
   } catch (const detail::NotShown& fault) {
     refuse_field(request, fault);
   }

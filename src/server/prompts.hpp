@@ -11,7 +11,7 @@ struct Prompt : detail::CutPrompt {
 
 /// A request's messages and tools. `body` is the text that it was parsed from. Throws, naming the field, if they are
 /// not valid.
-detail::Chat read_chat(const Field& request, std::string_view body);
+detail::Chat read_chat(const Field& request, std::string_view body, const ChatOptions& options);
 
 /// Throws for the field that the template leaves out.
 [[noreturn]] void refuse_field(const Field& request, const detail::NotShown& fault);
@@ -22,8 +22,10 @@ class PromptReader {
   /// `pipeline` must outlive this. Throws if it has a chat template that cannot be used.
   explicit PromptReader(const Pipeline& pipeline);
 
-  /// From `messages` and `tools`. `body` is the text that `request` was parsed from.
-  Prompt chat(const Field& request, std::string_view body, const ChatOptions& options) const;
+  /// For a `chat` that was read from `request`.
+  Prompt of_chat(const detail::Chat& chat, const Field& request) const;
+  /// Throws NotShown if the template leaves out a part of it.
+  Prompt of_chat(const detail::Chat& chat) const;
   /// From `prompt`: a text or a list of tokens, or several of either.
   std::vector<Prompt> completions(const Field& request) const;
   /// From a list of ids.

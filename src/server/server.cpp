@@ -54,7 +54,7 @@ class Api {
         keys_(options.api_keys),
         orders_(pipeline, options),
         metrics_(options.engine),
-        dispatcher_(pipeline.model(), options, metrics_) {}
+        dispatcher_(pipeline.model(), options, orders_, metrics_) {}
 
   void run() {
     const HttpServer http(
@@ -136,11 +136,11 @@ class Api {
 
   HttpReply complete(const HttpRequest& request, Endpoint endpoint) {
     dispatcher_.check_room(1);
-    Order order = read_order(request, endpoint);
-    dispatcher_.check_room(order.choices());
+    const auto order = std::make_shared<const Order>(read_order(request, endpoint));
+    dispatcher_.check_room(order->choices());
     std::vector<GenerationRequest> choices;
-    for (int64_t index = 0; index < order.choices(); ++index) choices.push_back(orders_.request_for(order, index));
-    Completion completion(std::move(order), pipeline_.tokenizer(), model_name_);
+    for (int64_t index = 0; index < order->choices(); ++index) choices.push_back(orders_.request_for(*order, index));
+    Completion completion(order, pipeline_.tokenizer(), model_name_);
     return std::make_shared<Exchange>(dispatcher_, std::move(completion), request.client_has_left, options_.log)
         ->reply(std::move(choices));
   }
@@ -160,7 +160,7 @@ class Api {
                               "add_generation_prompt");
     const ChatOptions chat{fields["add_generation_prompt"].flag_or(true), orders_.enables_thinking(fields)};
     const std::vector<TokenId> tokens =
-        fields["messages"] ? prompts.chat(fields, request.body, chat).tokens()
+        fields["messages"] ? prompts.of_chat(read_chat(fields, request.body, chat), fields).tokens()
                            : prompts.tokens(fields["prompt"], fields["add_special_tokens"].flag_or(true));
     return json_reply(
         {{"count", tokens.size()}, {"max_model_len", pipeline_.model().info()->max_positions}, {"tokens", tokens}});

@@ -1,5 +1,6 @@
 // SmolLM2's first layers have real sinks, outliers and uneven heads, and are small enough to take anywhere.
 #include <cstdlib>
+#include <kvpress/ops/kernels.hpp>
 
 #include "support/models.hpp"
 
@@ -82,7 +83,13 @@ TEST_CASE("on real layers, a GPU has the CPU's logits, and auto keeps the same e
         "{}: logits off by {:.4f}, and {:.4f} of the entries the same. Loss {:.5f} against {:.5f}, and in the exam "
         "{:.5f} against {:.5f}; rounding explains {:.5f}\n",
         press, logit_error, same_entries, got.loss, expected.loss, got.expected_loss, expected.expected_loss, rounding);
-    CHECK(same_entries > 0.95);
+    // Rounds of pruning magnify any rounding, so the CPU's own twins keep some other entries too.
+    const double twins_differ = [&] {
+      const ops::KernelScope twins(ops::Kernels::reference);
+      return 1 - share_in_both(expected.kept, cpu.pipeline.compress(cpu.document, make_press(press)).session.kept());
+    }();
+    CAPTURE(twins_differ);
+    CHECK(same_entries > 0.95 - twins_differ);
     CHECK(got.loss < 1.25 * (expected.loss + rounding));
     CHECK(got.expected_loss < 2 * (expected.expected_loss + rounding));  // Each device's exam has its own answers.
   }

@@ -102,6 +102,14 @@ def test_a_request_that_trickles_in_holds_up_no_shutdown():
         wait_until(has_ended, 50)
 
 
+def test_finch_takes_little_memory_beside_the_cache():
+    with serve("--press", "finch", "--compression-ratio", 0.5) as server:
+        ask(server, [user(HANDBOOK[:100])])
+        before = server.peak_resident_bytes()
+        assert ask(server, [user(HANDBOOK[:2400])]).usage.prompt_tokens > 1800
+        assert server.peak_resident_bytes() - before < 40e6
+
+
 def test_mixed_clients_lose_no_good_request_and_leave_no_memory_behind(monkeypatch):
     monkeypatch.delenv("GLIBC_TUNABLES", raising=False)  # The memory is measured under the allocator that users have.
     with serve("--press", "auto(shrink=8)", "--cache-limit", "8MiB") as server:

@@ -10,6 +10,8 @@
 // head × 2^32 + position, so the host can match and merge entries.
 namespace kvpress {
 
+constexpr int64_t ids_of_a_head = int64_t{1} << 32;
+
 /// The column that attention adds to the entries' logits.
 constexpr std::string_view logit_bias_column = "logit_bias";
 
@@ -22,17 +24,20 @@ struct Entries {
 
   /// How many of them each head has.
   std::vector<int64_t> lengths(int64_t heads) const;
+  /// Copies of those that `mask` ([entries], bool, on the CPU) marks.
+  Entries selected(const at::Tensor& mask) const;
 };
 
 /// The ids of the entries that `mask` ([heads, count], on the CPU) marks, from this head and position on.
 at::Tensor entry_ids(const at::Tensor& mask, int64_t first_head, int64_t first_position);
+at::Tensor heads_in(const at::Tensor& ids);
 at::Tensor positions_in(const at::Tensor& ids);
 /// In the order of their ids. An entry has 0 in the columns that only others had.
 Entries merge_entries(std::span<const Entries> all);
 
 /// Entries that are rounded already, with one calibration. Heads may be empty.
 struct RoundedBlock {
-  at::Tensor calibration;  ///< From ops::calibrate()
+  at::Tensor calibration;  ///< From ops::calibrate(). Neighbours that have the very same tensor share its bytes.
   RowFormat key_format;    ///< Both are quantized.
   RowFormat value_format;
   int64_t first = 0;  ///< The positions lie in [first, end).

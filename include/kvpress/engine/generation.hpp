@@ -83,7 +83,7 @@ struct GenerationRequest {
   std::optional<int64_t> reserved_tokens;
   ReplyForm reply;
   /// Gets the log-probabilities ([tokens, vocab]) that follow each token of the context and the question, in order and
-  /// a chunk at a time. Such a request shares no prefix.
+  /// a few at a time. Such a request shares no prefix.
   std::function<void(const at::Tensor& logprobs)> on_prompt;
   /// Hears before each layer how far the context has come, and then the question. If it throws, the request fails.
   Progress progress;

@@ -34,10 +34,6 @@ enum class Logits { none, last, all };
 /// Gets the fraction of the work that is done.
 using Progress = std::function<void(double)>;
 
-/// The point before each layer where a pass lets others go on. It may run the model on other sessions, or throw to
-/// break the pass off.
-using Pause = std::function<void()>;
-
 struct PrefillOptions {
   /// If not 0, the press acts after every `chunk` tokens, which bounds the cache.
   int64_t chunk = 0;
@@ -79,8 +75,8 @@ class Model {
 
   /// Feeds and compresses a whole context. Call Session::seal() first to leave what was fed earlier as it is.
   void prefill(Session& session, std::span<const TokenId> tokens, const PrefillOptions& options = {}) const;
-  /// The last part of prefill(), for a session from Session::fork_with(). The passes that the press makes take
-  /// the `pause`.
+  /// The last part of prefill(), for a session from Session::fork_with(). The press takes the `pause` as it works,
+  /// and its passes before each layer.
   void finish_context(Session& session, std::span<const TokenId> tokens, const PromptInfo& prompt = {},
                       const Pause& pause = {}) const;
 

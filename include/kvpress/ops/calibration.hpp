@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <kvpress/ops/row_format.hpp>
+
 // What makes a few bits enough. A calibrated row holds hadamard((row − centre) × balance): without the channels'
 // offsets, with the precision where queries look, and with every outlier spread over all channels.
 namespace kvpress::ops {
@@ -20,5 +22,11 @@ at::Tensor to_stored_keys(const at::Tensor& keys, const at::Tensor& calibration)
 at::Tensor to_plain_keys(const at::Tensor& stored, const at::Tensor& calibration);
 at::Tensor to_stored_values(const at::Tensor& values, const at::Tensor& calibration);
 at::Tensor to_plain_values(const at::Tensor& stored, const at::Tensor& calibration);
+
+/// As encode_rows() of `stored` keys ([heads, rows, dim]), in 4 bits or fewer, for queries of this `covariance`
+/// ([heads, dim, dim]). Later channels make up for the errors of earlier ones, as in GPTQ
+/// (https://arxiv.org/abs/2210.17323), so the logits change less and the keys more.
+at::Tensor encode_keys(const at::Tensor& stored, const at::Tensor& calibration, const at::Tensor& covariance,
+                       RowFormat format);
 
 }  // namespace kvpress::ops

@@ -81,6 +81,12 @@ struct Schedule {
   int64_t interval = 0;
   /// It has no budget of entries, but makes a long span's bytes this many times fewer.
   double shrink = 1;
+  /// Through Runner::hold(), it takes about this many times a span's keys and values in 16 bits, and at most as much as
+  /// those of `most_working_tokens`.
+  double working_copies = 0;
+  int64_t most_working_tokens = Needs::all;
+  /// Through Runner::chat(), it presses short turns together, and keeps a chat of any length within a cache limit.
+  bool tends_chats = false;
 };
 
 }  // namespace kvpress

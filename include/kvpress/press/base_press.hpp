@@ -55,6 +55,9 @@ class BasePress {
   /// The budget that this press aims for, if it has one.
   virtual std::optional<Budget> target() const { return std::nullopt; }
 
+  /// Raise it when the same options come to give other results, so that stored ones are not taken for its own.
+  virtual int64_t revision() const { return 0; }
+
   /// What can take the generated tokens of a whole batch at once on a GPU, or null.
   virtual const BatchedPress* batched() const { return nullptr; }
 

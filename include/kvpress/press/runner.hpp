@@ -1,7 +1,6 @@
 #pragma once
 
-#include <kvpress/cache/replacement.hpp>
-#include <kvpress/core/token.hpp>
+#include <kvpress/press/chat_history.hpp>
 #include <kvpress/press/choice.hpp>
 #include <kvpress/press/scorer_press.hpp>
 #include <map>
@@ -53,7 +52,7 @@ struct Pass {
 struct ProbeQueries {
   at::Tensor queries;  ///< [heads, queries, dim], after RoPE and scaled, so that a product with a key is a logit
   /// [heads, queries]: the log-sum-exp of the logits that the layer lacks: those of the query's own probe, and of the
-  /// sinks if an earlier span holds them.
+  /// sinks if an earlier span or chunk holds them.
   at::Tensor elsewhere;
 };
 
@@ -73,15 +72,36 @@ class Runner {
 
   /// Of the span that is being compressed: one for each entry of the layers' heads.
   virtual std::span<const TokenId> tokens() const = 0;
+  /// Their positions.
+  virtual TokenRange range() const = 0;
+  /// If the span is a chunk, how many tokens of its document are still to come.
+  virtual int64_t later_tokens() const = 0;
   virtual const PromptInfo& prompt() const = 0;
+  /// Null unless the session expects a chat, and its outermost press Schedule::tends_chats.
+  virtual ChatHistory* chat() = 0;
   /// The layers that may be pressed, without activations. probe() and extend() renew them.
   virtual std::span<Layer> layers() = 0;
+  /// Copies of the entries in `positions` of one of layers(), in its format(): the span's, and those that are rounded.
+  virtual Entries entries(const Layer& layer, TokenRange positions) = 0;
+
+  /// Lets an engine's other requests go on, as passes do before each layer. It may throw to break the work off.
+  virtual void pause() = 0;
+  /// Counts `bytes` of working memory as the cache's, in place of what it was last told, until the press returns.
+  /// Throws OverCacheLimit if they do not fit.
+  virtual void hold(int64_t bytes) = 0;
+  /// The most that the session's own limit lets it hold, if there is one.
+  virtual std::optional<int64_t> spare_bytes() const = 0;
 
   /// Feeds `probe_tokens`, shows each of layers() to `visit` with their entries and activations, and drops them.
   virtual void probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) = 0;
   /// Feeds `probes` as one batch, each right after the context and unaware of the others. `visit` gets each of layers()
-  /// without the probes' entries, and with no activation but the output projection.
-  virtual void probe_each(std::span<const std::vector<TokenId>> probes, const QueryVisitor& visit) = 0;
+  /// without the probes' entries, and with no activation but the output projection. Of the span, they see only the
+  /// opening and the positions that are `shown`, so that probing it chunk by chunk takes linear time.
+  virtual void probe_each(std::span<const std::vector<TokenId>> probes, TokenRange shown,
+                          const QueryVisitor& visit) = 0;
+  void probe_each(std::span<const std::vector<TokenId>> probes, const QueryVisitor& visit) {
+    probe_each(probes, range(), visit);
+  }
   /// Feeds `pass` for good, without pressing it.
   virtual void extend(const Pass& pass) = 0;
   /// Calls `act`, during which Layer::keep() evicts nothing, and returns what it would have kept: a packed mask for

@@ -13,6 +13,9 @@ namespace detail {
 struct SessionAccess;
 }
 
+/// A point where long work lets others go on. It may run the model on other sessions, or throw to break the work off.
+using Pause = std::function<void()>;
+
 struct SessionOptions {
   /// By default, the model's type. In a quantized cache the first and the newest tokens keep the model's type.
   std::optional<RowType> cache_type;
@@ -31,12 +34,12 @@ struct SessionOptions {
 };
 
 struct CacheStats {
-  int64_t tokens = 0;              ///< Seen
-  int64_t entries = 0;             ///< Over all layers and heads
-  int64_t heads = 0;               ///< Over all layers
-  int64_t bytes = 0;               ///< Allocated, with slack and bookkeeping
-  int64_t uncompressed_bytes = 0;  ///< Of every token's keys and values in the model's type
-  int64_t peak_bytes = 0;
+  int64_t tokens = 0;                 ///< Seen
+  int64_t entries = 0;                ///< Over all layers and heads
+  int64_t heads = 0;                  ///< Over all layers
+  int64_t bytes = 0;                  ///< Allocated, with slack and bookkeeping
+  int64_t uncompressed_bytes = 0;     ///< Of every token's keys and values in the model's type
+  int64_t peak_bytes = 0;             ///< With what a press held while it worked
   int64_t press_state_bytes = 0;      ///< Buffered queries and the like, which `bytes` leaves out
   int64_t entries_without_press = 0;  ///< One for each token and head, less what sliding windows leave behind
   int64_t shared_bytes = 0;           ///< The part of `bytes` that it has from the session that it was forked from
@@ -88,8 +91,10 @@ class Session {
   /// with its share of a budget, so call finish_context() after each.
   void announce_context(int64_t tokens, int64_t chunk = 0);
   /// Says that the context, `tokens`, is complete. Presses whose schedule is `whole_context` need it. It warns if the
-  /// press has evicted nothing. From here on, forks share the context.
-  void finish_context(std::span<const TokenId> tokens, const Forward& forward, const PromptInfo& prompt = {});
+  /// press has evicted nothing. From here on, forks share the context. A press takes the `pause` between its passes.
+  /// With no tokens, it presses the turns of a chat that still wait, which a protected span would leave exact for good.
+  void finish_context(std::span<const TokenId> tokens, const Forward& forward, const PromptInfo& prompt = {},
+                      const Pause& pause = {});
 
   /// Ends the span that is being fed. A ratio is then done with it, and applies to later tokens alone; a budget and a
   /// decoding press may still evict from it.
@@ -103,7 +108,8 @@ class Session {
   void protect_all();
   /// Replaces SessionOptions::cache_limit. Throws OverCacheLimit if the cache takes more already.
   void set_cache_limit(int64_t bytes);
-  /// Says that more spans will come, and many of them short. A press that has little to do on one then does not warn.
+  /// Says that more spans will come, and many of them short. A press that has little to do on one then does not warn,
+  /// and `auto` presses them together.
   void expect_chat();
 
   const std::shared_ptr<const ModelInfo>& model() const;

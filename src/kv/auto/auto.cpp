@@ -1,22 +1,17 @@
 #include <fmt/format.h>
 
-#include <kvpress/ops/rows.hpp>
 #include <kvpress/presses/auto.hpp>
 
 #include "auto/chunk_study.hpp"
 #include "auto/exam.hpp"
+#include "auto/older_turns.hpp"
 
 namespace kvpress::fitting {
 namespace {
 
-/// Beyond 4 bits, each with the share of the entries that it must leave room for. Keys gain far more than values.
-constexpr std::array<std::pair<Widths, double>, 2> wider_choices{
-    {{{RowType::int8, RowType::int8}, 0.5}, {{RowType::int8, RowType::int4}, 0.28}}};
-
 /// One way to compress a span.
 struct Candidate {
   double shrink = 1;
-  Widths widths;
   std::vector<Replacement> replacements;
   std::optional<double> loss;
 };
@@ -32,138 +27,176 @@ class ShrinkGuess {
   /// Aims a little under the limit, given that `shrink` had `loss`.
   double after(double shrink, double loss) const {
     const double factor = std::pow(aim * max_kl_ / std::max(loss, 1e-12), 1 / growth);
-    return std::clamp(shrink * factor, least_shrink * of_16_bits_, most_shrink);
+    return std::clamp<double>(shrink * factor, least_shrink * of_16_bits_, AutoPress::most_shrink);
   }
 
  private:
   // On prose, the loss is about typical_loss × (shrink / typical_shrink) ^ growth.
-  static constexpr double typical_shrink = 14;
+  static constexpr double typical_shrink = 18;
   static constexpr double typical_loss = 0.01;
-  static constexpr double growth = 1.6;
+  static constexpr double growth = 1.8;
   static constexpr double aim = 0.8;
   static constexpr double least_shrink = 1.5;  ///< All entries fit, in 8 bits.
-  static constexpr double most_shrink = 64;
 
   double max_kl_;
   double of_16_bits_;
 };
 
+/// What the session's last exam passed. It serves for further chunks and turns, unless they are denser.
+class LastExam {
+ public:
+  explicit LastExam(Runner& runner)
+      : shrink_(runner.layers().front().state().counter("auto.passed_shrink")),
+        unmet_score_(runner.layers().front().state().counter("auto.passed_score")) {}
+
+  void note(double shrink, double unmet_score) {
+    shrink_ = std::llround(shrink * unit);
+    unmet_score_ = std::llround(unmet_score * unit);
+  }
+  /// Below 1 if there has been none.
+  double shrink() const { return static_cast<double>(shrink_) / unit; }
+  bool covers(double unmet_score) const { return unmet_score * unit <= 1.15 * static_cast<double>(unmet_score_); }
+
+ private:
+  static constexpr double unit = 1e9;  // Counters are whole numbers.
+
+  int64_t& shrink_;
+  int64_t& unmet_score_;
+};
+
 class AutoRun {
  public:
-  AutoRun(Runner& runner, EntryRange entries) : runner_(runner), entries_(entries) {}
+  explicit AutoRun(Runner& runner) : runner_(runner), range_(open_range(runner)) {}
 
-  /// One chunk's study is held at a time, and the exam's logits only after them.
+  /// One chunk's study is held at a time.
   Candidate with_shrink(double shrink) const {
-    Candidate candidate = blank(shrink);
-    for (const EntryRange& chunk : chunks())
-      ChunkStudy(runner_, chunk).compress(shrink, candidate.widths, candidate.replacements);
-    if (const Exam exam(runner_, entries_); exam.can_measure()) candidate.loss = exam.loss_with(candidate.replacements);
+    Candidate candidate{shrink, empty_replacements(runner_)};
+    for (const TokenRange chunk : chunks()) {
+      const int64_t bytes = bytes_for(chunk, shrink);
+      const int64_t held = bytes_of(runner_, candidate.replacements);
+      const ChunkStudy study(runner_, {chunk, text_in(runner_, chunk), bytes}, held);
+      study.compress(bytes, candidate.replacements, held + study.bytes());
+    }
+    runner_.hold(bytes_of(runner_, candidate.replacements));
+    // Here the exam decides nothing, so a document has a short one, and a chat none.
+    if (!runner_.prompt().earlier.empty() || runner_.chat() != nullptr) return candidate;
+    if (const Exam exam(runner_, range_, Exam::short_length); exam.can_measure())
+      candidate.loss = exam.loss_with(candidate.replacements);
     return candidate;
   }
 
   /// The smallest that was measured to lose at most `max_kl`, if any was. A trial costs about two prefills, so the
   /// search ends with the first that passes, unless that is the very first and has much room left.
-  std::optional<Candidate> with_loss(const Exam& exam, double max_kl) const {
+  std::optional<Candidate> with_loss(double max_kl) {
     constexpr int most_trials = 6;
-    constexpr double much_room_below = 0.6;
-    std::vector<ChunkStudy> studies;
-    for (const EntryRange& chunk : chunks()) studies.emplace_back(runner_, chunk);
+    constexpr double much_room_below = 0.5;
+    for (const TokenRange chunk : chunks())
+      studies_.emplace_back(runner_, Chunk{chunk, text_in(runner_, chunk)}, study_bytes());
+    LastExam last(runner_);
+    const bool goes_on = !runner_.prompt().earlier.empty() || runner_.chat() != nullptr;
+    if (goes_on && last.shrink() > 1 && last.covers(unmet_score(last.shrink()))) return from_studies(last.shrink());
 
+    const Exam exam(runner_, range_, Exam::full_length);
+    if (!exam.can_measure())
+      throw InputError("auto: max_kl needs a model whose passes fill Pass::logits; give shrink instead");
     const ShrinkGuess guess(layer().model(), max_kl);
     double shrink = guess.first();
     std::optional<Candidate> best;
     for (int trial = 0; trial < most_trials; ++trial) {
-      Candidate candidate = blank(shrink);
-      for (const ChunkStudy& study : studies) study.compress(shrink, candidate.widths, candidate.replacements);
+      Candidate candidate = from_studies(shrink, best ? bytes_of(runner_, best->replacements) : 0);
       const double loss = exam.loss_with(candidate.replacements);
       candidate.loss = loss;
-      if (loss <= max_kl) best = std::move(candidate);
-      const bool has_room = trial == 0 && loss < much_room_below * max_kl;
       const double next = guess.after(shrink, loss);
-      if ((best && !has_room) || next == shrink) break;
+      const bool is_last = next == shrink || trial + 1 == most_trials;
+      // A limit could not make an exact block smaller later on.
+      if (loss <= max_kl || (is_last && !best && is_bounded_chat())) best = std::move(candidate);
+      const bool has_room = trial == 0 && loss < much_room_below * max_kl;
+      if ((best && !has_room) || is_last) break;
       shrink = next;
     }
+    if (best) last.note(best->shrink, unmet_score(best->shrink));
     return best;
   }
 
-  Choice adopt(const Candidate& candidate) const {
+  Choice adopt(const Candidate& candidate) {
     const Choice choice = choice_for(candidate);
+    studies_.clear();
+    runner_.hold(0);
     runner_.adopt(candidate.replacements);
     runner_.report(choice);
     return choice;
   }
 
   void leave_exact() const {
-    for (Layer& own : runner_.layers()) editing::keep_exact(own);
-    const auto entry_bytes = [](const Layer& own) {
-      return bytes_per_entry(own.format(), own.format(), own.column_count());
-    };
-    runner_.report({.tokens = entries_.size(),
-                    .bytes = entries_.size() * sum_over_heads(entry_bytes),
-                    .uncompressed_bytes = entries_.size() * sum_over_heads(uncompressed_entry_bytes),
+    int64_t token_bytes = 0;
+    for (Layer& own : runner_.layers()) {
+      editing::keep_exact(own);
+      token_bytes += own.heads() * bytes_per_entry(own.format(), own.format(), own.column_count());
+    }
+    runner_.report({.tokens = range_.size(),
+                    .bytes = range_.size() * token_bytes,
+                    .uncompressed_bytes = bytes_for(range_, 1),
                     .key_type = layer().format().type,
                     .value_type = layer().format().type,
                     .expected_kl = 0});
   }
 
  private:
-  Choice choice_for(const Candidate& candidate) const {
-    int64_t kept = 0;
-    int64_t bytes = 0;
-    for (size_t i = 0; i < candidate.replacements.size(); ++i) {
-      const Layer& own = runner_.layers()[i];
-      const Replacement& replacement = candidate.replacements[i];
-      const int64_t sinks = replacement.exact.ids.size(0);
-      kept += sinks;
-      bytes += sinks * exact_entry_bytes(own);
-      for (const RoundedBlock& block : replacement.rounded) {
-        kept += block.entries.ids.size(0);
-        bytes += block.entries.ids.size(0) * rounded_entry_bytes(own, candidate.widths);
-        bytes += static_cast<int64_t>(block.calibration.nbytes());
-      }
-    }
-    return {.tokens = entries_.size(),
-            .bytes = bytes,
-            .uncompressed_bytes = entries_.size() * sum_over_heads(uncompressed_entry_bytes),
-            .kept = static_cast<double>(kept) / static_cast<double>(entry_count()),
-            .key_type = candidate.widths.keys,
-            .value_type = candidate.widths.values,
-            .expected_kl = candidate.loss};
-  }
-
   const Layer& layer() const { return runner_.layers().front(); }
-  int64_t sum_over_heads(const std::function<int64_t(const Layer&)>& of_a_head) const {
-    int64_t sum = 0;
-    for (const Layer& own : runner_.layers()) sum += own.heads() * of_a_head(own);
-    return sum;
-  }
-  int64_t entry_count() const {
-    return sum_over_heads([&](const Layer&) { return entries_.size(); });
-  }
-  std::vector<EntryRange> chunks() const { return entries_.split(AutoPress::most_fitted_tokens); }
+  std::vector<TokenRange> chunks() const { return range_.split(AutoPress::most_fitted_tokens); }
+  bool is_bounded_chat() const { return runner_.chat() != nullptr && runner_.chat()->longest_chunk(); }
 
-  /// The widest that leave room for enough entries. From there on, evicting more loses more than rounding does.
-  Widths widths_for(double shrink) const {
-    const double bytes_for_a_token = static_cast<double>(sum_over_heads(uncompressed_entry_bytes)) / shrink;
-    for (const auto& [widths, least_share] : wider_choices) {
-      const int64_t rounded = sum_over_heads([&](const Layer& own) { return rounded_entry_bytes(own, widths); });
-      if (bytes_for_a_token >= least_share * static_cast<double>(rounded)) return widths;
-    }
-    return {RowType::int4, RowType::int4};
+  int64_t bytes_for(TokenRange range, double shrink) const {
+    return static_cast<int64_t>(static_cast<double>(range.size() * uncompressed_token_bytes(runner_)) / shrink);
   }
 
-  /// With no entries yet.
-  Candidate blank(double shrink) const {
-    Candidate candidate{shrink, widths_for(shrink)};
-    for (const Layer& own : runner_.layers()) {
-      const at::Tensor none = ops::empty_rows(0, own.format(), own.device());
-      candidate.replacements.push_back({{at::empty({0}, at::kLong), none, none}});
+  int64_t study_bytes() const {
+    int64_t bytes = 0;
+    for (const ChunkStudy& study : studies_) bytes += study.bytes();
+    return bytes;
+  }
+
+  double unmet_score(double shrink) const {
+    double sum = 0;
+    for (const ChunkStudy& study : studies_) sum += study.unmet_score(bytes_for(study.range(), shrink));
+    return sum / static_cast<double>(studies_.size());
+  }
+
+  Candidate from_studies(double shrink, int64_t held_bytes = 0) const {
+    Candidate candidate{shrink, empty_replacements(runner_)};
+    for (const ChunkStudy& study : studies_) {
+      study.compress(bytes_for(study.range(), shrink), candidate.replacements,
+                     held_bytes + study_bytes() + bytes_of(runner_, candidate.replacements));
     }
     return candidate;
   }
 
+  Choice choice_for(const Candidate& candidate) const {
+    int64_t heads = 0;
+    for (const Layer& own : runner_.layers()) heads += own.heads();
+    int64_t kept = 0;
+    std::map<RowType, int64_t> by_type;
+    for (const Replacement& replacement : candidate.replacements) {
+      kept += replacement.exact.ids.size(0);
+      for (const RoundedBlock& block : replacement.rounded) {
+        kept += block.entries.ids.size(0);
+        by_type[block.key_format.type] += block.entries.ids.size(0);
+      }
+    }
+    const RowType type =
+        std::ranges::max_element(by_type, {}, [](const auto& counted) { return counted.second; })->first;
+    return {.tokens = range_.size(),
+            .bytes = bytes_of(runner_, candidate.replacements),
+            .uncompressed_bytes = bytes_for(range_, 1),
+            .kept = static_cast<double>(kept) / static_cast<double>(heads * range_.size()),
+            .key_type = type,
+            .value_type = type,
+            .expected_kl = candidate.loss};
+  }
+
   Runner& runner_;
-  EntryRange entries_;
+  TokenRange range_;
+  std::vector<ChunkStudy> studies_;  ///< Of all chunks, for with_loss()
 };
 
 }  // namespace
@@ -173,26 +206,37 @@ namespace kvpress {
 
 void AutoPress::after_context(Runner& runner) const {
   const Layer& layer = runner.layers().front();
-  const fitting::EntryRange entries = fitting::open_entries(runner);
-  if (entries.size() < least_tokens)
-    return layer.warn(fmt::format("auto does not compress a document, turn or chunk of under {} tokens", least_tokens));
+  if (ChatHistory* const chat = runner.chat()) {
+    fitting::make_room(runner, *chat);
+    // An exam takes as long as several short blocks do.
+    fitting::let_turns_wait(runner, *chat, shrink ? 96 : 256);
+  }
+  const int64_t tokens = fitting::open_range(runner).size();
+  const bool stands_alone = runner.chat() == nullptr && runner.later_tokens() == 0 && runner.prompt().earlier.empty();
+  if (stands_alone && tokens < least_tokens)
+    return layer.warn(fmt::format("auto does not compress a text of under {} tokens", least_tokens));
+  if (tokens * fitting::uncompressed_token_bytes(runner) <= fitting::least_bytes_of_a_chunk(runner)) {
+    if (runner.chat() == nullptr) layer.warn("auto does not compress chunks that are this short");
+    return;
+  }
+  fitting::remember_text(runner);
 
-  const fitting::AutoRun run(runner, entries);
+  fitting::AutoRun run(runner);
   if (shrink) {
     const Choice choice = run.adopt(run.with_shrink(*shrink));
     if (choice.shrink() < *shrink)
       layer.warn(fmt::format("auto keeps more of a text that is too short to become {} times smaller", *shrink));
     return;
   }
-  const fitting::Exam exam(runner, entries);
-  if (!exam.can_measure()) refuse("max_kl needs a model whose passes fill Pass::logits; give shrink instead");
   const double limit = max_kl.value_or(default_max_kl);
-  if (const std::optional<fitting::Candidate> found = run.with_loss(exam, limit)) {
-    run.adopt(*found);
-  } else {
+  const std::optional<fitting::Candidate> found = run.with_loss(limit);
+  if (!found) {
     run.leave_exact();
-    layer.warn(fmt::format("auto found no smaller cache that loses at most {}, and left a text as it is", limit));
+    return layer.warn(
+        fmt::format("auto found no smaller cache that loses at most {}, and left a text as it is", limit));
   }
+  run.adopt(*found);
+  if (found->loss > limit) layer.warn(fmt::format("the cache limit has made auto lose more than {}", limit));
 }
 
 }  // namespace kvpress

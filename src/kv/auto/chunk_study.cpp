@@ -2,183 +2,304 @@
 
 #include <kvpress/ops/calibration.hpp>
 #include <kvpress/ops/rows.hpp>
-#include <numeric>
+#include <kvpress/press/rereading.hpp>
+#include <numbers>
+
+#include "auto/refinement.hpp"
+#include "auto/stack_rounding.hpp"
 
 namespace kvpress::fitting {
 namespace {
 
-RowFormat calibrated_format(const Layer& layer, RowType type) { return {type, layer.shape().head_dim}; }
+/// The fewer entries stay, the more it pays to work on them, and the less that costs.
+struct Effort {
+  int64_t passage_tokens = 56;
+  int64_t most_queries = 2048;  ///< For each head
+  /// For each round of pruning, how many times the final bytes its candidates take.
+  std::vector<double> surpluses;
+  int64_t last_steps = 0;  ///< Of refinement
+  RowType narrow_type = RowType::int4;
+};
 
-/// A bias, and those of another press.
-int64_t column_count(const Layer& layer) { return 1 + layer.column_count(); }
+constexpr int64_t steps_in_a_round = 8;
+/// A short text gets so many entries, even if its calibration uses up its bytes.
+constexpr int64_t least_for_a_head = 8;
 
-/// [heads, 1]: what a change of a head's output counts for, given `values` ([heads, entries, dim]) and the output
-/// `projection` ([heads, group, dim, hidden]). The scale of a layer's values says nothing of its effect, so it cancels.
-at::Tensor head_weights(const at::Tensor& values, const at::Tensor& projection) {
-  const at::Tensor centred = values - values.mean(1, true);
-  const at::Tensor covariance = at::bmm(centred.transpose(1, 2), centred) / values.size(1);
-  const at::Tensor gain = at::matmul(projection, projection.transpose(2, 3)).sum(1);
-  const at::Tensor effect = (covariance * gain).sum({1, 2});
-  const at::Tensor variance = covariance.diagonal(0, 1, 2).sum(1);
-  return ((effect / effect.mean().clamp_min(1e-20)).sqrt() / variance.clamp_min(1e-20)).unsqueeze(1);
+/// Of one entry of 4 bits in each head.
+int64_t narrow_token_bytes(Runner& runner) {
+  int64_t bytes = 0;
+  for (const Layer& layer : runner.layers()) {
+    const RowFormat format{RowType::int4, layer.shape().head_dim};
+    bytes += layer.heads() * bytes_per_entry(format, format, 1 + layer.column_count());
+  }
+  return bytes;
+}
+
+/// For a chunk that is to have `bytes`.
+Effort effort_for(Runner& runner, TokenRange range, int64_t bytes) {
+  const double share = static_cast<double>(bytes) / static_cast<double>(range.size() * narrow_token_bytes(runner));
+  if (share > 0.3) return {.passage_tokens = 112, .most_queries = 1536};
+  if (share > 0.2) return {.surpluses = {1.5}, .last_steps = 48};
+  return {.most_queries = 3072,
+          .surpluses = {2.2, 1.6, 1.25},
+          .last_steps = 80,
+          .narrow_type = share > 0.085 ? RowType::int4 : RowType::int3};
+}
+
+/// Of one query in each head.
+int64_t query_bytes(Runner& runner) {
+  int64_t bytes = 0;
+  for (const Layer& layer : runner.layers())
+    bytes += layer.heads() * AttentionTarget::query_bytes(layer.shape().head_dim);
+  return bytes;
+}
+
+int64_t least_queries(TokenRange range) { return range.size() / 2 + 4; }
+
+/// The most that compress() holds beside the study: plain copies of the first candidates, and the result.
+int64_t copy_bytes(Runner& runner, TokenRange range, int64_t bytes) {
+  constexpr int64_t most_surplus = 3;  // In entries of 4 bits
+  bytes = std::max(bytes, least_bytes_of_a_chunk(runner));
+  const int64_t candidates = std::min(range.size(), most_surplus * bytes / narrow_token_bytes(runner) + 1);
+  int64_t plain_bytes = 0;
+  for (const Layer& layer : runner.layers())
+    plain_bytes += layer.heads() * bytes_per_entry(layer.format(), layer.format(), 1 + layer.column_count());
+  return candidates * plain_bytes + bytes;
+}
+
+/// How many to sample for each head. More are better, as far as the cache's limit has room for them.
+int64_t target_queries(Runner& runner, const Chunk& chunk, int64_t most, int64_t held_bytes) {
+  constexpr int64_t for_an_entry = 4;
+  const int64_t wanted = std::min(for_an_entry * chunk.range.size(), most);
+  const std::optional<int64_t> spare = runner.spare_bytes();
+  if (!spare) return wanted;
+  // If any size may be tried, there are further studies, and results to compare.
+  const int64_t free_bytes =
+      chunk.bytes ? *spare - held_bytes - copy_bytes(runner, chunk.range, *chunk.bytes) : (*spare - held_bytes) / 4;
+  return std::min(wanted, std::max(free_bytes / query_bytes(runner), least_queries(chunk.range)) / 4 * 4);
+}
+
+/// [queries], on the CPU: how many positions after its probe each query is to stand. A key that was fitted to near
+/// queries alone would not serve far ones, as RoPE turns them.
+at::Tensor later_positions(Runner& runner, int64_t queries) {
+  constexpr double nearest = 32;
+  constexpr double farthest = 4096;
+  at::Tensor rest_of_document = at::full({queries}, runner.later_tokens(), at::kFloat);
+  if (runner.chat() == nullptr) return rest_of_document;
+  // A chat goes on. Half stay, and the others spread evenly over the orders of magnitude.
+  const at::Tensor draws = 2 * evenly_spread(queries, std::numbers::sqrt2) - 1;
+  return rest_of_document + (draws > 0) * nearest * at::pow(farthest / nearest, draws);
+}
+
+int64_t bytes_of(const Entries& entries) {
+  return static_cast<int64_t>(entries.keys.nbytes() + entries.values.nbytes()) + 8 * entries.ids.size(0);
 }
 
 }  // namespace
 
-int64_t rounded_entry_bytes(const Layer& layer, Widths widths) {
-  return bytes_per_entry(calibrated_format(layer, widths.keys), calibrated_format(layer, widths.values),
-                         column_count(layer));
+int64_t uncompressed_token_bytes(Runner& runner) {
+  int64_t bytes = 0;
+  for (const Layer& layer : runner.layers())
+    bytes += 2 * layer.heads() * RowFormat{ops::row_type(layer.model().dtype), layer.shape().head_dim}.bytes();
+  return bytes;
 }
 
-int64_t exact_entry_bytes(const Layer& layer) {
-  return bytes_per_entry(layer.format(), layer.format(), column_count(layer));
+int64_t least_bytes_of_a_chunk(Runner& runner) {
+  int64_t bytes = least_for_a_head * narrow_token_bytes(runner);
+  for (const Layer& layer : runner.layers()) bytes += calibration_bytes(layer.heads(), layer.shape().head_dim);
+  return bytes;
 }
 
-int64_t uncompressed_entry_bytes(const Layer& layer) {
-  return 2 * RowFormat{ops::row_type(layer.model().dtype), layer.shape().head_dim}.bytes();
+int64_t least_working_bytes(Runner& runner, TokenRange range, int64_t bytes) {
+  return least_queries(range) * query_bytes(runner) + copy_bytes(runner, range, bytes);
 }
 
-ChunkStudy::ChunkStudy(Runner& runner, EntryRange chunk)
-    : runner_(&runner),
-      chunk_(chunk),
-      first_position_(runner.layers().front().next_position() - std::ssize(runner.tokens()) + chunk.begin),
-      sinks_(first_position_ == 0 ? 1 : 0) {
-  std::vector<at::Tensor> importance;
-  runner.probe_each(rereading_probes(runner, chunk), [&](const Layer& layer, const ProbeQueries& queries) {
-    if (wide_targets_.empty()) allocate_targets(queries.queries.size(1) / layer.shape().group_size());
-    layers_.push_back(study(layer, queries, importance));
+std::vector<Replacement> empty_replacements(Runner& runner) {
+  std::vector<Replacement> all;
+  for (const Layer& layer : runner.layers()) {
+    const at::Tensor none = ops::empty_rows(0, layer.format(), layer.device());
+    all.push_back({{at::empty({0}, at::kLong), none, none}});
+  }
+  return all;
+}
+
+int64_t bytes_of(Runner& runner, std::span<const Replacement> replacements) {
+  int64_t bytes = 0;
+  for (size_t i = 0; i < replacements.size(); ++i) {
+    const auto add = [&](const Entries& entries) {
+      bytes += bytes_of(entries) + 4 * runner.layers()[i].column_count() * entries.ids.size(0);
+    };
+    add(replacements[i].exact);
+    at::Tensor counted;
+    for (const RoundedBlock& block : replacements[i].rounded) {
+      if (block.entries.ids.size(0) == 0) continue;
+      add(block.entries);
+      if (!std::exchange(counted, block.calibration).is_same(block.calibration))
+        bytes += static_cast<int64_t>(block.calibration.nbytes());
+    }
+  }
+  return bytes;
+}
+
+ChunkStudy::ChunkStudy(Runner& runner, const Chunk& chunk, int64_t held_bytes) : runner_(&runner), range_(chunk.range) {
+  const Effort effort = chunk.bytes ? effort_for(runner, range_, *chunk.bytes) : Effort();
+  const auto probes = rereading_probes(runner.prompt(), chunk.text, effort.passage_tokens);
+  int64_t probe_tokens = 0;
+  for (const std::vector<TokenId>& probe : probes) probe_tokens += std::ssize(probe);
+  const int64_t queries = target_queries(runner, chunk, effort.most_queries, held_bytes);
+  for (const std::span<const Layer> alike : runs_of_alike(runner.layers()))
+    stacks_.emplace_back(alike, std::min(queries, probe_tokens * alike.front().shape().group_size()));
+  runner.hold(held_bytes + bytes());
+
+  auto stack = stacks_.begin();
+  std::vector<at::Tensor> scores;
+  const bool is_open = range_.first >= runner.range().first;
+  runner.probe_each(probes, is_open ? range_ : runner.range(), [&](const Layer& layer, const ProbeQueries& asked) {
+    scores.push_back(study(*stack, std::ssize(scores), layer, asked));
+    if (scores.size() < stack->layers.size()) return;
+    scores_.push_back(at::cat(std::exchange(scores, {})));
+    ++stack;
   });
-  for (at::Tensor& own : importance) own = own.cpu();
-  const at::Tensor all = at::cat(importance);
-  if (!all.isfinite().all().item<bool>())
+  if (std::ranges::any_of(scores_, [](const at::Tensor& own) { return own.isnan().any().item<bool>(); }))
     throw InputError("auto: the model's attention is not finite; a weight may be damaged, or float16 may overflow");
-  all.slice(1, 0, sinks_).fill_(INFINITY);
-  const at::Tensor order = all.flatten().argsort(/*stable=*/true, 0, /*descending=*/true);
-  ranks_ = at::empty_like(order).index_copy_(0, order, at::arange(order.size(0))).view(all.sizes());
 }
 
-void ChunkStudy::allocate_targets(int64_t probe_tokens) {
-  const std::span<const Layer> all = runner_->layers();
-  std::vector<int64_t> sizes;
-  for (const Layer& layer : all) {
-    const int64_t queries = std::min(probe_tokens * layer.shape().group_size(), target_queries());
-    sizes.push_back(2 * layer.heads() * queries * layer.shape().head_dim);
-  }
-  const at::TensorOptions options = at::TensorOptions(all[0].device()).dtype(at::kBFloat16);
-  wide_targets_ = at::empty({std::reduce(sizes.begin(), sizes.end())}, options).split_with_sizes(sizes);
-  for (size_t i = 0; i < all.size(); ++i)
-    wide_targets_[i] = wide_targets_[i].view({2, all[i].heads(), -1, all[i].shape().head_dim});
+at::Tensor ChunkStudy::study(const HeadStack& stack, int64_t index, const Layer& layer, ProbeQueries probes) const {
+  const Entries packed = runner_->entries(layer, range_);
+  if (packed.ids.size(0) == 0) return at::empty({0}, stack.value_mean.options());
+  const HeadBatch all = HeadBatch::of_all(packed.lengths(layer.heads()), layer.device());
+  const PaddedEntries entries = all.padded(packed);
+  const Rope& rope = layer.view(0).rope();
+  if (const at::Tensor offsets = later_positions(*runner_, probes.queries.size(1)); offsets.any().item<bool>())
+    probes.queries = rope.shift(probes.queries, upload(offsets, layer.device()));
+  const auto own = [&](const at::Tensor& by_head) { return stack.of_layer(by_head, index); };
+  const at::Tensor squared_weights = study_attention(
+      *runner_, probes, entries, sinks(), layer.format().type == RowType::bfloat16, stack.target.with_each(own));
+
+  const auto but_sinks = [this](const at::Tensor& by_entry) { return by_entry.slice(1, sinks()); };
+  const at::Tensor counts = but_sinks(entries.is_real).to(at::kFloat);
+  const at::Tensor shares = (counts / counts.sum(1, true).clamp_min(1)).unsqueeze(1);
+  const at::Tensor mean = own(stack.value_mean).copy_(at::bmm(shares, but_sinks(entries.values)));
+  const at::Tensor spread = (entries.values - mean).square_().sum(2);
+  // The scale of a head's values says nothing of its effect, so it cancels.
+  const at::Tensor variance = (but_sinks(spread) * shares.squeeze(1)).sum(1, true);
+  const at::Tensor least_variance = 1e-3 * mean.square().sum(2) + 1e-12;
+  own(stack.value_variance).copy_(at::maximum(variance, least_variance));
+  const at::Tensor query_sizes = ops::query_sizes(probes.queries.square().mean(1), rope.frequencies().size(0));
+  own(stack.calibration).copy_(ops::calibrate(but_sinks(entries.keys), but_sinks(entries.values), query_sizes, counts));
+
+  // Whatever is not finite becomes NaN, as infinity marks the sinks.
+  const at::Tensor scores = squared_weights * spread / own(stack.value_variance);
+  scores.add_(scores * 0).slice(1, 0, sinks()).add_(INFINITY);
+  return all.packed(scores);
 }
 
-ChunkStudy::LayerStudy ChunkStudy::study(const Layer& layer, const ProbeQueries& all_probes,
-                                         std::vector<at::Tensor>& importance) const {
-  const LayerView all = layer.views().front();
-  // Rounded now as they will be kept, so that the fit sees the very logits that the target had.
-  const at::Tensor queries = all_probes.queries.to(at::kBFloat16).to(at::kFloat);
-  const ProbeQueries probes = for_chunk({queries, all_probes.elsewhere}, all, chunk_);
-  const LayerView own = all.slice(chunk_.begin, chunk_.end, 0);
-  const at::Tensor keys = own.keys();
-  const at::Tensor values = own.values();
-
-  LayerStudy result;
-  const at::Tensor room = wide_targets_[layers_.size()];
-  // [heads, entries]: about the square of what the outputs would change by without each entry
-  std::vector<at::Tensor> changes;
-  for (const EntryRange& heads : head_batches(layer)) {
-    const auto part = [&](const at::Tensor& by_head) { return by_head.slice(0, heads.begin, heads.end); };
-    ChunkAttention attention({part(probes.queries), part(probes.elsewhere)}, part(keys), sinks_);
-    AttentionTarget& target = result.targets.emplace_back(attention.target(part(values), target_queries()));
-    const at::Tensor spread = (part(values) - part(values).mean(1, true)).square().sum(2);
-    changes.push_back(std::move(attention).squared_weights() * spread);
-    target.queries = part(room[0]).copy_(target.queries);
-    target.output = part(room[1]).copy_(target.output);
-  }
-  const at::Tensor query_sizes = ops::query_sizes(queries.square().mean(1), all.rope().frequencies().size(0));
-  result.calibration = ops::calibrate(keys.slice(1, sinks_), values.slice(1, sinks_), query_sizes);
-  importance.push_back(at::cat(changes) * head_weights(values.slice(1, sinks_), all.output_projection()));
-  return result;
+int64_t ChunkStudy::bytes() const {
+  int64_t total = 0;
+  for (const HeadStack& stack : stacks_)
+    total += stack.heads() * stack.target.queries.size(1) * AttentionTarget::query_bytes(stack.dim());
+  return total;
 }
 
-/// Over all layers and heads, with the sinks. A short text gets a few, even if its calibration uses up its bytes.
-int64_t ChunkStudy::affordable_entries(double shrink, Widths widths) const {
-  constexpr int64_t least_for_a_head = 8;
-  int64_t uncompressed = 0;
-  int64_t fixed = 0;
-  std::vector<int64_t> entry_bytes;  // By head
-  for (const Layer& layer : runner_->layers()) {
-    uncompressed += layer.heads() * chunk_.size() * uncompressed_entry_bytes(layer);
-    fixed +=
-        calibration_bytes(layer.heads(), layer.shape().head_dim) + layer.heads() * sinks_ * exact_entry_bytes(layer);
-    entry_bytes.insert(entry_bytes.end(), layer.heads(), rounded_entry_bytes(layer, widths));
+int64_t ChunkStudy::entry_bytes_in(int64_t bytes) const {
+  for (const HeadStack& stack : stacks_) {
+    bytes -= calibration_bytes(stack.heads(), stack.dim());
+    bytes -= stack.heads() * sinks() * stack.entry_bytes(stack.layer().format().type);
   }
-  const int64_t heads = ranks_.size(0);
-  const int64_t left = static_cast<int64_t>(static_cast<double>(uncompressed) / shrink) - fixed;
-  const at::Tensor by_entry = at::tensor(entry_bytes).repeat_interleave(chunk_.size());
-  const at::Tensor by_rank = at::empty_like(by_entry).index_copy_(0, ranks_.flatten(), by_entry);
-  const auto affordable = (by_rank.slice(0, heads * sinks_).cumsum(0) <= left).sum().item<int64_t>();
-  return heads * sinks_ + std::max(heads * least_for_a_head, affordable);
+  return std::max(least_for_a_head * narrow_token_bytes(*runner_), bytes);
 }
 
-void ChunkStudy::compress(double shrink, Widths widths, std::span<Replacement> replacements) const {
-  const at::Tensor stays = ranks_ < affordable_entries(shrink, widths);
-  int64_t first_head = 0;
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    const Layer& layer = runner_->layers()[i];
-    compress_layer(layer, layers_[i], stays.narrow(0, first_head, layer.heads()), widths, replacements[i]);
-    first_head += layer.heads();
+double ChunkStudy::unmet_score(int64_t bytes) const {
+  const std::vector<Allotment> allotments = allot(stacks_, scores_, entry_bytes_in(bytes), RowType::int4);
+  double sum = 0;
+  int64_t heads = 0;
+  for (size_t i = 0; i < stacks_.size(); ++i) {
+    sum += scores_[i].cpu().masked_fill(allotments[i].stays, 0).sum().item<double>();
+    heads += stacks_[i].heads();
   }
+  return sum / static_cast<double>(heads * range_.size());
 }
 
-void ChunkStudy::compress_layer(const Layer& layer, const LayerStudy& study, const at::Tensor& stays, Widths widths,
-                                Replacement& replacement) const {
-  const LayerView own = layer.views().front().slice(chunk_.begin, chunk_.end, 0);
-  const at::Tensor all_keys = own.keys();
-  const at::Tensor all_values = own.values();
-  RoundedBlock block{.calibration = study.calibration,
-                     .key_format = calibrated_format(layer, widths.keys),
-                     .value_format = calibrated_format(layer, widths.values),
-                     .first = first_position_ + sinks_,
-                     .end = first_position_ + chunk_.size()};
-  const RowFormat exact_format = layer.format();
-  std::vector<Entries> rounded;
-  std::vector<Entries> exact{replacement.exact};
-
-  auto next_target = study.targets.begin();
-  for (const EntryRange& heads : head_batches(layer)) {
-    AttentionTarget target = *next_target++;
-    const auto part = [&](const at::Tensor& by_head) { return by_head.slice(0, heads.begin, heads.end); };
-    const Survivors kept(part(stays), layer.device());
-    if (kept.empty()) continue;
-    const at::Tensor calibration = part(study.calibration);
-
-    // The keys are rounded first, so that the biases and the values make up for that too.
-    const at::Tensor keys = kept.of(part(all_keys));
-    const at::Tensor key_rows = ops::encode_rows(ops::to_stored_keys(keys, calibration), block.key_format);
-    const at::Tensor keys_as_read = ops::to_plain_keys(ops::decode_rows(key_rows, block.key_format), calibration);
-    keys_as_read.slice(1, 0, sinks_).copy_(keys.slice(1, 0, sinks_));
-    target.queries = target.queries.to(at::kFloat);
-    target.output = target.output.to(at::kFloat);
-    const FittedEntries fitted = fit(target, keys_as_read, kept.of(part(all_values)), kept.is_real());
-    const at::Tensor value_rows =
-        ops::encode_rows(ops::to_stored_values(fitted.values, calibration), block.value_format);
-
-    const std::string bias(logit_bias_column);
-    const at::Tensor ids = entry_ids(part(stays), heads.begin, first_position_);
-    const at::Tensor others = (positions_in(ids) >= block.first).nonzero().flatten();
-    const at::Tensor rows = upload(others, layer.device());
-    const auto but_sinks = [&](const at::Tensor& padded) { return kept.packed(padded).index_select(0, rows); };
-    rounded.push_back(
-        {ids.index_select(0, others), but_sinks(key_rows), but_sinks(value_rows), {{bias, but_sinks(fitted.bias)}}});
-    if (sinks_ == 0) continue;
-    exact.push_back({ids.masked_select(positions_in(ids) < block.first),
-                     ops::encode_rows(keys.select(1, 0), exact_format),
-                     ops::encode_rows(fitted.values.select(1, 0), exact_format),
-                     {{bias, fitted.bias.select(1, 0)}}});
+std::vector<Entries> ChunkStudy::copies_of(std::span<const Allotment> allotments) const {
+  std::vector<Entries> all;
+  for (size_t i = 0; i < stacks_.size(); ++i) {
+    std::vector<Entries> pieces;
+    int64_t first_row = 0;
+    for (const Layer& layer : stacks_[i].layers) {
+      const Entries own = runner_->entries(layer, range_);
+      Entries& kept = pieces.emplace_back(own.selected(allotments[i].stays.narrow(0, first_row, own.ids.size(0))));
+      kept.ids += (std::ssize(pieces) - 1) * layer.heads() * ids_of_a_head;
+      first_row += own.ids.size(0);
+    }
+    Entries& stacked = all.emplace_back(merge_entries(pieces));
+    stacked.columns.emplace(logit_bias_column, at::zeros(stacked.ids.sizes(), scores_[i].options()));
   }
-  replacement.exact = merge_entries(exact);
-  if (rounded.empty()) return;
-  block.entries = merge_entries(rounded);
-  replacement.rounded.push_back(std::move(block));
+  return all;
+}
+
+void ChunkStudy::for_each_batch(
+    const HeadStack& stack, const Entries& entries,
+    const std::function<void(const HeadBatch&, const AttentionTarget&, PaddedEntries)>& work) const {
+  const at::Device device = stack.layer().device();
+  const std::vector<HeadBatch> batches =
+      HeadBatch::cut(entries.lengths(stack.heads()), stack.target.queries.size(1), device);
+  for_each_job(*runner_, device, std::ssize(batches), [&](int64_t job) {
+    const HeadBatch& batch = batches[job];
+    work(batch, batch.own(stack.target), batch.padded(entries));
+  });
+}
+
+at::Tensor ChunkStudy::improve(const HeadStack& stack, Entries& entries) const {
+  const at::Tensor scores = at::empty(entries.ids.sizes(), stack.value_mean.options());
+  for_each_batch(stack, entries, [&](const HeadBatch& batch, const AttentionTarget& target, PaddedEntries own) {
+    const at::Tensor variance = batch.own(stack.value_variance);
+    const Fit fitted = fit(target, own, repeated_fits);
+    refine_keys(target, fitted, own, variance, steps_in_a_round);
+    const at::Tensor losses = loss_without_each(fitted, own.values - batch.own(stack.value_mean)) / variance;
+    losses.slice(1, 0, sinks()).fill_(INFINITY);
+    batch.put(scores, losses);
+    batch.put(entries.keys, own.keys);
+    batch.put(entries.values, own.values);
+    batch.put(entries.columns.at(std::string(logit_bias_column)), own.bias);
+  });
+  return scores;
+}
+
+void ChunkStudy::compress(int64_t bytes, std::span<Replacement> replacements, int64_t held_bytes) const {
+  const Effort effort = effort_for(*runner_, range_, bytes);
+  const int64_t entry_bytes = entry_bytes_in(bytes);
+  const auto allot_for = [&](size_t round, std::span<const at::Tensor> scores) {
+    const double surplus = round < effort.surpluses.size() ? effort.surpluses[round] : 1;
+    return allot(stacks_, scores, static_cast<int64_t>(surplus * static_cast<double>(entry_bytes)), effort.narrow_type);
+  };
+  std::vector<Allotment> allotments = allot_for(0, scores_);
+  for (size_t i = 0; i < stacks_.size(); ++i) {
+    const int64_t plain_bytes = stacks_[i].entry_bytes(stacks_[i].layer().format().type);
+    held_bytes += allotments[i].stays.sum().item<int64_t>() * plain_bytes;
+  }
+  runner_->hold(held_bytes + entry_bytes);
+  std::vector<Entries> candidates = copies_of(allotments);
+
+  for (size_t round = 1; round <= effort.surpluses.size(); ++round) {
+    std::vector<at::Tensor> scores;
+    for (size_t i = 0; i < stacks_.size(); ++i) scores.push_back(improve(stacks_[i], candidates[i]));
+    allotments = allot_for(round, scores);
+    for (size_t i = 0; i < stacks_.size(); ++i) candidates[i] = candidates[i].selected(allotments[i].stays);
+  }
+
+  for (size_t i = 0; i < stacks_.size(); ++i) {
+    const HeadStack& stack = stacks_[i];
+    const StackRounding rounding(stack, candidates[i], allotments[i].is_wide.masked_select(allotments[i].stays),
+                                 effort.narrow_type, sinks() > 0);
+    for_each_batch(stack, candidates[i], [&](const HeadBatch& batch, const AttentionTarget& target, PaddedEntries own) {
+      if (effort.last_steps > 0) {
+        refine_keys(target, fit(target, own, repeated_fits), own, batch.own(stack.value_variance), effort.last_steps);
+      }
+      rounding.round(batch, target, std::move(own), /*spares_logits=*/effort.last_steps > 0);
+    });
+    rounding.add_to(replacements.first(stack.layers.size()), range_);
+    replacements = replacements.subspan(stack.layers.size());
+  }
 }
 
 }  // namespace kvpress::fitting

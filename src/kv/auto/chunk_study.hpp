@@ -1,53 +1,59 @@
 #pragma once
 
-#include <kvpress/press/fitting.hpp>
+#include "auto/allotment.hpp"
 
 namespace kvpress::fitting {
 
-/// How the entries that stay are stored.
-struct Widths {
-  RowType keys = RowType::int4;
-  RowType values = RowType::int4;
+/// Entries to be fitted together, and what is known of the questions that they will meet.
+struct Chunk {
+  TokenRange range;
+  std::span<const TokenId> text;  ///< What the probes repeat
+  /// About the size that it will be given, which says how much effort pays. None if any may be tried.
+  std::optional<int64_t> bytes;
 };
 
-/// What one pass of probes tells about a chunk of a context: enough to compress it to any size without another.
+/// What one pass of probes tells about a chunk: enough to compress it to any size without another.
 class ChunkStudy {
  public:
-  ChunkStudy(Runner& runner, EntryRange chunk);
+  /// `held_bytes` are the working memory that the press has besides.
+  ChunkStudy(Runner& runner, const Chunk& chunk, int64_t held_bytes);
 
-  /// Adds to each layer's `replacements` what stays of the chunk if it is to be `shrink` times smaller.
-  void compress(double shrink, Widths widths, std::span<Replacement> replacements) const;
+  TokenRange range() const { return range_; }
+  /// Its working memory between calls.
+  int64_t bytes() const;
+  /// The mean, over the chunk's tokens and heads, of the scores of the entries that `bytes` have no room for.
+  double unmet_score(int64_t bytes) const;
+  /// Adds to each layer's `replacements` what stays of the chunk in `bytes`. A short one may take more.
+  void compress(int64_t bytes, std::span<Replacement> replacements, int64_t held_bytes) const;
 
  private:
-  struct LayerStudy {
-    std::vector<AttentionTarget> targets;  ///< For each of head_batches(), with the wide tensors in wide_targets_
-    at::Tensor calibration;
-  };
-
-  LayerStudy study(const Layer& layer, const ProbeQueries& all_probes, std::vector<at::Tensor>& importance) const;
-  int64_t target_queries() const { return 2 * chunk_.size(); }
-  void allocate_targets(int64_t probe_tokens);
-  int64_t affordable_entries(double shrink, Widths widths) const;
-  void compress_layer(const Layer& layer, const LayerStudy& study, const at::Tensor& stays, Widths widths,
-                      Replacement& replacement) const;
+  int64_t sinks() const { return range_.first == 0 ? 1 : 0; }
+  /// Of `bytes`, those that are left for rounded entries.
+  int64_t entry_bytes_in(int64_t bytes) const;
+  /// Returns the scores of the layer's entries.
+  at::Tensor study(const HeadStack& stack, int64_t index, const Layer& layer, ProbeQueries probes) const;
+  std::vector<Entries> copies_of(std::span<const Allotment> allotments) const;
+  /// Calls `work` with each batch of the heads of `entries`, their target and their padded entries.
+  void for_each_batch(const HeadStack& stack, const Entries& entries,
+                      const std::function<void(const HeadBatch&, const AttentionTarget&, PaddedEntries)>& work) const;
+  /// Fits and refines `entries` in place, and returns their new scores.
+  at::Tensor improve(const HeadStack& stack, Entries& entries) const;
 
   Runner* runner_;
-  EntryRange chunk_;
-  int64_t first_position_;
-  /// 1 if the chunk has the sequence's first entry, else 0. It is unlike all others, so it always stays, unrounded.
-  int64_t sinks_;
-  /// For each layer [2, heads, queries, dim], bfloat16, in one allocation. Many small tensors among the large
-  /// temporaries would fragment the heap.
-  std::vector<at::Tensor> wide_targets_;
-  std::vector<LayerStudy> layers_;
-  at::Tensor ranks_;  ///< [all layers' heads, entries], on the CPU: how many entries matter more than each
+  TokenRange range_;
+  std::vector<HeadStack> stacks_;
+  std::vector<at::Tensor> scores_;  ///< For each stack, as allot() takes them
 };
 
-/// Of one entry in `layer`, with its position and bias.
-int64_t rounded_entry_bytes(const Layer& layer, Widths widths);
-/// The same, if it stays unrounded.
-int64_t exact_entry_bytes(const Layer& layer);
-/// Of one entry's key and value in the model's type.
-int64_t uncompressed_entry_bytes(const Layer& layer);
+/// Of one token's keys and values in the model's type, in the layers that are pressed.
+int64_t uncompressed_token_bytes(Runner& runner);
+/// What ChunkStudy::compress() takes in any case, beside any sinks.
+int64_t least_bytes_of_a_chunk(Runner& runner);
+/// What a study of `range` and its compression to `bytes` can make do with.
+int64_t least_working_bytes(Runner& runner, TokenRange range, int64_t bytes);
+/// With no entries yet.
+std::vector<Replacement> empty_replacements(Runner& runner);
+/// What the cache will hold for them.
+int64_t bytes_of(Runner& runner, std::span<const Replacement> replacements);
 
 }  // namespace kvpress::fitting

@@ -14,19 +14,16 @@ constexpr std::array<QuestionForm, 4> question_forms{{{"\n\nWho or what is meant
                                                       {"\n\nGive the exact detail that goes with", "."},
                                                       {"\n\nWhy, or how many:", "? A short reply, please."}}};
 
-/// Each quotes another place among `entries`. Its answer is begun with the end of the quote, which makes even a small
-/// model read on from there.
-std::vector<std::vector<TokenId>> questions_about(const Runner& runner, EntryRange entries) {
-  constexpr int64_t questions = 8;
-  constexpr int64_t quoted_tokens = 8;
-  constexpr int64_t cue_tokens = 2;
-  const PromptInfo& prompt = runner.prompt();
-  if (prompt.opening_tokens + quoted_tokens < entries.end)
-    entries.begin = std::max(entries.begin, prompt.opening_tokens);
+/// Each quotes another place in `text`. Its answer is begun with the end of the quote, which makes even a small model
+/// read on from there.
+std::vector<std::vector<TokenId>> questions_about(const PromptInfo& prompt, std::span<const TokenId> text,
+                                                  int64_t questions) {
+  const int64_t quoted_tokens = std::min<int64_t>(8, std::ssize(text));
+  const int64_t cue_tokens = std::min<int64_t>(2, quoted_tokens);
   std::vector<std::vector<TokenId>> all;
   for (int64_t i = 0; i < questions; ++i) {
-    const int64_t first = entries.begin + (entries.size() - quoted_tokens) * (2 * i + 1) / (2 * questions);
-    const std::span<const TokenId> quoted = runner.tokens().subspan(first, quoted_tokens);
+    const int64_t first = (std::ssize(text) - quoted_tokens) * (2 * i + 1) / (2 * questions);
+    const std::span<const TokenId> quoted = text.subspan(first, quoted_tokens);
     const auto& [opening, ending] = question_forms[i % question_forms.size()];
     std::vector<TokenId>& question = all.emplace_back(request_tokens(prompt, opening, quoted, ending));
     question.insert(question.end(), quoted.end() - cue_tokens, quoted.end());
@@ -36,12 +33,13 @@ std::vector<std::vector<TokenId>> questions_about(const Runner& runner, EntryRan
 
 }  // namespace
 
-Exam::Exam(Runner& runner, EntryRange entries) : runner_(&runner) {
+Exam::Exam(Runner& runner, TokenRange range, int64_t questions) : runner_(&runner) {
   constexpr int64_t answer_tokens = 14;
   // A template ends the model's turn as it ends the user's.
   const std::vector<TokenId>& closing = runner.prompt().closing;
   const std::optional<TokenId> stop = closing.empty() ? std::nullopt : std::optional(closing.front());
-  held_out_ = runner.continue_each(questions_about(runner, entries), answer_tokens, stop);
+  held_out_ =
+      runner.continue_each(questions_about(runner.prompt(), text_in(runner, range), questions), answer_tokens, stop);
 }
 
 double Exam::loss_with(std::span<const Replacement> replacements) const {

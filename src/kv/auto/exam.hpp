@@ -8,7 +8,11 @@ namespace kvpress::fitting {
 /// them, so they measure its loss.
 class Exam {
  public:
-  Exam(Runner& runner, EntryRange entries);
+  // In questions
+  static constexpr int64_t short_length = 4;
+  static constexpr int64_t full_length = 8;
+
+  Exam(Runner& runner, TokenRange range, int64_t questions);
 
   /// False if the model gives no logits.
   bool can_measure() const { return !held_out_.empty(); }

@@ -15,7 +15,7 @@ class ByteMeter {
   ByteMeter(const ByteMeter&) = delete;
   ByteMeter& operator=(const ByteMeter&) = delete;
 
-  int64_t held() const { return held_(); }
+  int64_t held() const { return held_() + working_; }
   int64_t peak() const { return peak_; }
   void set_peak(int64_t bytes) { peak_ = bytes; }
   /// 0 for none.
@@ -47,9 +47,16 @@ class ByteMeter {
     peak_ = std::max(peak_, held() + bytes);
   }
 
+  /// What a press holds beside the cache, from now on.
+  void set_working(int64_t bytes) {
+    if (bytes > working_) admit(bytes - working_);
+    working_ = bytes;
+  }
+
  private:
   std::function<int64_t()> held_;
   std::function<bool(int64_t)> grant_;
+  int64_t working_ = 0;
   int64_t peak_ = 0;
   int64_t limit_ = 0;
 };

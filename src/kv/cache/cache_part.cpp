@@ -48,6 +48,22 @@ CachePart CachePart::lend(ByteMeter& meter) const {
   return copy;
 }
 
+CachePart CachePart::lend(ByteMeter& meter, TokenRange range) {
+  CachePart some = lend(meter);
+  some.segments_ = segments_in(range);
+  some.coverage_ = {.first = range.first, .end = range.end, .tokens = range.size(), .consecutive = false};
+  return some;
+}
+
+std::vector<ops::Segment> CachePart::segments_in(TokenRange range) {
+  settle();
+  const std::vector<int64_t> firsts = entries_before(range.first);
+  const std::vector<int64_t> ends = entries_before(range.end);
+  std::vector<ops::Segment> each;
+  for (int64_t h = 0; h < heads(); ++h) each.push_back({segments_[h].offset + firsts[h], ends[h] - firsts[h]});
+  return each;
+}
+
 CachePart CachePart::fork(ByteMeter& meter) const {
   CachePart copy = lend(meter);
   copy.inherited_ = identity_ != nullptr;
@@ -215,6 +231,7 @@ void CachePart::replace(std::vector<at::Tensor> packed, std::vector<std::string>
 void CachePart::cover_until(int64_t end) {
   coverage_.end = end;
   coverage_.tokens = end - coverage_.first;
+  coverage_.consecutive = false;
 }
 
 int64_t CachePart::row_bytes() const { return bytes_per_entry(format_, value_format_, std::ssize(columns_)); }

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <kvpress/cache/replacement.hpp>
+#include <kvpress/core/token.hpp>
 #include <kvpress/ops/cached_heads.hpp>
 #include <kvpress/ops/select.hpp>
 #include <kvpress/ops/threshold.hpp>
@@ -45,6 +46,10 @@ class CachePart {
   CachePart fork(ByteMeter& meter) const;
   /// The same planes in any case, for a sequence that only reads them, and only while this part stays as it is.
   CachePart lend(ByteMeter& meter) const;
+  /// Likewise, with only the entries in `range`.
+  CachePart lend(ByteMeter& meter, TokenRange range);
+  /// Each head's rows of the entries in `range`. If the positions may have gaps, it reads host_positions().
+  std::vector<ops::Segment> segments_in(TokenRange range);
   /// `meter` hears of its allocations from now on.
   void charge_to(ByteMeter& meter) { meter_ = &meter; }
   /// A tail with the entries of all `parts`, whose tokens follow each other, and room for `room` more tokens. With a

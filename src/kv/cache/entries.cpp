@@ -2,19 +2,22 @@
 
 #include <ATen/ATen.h>
 
+#include <bit>
 #include <kvpress/core/upload.hpp>
 #include <kvpress/ops/rows.hpp>
 
 #include "core/fail.hpp"
+#include "ops/backend.hpp"
 #include "ops/calibration.hpp"
 
 namespace kvpress {
 namespace {
 
-constexpr int64_t position_bits = 32;
+constexpr int64_t position_bits = std::countr_zero(static_cast<uint64_t>(ids_of_a_head));
 
 }  // namespace
 
+at::Tensor heads_in(const at::Tensor& ids) { return ids.bitwise_right_shift(position_bits); }
 at::Tensor positions_in(const at::Tensor& ids) { return ids.bitwise_and((int64_t{1} << position_bits) - 1); }
 
 std::vector<int64_t> Entries::lengths(int64_t heads) const {
@@ -26,6 +29,14 @@ std::vector<int64_t> Entries::lengths(int64_t heads) const {
 at::Tensor entry_ids(const at::Tensor& mask, int64_t first_head, int64_t first_position) {
   const at::Tensor heads = at::arange(first_head, first_head + mask.size(0)).bitwise_left_shift(position_bits);
   return (heads.unsqueeze(1) + at::arange(first_position, first_position + mask.size(1))).masked_select(mask);
+}
+
+Entries Entries::selected(const at::Tensor& mask) const {
+  const at::Tensor places = mask.nonzero().flatten();
+  const at::Tensor rows = upload(places, keys.device());
+  Entries some{ids.index_select(0, places), keys.index_select(0, rows), values.index_select(0, rows)};
+  for (const auto& [name, column] : columns) some.columns[name] = column.index_select(0, rows);
+  return some;
 }
 
 Entries merge_entries(std::span<const Entries> all) {
@@ -56,16 +67,19 @@ at::Tensor EntryList::between(int64_t first, int64_t end) const {
   return (positions >= first) & (positions < end);
 }
 
-EntryList list_entries(CachePart& part) {
-  const EntryList list{at::empty({part.entries()}, at::kLong), at::empty({part.entries()}, at::kLong)};
-  const at::Tensor positions = part.host_positions();
-  const auto* const position = positions.const_data_ptr<int32_t>();
+EntryList list_entries(CachePart& part, TokenRange range) {
+  const std::vector<ops::Segment> segments = part.segments_in(range);
+  const int64_t count = ops::total_length(segments);
+  const EntryList list{at::empty({count}, at::kLong), at::empty({count}, at::kLong)};
+  const Coverage& coverage = part.coverage();
+  const at::Tensor positions = coverage.consecutive ? at::Tensor() : part.host_positions();
+  const auto* const position = coverage.consecutive ? nullptr : positions.const_data_ptr<int32_t>();
   auto* id = list.ids.data_ptr<int64_t>();
   auto* place = list.rows.data_ptr<int64_t>();
   for (int64_t head = 0; head < part.heads(); ++head) {
-    const ops::Segment segment = part.segments()[head];
-    for (int64_t row = segment.offset; row < segment.end(); ++row) {
-      *id++ = (head << position_bits) + position[row];
+    const int64_t row_to_position = coverage.end - part.segments()[head].end();
+    for (int64_t row = segments[head].offset; row < segments[head].end(); ++row) {
+      *id++ = (head << position_bits) + (position != nullptr ? position[row] : row + row_to_position);
       *place++ = row;
     }
   }
@@ -89,7 +103,7 @@ Entries decode_entries(const CachePart& part, const EntryList& list, RowFormat f
   return copies;
 }
 
-void check_replacement(const Replacement& replacement, const CachePart& part, const EntryList& all) {
+void check_replacement(const Replacement& replacement, const CachePart& part, TokenRange range, const at::Tensor& all) {
   const auto require = [](bool holds, std::string_view what) {
     if (!holds) fail("a replacement needs {}", what);
   };
@@ -120,12 +134,12 @@ void check_replacement(const Replacement& replacement, const CachePart& part, co
     require(is_like(block.calibration, {part.heads(), ops::calibration_rows, dim}, at::kBFloat16),
             "a calibration from ops::calibrate() in a rounded block");
     check(block.entries, block.key_format, block.value_format);
-    require(part.coverage().first <= block.first && block.first < block.end && block.end <= part.coverage().end &&
+    require(range.first <= block.first && block.first < block.end && block.end <= range.end &&
                 EntryList{block.entries.ids}.between(block.first, block.end).all().item<bool>(),
             "a rounded block's positions within its range, and that within the layer's");
   }
   const at::Tensor named = at::cat(ids);
-  require(at::isin(all.ids, named).sum().item<int64_t>() == named.size(0), "ids of the layer's entries, each once");
+  require(at::isin(all, named).sum().item<int64_t>() == named.size(0), "ids of the layer's entries, each once");
 }
 
 void refill(CachePart& part, const Entries& entries) {

@@ -18,14 +18,15 @@ struct EntryList {
   EntryList where(const at::Tensor& mask) const { return {ids.masked_select(mask), rows.masked_select(mask)}; }
 };
 
-/// All of them. It may wait for the device.
-EntryList list_entries(CachePart& part);
+/// Those in `range`, or all. It may wait for the device.
+EntryList list_entries(CachePart& part, TokenRange range);
+inline EntryList list_entries(CachePart& part) { return list_entries(part, {0, part.coverage().end}); }
 Entries copy_entries(const CachePart& part, const EntryList& list);
 /// With keys and values as plain rows of `format`, however the part holds them.
 Entries decode_entries(const CachePart& part, const EntryList& list, RowFormat format);
-/// Throws unless `replacement` is made of entries among `all`, which are those of `part`, in rows that kernels can
-/// read.
-void check_replacement(const Replacement& replacement, const CachePart& part, const EntryList& all);
+/// Throws unless `replacement` is made of entries with ids among `all`, which lie in `range`, in rows that kernels can
+/// read beside those of `part`.
+void check_replacement(const Replacement& replacement, const CachePart& part, TokenRange range, const at::Tensor& all);
 /// Replaces what the part holds.
 void refill(CachePart& part, const Entries& entries);
 

@@ -39,7 +39,9 @@ LayerCache::LayerCache(int64_t heads, RowFormat format, at::Device device, ByteM
 
 void LayerCache::borrow(const LayerCache& source) {
   sealed_.clear();
-  for (const auto& [rows, hold] : source.sealed_) sealed_.push_back({rows.fork(*meter_), hold});
+  // A tail that was set aside is not sealed, and a fork would copy it.
+  for (const auto& [rows, hold] : source.sealed_)
+    sealed_.push_back({rows.identity() ? rows.fork(*meter_) : rows.lend(*meter_), hold});
   rounded_.clear();
   for (const CachePart& part : source.rounded_) rounded_.push_back(part.fork(*meter_));
   progress_ = source.progress_;
@@ -50,6 +52,11 @@ void LayerCache::borrow(const LayerCache& source) {
 void LayerCache::set_tail_aside() {
   CachePart next(tail_.heads(), tail_.format(), tail_.device(), *meter_);
   sealed_.push_back({std::exchange(tail_, std::move(next)), Hold::fixed});
+}
+
+void LayerCache::set_tail_aside(std::span<const TokenRange> ranges) {
+  for (const TokenRange range : ranges) sealed_.push_back({tail_.lend(*meter_, range), Hold::fixed});
+  tail_ = CachePart(tail_.heads(), tail_.format(), tail_.device(), *meter_);
 }
 
 std::vector<CachePart*> LayerCache::parts() {
@@ -126,6 +133,12 @@ void LayerCache::add_shared_blocks(std::vector<SharedBlock>& blocks) const {
     blocks.push_back({calibration, static_cast<int64_t>(calibration->nbytes())});
 }
 
+int64_t LayerCache::exact_bytes(Hold hold) const {
+  int64_t bytes = 0;
+  for (const SealedPart& part : sealed_) bytes += part.hold == hold ? part.rows.entries() * part.rows.row_bytes() : 0;
+  return bytes;
+}
+
 int64_t LayerCache::largest_part_bytes() const {
   int64_t largest = tail_.bytes();
   for (const SealedPart& part : sealed_) largest = std::max(largest, part.rows.bytes());
@@ -163,12 +176,25 @@ int64_t LayerCache::unfixed_tokens() const {
 void LayerCache::seal(Hold hold) {
   const bool has_tokens = tail_.coverage().tokens > 0;
   CachePart next(tail_.heads(), tail_.format(), tail_.device(), *meter_);
+  std::optional<SealedPart> back;
+  if (has_tokens && !sealed_.empty() && sealed_.back().rows.coverage().first >= tail_.coverage().end) {
+    back = std::move(sealed_.back());
+    sealed_.pop_back();
+  }
   if (has_tokens) {
     tail_.seal();
     sealed_.push_back({std::move(tail_), hold});
   }
   tail_ = std::move(next);
   join_small_neighbours();
+  if (back) sealed_.push_back(std::move(*back));
+}
+
+void LayerCache::seal_back(int64_t position) {
+  tail_.expect_more(false);
+  CachePart front = tail_.split_front(position);
+  tail_.seal();
+  sealed_.push_back({std::exchange(tail_, std::move(front)), Hold::open});
 }
 
 void LayerCache::add_sealed(CachePart part, Hold hold) {

@@ -48,6 +48,8 @@ class LayerCache {
   void copy_tail() { tail_ = tail_.fork(*meter_); }
   /// Puts the tail among the sealed parts as it is, and starts an empty one.
   void set_tail_aside();
+  /// Likewise, with only its entries in `ranges`.
+  void set_tail_aside(std::span<const TokenRange> ranges);
   /// Frees its entries.
   void clear() { *this = LayerCache(tail_.heads(), tail_.format(), tail_.device(), *meter_); }
 
@@ -71,6 +73,8 @@ class LayerCache {
   int64_t inherited_bytes() const;
   /// Appends all that a fork would share.
   void add_shared_blocks(std::vector<SharedBlock>& blocks) const;
+  /// Of the entries that are not rounded, in the sealed parts with `hold`.
+  int64_t exact_bytes(Hold hold) const;
   /// The most that an edit of one part may allocate, with the thawing that it needs.
   int64_t largest_part_bytes() const;
   /// Of the sealed parts that spans of `tokens` in all may come to be joined with.
@@ -84,6 +88,8 @@ class LayerCache {
 
   /// Seals the tail, and starts an empty one.
   void seal(Hold hold);
+  /// Seals the tail's tokens from `position` on as an open part. Nothing may be fed until the rest is sealed too.
+  void seal_back(int64_t position);
   /// Adds `part`, whose tokens are older than the tail's, as it is.
   void add_sealed(CachePart part, Hold hold);
   /// Raises the hold of every sealed part to at least `hold`.
@@ -93,9 +99,15 @@ class LayerCache {
   /// Drops the sealed and the rounded entries before `position`.
   void drop_sealed_before(int64_t position);
 
-  // Rounding, in rounding.cpp.
+  // Entries that a press writes itself, in replacing.cpp.
+  /// Plain copies of the tail's entries in `range`, and of the rounded ones.
+  Entries entries_in(TokenRange range);
   /// Throws, and changes nothing, if `replacement` does not fit.
   void replace_tail(const Replacement& replacement);
+  /// Likewise, for the rounded parts that end in `range`. It has no exact entries.
+  void replace_rounded(TokenRange range, std::span<const RoundedBlock> blocks);
+
+  // Rounding, in rounding.cpp.
   void add_rounded(CachePart part);
   /// Moves the run's entries into rounded parts, apart from fixed ones. It may wait for the device, and does nothing
   /// if they are too few or there is no room.
@@ -128,7 +140,9 @@ class LayerCache {
 
  private:
   void join_small_neighbours();
-  void begin_rounded(const at::Tensor& calibration, RowFormat key_format, RowFormat value_format, int64_t first);
+  CachePart empty_rounded(std::shared_ptr<const at::Tensor> calibration, RowFormat key_format, RowFormat value_format,
+                          int64_t first) const;
+  void insert_rounded(size_t place, std::span<const RoundedBlock> blocks);
   /// Whether all of the run is to join the last rounded part, and lies where the host can tell without a read.
   bool can_extend_from_tail(const RoundingRun& run) const;
   void extend_from_tail(const RoundingRun& run);

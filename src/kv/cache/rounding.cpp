@@ -131,26 +131,6 @@ void LayerCache::extend_from_tail(const RoundingRun& run) {
   progress_.until = run.end;
 }
 
-void LayerCache::replace_tail(const Replacement& replacement) {
-  const EntryList all = list_entries(tail_);
-  check_replacement(replacement, tail_, all);
-  const auto with_columns = [&](Entries entries) {
-    for (const std::string& name : tail_.columns()) {
-      const at::Tensor rows = all.rows.index_select(0, at::searchsorted(all.ids, entries.ids));
-      entries.columns.emplace(name, tail_.plane(tail_.find_column(name)).index_select(0, upload(rows, tail_.device())));
-    }
-    return entries;
-  };
-  for (const RoundedBlock& block : replacement.rounded) {
-    progress_ = {.until = std::max(progress_.until, block.end)};
-    if (block.entries.ids.size(0) == 0) continue;
-    begin_rounded(block.calibration, block.key_format, block.value_format, block.first);
-    rounded_.back().cover_until(block.end);
-    refill(rounded_.back(), with_columns(block.entries));
-  }
-  refill(tail_, with_columns(replacement.exact));
-}
-
 void LayerCache::add_rounded(CachePart part) {
   part.seal();
   part.host_positions();  // So that no later step has to wait for them.
@@ -197,8 +177,10 @@ void LayerCache::round(const RoundingRun& run) {
     if (plain.ids.size(0) == 0) continue;
     if (!extends) {
       progress_.horizon = blocks > 1 ? end : horizon_for(run);
-      begin_rounded(calibration_for(plain, heads, run, progress_.horizon - end), run.key_format, run.value_format,
-                    first);
+      meter_->admit(calibration_bytes(heads, run.key_format.dim));
+      auto calibration =
+          std::make_shared<const at::Tensor>(calibration_for(plain, heads, run, progress_.horizon - end));
+      add_rounded(empty_rounded(std::move(calibration), run.key_format, run.value_format, first));
     }
     extend_rounded(rounded_.back(), plain, end);
   }
@@ -209,16 +191,15 @@ void LayerCache::round(const RoundingRun& run) {
   progress_.until = run.end;
 }
 
-void LayerCache::begin_rounded(const at::Tensor& calibration, RowFormat key_format, RowFormat value_format,
-                               int64_t first) {
-  meter_->admit(static_cast<int64_t>(calibration.nbytes()));
+CachePart LayerCache::empty_rounded(std::shared_ptr<const at::Tensor> calibration, RowFormat key_format,
+                                    RowFormat value_format, int64_t first) const {
   const at::Device device = tail_.device();
   CachePart part(key_format,
                  {ops::empty_rows(0, key_format, device), ops::empty_rows(0, value_format, device),
                   at::empty({0}, at::TensorOptions(device).dtype(at::kInt))},
                  {}, std::vector<int64_t>(tail_.heads()), {.first = first, .end = first}, *meter_);
-  part.set_calibration(std::make_shared<const at::Tensor>(calibration), value_format);
-  add_rounded(std::move(part));
+  part.set_calibration(std::move(calibration), value_format);
+  return part;
 }
 
 }  // namespace kvpress::detail

@@ -3,10 +3,12 @@
 #include <ATen/ATen.h>
 
 #include <bit>
+#include <kvpress/core/linalg.hpp>
 #include <kvpress/core/upload.hpp>
 #include <kvpress/ops/rows.hpp>
 
-#include "ops/backend.hpp"
+#include "ops/checks.hpp"
+#include "ops/cpu/kernels/kernels.hpp"
 #include "ops/cuda/ops.hpp"
 #include "ops/parts.hpp"
 
@@ -193,7 +195,15 @@ at::Tensor levels_of(RowFormat format, at::Device device) {
 }
 
 at::Tensor nearest_codes(const at::Tensor& values, const at::Tensor& levels) {
-  return at::bucketize(values.contiguous(), (levels.slice(0, 1) + levels.slice(0, 0, -1)) / 2);
+  const at::Tensor borders = (levels.slice(0, 1) + levels.slice(0, 0, -1)) / 2;
+  const at::Tensor all = values.contiguous();
+  if (!is_cpu_float(all) || !use_kernel("nearest_codes", true)) return at::bucketize(all, borders);
+  const auto floats = [](const at::Tensor& tensor) {
+    return std::span(tensor.const_data_ptr<float>(), tensor.numel());
+  };
+  at::Tensor codes = at::empty(all.sizes(), at::kLong);
+  cpu::count_below(floats(all), floats(borders), codes.data_ptr<int64_t>());
+  return codes;
 }
 
 at::Tensor pack_calibrated(const at::Tensor& codes, const at::Tensor& scales, RowFormat format) {
@@ -206,6 +216,42 @@ at::Tensor pack_calibrated(const at::Tensor& codes, const at::Tensor& scales, Ro
   return at::cat({bytes, reinterpreted(scales.to(at::kBFloat16), at::kByte)}, -1);
 }
 
+at::Tensor encode_keys(const at::Tensor& stored, const at::Tensor& calibration, const at::Tensor& covariance,
+                       RowFormat format) {
+  constexpr double damping = 0.05;   // Other queries will come.
+  constexpr double headroom = 1.05;  // For the corrections
+  // Channels are rounded some at a time, which loses little and spares a GPU its launches.
+  const int64_t together = std::max<int64_t>(1, format.dim / 16);
+  const at::Tensor balance = calibration_row(calibration, key_balance);
+  at::Tensor metric = hadamard(hadamard(covariance / (balance * balance.transpose(1, 2))).transpose(1, 2));
+  metric = metric / metric.diagonal(0, 1, 2).mean(1).clamp_min(1e-30).view({-1, 1, 1});
+  metric.diagonal(0, 1, 2).add_(damping);
+  load_solvers(stored.device());
+  const at::Tensor factor = std::get<0>(at::linalg_cholesky_ex(metric));
+  const at::Tensor group = at::arange(format.dim, stored.options().dtype(at::kLong)).div(together, "floor");
+  // [heads, dim, dim]: by how much each channel's error moves each channel of an earlier group.
+  const at::Tensor feedback =
+      at::linalg_solve_triangular(factor * (group == group.unsqueeze(1)), factor, /*upper=*/false, /*left=*/false);
+
+  const at::Tensor levels = levels_of(format, stored.device());
+  const at::Tensor size = headroom * stored.square().mean(2, true).sqrt().clamp_min(1e-15);
+  const at::Tensor wanted = stored / size;
+  const at::Tensor errors = at::zeros_like(wanted);
+  std::vector<at::Tensor> codes;
+  for (int64_t end = format.dim; end > 0; end = (end - 1) / together * together) {
+    const auto own = [&](const at::Tensor& all) { return all.slice(2, (end - 1) / together * together, end); };
+    const at::Tensor aim = at::baddbmm(own(wanted), errors, own(feedback), 1, -1);
+    codes.insert(codes.begin(), nearest_codes(aim, levels));
+    at::Tensor own_errors = own(errors);
+    at::sub_out(own_errors, levels.take(codes.front()), own(wanted));
+  }
+  // As in encode_rows(), the scale keeps a logit's size.
+  const at::Tensor weighted = at::bmm(wanted, metric);
+  const at::Tensor overlap = (weighted * (wanted + errors)).sum(2, true);
+  const at::Tensor scales = size * (weighted * wanted).sum(2, true) / at::where(overlap > 0, overlap, 1);
+  return pack_calibrated(at::cat(codes, 2), scales, format);
+}
+
 namespace reference {
 
 at::Tensor encode_calibrated(const at::Tensor& vectors, RowFormat format) {
@@ -216,7 +262,11 @@ at::Tensor encode_calibrated(const at::Tensor& vectors, RowFormat format) {
   const at::Tensor row = wide / at::where(peak > 0, peak, 1);
   const at::Tensor energy = row.square().sum(-1, true);
   const at::Tensor gain = format.bits() == 8 ? levels[-1] : (format.dim / energy.clamp_min(1)).sqrt();
-  const at::Tensor codes = nearest_codes(row * gain, levels);
+  // Even levels need no search.
+  const at::Tensor codes =
+      format.bits() == 8
+          ? (row * gain).div_(level_step(8)).ceil_().add_(127).nan_to_num_(255).clamp_(0, 255).to(at::kLong)
+          : nearest_codes(row * gain, levels);
   // The nearest levels are shorter than the row on average, which would damp every logit. This scale undoes that.
   const at::Tensor overlap = (row * levels.take(codes)).sum(-1, true);
   return pack_calibrated(codes, peak * (energy / at::where(overlap > 0, overlap, 1)), format);

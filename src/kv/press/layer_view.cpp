@@ -17,7 +17,7 @@ using detail::fail;
 using detail::LayerAccess;
 
 /// A tile of attention weights holds about this many.
-constexpr int64_t tile_weights = int64_t{1} << 22;
+constexpr int64_t tile_weights(at::DeviceType device) { return int64_t{1} << (device == at::kCPU ? 18 : 22); }
 /// A block of keys holds this many floats, which a large GPU's L2 cache can keep.
 constexpr int64_t block_floats = int64_t{1} << 22;
 
@@ -186,7 +186,8 @@ void LayerView::for_attention_tiles(const std::function<void(int64_t, const at::
   const at::Tensor key_at =
       (sinks ? at::cat({sinks->positions.to(at::kLong), positions()}, 1) : positions()).view({heads_, 1, 1, columns});
   const int64_t window = model().layers[layer_index()].sliding_window;
-  const int64_t tile = std::max<int64_t>(16, tile_weights / (heads_ * shape().group_size() * entries_ + 1));
+  const int64_t tile =
+      std::max<int64_t>(16, tile_weights(layer_->device().type()) / (heads_ * shape().group_size() * entries_ + 1));
   for (int64_t first = 0; first < query_at.size(0); first += tile) {
     const at::Tensor some = all_queries.slice(2, first, first + tile);
     const at::Tensor at_now = query_at.slice(0, first, first + tile);

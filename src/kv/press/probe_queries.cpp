@@ -7,21 +7,33 @@
 namespace kvpress::detail {
 namespace {
 
-constexpr int64_t sink_entries = 4;
-
 /// [heads, group, tokens]: the log-sum-exp of each query's logits over its own probe, up to itself. `queries` are
 /// [heads, group, tokens, dim], and `keys` [heads, tokens, dim].
 at::Tensor log_mass_within_probes(const at::Tensor& queries, const at::Tensor& keys, std::span<const int64_t> lengths) {
   // Padded to one length, all probes take one product.
-  const at::Tensor sizes = at::tensor(at::IntArrayRef(lengths.data(), lengths.size())).unsqueeze(1);
+  const at::Device device = keys.device();
+  const int64_t group = queries.size(1);
+  const at::Tensor sizes = at::tensor(at::IntArrayRef(lengths.data(), lengths.size())).view({-1, 1, 1});
   const at::Tensor places = at::arange(std::ranges::max(lengths));
   const at::Tensor is_token = places < sizes;
-  const at::Tensor rows = upload(((sizes.cumsum(0) - sizes + places) * is_token).flatten(), keys.device());
-  const at::Tensor own_queries = queries.index_select(2, rows).unflatten(2, is_token.sizes());
-  const at::Tensor own_keys = keys.index_select(1, rows).unflatten(1, is_token.sizes()).unsqueeze(1);
-  const at::Tensor is_later = upload(places > places.unsqueeze(1), keys.device());
-  const at::Tensor logits = at::matmul(own_queries, own_keys.transpose(3, 4)).masked_fill_(is_later, -INFINITY);
-  return logits.logsumexp(4).flatten(2).index_select(2, upload(is_token.flatten().nonzero().flatten(), keys.device()));
+  const at::Tensor key_rows = (sizes.cumsum(0) - sizes + places) * is_token;
+  // [probes, group, places]
+  const at::Tensor query_rows = key_rows + at::arange(group).unsqueeze(1) * keys.size(1);
+  const auto by_probe = [&](const at::Tensor& by_head, const at::Tensor& rows) {
+    const at::Tensor all_rows = rows.flatten() + at::arange(by_head.size(0)).unsqueeze(1) * by_head.size(1);
+    return by_head.flatten(0, 1)
+        .index_select(0, upload(all_rows.flatten(), device))
+        .view({-1, rows[0].numel(), keys.size(2)});
+  };
+  const at::Tensor hidden =
+      at::zeros({places.size(0), places.size(0)}).masked_fill_(places > places.unsqueeze(1), -INFINITY);
+  const at::Tensor logits =
+      at::baddbmm(upload(hidden.repeat({group, 1}), device), by_probe(queries.flatten(1, 2), query_rows),
+                  by_probe(keys, key_rows).transpose(1, 2));
+  // A query always sees its probe's first key.
+  const at::Tensor log_mass = logits.select(2, 0) - logits.log_softmax(2).select(2, 0);
+  const at::Tensor by_member = log_mass.view({keys.size(0), -1, group, places.size(0)}).transpose(1, 2).flatten(2);
+  return by_member.index_select(2, upload(is_token.flatten().nonzero().flatten(), device));
 }
 
 }  // namespace
@@ -41,13 +53,18 @@ std::optional<SinkEntries> sealed_sinks(const Layer& layer, int64_t first_head, 
   return SinkEntries{ops::decode_rows(leading(CachePart::keys), opening->rows.format()), leading(CachePart::positions)};
 }
 
-ProbeQueries probe_queries(const Layer& layer, const Activations& activations, std::span<const int64_t> lengths) {
+ProbeQueries probe_queries(const Layer& layer, const Activations& activations, std::span<const int64_t> lengths,
+                           int64_t open_sinks) {
   const at::Tensor by_head = activations.queries.transpose(0, 1).unflatten(0, {layer.heads(), -1});
-  const at::Tensor queries = by_head.to(at::kFloat).contiguous() * layer.scale();
+  const at::Tensor queries =
+      at::empty(by_head.sizes(), by_head.options().dtype(at::kFloat)).copy_(by_head).mul_(layer.scale());
   const at::Tensor keys = activations.keys.transpose(0, 1).to(at::kFloat);
   ProbeQueries all{queries.flatten(1, 2), log_mass_within_probes(queries, keys, lengths).flatten(1)};
-  if (const std::optional<SinkEntries> sinks = sealed_sinks(layer, 0, layer.heads()))
-    all.elsewhere = at::logaddexp(all.elsewhere, at::bmm(all.queries, sinks->keys.transpose(1, 2)).logsumexp(2));
+  const auto count_elsewhere = [&](const at::Tensor& sink_keys) {
+    all.elsewhere = at::logaddexp(all.elsewhere, at::bmm(all.queries, sink_keys.transpose(1, 2)).logsumexp(2));
+  };
+  if (const std::optional<SinkEntries> sinks = sealed_sinks(layer, 0, layer.heads())) count_elsewhere(sinks->keys);
+  if (open_sinks > 0) count_elsewhere(layer.views().front().slice(0, open_sinks, 0).keys());
   return all;
 }
 

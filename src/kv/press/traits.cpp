@@ -24,11 +24,19 @@ void include_inner_schedules(const BasePress& press, Schedule& whole) {
     whole.closes_gaps = whole.closes_gaps || own.closes_gaps;
     whole.interval = std::max(whole.interval, own.interval);
     whole.shrink = std::max(whole.shrink, own.shrink);
+    whole.most_working_tokens = own.working_copies > 0 ? own.most_working_tokens : whole.most_working_tokens;
+    whole.working_copies = std::max(whole.working_copies, own.working_copies);
     include_inner_schedules(*inner, whole);
   }
 }
 
 }  // namespace
+
+int64_t revision_of(const BasePress& press) {
+  int64_t sum = press.revision();
+  for (const BasePress* const inner : LayerAccess::inner(press)) sum += revision_of(*inner);
+  return sum;
+}
 
 PressTraits traits_of(const AnyPress& press) {
   if (!press) return {};

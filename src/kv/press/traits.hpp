@@ -9,7 +9,7 @@ constexpr int64_t most_renumbered_tokens = int64_t{1} << 24;
 
 /// What a session must know of a press together with all that it wraps.
 struct PressTraits {
-  Schedule schedule{.context = false};  ///< From `revisits` on, with what the inner presses say too.
+  Schedule schedule{.context = false};  ///< From `revisits` to `most_working_tokens`, the inner presses' too.
   Needs needs;
   bool needs_whole_context = false;
   std::optional<Budget> context_budget;
@@ -26,5 +26,7 @@ struct PressTraits {
 };
 
 PressTraits traits_of(const AnyPress& press);
+/// It rises with that of any press inside.
+int64_t revision_of(const BasePress& press);
 
 }  // namespace kvpress::detail

@@ -21,17 +21,16 @@ Branches::Branches(Session::State& source, const Session::Forward& forward) : so
 }
 
 Branches::Branches(Session::State& source, const Session::Forward& forward, int64_t count,
-                   std::span<const Replacement> replacements)
+                   std::span<const Replacement> replacements, std::span<const TokenRange> shown)
     : Branches(source, forward) {
   const std::shared_ptr<Session::State> trunk = borrower_of(source);
   auto replacement = replacements.begin();
   for (auto layer = trunk->layers.begin(); replacement != replacements.end(); ++layer) {
     if (layer->is_pressed()) layer->cache.replace_tail(*replacement++);
   }
-  for (int64_t i = 0; i < count; ++i) {
-    states_.push_back(borrower_of(*trunk));
-    for (SessionLayer& layer : states_.back()->layers) layer.cache.set_tail_aside();
-  }
+  for (SessionLayer& layer : trunk->layers)
+    layer.is_pressed() && !shown.empty() ? layer.cache.set_tail_aside(shown) : layer.cache.set_tail_aside();
+  for (int64_t i = 0; i < count; ++i) states_.push_back(borrower_of(*trunk));
 }
 
 void Branches::probe(Session::State& source, const Session::Forward& forward, std::span<const TokenId> tokens,

@@ -19,9 +19,9 @@ class Branches {
   };
 
   /// Each has a tail of its own, which like activations counts against no limit. `replacements`, if any, stand in for
-  /// the tails of the pressed layers.
+  /// the tails of the pressed layers, and `shown`, if any, are all that is seen of those.
   Branches(Session::State& source, const Session::Forward& forward, int64_t count,
-           std::span<const Replacement> replacements = {});
+           std::span<const Replacement> replacements = {}, std::span<const TokenRange> shown = {});
 
   /// As Runner::probe(). A press sees only a tail, so this one branch goes on in the session's: in its slack, or else
   /// in a copy of one layer at a time, which the session's meter counts.

@@ -1,5 +1,6 @@
 #include "session/byte_plan.hpp"
 
+#include "session/chat_bounds.hpp"
 #include "session/rounding_schedule.hpp"
 #include "session/state.hpp"
 
@@ -8,6 +9,8 @@ namespace {
 
 /// What a press may feed besides a span's own tokens when it asks the model about them.
 constexpr int64_t probe_tokens = 64;
+/// Of a chat's turns that a press lets wait.
+constexpr int64_t most_waiting_tokens = 1024;
 /// Such as stored scores, and the offsets of renumbered keys.
 constexpr int64_t press_columns = 2;
 
@@ -28,7 +31,15 @@ int64_t first_unfixed_position(const LayerCache& cache) {
 class PeakEstimate {
  public:
   PeakEstimate(const Session::State& state, const PressTraits& traits, const Workload& work)
-      : state_(state), traits_(traits), work_(work) {}
+      : state_(state), traits_(traits), work_(work), bounds_(chat_bounds(state)) {
+    if (!state.settings.tends_chat() || work.context_tokens == 0) return;
+    // Short turns are pressed together, with those that have waited.
+    work_.context_tokens += std::ssize(state.cursor.waiting);
+    const int64_t most_waiting = bounds_ ? std::min(bounds_->chunk, most_waiting_tokens) : most_waiting_tokens;
+    if (bounds_) work_.chunk = work.chunk > 0 ? std::min(work.chunk, bounds_->chunk) : bounds_->chunk;
+    work_.short_span_tokens = std::min(work.short_span_tokens + std::ssize(state.cursor.waiting), most_waiting);
+    work_.longest_span = work_.chunk = step() + work_.short_span_tokens;
+  }
 
   ExpectedPeak expect() const {
     ExpectedPeak total;
@@ -56,7 +67,9 @@ class PeakEstimate {
       most_moving =
           std::max({most_moving, moving_bytes(layer, peak) + rewritten, joinable + protected_bytes, joined, copied});
     }
-    total.new_bytes += most_moving;
+    total.new_bytes += most_moving + working_bytes();
+    // Older turns may all be fitted again.
+    if (bounds_ && total.bytes() > bounds_->pressed_bytes) total.copied_bytes = total.resting_bytes;
     return total;
   }
 
@@ -195,6 +208,16 @@ class PeakEstimate {
 
   int64_t step() const { return work_.chunk > 0 ? std::min(work_.chunk, work_.longest_span) : work_.longest_span; }
 
+  /// What the press holds through its Runner.
+  int64_t working_bytes() const {
+    const Schedule& schedule = traits_.schedule;
+    const int64_t tokens = std::min({step(), work_.context_tokens, schedule.most_working_tokens});
+    int64_t token_bytes = 0;
+    for (const SessionLayer& layer : state_.layers)
+      token_bytes += layer.is_pressed() ? 2 * layer.heads() * layer.format_of(RowType::bfloat16).bytes() : 0;
+    return std::llround(schedule.working_copies * static_cast<double>(tokens * token_bytes));
+  }
+
   HeadPeak unpressed_peak(int64_t entries) const {
     const int64_t all = entries + work_.context_tokens + work_.question_tokens + work_.new_tokens;
     return {all, all};
@@ -245,7 +268,8 @@ class PeakEstimate {
 
   const Session::State& state_;
   const PressTraits& traits_;
-  const Workload& work_;
+  Workload work_;
+  std::optional<ChatBounds> bounds_;
 };
 
 }  // namespace

@@ -29,6 +29,8 @@ struct Cursor {
   int64_t protect_until = 0;  ///< The end of the latest span from protect_next().
   bool long_range = false;    ///< Of LongRoPE
   FedTokens fed;
+  /// The newest tokens, if a press has let them wait. Their parts stay open, whole and exact.
+  std::vector<TokenId> waiting;
 };
 
 }  // namespace kvpress::detail

@@ -34,7 +34,8 @@ void warn_if_context_untouched(Session& session) {
   if (state.cursor.tokens_seen == 0 || !is_meant_to_evict(state.settings.press) || !state.remarks.choices.empty())
     return;
   // A chat has yet to grow, and a limit asks for no eviction that is not needed.
-  if ((state.settings.is_chat && state.settings.traits.bounds_all_spans()) || state.settings.limit_chose_budget) return;
+  if (state.settings.is_chat && (state.settings.traits.bounds_all_spans() || state.settings.tends_chat())) return;
+  if (state.settings.limit_chose_budget) return;
   const std::string opening = fmt::format("{} evicted nothing from a context", state.settings.press->press_name());
   // It may have been said of an earlier part of this one.
   std::erase_if(state.remarks.warnings, [&](const std::string& warning) { return warning.starts_with(opening); });

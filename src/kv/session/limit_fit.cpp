@@ -24,6 +24,10 @@ class LimitFit {
                                 work_.protected_tokens + work_.context_tokens > state_.room();
       return work_.chunk == 0 && needs_chunks ? quarter_of(state_.model().max_positions) : work_.chunk;
     }
+    if (state_.settings.tends_chat()) {  // It has its chat_bounds().
+      check_protected_spans();
+      return work_.chunk;
+    }
     const bool lacks_budget =
         dynamic_cast<const BudgetedPress*>(state_.settings.press.get()) != nullptr && !state_.settings.press->target();
     if (fits(traits)) {
@@ -78,7 +82,9 @@ class LimitFit {
   int64_t largest_chunk() const {
     const int64_t room = std::min(chunk_capacity(), state_.model().max_positions);
     if (!chooses_own_size()) return quarter_of(room);
-    return std::max(quarter_of(room), std::min(room, Workload::least_shrinking_tokens) / 2);
+    // With less room than it would like, such a press makes do with about as much as the chunk takes.
+    const int64_t parts = state_.settings.traits.schedule.working_copies > 0 ? 8 : 4;
+    return std::max({least_chunk, room / parts, 2 * std::min(room, Workload::least_shrinking_tokens) / parts});
   }
 
   bool fits(const PressTraits& traits) const {
@@ -156,6 +162,13 @@ class LimitFit {
     for (const SessionLayer& layer : state_.layers)
       bytes += (end - std::max(state_.cursor.tokens_seen, layer.info().first_visible(end))) * token_bytes(layer);
     if (bytes > limit_) refuse(bytes, "raise it, or give a press that compresses the context");
+  }
+
+  void check_protected_spans() const {
+    int64_t bytes = 0;
+    for (const SessionLayer& layer : state_.layers)
+      bytes += layer.info().sliding_window == 0 ? work_.protected_tokens * exact_token_bytes(layer) : 0;
+    if (bytes > limit_) refuse(bytes, "that is for the protected text alone");
   }
 
   [[noreturn]] void refuse(int64_t needed, std::string_view advice) const {

@@ -22,7 +22,7 @@ void SessionLayer::note_queries(Phase phase, const at::Tensor& queries) {
 
 std::optional<RoundingRun> SessionLayer::due_run(Intake intake) {
   const int64_t undecided = std::min(cache.take_undecided_tokens(), most_undecided_tokens);
-  if (!rounds() || cursor_.is_protecting()) return std::nullopt;
+  if (!rounds() || cursor_.is_protecting() || (is_pressed() && !cursor_.waiting.empty())) return std::nullopt;
   const int64_t next_position = cursor_.after(intake);
   const int64_t newest = std::max(exact_newest(exact_format()), settings_.traits.schedule.decoding ? undecided : 0);
   const int64_t first = std::max({cache.progress().until, exact_sinks, settings_.options.protected_tokens});

@@ -291,6 +291,20 @@ Choice read_choice(const Field& entry) {
           .expected_kl = entry["expected_kl"] ? std::optional(entry["expected_kl"].number()) : std::nullopt};
 }
 
+/// Their entries must be all there, as the last part of each layer that is pressed. Another press has no use for them.
+void read_waiting(const Field& tokens, Session::State& state) {
+  if (!state.settings.traits.schedule.tends_chats) return;
+  for (const Field& token : tokens.items())
+    state.cursor.waiting.push_back(static_cast<TokenId>(token.integer(0, detail::FedTokens::highest_token)));
+  const int64_t count = std::ssize(state.cursor.waiting);
+  for (const SessionLayer& layer : state.layers) {
+    int64_t entries = 0;
+    for (const auto& [rows, hold] : layer.cache.sealed()) entries += hold == Hold::open ? rows.entries() : 0;
+    if (count > 0 && layer.is_pressed() && entries != count * layer.heads())
+      tokens.refuse("does not agree with the open parts");
+  }
+}
+
 /// Adds the layer's tensors to `contents`, and returns the rest.
 detail::OrderedJson write_layer(const SessionLayer& own, int64_t layer, Safetensors& contents) {
   const auto write_rows = [&](const CachePart& part, const std::string& prefix) {
@@ -348,6 +362,7 @@ void Session::save(const std::filesystem::path& file, const std::map<std::string
                                     {"seed", state.settings.options.seed},
                                     {"long_rope", state.cursor.long_range},
                                     {"fed", state.cursor.fed.json()},
+                                    {"waiting", state.cursor.waiting},
                                     {"layers", layers},
                                     {"choices", choices},
                                     {"warnings", state.remarks.warnings},
@@ -392,6 +407,7 @@ Session Session::load(const std::filesystem::path& file, std::shared_ptr<const M
     if (is_current) reader.read_rounded_parts(layers[layer]);
     reader.read_press_state(layers[layer]["counters"]);
   }
+  if (session["waiting"]) read_waiting(session["waiting"], *state);
   state->meter.set_peak(state->meter.held());
   if (session["choices"]) {
     for (const Field& choice : session["choices"].items()) state->remarks.choices.push_back(read_choice(choice));

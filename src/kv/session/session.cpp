@@ -144,7 +144,8 @@ std::string Session::settings_key() const {
   const detail::SessionSettings& settings = usable().settings;
   // Two classes may go by one name.
   const BasePress* const own = settings.press.get();
-  const std::string_view press_class = own != nullptr ? typeid(*own).name() : "";
+  std::string press_class = own != nullptr ? typeid(*own).name() : "";
+  if (own != nullptr && detail::revision_of(*own) > 0) press_class += fmt::format("#{}", detail::revision_of(*own));
   // Older prefixes, with a bare count, were pressed with the protected tokens in view, and must miss.
   const int64_t count = options().protected_tokens;
   const std::string leading = fmt::format("{}{}", own != nullptr && count > 0 ? "span:" : "", count);

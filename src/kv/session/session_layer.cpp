@@ -176,7 +176,8 @@ void SessionLayer::after_press(Intake intake, const Activations& activations) {
 
 void SessionLayer::trim_to_window(Intake intake) {
   const int64_t next_position = cursor_.after(intake);
-  const int64_t first_visible = info().first_visible(next_position);
+  const int64_t first_waiting = next_position - (is_pressed() ? std::ssize(cursor_.waiting) : 0);
+  const int64_t first_visible = std::min(info().first_visible(next_position), first_waiting);
   if (first_visible == 0) return;
   const auto protects_expired = [&](const SealedPart& part) {
     return part.hold == Hold::fixed && part.rows.coverage().first < first_visible;

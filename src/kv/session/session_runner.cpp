@@ -1,5 +1,7 @@
 #include "session/session_runner.hpp"
 
+#include <c10/util/ScopeExit.h>
+
 #include "core/fail.hpp"
 #include "press/layer_parts.hpp"
 #include "press/probe_queries.hpp"
@@ -9,9 +11,48 @@
 namespace kvpress::detail {
 
 SessionRunner::SessionRunner(std::shared_ptr<Session::State> state, std::span<const TokenId> context,
-                             const Session::Forward& forward, const PromptInfo& info)
-    : state_(std::move(state)), tokens_(context), forward_(forward), prompt_(info) {
+                             const Hooks& hooks, const PromptInfo& info)
+    : state_(std::move(state)),
+      tokens_(std::exchange(state_->cursor.waiting, {})),
+      first_position_(state_->cursor.tokens_seen - std::ssize(context) - std::ssize(tokens_)),
+      forward_(hooks.forward),
+      pause_(hooks.pause),
+      prompt_(info) {
+  if (state_->settings.tends_chat()) chat_.emplace(*state_, std::ssize(tokens_), tokens_);
+  tokens_.insert(tokens_.end(), context.begin(), context.end());
   open_layers();
+}
+
+void SessionRunner::press() {
+  const auto release = c10::make_scope_exit([this] { hold(0); });
+  state_->settings.press->after_context(*this);
+  if (state_->cursor.waiting.empty() || tokens_.empty()) return;
+  for (SessionLayer& layer : state_->layers) {
+    if (layer.is_pressed()) layer.cache.seal(Hold::pressed);
+  }
+}
+
+int64_t SessionRunner::later_tokens() const {
+  return std::max<int64_t>(0, state_->cursor.announced.end - state_->cursor.tokens_seen);
+}
+
+Entries SessionRunner::entries(const Layer& layer, TokenRange positions) {
+  return LayerAccess::parts(layer).cache->entries_in(positions);
+}
+
+void SessionRunner::pause() {
+  if (pause_) pause_();
+}
+
+void SessionRunner::hold(int64_t bytes) {
+  if (bytes < 0) fail("{} cannot hold {} bytes", state_->settings.press->press_name(), bytes);
+  state_->meter.set_working(bytes);
+  held_bytes_ = bytes;
+}
+
+std::optional<int64_t> SessionRunner::spare_bytes() const {
+  const int64_t limit = state_->settings.options.cache_limit;
+  return limit > 0 ? std::optional(limit - state_->meter.held() + held_bytes_) : std::nullopt;
 }
 
 void SessionRunner::probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) {
@@ -19,17 +60,25 @@ void SessionRunner::probe(std::span<const TokenId> probe_tokens, const std::func
   open_layers();
 }
 
-void SessionRunner::probe_each(std::span<const std::vector<TokenId>> probes, const QueryVisitor& visit) {
+void SessionRunner::probe_each(std::span<const std::vector<TokenId>> probes, TokenRange shown,
+                               const QueryVisitor& visit) {
+  constexpr int64_t most_opening_tokens = 64;
+  const TokenRange all = range();
+  shown = {std::clamp(shown.first, all.first, all.end), std::clamp(shown.end, all.first, all.end)};
+  const int64_t opening = std::clamp(prompt_.opening_tokens, sink_entries, most_opening_tokens);
+  const std::array ranges{TokenRange{all.first, std::min(all.first + opening, shown.first)}, shown};
   std::vector<Branches::Feed> feeds;
   std::vector<int64_t> lengths;
   for (const std::vector<TokenId>& probe : probes) {
     feeds.push_back({std::ssize(feeds), probe});
     lengths.push_back(std::ssize(probe));
   }
-  Branches(*state_, forward_, std::ssize(probes)).observe(feeds, [&](int64_t index, const Activations& all) {
+  Branches branches(*state_, forward_, std::ssize(probes), {},
+                    std::span(ranges).first(shown.size() < all.size() ? 2 : 0));
+  branches.observe(feeds, [&](int64_t index, const Activations& seen) {
     if (!state_->layers[index].is_pressed()) return;
-    const Layer layer = state_->layers[index].open({}, Activations{.output_projection = all.output_projection});
-    visit(layer, probe_queries(layer, all, lengths));
+    const Layer layer = state_->layers[index].open({}, Activations{.output_projection = seen.output_projection});
+    visit(layer, probe_queries(layer, seen, lengths, all.first == 0 ? std::min(sink_entries, shown.first) : 0));
   });
 }
 

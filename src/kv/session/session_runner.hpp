@@ -2,22 +2,41 @@
 
 #include <kvpress/press/runner.hpp>
 
-#include "session/state.hpp"
+#include "session/session_chat.hpp"
 
 namespace kvpress::detail {
 
 /// What Session::finish_context() hands to a press.
 class SessionRunner final : public Runner {
  public:
-  SessionRunner(std::shared_ptr<Session::State> state, std::span<const TokenId> context,
-                const Session::Forward& forward, const PromptInfo& info);
+  struct Hooks {
+    const Session::Forward& forward;
+    const Pause& pause;
+  };
+
+  /// For the tokens that have waited, and then `context`.
+  SessionRunner(std::shared_ptr<Session::State> state, std::span<const TokenId> context, const Hooks& hooks,
+                const PromptInfo& info);
+  SessionRunner(const SessionRunner&) = delete;
+  SessionRunner& operator=(const SessionRunner&) = delete;
+
+  /// Runs the session's press.
+  void press();
 
   std::span<const TokenId> tokens() const override { return tokens_; }
+  TokenRange range() const override { return {first_position_, first_position_ + std::ssize(tokens_)}; }
+  int64_t later_tokens() const override;
   const PromptInfo& prompt() const override { return prompt_; }
+  ChatHistory* chat() override { return chat_ ? &*chat_ : nullptr; }
   std::span<Layer> layers() override { return layers_; }
+  Entries entries(const Layer& layer, TokenRange positions) override;
+
+  void pause() override;
+  void hold(int64_t bytes) override;
+  std::optional<int64_t> spare_bytes() const override;
 
   void probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) override;
-  void probe_each(std::span<const std::vector<TokenId>> probes, const QueryVisitor& visit) override;
+  void probe_each(std::span<const std::vector<TokenId>> probes, TokenRange shown, const QueryVisitor& visit) override;
   void extend(const Pass& pass) override;
   std::vector<at::Tensor> rehearse(const std::function<void()>& act) override;
 
@@ -33,9 +52,13 @@ class SessionRunner final : public Runner {
   void check_count(std::span<const Replacement> replacements) const;
 
   std::shared_ptr<Session::State> state_;
-  std::span<const TokenId> tokens_;
+  std::vector<TokenId> tokens_;
+  int64_t first_position_;
   const Session::Forward& forward_;
+  const Pause& pause_;
   const PromptInfo& prompt_;
+  std::optional<SessionChat> chat_;
+  int64_t held_bytes_ = 0;
   std::vector<Layer> layers_;
   std::vector<at::Tensor> rehearsed_;  ///< A mask for each layer, while a rehearsal is under way
 };

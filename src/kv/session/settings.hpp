@@ -17,6 +17,8 @@ struct SessionSettings {
 
   CacheType cache_type() const;
   bool is_quantized() const { return RowFormat{cache_type().keys}.quantized(); }
+  /// Whether the press gets a ChatHistory.
+  bool tends_chat() const { return is_chat && traits.schedule.tends_chats; }
   /// Of entries as they come in, and of a protected span's, which stay so. It is never quantized.
   RowType exact_type() const;
 

@@ -15,25 +15,23 @@ using detail::SessionLayer;
 using detail::Status;
 
 void press_whole_context(const std::shared_ptr<Session::State>& shared, std::span<const TokenId> tokens,
-                         const Session::Forward& forward, PromptInfo prompt) {
+                         const detail::SessionRunner::Hooks& hooks, PromptInfo prompt) {
   Session::State& state = *shared;
   // The context may begin within the leading span, which the press does not see.
   const int64_t first = state.cursor.tokens_seen - std::ssize(tokens);
   const int64_t leading = std::clamp<int64_t>(state.settings.options.protected_tokens - first, 0, std::ssize(tokens));
   const detail::Coverage& tail = state.first_pressed_layer().cache.tail().coverage();
-  const int64_t fed = std::clamp<int64_t>(tail.end - state.settings.options.protected_tokens, 0, tail.tokens);
+  const int64_t waited = std::ssize(state.cursor.waiting);
+  const int64_t fed = std::clamp<int64_t>(tail.end - state.settings.options.protected_tokens, 0, tail.tokens) - waited;
   if (first < 0 || std::ssize(tokens) - leading != fed)
     fail("the context has {} tokens, not {}", first < 0 ? fed : fed + leading, tokens.size());
-  prompt.opening_tokens = std::max<int64_t>(0, prompt.opening_tokens - leading);
+  prompt.opening_tokens = waited > 0 ? 0 : std::max<int64_t>(0, prompt.opening_tokens - leading);
   if (leading > 0) prompt.earlier.clear();
   state.wait_for_devices();
   const detail::Stopwatch watch;
   detail::Change change(state.cursor.status);
   const size_t warnings_before = state.remarks.warnings.size();
-  if (fed > 0) {
-    detail::SessionRunner runner(shared, tokens.subspan(leading), forward, prompt);
-    state.settings.press->after_context(runner);
-  }
+  if (fed + waited > 0) detail::SessionRunner(shared, tokens.subspan(leading), hooks, prompt).press();
   state.remarks.press_has_warned = state.remarks.press_has_warned || state.remarks.warnings.size() > warnings_before;
   for (SessionLayer& layer : state.layers) {
     layer.cache.tail().settle();
@@ -68,6 +66,8 @@ void Session::State::check_further_spans(int64_t count) const {
 }
 
 void Session::State::seal(Hold hold) {
+  if (hold == Hold::fixed) cursor.waiting.clear();
+  if (!cursor.waiting.empty()) hold = Hold::open;
   detail::Change change(cursor.status);
   for (SessionLayer& layer : layers) layer.seal(hold);
   change.complete();
@@ -90,12 +90,21 @@ void Session::announce_context(int64_t tokens, int64_t chunk) {
                             state.cursor.tokens_seen + tokens};
 }
 
-void Session::finish_context(std::span<const TokenId> tokens, const Forward& forward, const PromptInfo& prompt) {
+void Session::finish_context(std::span<const TokenId> tokens, const Forward& forward, const PromptInfo& prompt,
+                             const Pause& pause) {
   State& state = usable();
   if (state.cursor.is_protecting()) state.check_between_spans("the context is finished");
   const detail::NoAutograd no_autograd;
-  if (state.cursor.status == Status::unpressed) {
-    press_whole_context(state_, tokens, forward, prompt);
+  const bool ends_waiting = tokens.empty() && state.cursor.status == Status::ready && !state.cursor.waiting.empty();
+  if (ends_waiting) {
+    detail::Change change(state.cursor.status);
+    for (SessionLayer& layer : state.layers) {
+      if (layer.is_pressed()) layer.cache.reopen(Hold::open, 0);
+    }
+    change.complete();
+  }
+  if (state.cursor.status == Status::unpressed || ends_waiting) {
+    press_whole_context(state_, tokens, {forward, pause}, prompt);
     detail::Change change(state.cursor.status);
     for (SessionLayer& layer : state.layers) layer.round_context();
     change.complete();

@@ -87,6 +87,7 @@ void Session::State::check_room(detail::Intake intake) const {
 void Session::State::prepare(detail::Intake intake) {
   const bool starts_span = intake.phase == Phase::context && settings.traits.needs_whole_context &&
                            !cursor.is_protecting() && cursor.status != detail::Status::unpressed;
+  if (!starts_span && cursor.status != detail::Status::unpressed) cursor.waiting.clear();
   if (starts_span) seal(detail::Hold::pressed);
   expect_length(cursor.after(intake));
   // A longer step takes its room layer by layer, as each is compressed or trimmed before the next.

@@ -180,9 +180,10 @@ class Engine::Loop {
 
   /// A reservation is only an estimate, so every allocation is held against it.
   bool grant(RequestId id, int64_t total_bytes, std::span<const SharedBlock> blocks) {
-    const int64_t held_before = scheduler_.held_bytes();
+    const auto held = [this] { return std::pair(scheduler_.held_bytes(), scheduler_.shared().bytes()); };
+    const auto before = held();
     const bool is_covered = scheduler_.cover(id, total_bytes, blocks);
-    if (scheduler_.held_bytes() > held_before) trim_prefixes();
+    if (held() != before) trim_prefixes();
     return is_covered;
   }
 

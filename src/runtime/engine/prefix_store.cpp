@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "session/chat_bounds.hpp"
 #include "session/rope_range.hpp"
 
 namespace kvpress::detail {
@@ -43,16 +44,28 @@ void PrefixStore::mark_used(std::span<const std::list<Prefix>::iterator> path) {
 }
 
 std::optional<PrefixStore::Hit> PrefixStore::find(const Settings& settings, std::span<const ContextSpan> spans,
-                                                  size_t least_spans) {
+                                                  Extent least) {
   auto found = path(settings, spans);
   mark_used(found);
   if (found.size() == spans.size() && found.back()->extensions > 0) found.back()->is_wanted = true;
   while (!found.empty() && !found.back()->session) found.pop_back();
-  if (found.size() <= least_spans) return std::nullopt;
-  return Hit{found.back()->session->fork(), found.size()};
+  if (found.empty()) return std::nullopt;
+  const Prefix& prefix = *found.back();
+  const Extent fed = prefix.unfed_tokens == 0
+                         ? Extent{found.size()}
+                         : Extent{found.size() - 1, std::ssize(prefix.place->first.tokens) - prefix.unfed_tokens};
+  if (fed <= least) return std::nullopt;
+  return Hit{prefix.session->fork(), fed};
 }
 
-void PrefixStore::add(const Settings& settings, std::span<const ContextSpan> spans, const Session& session) {
+void PrefixStore::note_asked(const Settings& settings, std::span<const ContextSpan> spans) {
+  const auto found = path(settings, spans);
+  for (const auto prefix : found) prefix->is_asked = prefix == found.back();
+  if (!found.empty()) drop_waiting_turns(*found.back());
+}
+
+void PrefixStore::add(const Settings& settings, std::span<const ContextSpan> spans, const Session& session,
+                      int64_t unfed_tokens) {
   auto found = path(settings, spans);
   auto& [stored_settings, first_spans] = *roots_.try_emplace(settings).first;
   for (const ContextSpan& span : spans.subspan(found.size())) {
@@ -65,18 +78,30 @@ void PrefixStore::add(const Settings& settings, std::span<const ContextSpan> spa
   }
   mark_used(found);
   Prefix& prefix = *found.back();
-  if (prefix.session) return;
+  if (prefix.session && prefix.unfed_tokens <= unfed_tokens) return;
   prefix.session = session.fork();
-  prefix.blocks = session.shared_blocks();
+  prefix.unfed_tokens = unfed_tokens;
+  ledger_.remove(std::exchange(prefix.blocks, session.shared_blocks()));
   ledger_.add(prefix.blocks);
   ByteLedger own;
   own.add(prefix.blocks);
   for (Prefix* part = prefix.parent; part != nullptr; part = part->parent)
     part->is_copied = part->is_copied || own.cost(part->blocks) > 0;
+  drop_waiting_turns(prefix);
+}
+
+/// Else a chat's older prefixes would together hold all of its turns uncompressed.
+void PrefixStore::drop_waiting_turns(Prefix& newest) {
+  constexpr int64_t spared = 2;  // For a client that asks again, or edits its last message
+  int64_t age = 1;
+  for (Prefix* part = newest.parent; part != nullptr; part = part->parent, ++age) {
+    if (age > spared && part->session && part->is_copied && part->only_leads_on() && has_waiting_turns(*part->session))
+      drop_session(*part);
+  }
 }
 
 void PrefixStore::save(const Prefix& prefix) {
-  if (!folder_ || !prefix.session) return;
+  if (!folder_ || !prefix.session || prefix.unfed_tokens > 0) return;
   const bool is_on_the_way = prefix.only_leads_on() && (prefix.is_within_file || !prefix.children.empty());
   std::vector<ContextSpan> spans;
   for (const Prefix* part = &prefix; part != nullptr; part = part->parent) spans.push_back(part->place->first);

@@ -22,15 +22,26 @@ class PrefixStore {
   /// What is dropped goes to `folder`.
   explicit PrefixStore(std::optional<PrefixFolder> folder) : folder_(std::move(folder)) {}
 
-  struct Hit {
-    Session session;  ///< A fork
-    size_t spans;
+  /// How much of some spans has been fed.
+  struct Extent {
+    size_t spans = 0;
+    int64_t further_tokens = 0;  ///< Of the next span, in whole chunks
+
+    auto operator<=>(const Extent&) const = default;
   };
 
-  /// The longest prefix of `spans` in memory, if it has more than `least_spans`.
-  std::optional<Hit> find(const Settings& settings, std::span<const ContextSpan> spans, size_t least_spans);
-  /// `session` has just been fed `spans`.
-  void add(const Settings& settings, std::span<const ContextSpan> spans, const Session& session);
+  struct Hit {
+    Session session;  ///< A fork
+    Extent fed;
+  };
+
+  /// The longest prefix of `spans` in memory, if it goes beyond `least`.
+  std::optional<Hit> find(const Settings& settings, std::span<const ContextSpan> spans, Extent least);
+  /// `session` has just been fed `spans`, but for the last `unfed_tokens`.
+  void add(const Settings& settings, std::span<const ContextSpan> spans, const Session& session,
+           int64_t unfed_tokens = 0);
+  /// A request for an answer has come as far as `spans`. Until one goes further, a longer prefix may be a mere guess.
+  void note_asked(const Settings& settings, std::span<const ContextSpan> spans);
   /// Drops prefixes until they take at most `bytes` beyond what `in_use` has: first the old states of chats that have
   /// gone on, and then the least recently used.
   void trim(int64_t bytes, const ByteLedger& in_use = {});
@@ -54,6 +65,7 @@ class PrefixStore {
 
   struct Prefix {
     std::optional<Session> session;  ///< None if it only leads to a longer prefix
+    int64_t unfed_tokens = 0;        ///< Of its last span, which the session is in the middle of
     std::vector<SharedBlock> blocks;
     Children children;
     const Settings* settings = nullptr;
@@ -63,9 +75,10 @@ class PrefixStore {
     bool is_within_file = false;  ///< A longer prefix has been saved.
     bool is_copied = false;       ///< A longer prefix has joined some of its parts, and so holds a copy of them.
     bool is_wanted = false;       ///< A request has ended here though it had been extended, as with a document.
+    bool is_asked = false;        ///< The latest request for an answer on its path got this far.
     int64_t extensions = 0;       ///< The children that it has ever had
 
-    bool only_leads_on() const { return extensions == 1 && !is_wanted; }
+    bool only_leads_on() const { return extensions == 1 && !is_wanted && !is_asked; }
   };
 
   /// The stored prefixes of `spans`, from the shortest.
@@ -73,6 +86,7 @@ class PrefixStore {
   void mark_used(std::span<const std::list<Prefix>::iterator> path);
   void save(const Prefix& prefix);
   void drop_session(Prefix& prefix);
+  void drop_waiting_turns(Prefix& newest);
   void drop_oldest();
 
   std::optional<PrefixFolder> folder_;

@@ -44,11 +44,23 @@ int64_t Scheduler::Running::own_part(int64_t total_bytes, std::span<const Shared
   return total_bytes - still_shared;
 }
 
+void Scheduler::release_unused(Demand& demand, std::span<const SharedBlock> blocks) {
+  ByteLedger used;
+  used.add(blocks);
+  shared_.remove(demand.shared);
+  std::erase_if(demand.shared, [&](const SharedBlock& block) { return used.cost({&block, 1}) > 0; });
+  shared_.add(demand.shared);
+}
+
 bool Scheduler::cover(Id request, int64_t total_bytes, std::span<const SharedBlock> blocks) {
   Running& running = *std::ranges::find(running_, request, &Running::id);
   const int64_t own = running.own_part(total_bytes, blocks);
   const int64_t lacking = std::max<int64_t>(0, own - running.demand.own_bytes);
-  if (lacking > 0 && limits_.bytes > 0 && reserved_bytes() + lacking > limits_.bytes) return false;
+  const auto is_too_much = [&] {
+    return lacking > 0 && limits_.bytes > 0 && reserved_bytes() + lacking > limits_.bytes;
+  };
+  if (is_too_much()) release_unused(running.demand, blocks);
+  if (is_too_much()) return false;
   running.demand.own_bytes += lacking;
   own_bytes_ += lacking;
   running.held_bytes = std::max(running.held_bytes, own);

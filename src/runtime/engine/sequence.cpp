@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "core/stopwatch.hpp"
+#include "session/chat_bounds.hpp"
 #include "session/idle.hpp"
 #include "session/rope_range.hpp"
 
@@ -105,16 +106,21 @@ int64_t Sequence::prompt_tokens_left() const {
 }
 
 std::optional<PrefixStore::Hit> Sequence::find_prefix(PrefixStore& store) const {
-  return settings_ ? store.find(*settings_, request_.context, spans_fed_) : std::nullopt;
+  return settings_ ? store.find(*settings_, request_.context, {spans_fed_, span_tokens_fed_}) : std::nullopt;
 }
 
 Scheduler::Demand Sequence::demand(PrefixStore& store) const {
   const std::optional<PrefixStore::Hit> hit = find_prefix(store);
   const Session& first = hit ? hit->session : session();
-  const Workload work = workload(std::span(request_.context).subspan(hit ? hit->spans : spans_fed_));
+  const PrefixStore::Extent fed = hit ? hit->fed : PrefixStore::Extent{spans_fed_, span_tokens_fed_};
+  Workload work = workload(std::span(request_.context).subspan(fed.spans));
+  work.context_tokens -= fed.further_tokens;
+  work.short_span_tokens = std::min(work.short_span_tokens, work.context_tokens);
   ExpectedPeak peak = expected_peak(first, work);
   const int64_t own_limit = first.options().cache_limit;
   if (own_limit > 0) peak.new_bytes = std::min(peak.new_bytes, own_limit - peak.resting_bytes);
+  // Such a chat keeps to its limit, and lets go of the shared parts that it replaces.
+  if (chat_bounds(first)) peak.copied_bytes = std::min(peak.copied_bytes, own_limit - peak.bytes());
   const int64_t prompt_tokens = work.protected_tokens + work.context_tokens + work.question_tokens;
   const bool may_start_over = starts_over_at(first.tokens_seen() + prompt_tokens + work.new_tokens);
   return {.own_bytes = std::max(peak.new_bytes + peak.copied_bytes, may_start_over ? bytes_to_start_over() : 0),
@@ -172,7 +178,7 @@ void Sequence::plan_load(PrefixStore& store, int64_t limit, Scheduler::Demand& d
   to_load_.reset();
   if (!settings_ || !store.folder()) return;
   const std::optional<PrefixStore::Hit> hit = find_prefix(store);
-  const size_t spans_in_memory = hit ? hit->spans : 0;
+  const size_t spans_in_memory = hit ? hit->fed.spans : 0;
   to_load_ = store.folder()->find({*settings_, request_.context}, spans_in_memory);
   if (!to_load_) return;
   // The file has its own copy of what the request would otherwise share.
@@ -180,7 +186,8 @@ void Sequence::plan_load(PrefixStore& store, int64_t limit, Scheduler::Demand& d
   const int64_t own_bytes = std::max(demand.own_bytes + shared_bytes, to_load_->bytes);
   if (limit == 0 || own_bytes + shared_bytes <= limit) {
     demand.own_bytes = own_bytes;
-    demand.prompt_tokens -= token_count(std::span(request_.context).first(to_load_->spans).subspan(spans_in_memory));
+    demand.prompt_tokens -= token_count(std::span(request_.context).first(to_load_->spans).subspan(spans_in_memory)) -
+                            (hit ? hit->fed.further_tokens : 0);
   } else {
     to_load_.reset();
   }
@@ -194,14 +201,18 @@ bool Sequence::load_prefix(PrefixFolder& folder) {
   if (!has_room) return false;
   std::optional<Session> loaded = folder.load(*found, {*settings_, request_.context}, session().press());
   if (!loaded) return false;
-  go_on_from({std::move(*loaded), found->spans});
+  go_on_from({std::move(*loaded), {found->spans}});
   return true;
 }
 
 void Sequence::go_on_from(PrefixStore::Hit hit) {
   session().go_on_from(std::move(hit.session));
   set_grant(grant_);
-  for (; spans_fed_ < hit.spans; ++spans_fed_) answer_.cached_tokens += std::ssize(request_.context[spans_fed_].tokens);
+  const int64_t left_before = prompt_tokens_left();
+  span_.reset();
+  spans_fed_ = hit.fed.spans;
+  span_tokens_fed_ = hit.fed.further_tokens;
+  answer_.cached_tokens += left_before - prompt_tokens_left();
   is_finished_ = prompt_tokens_left() == 0;
 }
 
@@ -219,8 +230,12 @@ int64_t Sequence::cache_bytes() const { return session().bytes(); }
 std::vector<SharedBlock> Sequence::blocks() const { return session().shared_blocks(); }
 
 void Sequence::store_prefix(PrefixStore& store) const {
-  const std::span<const ContextSpan> fed = std::span(request_.context).first(spans_fed_);
-  if (settings_ && fed.back().is_stored && !was_denied_) store.add(*settings_, fed, session());
+  const std::span<const ContextSpan> begun =
+      std::span(request_.context).first(spans_fed_ + (span_tokens_fed_ > 0 ? 1 : 0));
+  const int64_t unfed = span_tokens_fed_ > 0 ? std::ssize(begun.back().tokens) - span_tokens_fed_ : 0;
+  if (!settings_ || !begun.back().is_stored || was_denied_) return;
+  store.add(*settings_, begun, session(), unfed);
+  if (request_.options.max_new_tokens > 0) store.note_asked(*settings_, begun);
 }
 
 Sequence::Advance Sequence::advance_prompt(PrefixStore& store, const Pause& pause) {
@@ -230,11 +245,14 @@ Sequence::Advance Sequence::advance_prompt(PrefixStore& store, const Pause& paus
   PassHooks hooks{pause};
   if (request_.on_prompt)
     hooks.on_logits = [&](const at::Tensor& logits) { request_.on_prompt(logits.log_softmax(1)); };
-  if (spans_left().empty()) return advance_question(hooks);
-  if (!span_) begin_span();
+  if (spans_left().empty()) {
+    if (settings_ && question_tokens_fed_ == 0) store.note_asked(*settings_, request_.context);
+    return advance_question(hooks);
+  }
+  if (!span_) begin_span(pause);
   const int64_t tokens = span_->advance(session(), hooks);
   span_tokens_fed_ += tokens;
-  if (!span_->is_done()) return {.tokens = tokens};
+  if (!span_->is_done()) return {.tokens = tokens, .sealed_span = span_->chunks_are_spans()};
   span_.reset();
   span_tokens_fed_ = 0;
   ++spans_fed_;
@@ -242,7 +260,7 @@ Sequence::Advance Sequence::advance_prompt(PrefixStore& store, const Pause& paus
   return {.tokens = tokens, .sealed_span = true};
 }
 
-void Sequence::begin_span() {
+void Sequence::begin_span(const Pause& pause) {
   const ContextSpan& span = spans_left()[0];
   PrefillOptions options{.chunk = chunk_, .prompt = request_.prompt, .protect = span.protect};
   options.prompt.opening_tokens = span.opening_tokens;
@@ -253,6 +271,12 @@ void Sequence::begin_span() {
       request_.progress((all - left + part * own) / all);
     };
   }
+  if (span_tokens_fed_ > 0) {
+    span_.emplace(model_, span.tokens, std::move(options), span_tokens_fed_);
+    return;
+  }
+  if (span.protect && span.is_stored && has_waiting_turns(session()))
+    model_.finish_context(session(), {}, request_.prompt, pause);
   session().seal();
   span_.emplace(model_, session(), span.tokens, std::move(options), span.phase, /*only_paces=*/!request_.prefill_chunk);
 }
@@ -280,9 +304,9 @@ Sequence::Advance Sequence::advance_question(const PassHooks& hooks) {
   const Logits needed = is_last ? Logits::last : Logits::none;
   const Pause pause = with_progress(hooks.pause, request_.progress, model_, question_tokens_fed_, std::ssize(tokens),
                                     std::ssize(request_.question));
-  const at::Tensor logits =
-      Forward::alone(model_, {&session(), tokens, phase}, hooks.on_logits ? Logits::all : needed, pause);
-  if (hooks.on_logits) hooks.on_logits(logits);
+  const Model::Feed feed{&session(), tokens, phase};
+  const at::Tensor logits = hooks.on_logits ? Forward::in_blocks(model_, feed, pause, hooks.on_logits)
+                                            : Forward::alone(model_, feed, needed, pause);
   question_tokens_fed_ += std::ssize(tokens);
   Advance advance{.tokens = std::ssize(tokens)};
   if (is_last) advance.token = accept(next_token(logits[-1], token_request().draw));

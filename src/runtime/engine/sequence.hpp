@@ -25,7 +25,7 @@ class Sequence {
   bool is_finished() const { return is_finished_; }
   int64_t prompt_tokens_left() const;
 
-  /// What the rest of its work needs, if it goes on from what `store` has now. Only between spans.
+  /// What the rest of its work needs, if it goes on from what `store` has now. Only after a sealed span.
   Scheduler::Demand demand(PrefixStore& store) const;
   /// Lowers that, if the request lets its answer be cut off. Returns whether it did.
   bool reserve_less();
@@ -47,12 +47,12 @@ class Sequence {
   /// What advance_prompt() has done.
   struct Advance {
     int64_t tokens = 0;
-    bool sealed_span = false;
+    bool sealed_span = false;    ///< Or a chunk that was pressed as one
     std::optional<Event> token;  ///< The answer's first, after the question's last chunk.
   };
   /// Feeds a chunk of the context or of the question, or takes spans from `store`.
   Advance advance_prompt(PrefixStore& store, const Pause& pause);
-  /// Offers the spans that are complete to `store`.
+  /// Offers what is sealed to `store`.
   void store_prefix(PrefixStore& store) const;
 
   /// Takes the memory for one more token, and returns what to feed. Without the memory, the answer ends here.
@@ -77,7 +77,7 @@ class Sequence {
   std::optional<PrefixStore::Hit> find_prefix(PrefixStore& store) const;
   Workload workload(std::span<const ContextSpan> spans) const;
   void go_on_from(PrefixStore::Hit hit);
-  void begin_span();
+  void begin_span(const Pause& pause);
   Advance advance_question(const PassHooks& hooks);
   void cut_off(const std::string& reason);
 

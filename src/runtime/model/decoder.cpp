@@ -122,6 +122,12 @@ void Decoder::finish_layer(const LayerWeights& layer, const at::Tensor& hidden, 
 
 at::Tensor Decoder::run(Step& step, const Pass& pass, std::span<const int64_t> rows, const Pause& pause,
                         const Workspace& space) const {
+  const at::Tensor hidden = run_layers(step, pass, rows, pause, space);
+  return hidden.defined() ? logits_of(hidden, space) : hidden;
+}
+
+at::Tensor Decoder::run_layers(Step& step, const Pass& pass, std::span<const int64_t> rows, const Pause& pause,
+                               const Workspace& space) const {
   const detail::NoAutograd no_autograd;
   const int64_t layers = std::ssize(weights.layers);
   at::Tensor hidden = embed(pass, space);
@@ -149,6 +155,11 @@ at::Tensor Decoder::run(Step& step, const Pass& pass, std::span<const int64_t> r
     }
     finish_layer(layer, hidden, attended, space);
   }
+  return hidden;
+}
+
+at::Tensor Decoder::logits_of(const at::Tensor& hidden, const Workspace& space) const {
+  const detail::NoAutograd no_autograd;
   const at::Tensor normed = rms_norm(hidden, weights.final_norm, config.norm_epsilon, space.normed);
   const at::Tensor logits = ops::linear_into(space.head_output, normed, {&weights.head, 1});
   if (config.logit_divisor != 1) logits.div_(config.logit_divisor);

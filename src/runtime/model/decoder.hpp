@@ -16,6 +16,10 @@ struct Decoder {
   /// Returns the float32 logits of `rows` (rising), on the last layer's device; undefined if there are none.
   at::Tensor run(Step& step, const Pass& pass, std::span<const int64_t> rows, const Pause& pause = {},
                  const Workspace& space = {}) const;
+  /// The two halves of that: up to the last layer's hidden states of `rows`, and from some of those to their logits.
+  at::Tensor run_layers(Step& step, const Pass& pass, std::span<const int64_t> rows, const Pause& pause = {},
+                        const Workspace& space = {}) const;
+  at::Tensor logits_of(const at::Tensor& hidden, const Workspace& space = {}) const;
 
   /// As views of `projected`, which is [tokens, (query heads + 2 × kv heads) × dim].
   Activations activations(const LayerWeights& layer, const at::Tensor& input, const at::Tensor& projected) const;

@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 
+#include <numeric>
+
 #include "core/fail.hpp"
 #include "model/model_parts.hpp"
 #include "ops/cuda/ops.hpp"
@@ -85,6 +87,27 @@ at::Tensor Forward::alone(const Model& model, const Model::Feed& feed, Logits wh
   const Step::Outcome outcome = logits(model, {&feed, 1}, which, pause);
   if (outcome.failures[0]) std::rethrow_exception(outcome.failures[0]);
   return outcome.result;
+}
+
+at::Tensor Forward::in_blocks(const Model& model, const Model::Feed& feed, const Pause& pause,
+                              const std::function<void(const at::Tensor&)>& visit) {
+  constexpr int64_t block_rows = 32;  // Each block reads all of the head's weights.
+  model.check(*feed.session, feed.tokens);
+  std::vector<int64_t> rows(feed.tokens.size());
+  std::iota(rows.begin(), rows.end(), 0);
+  const Decoder& decoder = model.parts_->decoder;
+  Step step(*feed.session, std::ssize(rows), feed.phase);
+  step.remember(feed.tokens);
+  const at::Tensor hidden = decoder.run_layers(step, {.tokens = feed.tokens}, rows, pause);
+  step.finish();
+  at::Tensor logits;
+  for (const at::Tensor& block : hidden.split(block_rows)) {
+    logits.reset();
+    logits = decoder.logits_of(block).cpu();
+    if (!are_finite(logits)) std::rethrow_exception(non_finite_logits(model, *feed.session));
+    visit(logits);
+  }
+  return logits;
 }
 
 std::vector<NextToken> Forward::next_tokens(const Model& model, std::span<const Model::Feed> batch,

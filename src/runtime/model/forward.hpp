@@ -29,6 +29,10 @@ class Forward {
                               const Pause& pause = {});
   /// The same for one sequence, whose failure it throws.
   static at::Tensor alone(const Model& model, const Model::Feed& feed, Logits which, const Pause& pause);
+  /// Shows `visit` the logits of all of its tokens, a few at a time, so that they take little memory: [tokens, vocab],
+  /// on the CPU. Returns the last of these blocks.
+  static at::Tensor in_blocks(const Model& model, const Model::Feed& feed, const Pause& pause,
+                              const std::function<void(const at::Tensor& logits)>& visit);
   /// The token that follows each feed. A GPU chooses them itself, so that their logits need not cross to the host.
   static std::vector<NextToken> next_tokens(const Model& model, std::span<const Model::Feed> batch,
                                             std::span<const TokenRequest> requests);

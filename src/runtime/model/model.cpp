@@ -80,6 +80,12 @@ void assign_devices(detail::ModelConfig& config, std::span<const at::Device> wan
   for (size_t layer = 0; layer < places.size(); ++layer) info.layers[layer].device = devices[places[layer]];
 }
 
+void check_tokens(std::span<const TokenId> tokens, int64_t vocab_size) {
+  for (const TokenId token : tokens) {
+    if (token < 0 || token >= vocab_size) fail("token {} is outside the model's vocabulary of {}", token, vocab_size);
+  }
+}
+
 detail::Decoder make_decoder(detail::Checkpoint& checkpoint, const ModelOptions& options) {
   RECORD_USER_SCOPE("kvpress::load_weights");
   ModelInfo& info = checkpoint.config.info;
@@ -123,10 +129,7 @@ std::span<const TokenId> Model::stop_tokens() const { return parts_->decoder.con
 
 void Model::check(const Session& session, std::span<const TokenId> tokens) const {
   if (session.model() != info()) fail("the session was made for another model than {}", info()->name);
-  for (const TokenId token : tokens) {
-    if (token < 0 || token >= vocab_size())
-      fail("token {} is outside the model's vocabulary of {}", token, vocab_size());
-  }
+  check_tokens(tokens, vocab_size());
 }
 
 Step::Outcome Model::forward_each(std::span<const Feed> batch, Logits logits) const {
@@ -163,10 +166,11 @@ void Model::finish_context(Session& session, std::span<const TokenId> tokens, co
                            const Pause& pause) const {
   check(session, tokens);
   const auto forward = [&](Step& step, const Pass& pass) {
+    check_tokens(pass.tokens, vocab_size());  // A press may have them from a saved cache.
     const at::Tensor logits = parts_->decoder.run(step, pass, pass.logit_rows, pause);
     if (pass.logits != nullptr) *pass.logits = logits;
   };
-  session.finish_context(tokens, forward, prompt);
+  session.finish_context(tokens, forward, prompt, pause);
 }
 
 }  // namespace kvpress

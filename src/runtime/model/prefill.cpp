@@ -3,6 +3,7 @@
 #include "core/fail.hpp"
 #include "model/forward.hpp"
 #include "session/byte_plan.hpp"
+#include "session/chat_bounds.hpp"
 #include "session/rope_range.hpp"
 
 namespace kvpress::detail {
@@ -40,6 +41,14 @@ Prefill::Prefill(const Model& model, Session& session, std::span<const TokenId> 
   note_span_start(session, options_.prompt.opening_tokens, bounding_chunk);
 }
 
+Prefill::Prefill(const Model& model, std::span<const TokenId> tokens, PrefillOptions options, int64_t fed)
+    : model_(model),
+      tokens_(tokens),
+      options_(std::move(options)),
+      phase_(Phase::context),
+      chunks_are_spans_(true),
+      fed_(fed) {}
+
 PromptInfo Prefill::prompt_from(int64_t first) const {
   PromptInfo prompt = options_.prompt;
   if (first > prompt.opening_tokens) {
@@ -50,22 +59,24 @@ PromptInfo Prefill::prompt_from(int64_t first) const {
   return prompt;
 }
 
-int64_t Prefill::next_count() const {
+int64_t Prefill::next_count(const Session& session) const {
   const int64_t left = std::ssize(tokens_) - fed_;
   if (phase_ == Phase::generated) return std::min<int64_t>(1, left);
-  if (phase_ == Phase::question || options_.chunk == 0 || options_.chunk >= left) return left;
-  if (!chunks_are_spans_) return options_.chunk;
+  if (phase_ == Phase::question || left == 0) return left;
+  int64_t most = options_.chunk > 0 ? std::min(options_.chunk, left) : left;
+  if (!chunks_are_spans_) return most;
+  if (const std::optional<ChatBounds> bounds = chat_bounds(session)) most = std::min(most, bounds->chunk);
   // Equal chunks, as a short last one would leave the press little to choose from.
-  const int64_t chunks = (left + options_.chunk - 1) / options_.chunk;
+  const int64_t chunks = (left + most - 1) / most;
   return (left + chunks - 1) / chunks;
 }
 
 int64_t Prefill::advance(Session& session, const PassHooks& hooks) {
-  const int64_t count = next_count();
+  const int64_t count = next_count(session);
   const std::span<const TokenId> chunk = tokens_.subspan(fed_, count);
   const Pause pause = with_progress(hooks.pause, options_.progress, model_, fed_, count, std::ssize(tokens_));
   if (count > 0 && hooks.on_logits) {
-    hooks.on_logits(Forward::alone(model_, {&session, chunk, phase_}, Logits::all, pause));
+    Forward::in_blocks(model_, {&session, chunk, phase_}, pause, hooks.on_logits);
   } else if (count > 0 && phase_ == Phase::context) {
     model_.feed_context(session, chunk, pause);
   } else if (count > 0) {

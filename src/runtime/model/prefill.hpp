@@ -7,7 +7,7 @@ namespace kvpress::detail {
 /// What an engine may ask of the passes over a prompt.
 struct PassHooks {
   Pause pause;  ///< Also in the passes that a press makes
-  /// Gets the logits of all the tokens that were fed: [tokens, vocab].
+  /// Gets the logits of all the tokens that were fed, a few at a time: [tokens, vocab].
   std::function<void(const at::Tensor&)> on_logits;
 };
 
@@ -24,15 +24,19 @@ class Prefill {
   /// token.
   Prefill(const Model& model, Session& session, std::span<const TokenId> tokens, PrefillOptions options,
           Phase phase = Phase::context, bool only_paces = false);
+  /// For a fork of a session that another Prefill of the same span has fed so many tokens, if chunks_are_spans().
+  Prefill(const Model& model, std::span<const TokenId> tokens, PrefillOptions options, int64_t fed);
 
   bool is_done() const { return is_done_; }
+  /// Whether each chunk is pressed and sealed on its own, so that a fork between two costs nothing.
+  bool chunks_are_spans() const { return chunks_are_spans_; }
   /// Feeds the next chunk, and finishes the context after the last. Returns the number of tokens fed.
   int64_t advance(Session& session, const PassHooks& hooks = {});
 
  private:
   /// How a chunk that is compressed on its own sits in the prompt.
   PromptInfo prompt_from(int64_t first) const;
-  int64_t next_count() const;
+  int64_t next_count(const Session& session) const;
 
   const Model& model_;
   std::span<const TokenId> tokens_;

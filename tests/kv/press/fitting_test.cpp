@@ -103,10 +103,12 @@ TEST_CASE("attention_matching keeps exactly the entries that its press keeps") {
   CHECK(kept(fmt::format("attention_matching({}, chunk_length=70)", inner)) == kept(inner));
 }
 
-TEST_CASE("attention_matching holds no more than a probe's entries beside the context") {
+TEST_CASE("attention_matching holds no more than a probe's entries and its new values beside the context") {
   const Model& model = tiny().model();
   const AnyPress press = make_press("attention_matching(knorm, chunk_length=100)", Budget::ratio(0.5));
-  CHECK(prefilled(model, press, 900).stats().peak_bytes <= prefilled(model, {}, 900).stats().peak_bytes * 1.3);
+  constexpr double new_values = 0.25;
+  CHECK(prefilled(model, press, 900).stats().peak_bytes <=
+        prefilled(model, {}, 900).stats().peak_bytes * (1.3 + new_values));
 }
 
 TEST_CASE("probes in one batch ask what each asks alone, and leave nothing behind") {

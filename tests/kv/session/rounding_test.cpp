@@ -298,14 +298,14 @@ TEST_CASE("under a limit, a press of the whole context gets chunks that fit befo
 
 TEST_CASE("the expected peak under auto counts what it frees, and is not passed") {
   const RowType type = GENERATE(RowType::bfloat16, RowType::int2);
-  const auto expected = [&](const Model& model, const char* spec) {
+  const auto expected = [&](const Model& model, const char* spec, int64_t tokens = 2048) {
     const Session session(model.info(), make_press(spec), {type});
-    const kvpress::detail::Workload work{.context_tokens = 2048, .longest_span = 2048, .chunk = 256};
+    const kvpress::detail::Workload work{.context_tokens = tokens, .longest_span = tokens, .chunk = 256};
     return kvpress::detail::expected_peak(session, work).bytes();
   };
   const Model deep = deep_model();
-  const int64_t uncompressed = 2048 * prefilled(deep, {}, 1).stats().uncompressed_bytes;
-  CHECK(expected(deep, "auto(shrink=8)") < uncompressed / 2);
+  const int64_t uncompressed = 8192 * prefilled(deep, {}, 1).stats().uncompressed_bytes;
+  CHECK(expected(deep, "auto(shrink=8)", 8192) < uncompressed / 2);
   const Model& model = tiny("qwen3", at::kBFloat16).model();
   const Session session = prefilled(model, make_press("auto(shrink=8)"), 2048, {type}, 256);
   CHECK(session.stats().peak_bytes <= expected(model, "auto(shrink=8)"));

@@ -104,6 +104,21 @@ TEST_CASE("a conversation of format version 2 opens and goes on") {
   CHECK(chat.say("Why?", {.generate = six_tokens}).logprobs == as_cut_now.logprobs);
 }
 
+TEST_CASE("a stored conversation whose newest turn waits for auto has it compressed later") {
+  Conversation chat =
+      Conversation::load(tiny(), source_dir() / "tests/fixtures/formats/conversation-v3-waiting.safetensors");
+  const auto exact_tokens = [&] {
+    int64_t tokens = chat.session().tokens_seen();
+    for (const Choice& choice : chat.session().choices()) tokens -= choice.tokens;
+    return tokens;
+  };
+  constexpr int64_t waiting = 10;
+  const int64_t exact_before = exact_tokens();
+  REQUIRE(chat.session().tokens_seen() == 178);
+  chat.add_documents({{read_text_file(source_dir() / "examples/data/handbook.txt").substr(0, 200)}});
+  CHECK(exact_tokens() == exact_before - waiting);
+}
+
 TEST_CASE("a cache of each format version opens and answers") {
   const std::string name = GENERATE("cache-v1", "cache-v2", "cache-v3", "cache-v3-grouped", "cache-v3-digests");
   CAPTURE(name);

@@ -10,6 +10,7 @@ import libkvpress as kv
 import pytest
 import torch
 import transformers
+from libkvpress._transformers.further_passes import FurtherPasses
 from samples import (
     FAMILIES,
     PASSAGE,
@@ -106,9 +107,15 @@ def test_batched_trials_give_what_our_decoder_gives(press):
 
 
 @without_tokenizer
-def test_each_trial_on_a_hybrid_starts_from_the_contexts_state():
+def test_each_trial_on_a_hybrid_starts_from_the_contexts_state(monkeypatch):
     model, ids = random_model("qwen3_5_text"), random_ids(200)
-    seen = []
+    seen, lengths, run_pass = [], [], FurtherPasses.__call__
+
+    def note_branches(passes, step, request):
+        lengths.extend(count for _, count in request["branches"])
+        return run_pass(passes, step, request)
+
+    monkeypatch.setattr(FurtherPasses, "__call__", note_branches)
     mixer = model.model.layers[0].linear_attn
     cache = kv.Cache(model, "attention_matching(knorm, compression_ratio=0.5)")
     tokens = model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0]))
@@ -116,9 +123,9 @@ def test_each_trial_on_a_hybrid_starts_from_the_contexts_state():
     cache.prefill(ids)
     tokens.remove()
     probes, together = seen[2:4]
-    # Each probe repeats 50 tokens, and all but the first have 6 before them as a cue.
+    assert len(lengths) > 1 and sum(lengths) == probes.shape[1]
     start = 0
-    for length in (50, 56, 56, 56):
+    for length in lengths:
         model(torch.cat([ids, probes[:, start : start + length]], 1))
         assert_close(together[:, start : start + length], seen[-1][:, 200:])
         start += length

@@ -35,7 +35,7 @@ inline Answer answer_from(Engine& engine, GenerationRequest request) {
   const RequestId id = engine.submit(std::move(request));
   Transcript transcript;
   transcript.drain(engine);
-  CAPTURE(transcript.errors);
+  if (!transcript.errors.empty()) FAIL(transcript.errors.begin()->second);
   return std::move(transcript.answers.at(id));
 }
 

@@ -67,4 +67,5 @@ TEST_CASE("a prompt's log-probabilities are those of one plain pass") {
   answer_from(engine, request_with({}, {70, 20}, 1));
   answer_from(engine, std::move(request));
   CHECK(max_difference(at::cat(pieces), all_logits(tiny().model(), prompt).log_softmax(1)) < 1e-3);
+  for (const at::Tensor& piece : pieces) CHECK(piece.size(0) <= 32);  // Each row has the whole vocabulary.
 }

@@ -67,7 +67,10 @@ TEST_CASE("a running request may lower its demand, and outgrow it only into free
   CHECK(queue.scheduler.cover(0, 70, sealed));
   CHECK(queue.scheduler.reserved_bytes() == 100);
   CHECK_FALSE(queue.scheduler.cover(0, 71, sealed));
-  CHECK_FALSE(queue.scheduler.cover(0, 50, {}));  // A copy of what it shared is its own.
+  // A copy of what it shared is its own, and takes the place of that.
+  CHECK_FALSE(queue.scheduler.cover(0, 71, {}));
+  CHECK(queue.scheduler.cover(0, 70, {}));
+  CHECK((queue.scheduler.reserved_bytes() == 100 && queue.scheduler.shared().bytes() == 0));
 }
 
 TEST_CASE("a step mixes decoding, one long prompt in turn, and the short prompts behind it") {

@@ -101,6 +101,8 @@ class Scheduler {
   int64_t reserved_with(const Demand& demand) const;
   void reserve(const Demand& demand);
   void release(const Demand& demand);
+  /// Of its shared blocks, those that are no longer among `blocks`, as the request has replaced them.
+  void release_unused(Demand& demand, std::span<const SharedBlock> blocks);
   void admit(const std::function<Demand(Id)>& demand_of, Plan& plan);
 
   Limits limits_;

@@ -29,6 +29,7 @@ constexpr c10::DispatchKeySet cuda_keys(c10::DispatchKey::CUDA);
 
 /// Made of other ops on the CPU, or missing there, but one kernel on CUDA.
 const std::set<std::string> fused_on_cuda{"aten::copy_",
+                                          "aten::bmm.dtype",
                                           "aten::_foreach_copy_",
                                           "aten::rms_norm",
                                           "aten::scaled_dot_product_attention",
@@ -139,6 +140,17 @@ void load_solvers() {
   has_ended = true;
 }
 
+/// As tensor cores multiply: from two factors of 16 bits into float32.
+void widening_product(Stack& stack) {
+  at::Tensor left;
+  at::Tensor right;
+  at::ScalarType type{};
+  torch::jit::pop(stack, left, right, type);
+  TORCH_CHECK(left.dtype() == right.dtype() && left.element_size() == 2 && type == at::kFloat,
+              "pretend GPU: bmm() widens only two factors of one 16-bit type, and only to float32");
+  stack.emplace_back(at::bmm(left.to(type), right.to(type)));
+}
+
 void run_on_host(const Op& op, Stack* stack) {
   if (is_capturing()) return capture(op, *stack);
   const std::string_view name = op.schema().name();
@@ -151,6 +163,8 @@ void run_on_host(const Op& op, Stack* stack) {
     flash_attention(op, *stack);
   } else if (name == "aten::_efficient_attention_forward") {
     efficient_attention(op, *stack);
+  } else if (name == "aten::bmm" && op.schema().overload_name() == "dtype") {
+    widening_product(*stack);
   } else if (name == "aten::_index_put_impl_") {
     index_put_in_order(op, *stack);
   } else {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <kvpress/ops/row_format.hpp>
@@ -96,6 +97,49 @@ struct Vectors {
 
 void rms_norm(const Vectors& input, const Vectors& output, const float* weight, float epsilon, int threads);
 void rotate(const Vectors& heads, const float* cos, const float* sin, int64_t pairs, int threads);
+
+/// One of the `steps` of a key descent. Adam has short memories there, as they are few.
+struct AdamStep {
+  static constexpr float mean_decay = 0.7F;
+  static constexpr float square_decay = 0.95F;
+  static constexpr float least_square = 1e-36F;
+  int64_t step;
+  int64_t steps;
+
+  /// With the correction for moments that start at 0.
+  float length() const {
+    const auto share = [this](float decay) { return 1 - std::pow(decay, static_cast<float>(step + 1)); };
+    return static_cast<float>(steps - step) / static_cast<float>(steps) * std::sqrt(share(square_decay)) /
+           share(mean_decay);
+  }
+};
+
+constexpr float most_logit_move = 6;
+constexpr float least_denominator = 1e-12F;
+/// The queries of one step, in whole panels of any processor.
+constexpr int64_t descent_batch(int64_t queries) { return (queries + 511) / 512 * 64; }
+
+/// One head of a KeyDescent.
+struct DescentJob {
+  const float* weights;
+  const float* values;
+  int64_t entries;
+  Rows queries;
+  Rows output;
+  const float* elsewhere;
+  const float* emphasis;
+  float mass_weight;
+  const float* key_rates;
+  float bias_rate;
+  int64_t steps;
+  float* key_moves;  ///< Zero at first
+  float* bias;
+};
+
+void descend(const DescentJob& job);
+
+/// For each of `values`, how many of the rising `borders` are below it. A NaN is above all.
+void count_below(std::span<const float> values, std::span<const float> borders, int64_t* counts);
 
 /// Writes keys that order as the scores do, NaN highest, and are never 0. Returns whether there was a NaN.
 bool order_keys(std::span<const float> scores, uint32_t* keys);

@@ -27,6 +27,19 @@ void run_narrow_row(const float* input, RowFormat format, std::byte* row) {
   std::memcpy(row, input, format.bytes());
 }
 
+void run_count_below(std::span<const float> values, std::span<const float> borders, int64_t* counts) {
+  for_vectors(std::ssize(values), [&](int64_t i, int64_t size) KVPRESS_INLINE {
+    const Vector some = load(df, values.data() + i, size);
+    Integers count = hn::Set(di, static_cast<int32_t>(borders.size()));
+    // A true lane is −1.
+    for (const float border : borders)
+      count = hn::Add(count, hn::BitCast(di, hn::VecFromMask(df, hn::Le(some, hn::Set(df, border)))));
+    HWY_ALIGN int32_t narrow[lanes];
+    hn::Store(count, di, narrow);
+    std::copy_n(narrow, size, counts + i);
+  });
+}
+
 }  // namespace
 }  // namespace kvpress::ops::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -36,11 +49,16 @@ namespace kvpress::ops::cpu {
 
 HWY_EXPORT(run_widen_rows);
 HWY_EXPORT(run_narrow_row);
+HWY_EXPORT(run_count_below);
 
 void widen_rows(const Rows& rows, float* output) { HWY_DYNAMIC_DISPATCH(run_widen_rows)(rows, output); }
 
 void narrow_row(const float* input, RowFormat format, std::byte* row) {
   HWY_DYNAMIC_DISPATCH(run_narrow_row)(input, format, row);
+}
+
+void count_below(std::span<const float> values, std::span<const float> borders, int64_t* counts) {
+  HWY_DYNAMIC_DISPATCH(run_count_below)(values, borders, counts);
 }
 
 }  // namespace kvpress::ops::cpu

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <kvpress/session/session.hpp>
+
+// For a chat whose press Schedule::tends_chats.
+namespace kvpress::detail {
+
+/// How it shares out its cache limit.
+struct ChatBounds {
+  int64_t chunk = 0;  ///< The most tokens to feed and press at once
+  int64_t pressed_bytes =
+      0;  ///< For the blocks of older turns. The rest is for the newest, the press's work and the reply.
+};
+
+/// None without a limit, or for another session. What has been fed alone decides them, so a hit has those of a miss.
+std::optional<ChatBounds> chat_bounds(const Session& session);
+std::optional<ChatBounds> chat_bounds(const Session::State& state);
+
+/// Whether its newest turns are still exact, and will be pressed with later ones.
+bool has_waiting_turns(const Session& session);
+
+}  // namespace kvpress::detail
