@@ -20,7 +20,7 @@ class Eval {
                  "Ask SQuAD's flat rows as they stand: each question as written, about its own paragraph");
     add_encoding_flag(app, source.encoding);
     app.add_option("--task,--tasks", source.tasks,
-                   "needle, multi_key, multi_value, variable_tracking, frequent_words; or perplexity")
+                   "needle, multi_key, multi_value, variable_tracking, frequent_words, dense; or perplexity")
         ->delimiter(',');
     app.add_option("--context-tokens", source.context_tokens,
                    "Of each generated sample or window of text. If given, SQuAD's articles are cut to it")

@@ -87,6 +87,17 @@ TEST_CASE("eval's uncompressed cache is trimmed to a sliding window, as it is in
   CHECK(results.at(0)["cache_bytes"] == results.at(1)["cache_bytes"]);
 }
 
+TEST_CASE("dense texts have the asked length, and the same ones come again as a folder grows") {
+  const TemporaryFolder folder;
+  const Words sweep = eval_into(folder.path()) +
+                      Words{"--task", "dense", "--context-tokens", "400", "--max-new-tokens", "1", "--press", "none"};
+  output_of(sweep + Words{"--samples", "3"});
+  output_of(sweep + Words{"--samples", "32"});
+  const json result = read_json_lines(folder / "results.jsonl").at(0);
+  CHECK((result["samples"] == 32 && result["contexts"] == 4));
+  CHECK((result["context_tokens"] > 340 && result["context_tokens"] <= 405));
+}
+
 TEST_CASE("a sweep of generated tasks has the asked length, resumes, and refuses other settings") {
   const TemporaryFolder folder;
   const Words sweep = eval_into(folder.path()) + Words{"--task",

@@ -2,6 +2,7 @@
 
 #include <kvpress/press/scorer_press.hpp>
 
+#include "press/traits.hpp"
 #include "reasoning/lesson_file.hpp"
 #include "reasoning/problems.hpp"
 #include "store/digests.hpp"
@@ -74,6 +75,7 @@ void run_job(Job& job, std::span<const Row> rows, std::span<const JobMethod> met
     settings[i].update(as_stored(files.settings_of(press, *pipeline.model().info())));
     settings[i]["digests"].update(digests);
     if (depends_on_protection(settings[i], press)) settings[i]["digests"]["protection"] = "span";
+    if (press && revision_of(*press) > 0) settings[i]["digests"]["press's revision"] = revision_of(*press);
   }
   std::vector<Lesson> pending = file.resume(std::move(settings), rows);
   if (pending.empty()) return driver.note(output.string() + " is complete");

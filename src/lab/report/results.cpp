@@ -1,6 +1,7 @@
 #include "report/results.hpp"
 
 #include <map>
+#include <set>
 
 namespace kvpress::detail {
 namespace {
@@ -54,6 +55,14 @@ Difference Result::score_change(const Result& baseline) const {
   const double base = baseline.score().mean;
   return {pairs,
           {base * std::expm1(log_ratio.mean), base * std::expm1(log_ratio.low), base * std::expm1(log_ratio.high)}};
+}
+
+int64_t Result::turned_wrong(const Result& baseline) const {
+  std::set<Item::Key> right;
+  for (const Outcome& outcome : baseline.outcomes) {
+    if (outcome.is_right()) right.insert(outcome.item->key());
+  }
+  return count([&](const Outcome& outcome) { return !outcome.is_right() && right.contains(outcome.item->key()); });
 }
 
 Interval Result::kl() const {

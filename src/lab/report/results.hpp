@@ -57,6 +57,8 @@ struct Outcome {
   double compress_seconds = 0;
   int64_t decode_steps = 0;  ///< Of the one answer about this context that was timed
   double decode_seconds = 0;
+
+  bool is_right() const { return is_graded && score == 1; }
 };
 
 /// A difference from another method, over the graded items that both have.
@@ -87,6 +89,8 @@ struct Result {
   /// everywhere.
   Interval score() const;
   Difference score_change(const Result& baseline) const;
+  /// How many of the items that `baseline` has right it does not.
+  int64_t turned_wrong(const Result& baseline) const;
   Interval kl() const;
   /// By its score, or where the scores do not tell them apart, by KL.
   bool is_clearly_better(const Result& other) const;

@@ -73,6 +73,9 @@ std::string settings_difference(const Json& stored, const Json& wanted) {
   const Json::json_pointer protection("/digests/protection");
   if (flag.empty() && wanted.contains(protection) && !stored.contains(protection))
     return "an earlier kvpress let the press score the protected prompt too";
+  const Json::json_pointer revision("/digests/press's revision");
+  if (flag.empty() && wanted.contains(revision) && !stored.contains(revision))
+    return "its press kept other entries in an earlier kvpress";
   if (!flag.empty() || !has_digests) return flag;
   std::string contents = changed_digests(stored.at("digests"), wanted.at("digests"));
   if (contents.empty()) contents = replaced_asset(stored.at("digests"), wanted.at("digests"));

@@ -16,7 +16,8 @@ Json identity_of(const Record& line) { return {variant_of(line.fields), line.fie
 
 Json variant_of(const Json& line) {
   Json variant = Json::object();
-  for (const char* const key : {"spec", "cache_dtype", "earlier_quantizer"}) variant[key] = line.value(key, Json());
+  for (const char* const key : {"spec", "cache_dtype", "earlier_quantizer", "revision"})
+    variant[key] = line.value(key, Json());
   return variant;
 }
 

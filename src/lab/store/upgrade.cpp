@@ -81,6 +81,13 @@ bool lacks_digests(const std::string& spec, const Json& digests) {
   });
 }
 
+bool has_revised_press(const std::string& spec) {
+  const SpecNode root = parse_spec(spec);
+  return std::ranges::any_of(nodes_of(root), [](const SpecNode* node) {
+    return node->kind == SpecNode::call && (node->text == "auto" || node->text == "attention_matching");
+  });
+}
+
 Json read_sweep_settings(const std::filesystem::path& folder) {
   Json settings = read_json(folder / "settings.json");
   const Field fields(settings, folder / "settings.json");

@@ -13,6 +13,9 @@ namespace kvpress::detail {
 /// inputs of a Python scorer.
 bool lacks_digests(const std::string& spec, const Json& digests);
 
+/// Whether a press in `spec` kept other entries before results had a `revision`.
+bool has_revised_press(const std::string& spec);
+
 /// An evaluation's settings.json, with today's flags.
 Json read_sweep_settings(const std::filesystem::path& folder);
 /// Gives those settings their list of `presses`, and each press and line its `cache_dtype`.

@@ -5,6 +5,7 @@
 #include <kvpress/core/version.hpp>
 
 #include "core/fail.hpp"
+#include "press/traits.hpp"
 #include "store/digests.hpp"
 #include "store/inputs.hpp"
 #include "sweep/sweep_folder.hpp"
@@ -43,6 +44,7 @@ std::vector<Trial> trials_of(const Evaluation& evaluation, std::span<const AnyPr
                          .compression_ratio = point.budget ? point.budget->as_ratio() : std::nullopt,
                          .budget = point.budget ? point.budget->as_count() : std::nullopt,
                          .cache_dtype = cache_type_name(type),
+                         .revision = presses[i] ? revision_of(*presses[i]) : 0,
                          .settings = settings[i]}});
     }
   }

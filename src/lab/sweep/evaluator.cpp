@@ -15,10 +15,13 @@ namespace {
 constexpr int64_t max_reference_bytes = int64_t{1} << 30;
 
 std::optional<double> mean_expected_kl(std::span<const Choice> choices) {
-  if (choices.empty()) return std::nullopt;
   double sum = 0;
-  for (const Choice& choice : choices) sum += choice.expected_kl.value_or(0);
-  return sum / static_cast<double>(choices.size());
+  double exams = 0;
+  for (const Choice& choice : choices) {
+    sum += choice.expected_kl.value_or(0);
+    exams += choice.expected_kl ? 1 : 0;
+  }
+  return exams > 0 ? std::optional(sum / exams) : std::nullopt;
 }
 
 /// A prefix begins the answer even where the template has opened the thinking, unless it opens that itself.

@@ -43,7 +43,7 @@ Json fixed_settings(Json settings) {
 
 Variant read_variant(const Field& entry) {
   Variant variant{.press = entry["press"].text()};
-  std::tie(variant.spec, variant.cache_dtype, variant.earlier_quantizer) = Variant::key_in(entry);
+  std::tie(variant.spec, variant.cache_dtype, variant.earlier_quantizer, variant.revision) = Variant::key_in(entry);
   if (entry["compression_ratio"]) variant.compression_ratio = entry["compression_ratio"].number();
   if (entry["budget"]) variant.budget = entry["budget"].integer(0);
   for (const char* const key : {"plugins", "digests", "device", "threads", "kvpress", "unverified"}) {
@@ -69,8 +69,11 @@ void carry_over(const Variant& earlier, Variant& asked, bool is_finished) {
 }  // namespace
 
 Variant::Key Variant::key_in(const Field& entry) {
-  return {entry["spec"].text(), entry["cache_dtype"].text(), entry["earlier_quantizer"].flag_or(false)};
+  return {entry["spec"].text(), entry["cache_dtype"].text(), entry["earlier_quantizer"].flag_or(false),
+          entry["revision"] ? entry["revision"].integer(0) : 0};
 }
+
+bool Variant::is_of_earlier_method() const { return revision == 0 && has_revised_press(spec); }
 
 bool Variant::is_unverified() const {
   return settings.contains("unverified") || lacks_digests(spec, digests_of(*this));
@@ -82,6 +85,7 @@ OrderedJson Variant::json() const {
                      {"compression_ratio", compression_ratio ? Json(*compression_ratio) : Json()},
                      {"budget", budget ? Json(*budget) : Json()},
                      {"cache_dtype", cache_dtype}};
+  if (revision > 0) fields["revision"] = revision;
   if (earlier_quantizer) fields["earlier_quantizer"] = true;
   return fields;
 }

@@ -9,19 +9,21 @@ namespace kvpress::detail {
 /// One press at one budget in one type of cache. By default, the uncompressed model.
 struct Variant {
   /// Outcomes that were measured alike have the same, also if their press was typed in two ways.
-  using Key = std::tuple<std::string, std::string, bool>;
+  using Key = std::tuple<std::string, std::string, bool, int64_t>;
 
   std::string press = "uncompressed";  ///< As the user gave it
   std::string spec = "uncompressed";
   std::optional<double> compression_ratio;
   std::optional<int64_t> budget;
   std::string cache_dtype = "auto";
+  int64_t revision = 0;                          ///< Of the press, with all inside it
   bool earlier_quantizer = false;                ///< See upgrade.hpp.
   OrderedJson settings = OrderedJson::object();  ///< Beyond the sweep's: its files, and the machine that ran it
 
   /// From a line, or from an entry of the list of presses.
   static Key key_in(const Field& entry);
-  Key key() const { return {spec, cache_dtype, earlier_quantizer}; }
+  Key key() const { return {spec, cache_dtype, earlier_quantizer, revision}; }
+  bool is_of_earlier_method() const;
   bool is_unverified() const;
   /// Without the settings.
   OrderedJson json() const;

@@ -20,7 +20,12 @@ std::string type_of(const Variant& variant) {
   return variant.cache_dtype == "auto" ? "-" : variant.cache_dtype + (variant.earlier_quantizer ? " (old)" : "");
 }
 
-std::string with_type(const std::string& name, const Variant& variant) {
+std::string with_age(const std::string& name, const Variant& variant) {
+  return variant.is_of_earlier_method() ? name + " (old)" : name;
+}
+
+std::string with_type(const std::string& plain_name, const Variant& variant) {
+  const std::string name = with_age(plain_name, variant);
   return variant.cache_dtype == "auto" ? name : fmt::format("{}, {}", name, type_of(variant));
 }
 
@@ -46,7 +51,9 @@ OrderedJson result_line(const VariantResult& own, const Result& uncompressed, Or
   } else {
     line.update({{"exact_match", own.mean(&Outcome::exact_match)},
                  {"f1", own.mean(&Outcome::f1)},
-                 {"same_answer", own.mean(&Outcome::same_answer)}});
+                 {"same_answer", own.mean(&Outcome::same_answer)},
+                 {"turned_wrong", own.turned_wrong(uncompressed)},
+                 {"right_uncompressed", uncompressed.count(&Outcome::is_right)}});
   }
   add_interval(line, "kl", own.kl());
   std::set<size_t> contexts;
@@ -84,7 +91,7 @@ std::string format_ends(const Interval& interval, int decimals) {
 ResultTable named_rows(Results results) {
   ResultTable table;
   table.add("press", 'l', results, [](const VariantResult& own) {
-    return own.variant.press + (own.variant.is_unverified() ? " (unverified)" : "");
+    return with_age(own.variant.press, own.variant) + (own.variant.is_unverified() ? " (unverified)" : "");
   });
   table.add("ratio", 'r', results, [](const VariantResult& own) { return budget_of(own.variant); }, "-");
   table.add("type", 'l', results, [](const VariantResult& own) { return type_of(own.variant); }, "-");
@@ -120,6 +127,11 @@ ResultTable change_table(Results results) {
   });
   table.add("KL, 95% CI", 'r', results, [](const Result& own) { return format_ends(own.kl(), 4); });
   if (results[0].is_text()) return table;
+  table.add("turned wrong", 'r', results, [&](const VariantResult& own) {
+    return &own == &results[0]
+               ? "-"
+               : fmt::format("{} of {}", own.turned_wrong(results[0]), results[0].count(&Outcome::is_right));
+  });
   table.add("cut", 'r', results, [](const Result& own) {
     return own.all_have(&Outcome::hit_token_limit) ? std::to_string(own.hit_token_limit()) : "?";
   });
@@ -198,7 +210,8 @@ Report write_report(const std::filesystem::path& folder, Results results, const 
       "A change is from the uncompressed model, sample by sample. If its interval holds 0, it may be noise.";
   if (!results[0].is_text()) {
     caption +=
-        " The column <i>cut</i> counts the answers that hit the token limit. An <i>undecided</i> one leaves open which "
+        " <i>Turned wrong</i> counts the uncompressed model's fully right answers that are no longer so. The column "
+        "<i>cut</i> counts the answers that hit the token limit. An <i>undecided</i> one leaves open which "
         "answer it gives, and scores 0.";
   }
   page.add("", caption, report.change_table);

@@ -113,6 +113,7 @@ void SweepFolder::add(const Variant& variant, int64_t sample, Outcome outcome) {
   if (other_references_.contains(sample)) outcome.uncompressed_text = other_references_.at(sample);
   grade(sample, outcome);
   OrderedJson line{{"spec", variant.spec}, {"cache_dtype", variant.cache_dtype}, {"sample", sample}};
+  if (variant.revision > 0) line["revision"] = variant.revision;
   line.update(outcome_fields(outcome, samples_[sample]));
   store_->append(line);
   stored[sample] = std::move(outcome);
@@ -139,18 +140,23 @@ std::vector<VariantResult> SweepFolder::results() const {
 std::vector<std::string> SweepFolder::warnings() const {
   std::vector<std::string> warnings;
   if (std::ranges::any_of(manifest_.variants, &Variant::is_unverified)) warnings.push_back(unverified_warning(folder_));
-  if (std::ranges::any_of(manifest_.variants, &Variant::earlier_quantizer)) {
-    warnings.push_back(folder_.string() +
-                       " has results of an earlier quantizer. They are marked as old and never mixed with new ones, so "
-                       "a press that is asked for again is measured anew");
-  }
+  const auto warn_of_old = [&](std::string_view what) {
+    warnings.push_back(fmt::format(
+        "{} has results of an earlier {}. They are marked as old and never mixed with new ones, so a press that is "
+        "asked for again is measured anew",
+        folder_.string(), what));
+  };
+  if (std::ranges::any_of(manifest_.variants, &Variant::earlier_quantizer)) warn_of_old("quantizer");
+  if (std::ranges::any_of(manifest_.variants, &Variant::is_of_earlier_method)) warn_of_old("version of a press");
   for (const auto& [key, outcomes] : outcomes_) {
     if (outcomes.size() == samples_.size()) continue;
-    const auto& [spec, cache_dtype, is_earlier] = key;
-    warnings.push_back(
-        fmt::format("{}{} has only {} of {} samples, and is left out; {}", spec,
-                    cache_dtype == "auto" ? "" : " in " + cache_dtype, outcomes.size(), samples_.size(),
-                    is_earlier ? "the earlier quantizer cannot finish it" : "give it as --press to finish it"));
+    const auto& [spec, cache_dtype, earlier_quantizer, revision] = key;
+    const char* advice = "give it as --press to finish it";
+    if (Variant{.spec = spec, .revision = revision}.is_of_earlier_method()) advice = "its press has changed since";
+    if (earlier_quantizer) advice = "the earlier quantizer cannot finish it";
+    warnings.push_back(fmt::format("{}{} has only {} of {} samples, and is left out; {}", spec,
+                                   cache_dtype == "auto" ? "" : " in " + cache_dtype, outcomes.size(), samples_.size(),
+                                   advice));
   }
   return warnings;
 }

@@ -8,6 +8,7 @@
 #include "core/hash.hpp"
 #include "core/suggest.hpp"
 #include "press/spec.hpp"
+#include "sweep/dense_texts.hpp"
 #include "text/regex.hpp"
 #include "text/unicode.hpp"
 
@@ -217,7 +218,7 @@ Sample generate_sample(const Pipeline& pipeline, const std::string& task, const 
 
 std::string task_name(std::string_view typed) {
   const std::vector<std::string> names{"needle",         "multi_key", "multi_value", "variable_tracking",
-                                       "frequent_words", "perplexity"};
+                                       "frequent_words", "dense",     "perplexity"};
   const auto found = std::ranges::find(names, fold_name(typed), fold_name);
   if (found == names.end())
     fail("unknown task {:?}{} There are {}", typed, suggest(typed, names), fmt::join(names, ", "));
@@ -229,6 +230,7 @@ std::vector<Sample> generate_samples(const Pipeline& pipeline, const std::string
     fail("{} tokens of context are beyond the model's maximum length of {}", options.context_tokens,
          pipeline.model().info()->max_positions);
   }
+  if (task == "dense") return dense_samples(pipeline, options);
   std::vector<Sample> samples;
   samples.reserve(options.count);
   for (int64_t index = options.first; index < options.count; ++index)

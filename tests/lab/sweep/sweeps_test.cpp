@@ -235,6 +235,32 @@ TEST_CASE("a released folder gains the new measures, and its quantized results s
   }
 }
 
+TEST_CASE("results of a press that has changed since stay apart, and right answers that turn wrong are counted") {
+  const Sweep sweep;
+  const std::vector<json> rows(
+      3, {{"context", handbook_part(0, 300)}, {"question", "q"}, {"answer", "Rome"}, {"max_new_tokens", 1}});
+  const Words flags{"--data", sweep.file("rows.jsonl", as_lines(rows)), "--press", "auto(shrink=8)"};
+  sweep.run(flags);
+  // As 0.10 stored them.
+  std::vector<json> lines = sweep.lines();
+  for (json& line : lines) {
+    line.erase("revision");
+    line["text"] = line["sample"] == (line["spec"] == "uncompressed" ? 2 : 0) ? "Oslo" : "Rome";
+  }
+  sweep.file("out/samples.jsonl", as_lines(lines));
+  json settings = read_json(sweep.folder / "out/settings.json");
+  settings["presses"].at(0).erase("revision");
+  sweep.file("out/settings.json", settings.dump());
+
+  const Outcome outcome = sweep.run(flags);
+  const std::vector<json> results = sweep.results();
+  REQUIRE(results.size() == 2);
+  CHECK((!results[0].contains("revision") && results[1]["revision"] == 1));
+  CHECK((results[0]["turned_wrong"] == 1 && results[0]["right_uncompressed"] == 2 && results[1]["turned_wrong"] == 2));
+  CHECK_THAT(outcome.out, ContainsSubstring("auto(shrink=8) (old)") && ContainsSubstring("1 of 2"));
+  CHECK_THAT(outcome.err, ContainsSubstring("an earlier version of a press"));
+}
+
 TEST_CASE("exact match, F1 and the share of same answers follow the stored replies") {
   struct Case {
     json fields;

@@ -1,6 +1,7 @@
 #include <regex>
 
 #include "sweep/sweep_runs.hpp"
+#include "sweep/tasks.hpp"
 
 using namespace kvpress;
 using namespace kvpress::test;
@@ -34,6 +35,21 @@ TEST_CASE("generated tasks hide their facts among others of the same kind") {
   const std::string chains = generated_context(length + Words{"--task", "variable_tracking"});
   CHECK(distinct_matches(chains, R"(VAR ([a-z]+) =)").size() == 12);
   CHECK(distinct_matches(chains, R"(= (\d{6}))").size() == 3);
+}
+
+TEST_CASE("each question about a dense text has one answer there, right after its prefix") {
+  const std::vector<kvpress::detail::Sample> samples = kvpress::detail::generate_samples(
+      tiny(), "dense", {.context_tokens = tiny().model().info()->max_positions, .count = 32, .seed = 3});
+  std::set<std::string> questions;
+  for (const kvpress::detail::Sample& sample : samples) {
+    CAPTURE(sample.question, sample.answer_prefix);
+    const std::string& text = *sample.context;
+    const size_t place = text.find(sample.answer_prefix);
+    REQUIRE((place != text.npos && place == text.rfind(sample.answer_prefix)));
+    CHECK(text.find(sample.answers.at(0), place) - place - sample.answer_prefix.size() <= 1);
+    questions.insert(sample.question);
+  }
+  CHECK(questions.size() == 32);
 }
 
 TEST_CASE("the needles that a sweep gains reach both ends of the context") {
