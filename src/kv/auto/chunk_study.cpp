@@ -25,15 +25,17 @@ constexpr int64_t steps_in_a_round = 8;
 /// A short text gets so many entries, even if its calibration uses up its bytes.
 constexpr int64_t least_for_a_head = 8;
 
-/// Of one entry of 4 bits in each head.
-int64_t narrow_token_bytes(Runner& runner) {
+/// Of one entry in each head, with its bias. Without a `type`, in each layer's own.
+int64_t token_bytes(Runner& runner, std::optional<RowType> type = std::nullopt) {
   int64_t bytes = 0;
   for (const Layer& layer : runner.layers()) {
-    const RowFormat format{RowType::int4, layer.shape().head_dim};
+    const RowFormat format{type.value_or(layer.format().type), layer.shape().head_dim};
     bytes += layer.heads() * bytes_per_entry(format, format, 1 + layer.column_count());
   }
   return bytes;
 }
+
+int64_t narrow_token_bytes(Runner& runner) { return token_bytes(runner, RowType::int4); }
 
 /// For a chunk that is to have `bytes`.
 Effort effort_for(Runner& runner, TokenRange range, int64_t bytes) {
@@ -61,10 +63,7 @@ int64_t copy_bytes(Runner& runner, TokenRange range, int64_t bytes) {
   constexpr int64_t most_surplus = 3;  // In entries of 4 bits
   bytes = std::max(bytes, least_bytes_of_a_chunk(runner));
   const int64_t candidates = std::min(range.size(), most_surplus * bytes / narrow_token_bytes(runner) + 1);
-  int64_t plain_bytes = 0;
-  for (const Layer& layer : runner.layers())
-    plain_bytes += layer.heads() * bytes_per_entry(layer.format(), layer.format(), 1 + layer.column_count());
-  return candidates * plain_bytes + bytes;
+  return candidates * token_bytes(runner) + bytes;
 }
 
 /// How many to sample for each head. More are better, as far as the cache's limit has room for them.

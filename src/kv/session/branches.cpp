@@ -28,8 +28,13 @@ Branches::Branches(Session::State& source, const Session::Forward& forward, int6
   for (auto layer = trunk->layers.begin(); replacement != replacements.end(); ++layer) {
     if (layer->is_pressed()) layer->cache.replace_tail(*replacement++);
   }
-  for (SessionLayer& layer : trunk->layers)
-    layer.is_pressed() && !shown.empty() ? layer.cache.set_tail_aside(shown) : layer.cache.set_tail_aside();
+  for (SessionLayer& layer : trunk->layers) {
+    if (layer.is_pressed() && !shown.empty()) {
+      layer.cache.set_tail_aside(shown);
+    } else {
+      layer.cache.set_tail_aside();
+    }
+  }
   for (int64_t i = 0; i < count; ++i) states_.push_back(borrower_of(*trunk));
 }
 

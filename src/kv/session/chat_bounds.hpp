@@ -8,8 +8,8 @@ namespace kvpress::detail {
 /// How it shares out its cache limit.
 struct ChatBounds {
   int64_t chunk = 0;  ///< The most tokens to feed and press at once
-  int64_t pressed_bytes =
-      0;  ///< For the blocks of older turns. The rest is for the newest, the press's work and the reply.
+  /// For the blocks of older turns. The rest is for the newest, the press's work and the reply.
+  int64_t pressed_bytes = 0;
 };
 
 /// None without a limit, or for another session. What has been fed alone decides them, so a hit has those of a miss.
