@@ -93,6 +93,7 @@ def main() -> int:
 
     plain, repeated, fitted = results[:3]
     print(targets.REPEAT_PASS.row(quotient(repeated.press, plain.prefill)))
+    print(targets.COMPRESSING.row(quotient(fitted.press, plain.prefill)))
     print(targets.FITTED_QUESTION.row(quotient(fitted.questions.get(512), plain.questions.get(512))))
     return int(not (bandwidth and all(result.prefill for result in results)))
 

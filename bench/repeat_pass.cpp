@@ -17,7 +17,7 @@ struct RepeatPassPress : kvpress::Press<RepeatPassPress> {
     constexpr size_t request_tokens = 14;
     constexpr int64_t passage_tokens = 112;  // As at shrink=8
     for (const kvpress::TokenRange chunk : open_range(runner).split(kvpress::AutoPress::most_fitted_tokens)) {
-      auto probes = rereading_probes(runner.prompt(), text_in(runner, chunk), passage_tokens);
+      auto probes = rereading_probes(runner.prompt(), text_to_reread(runner, chunk), passage_tokens);
       for (std::vector<kvpress::TokenId>& probe : probes) probe.resize(probe.size() + request_tokens);
       runner.probe_each(probes, chunk, [](const kvpress::Layer& /*layer*/, const kvpress::ProbeQueries& /*asked*/) {});
     }

@@ -24,6 +24,7 @@ class Target:
 DECODE_ALONE = Target("decode alone, of floor", 0.75, ".0%")
 DECODE_PRESSED = Target("decode in a batch, x no press", 1.8, ".2f")
 REPEAT_PASS = Target("auto's repeat pass, in prefills", 3, ".1f", is_ceiling=True)
+COMPRESSING = Target("auto(shrink=8), in prefills", 4, ".1f", is_ceiling=True)
 FITTED_QUESTION = Target("512 tokens on auto's cache, x no press's time", 1, ".2f", is_ceiling=True)
 # By their names in kernel_bench. Its vs_copy is the copy's time over the kernel's.
 KERNELS = {

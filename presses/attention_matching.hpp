@@ -48,7 +48,7 @@ struct AttentionMatchingPress : Press<AttentionMatchingPress, WholeContextPress>
     int64_t held_bytes = 0;
     for (const TokenRange chunk : fitting::open_range(runner).split(chunk_length)) {
       auto edit = edits.begin();
-      const auto probes = fitting::rereading_probes(runner.prompt(), fitting::text_in(runner, chunk));
+      const auto probes = fitting::rereading_probes(runner.prompt(), fitting::text_to_reread(runner, chunk));
       runner.probe_each(probes, chunk, [&](const Layer& layer, const ProbeQueries& asked) {
         runner.hold(held_bytes += fit_chunk(runner, layer, asked, chunk, *edit++));
       });

@@ -138,6 +138,7 @@ def test_auto_is_judged_against_the_run_without_a_press(tmp_path):
     assert (status, table["kvzip at 0.75"]) == (1, ["FAILED"])
     assert table["auto(shrink=8)"][:8] == ["ok", "2.00", "9.00", "4.5", "-", "-", "30.0", "10.0"]
     assert table["target: auto's repeat pass, in prefills, at most 3.0"] == ["2.5, met"]
+    assert table["target: auto(shrink=8), in prefills, at most 4.0"] == ["4.5, MISSED"]
     assert table["target: 512 tokens on auto's cache, x no press's time, at most 1.00"] == ["1.50, MISSED"]
 
 

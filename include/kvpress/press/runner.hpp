@@ -95,12 +95,13 @@ class Runner {
   /// Feeds `probe_tokens`, shows each of layers() to `visit` with their entries and activations, and drops them.
   virtual void probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) = 0;
   /// Feeds `probes` as one batch, each right after the context and unaware of the others. `visit` gets each of layers()
-  /// without the probes' entries, and with no activation but the output projection. Of the span, they see only the
-  /// opening and the positions that are `shown`, so that probing it chunk by chunk takes linear time.
+  /// without the probes' entries, and with no activation but the output projection. If part of the span is `shown`,
+  /// they see only that of it, and the opening. Of rounded entries, they see those near `shown`. So probing a text
+  /// chunk by chunk takes linear time.
   virtual void probe_each(std::span<const std::vector<TokenId>> probes, TokenRange shown,
                           const QueryVisitor& visit) = 0;
   void probe_each(std::span<const std::vector<TokenId>> probes, const QueryVisitor& visit) {
-    probe_each(probes, range(), visit);
+    probe_each(probes, {0, range().end}, visit);
   }
   /// Feeds `pass` for good, without pressing it.
   virtual void extend(const Pass& pass) = 0;

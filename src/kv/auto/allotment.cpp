@@ -3,9 +3,7 @@
 namespace kvpress::fitting {
 
 std::vector<Allotment> allot(std::span<const HeadStack> stacks, std::span<const at::Tensor> scores, int64_t bytes,
-                             RowType narrow_type) {
-  // Making an entry narrow loses about this share of what evicting it does.
-  const double rounding_loss = narrow_type == RowType::int4 ? 1.0 / 40 : 1.0 / 16;
+                             Narrowing narrowing) {
   const at::Device device = scores.front().device();
   // Each entry makes two bids: to stay, and to be wide. They are granted by their gain for a byte.
   std::vector<at::Tensor> gains;
@@ -18,8 +16,8 @@ std::vector<Allotment> allot(std::span<const HeadStack> stacks, std::span<const 
       costs.push_back(own.isfinite() * cost);
       counts.push_back(own.size(0));
     };
-    bid(1, stacks[i].entry_bytes(narrow_type));
-    bid(rounding_loss, stacks[i].entry_bytes(wide_type) - stacks[i].entry_bytes(narrow_type));
+    bid(1, stacks[i].entry_bytes(narrowing.type));
+    bid(narrowing.loss, stacks[i].entry_bytes(wide_type) - stacks[i].entry_bytes(narrowing.type));
   }
   const at::Tensor order = at::cat(gains).argsort(/*stable=*/true, 0, /*descending=*/true);
   const at::Tensor is_affordable = at::cat(costs).index_select(0, order).cumsum(0) <= bytes;

@@ -74,7 +74,7 @@ class AutoRun {
     for (const TokenRange chunk : chunks()) {
       const int64_t bytes = bytes_for(chunk, shrink);
       const int64_t held = bytes_of(runner_, candidate.replacements);
-      const ChunkStudy study(runner_, {chunk, text_in(runner_, chunk), bytes}, held);
+      const ChunkStudy study(runner_, {chunk, text_to_reread(runner_, chunk), bytes}, held);
       study.compress(bytes, candidate.replacements, held + study.bytes());
     }
     runner_.hold(bytes_of(runner_, candidate.replacements));
@@ -91,7 +91,7 @@ class AutoRun {
     constexpr int most_trials = 6;
     constexpr double much_room_below = 0.5;
     for (const TokenRange chunk : chunks())
-      studies_.emplace_back(runner_, Chunk{chunk, text_in(runner_, chunk)}, study_bytes());
+      studies_.emplace_back(runner_, Chunk{chunk, text_to_reread(runner_, chunk)}, study_bytes());
     LastExam last(runner_);
     const bool goes_on = !runner_.prompt().earlier.empty() || runner_.chat() != nullptr;
     if (goes_on && last.shrink() > 1 && last.covers(unmet_score(last.shrink()))) return from_studies(last.shrink());
@@ -209,7 +209,7 @@ void AutoPress::after_context(Runner& runner) const {
   if (ChatHistory* const chat = runner.chat()) {
     fitting::make_room(runner, *chat);
     // An exam takes as long as several short blocks do.
-    fitting::let_turns_wait(runner, *chat, shrink ? 96 : 256);
+    fitting::let_turns_wait(runner, *chat, shrink ? 112 : 256);
   }
   const int64_t tokens = fitting::open_range(runner).size();
   const bool stands_alone = runner.chat() == nullptr && runner.later_tokens() == 0 && runner.prompt().earlier.empty();

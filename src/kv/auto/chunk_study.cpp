@@ -18,9 +18,10 @@ struct Effort {
   /// For each round of pruning, how many times the final bytes its candidates take.
   std::vector<double> surpluses;
   int64_t last_steps = 0;  ///< Of refinement
-  RowType narrow_type = RowType::int4;
+  Narrowing narrowing;
 };
 
+constexpr int64_t shortest_passage = 28;
 constexpr int64_t steps_in_a_round = 8;
 /// A short text gets so many entries, even if its calibration uses up its bytes.
 constexpr int64_t least_for_a_head = 8;
@@ -40,12 +41,13 @@ int64_t narrow_token_bytes(Runner& runner) { return token_bytes(runner, RowType:
 /// For a chunk that is to have `bytes`.
 Effort effort_for(Runner& runner, TokenRange range, int64_t bytes) {
   const double share = static_cast<double>(bytes) / static_cast<double>(range.size() * narrow_token_bytes(runner));
-  if (share > 0.3) return {.passage_tokens = 112, .most_queries = 1536};
-  if (share > 0.2) return {.surpluses = {1.5}, .last_steps = 48};
+  // Without rounds, the others stand in less well for an evicted entry.
+  if (share > 0.3) return {.passage_tokens = 112, .most_queries = 1536, .narrowing = {.loss = 1.0 / 200}};
+  if (share > 0.25) return {.surpluses = {1.5}, .last_steps = 48};
   return {.most_queries = 3072,
           .surpluses = {2.2, 1.6, 1.25},
           .last_steps = 80,
-          .narrow_type = share > 0.085 ? RowType::int4 : RowType::int3};
+          .narrowing = share > 0.135 ? Narrowing() : Narrowing{RowType::int3, 1.0 / 16}};
 }
 
 /// Of one query in each head.
@@ -68,7 +70,7 @@ int64_t copy_bytes(Runner& runner, TokenRange range, int64_t bytes) {
 
 /// How many to sample for each head. More are better, as far as the cache's limit has room for them.
 int64_t target_queries(Runner& runner, const Chunk& chunk, int64_t most, int64_t held_bytes) {
-  constexpr int64_t for_an_entry = 4;
+  constexpr int64_t for_an_entry = 12;
   const int64_t wanted = std::min(for_an_entry * chunk.range.size(), most);
   const std::optional<int64_t> spare = runner.spare_bytes();
   if (!spare) return wanted;
@@ -142,7 +144,9 @@ int64_t bytes_of(Runner& runner, std::span<const Replacement> replacements) {
 
 ChunkStudy::ChunkStudy(Runner& runner, const Chunk& chunk, int64_t held_bytes) : runner_(&runner), range_(chunk.range) {
   const Effort effort = chunk.bytes ? effort_for(runner, range_, *chunk.bytes) : Effort();
-  const auto probes = rereading_probes(runner.prompt(), chunk.text, effort.passage_tokens);
+  // A short chunk needs several probes too, as it is their requests that resemble questions.
+  const int64_t passage_tokens = std::clamp(range_.size() / 5, shortest_passage, effort.passage_tokens);
+  const auto probes = rereading_probes(runner.prompt(), chunk.text, passage_tokens);
   int64_t probe_tokens = 0;
   for (const std::vector<TokenId>& probe : probes) probe_tokens += std::ssize(probe);
   const int64_t queries = target_queries(runner, chunk, effort.most_queries, held_bytes);
@@ -152,8 +156,7 @@ ChunkStudy::ChunkStudy(Runner& runner, const Chunk& chunk, int64_t held_bytes) :
 
   auto stack = stacks_.begin();
   std::vector<at::Tensor> scores;
-  const bool is_open = range_.first >= runner.range().first;
-  runner.probe_each(probes, is_open ? range_ : runner.range(), [&](const Layer& layer, const ProbeQueries& asked) {
+  runner.probe_each(probes, range_, [&](const Layer& layer, const ProbeQueries& asked) {
     scores.push_back(study(*stack, std::ssize(scores), layer, asked));
     if (scores.size() < stack->layers.size()) return;
     scores_.push_back(at::cat(std::exchange(scores, {})));
@@ -209,7 +212,7 @@ int64_t ChunkStudy::entry_bytes_in(int64_t bytes) const {
 }
 
 double ChunkStudy::unmet_score(int64_t bytes) const {
-  const std::vector<Allotment> allotments = allot(stacks_, scores_, entry_bytes_in(bytes), RowType::int4);
+  const std::vector<Allotment> allotments = allot(stacks_, scores_, entry_bytes_in(bytes), Narrowing());
   double sum = 0;
   int64_t heads = 0;
   for (size_t i = 0; i < stacks_.size(); ++i) {
@@ -269,7 +272,7 @@ void ChunkStudy::compress(int64_t bytes, std::span<Replacement> replacements, in
   const int64_t entry_bytes = entry_bytes_in(bytes);
   const auto allot_for = [&](size_t round, std::span<const at::Tensor> scores) {
     const double surplus = round < effort.surpluses.size() ? effort.surpluses[round] : 1;
-    return allot(stacks_, scores, static_cast<int64_t>(surplus * static_cast<double>(entry_bytes)), effort.narrow_type);
+    return allot(stacks_, scores, static_cast<int64_t>(surplus * static_cast<double>(entry_bytes)), effort.narrowing);
   };
   std::vector<Allotment> allotments = allot_for(0, scores_);
   for (size_t i = 0; i < stacks_.size(); ++i) {
@@ -289,7 +292,7 @@ void ChunkStudy::compress(int64_t bytes, std::span<Replacement> replacements, in
   for (size_t i = 0; i < stacks_.size(); ++i) {
     const HeadStack& stack = stacks_[i];
     const StackRounding rounding(stack, candidates[i], allotments[i].is_wide.masked_select(allotments[i].stays),
-                                 effort.narrow_type, sinks() > 0);
+                                 effort.narrowing.type, sinks() > 0);
     for_each_batch(stack, candidates[i], [&](const HeadBatch& batch, const AttentionTarget& target, PaddedEntries own) {
       if (effort.last_steps > 0) {
         refine_keys(target, fit(target, own, repeated_fits), own, batch.own(stack.value_variance), effort.last_steps);

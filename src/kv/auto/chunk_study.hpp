@@ -7,7 +7,7 @@ namespace kvpress::fitting {
 /// Entries to be fitted together, and what is known of the questions that they will meet.
 struct Chunk {
   TokenRange range;
-  std::span<const TokenId> text;  ///< What the probes repeat
+  std::vector<TokenId> text;  ///< What the probes repeat
   /// About the size that it will be given, which says how much effort pays. None if any may be tried.
   std::optional<int64_t> bytes;
 };

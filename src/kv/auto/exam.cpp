@@ -1,5 +1,7 @@
 #include "auto/exam.hpp"
 
+#include <set>
+
 namespace kvpress::fitting {
 namespace {
 
@@ -14,15 +16,29 @@ constexpr std::array<QuestionForm, 4> question_forms{{{"\n\nWho or what is meant
                                                       {"\n\nGive the exact detail that goes with", "."},
                                                       {"\n\nWhy, or how many:", "? A short reply, please."}}};
 
-/// Each quotes another place in `text`. Its answer is begun with the end of the quote, which makes even a small model
-/// read on from there.
+/// For each token of `text`, how many different ones follow it there.
+std::vector<size_t> branchings(std::span<const TokenId> text) {
+  std::map<TokenId, std::set<TokenId>> followers;
+  for (size_t i = 1; i < text.size(); ++i) followers[text[i - 1]].insert(text[i]);
+  std::vector<size_t> counts;
+  counts.reserve(text.size());
+  for (const TokenId token : text) counts.push_back(followers[token].size());
+  return counts;
+}
+
+/// Each quotes another stretch of `text`, and its answer is begun with the end of the quote, which makes even a small
+/// model read on from there. A quote is short, and ends where the text branches most. In a dense text that is before a
+/// value, which then has to be told from those of many like records.
 std::vector<std::vector<TokenId>> questions_about(const PromptInfo& prompt, std::span<const TokenId> text,
                                                   int64_t questions) {
-  const int64_t quoted_tokens = std::min<int64_t>(8, std::ssize(text));
+  const int64_t quoted_tokens = std::min<int64_t>(5, std::ssize(text));
   const int64_t cue_tokens = std::min<int64_t>(2, quoted_tokens);
+  const std::vector<size_t> counts = branchings(text);
+  const std::span<const size_t> by_first_token = std::span(counts).subspan(quoted_tokens - 1);
+  const auto stretch = [&](int64_t i) { return by_first_token.begin() + std::ssize(by_first_token) * i / questions; };
   std::vector<std::vector<TokenId>> all;
   for (int64_t i = 0; i < questions; ++i) {
-    const int64_t first = (std::ssize(text) - quoted_tokens) * (2 * i + 1) / (2 * questions);
+    const int64_t first = std::max_element(stretch(i), stretch(i + 1)) - by_first_token.begin();
     const std::span<const TokenId> quoted = text.subspan(first, quoted_tokens);
     const auto& [opening, ending] = question_forms[i % question_forms.size()];
     std::vector<TokenId>& question = all.emplace_back(request_tokens(prompt, opening, quoted, ending));

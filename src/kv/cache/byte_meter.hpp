@@ -16,6 +16,7 @@ class ByteMeter {
   ByteMeter& operator=(const ByteMeter&) = delete;
 
   int64_t held() const { return held_() + working_; }
+  int64_t working() const { return working_; }
   int64_t peak() const { return peak_; }
   void set_peak(int64_t bytes) { peak_ = bytes; }
   /// 0 for none.

@@ -50,6 +50,8 @@ class LayerCache {
   void set_tail_aside();
   /// Likewise, with only its entries in `ranges`.
   void set_tail_aside(std::span<const TokenRange> ranges);
+  /// Forgets the rounded parts that have no token in `range`.
+  void keep_rounded_in(TokenRange range);
   /// Frees its entries.
   void clear() { *this = LayerCache(tail_.heads(), tail_.format(), tail_.device(), *meter_); }
 

@@ -53,6 +53,13 @@ void LayerCache::replace_rounded(TokenRange range, std::span<const RoundedBlock>
   insert_rounded(place, blocks);
 }
 
+void LayerCache::keep_rounded_in(TokenRange range) {
+  const auto goes = [&](const CachePart& part) {
+    return part.coverage().end <= range.first || range.end <= part.coverage().first;
+  };
+  if (std::erase_if(rounded_, goes) > 0) progress_.horizon = 0;
+}
+
 void LayerCache::insert_rounded(size_t place, std::span<const RoundedBlock> blocks) {
   std::shared_ptr<const at::Tensor> calibration;
   for (const RoundedBlock& block : blocks) {

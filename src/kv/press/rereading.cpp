@@ -1,9 +1,15 @@
 #include <ATen/ATen.h>
 
 #include <kvpress/press/rereading.hpp>
-#include <numbers>
 
 namespace kvpress::fitting {
+namespace {
+
+/// A query reaches the token that it is to copy only after so many have shown the place. A token without that lead-in
+/// would look as if nobody needed it.
+constexpr int64_t lead_in_tokens = 6;
+
+}  // namespace
 
 TokenRange open_range(Runner& runner) {
   const TokenRange all = runner.range();
@@ -16,6 +22,18 @@ std::span<const TokenId> text_in(const Runner& runner, TokenRange range) {
   if (const int64_t text = start + runner.prompt().opening_tokens; text < range.end)
     range.first = std::max(range.first, text);
   return runner.tokens().subspan(range.first - start, range.size());
+}
+
+std::vector<TokenId> text_to_reread(const Runner& runner, TokenRange range) {
+  const std::span<const TokenId> own = text_in(runner, range);
+  const int64_t start = runner.range().first;
+  const int64_t opening = runner.prompt().opening_tokens;
+  std::vector<TokenId> text = runner.prompt().earlier;
+  if (range.first > start + opening)
+    std::ranges::copy(runner.tokens().first(range.first - start).subspan(opening), back_inserter(text));
+  text.erase(text.begin(), text.end() - std::min(lead_in_tokens, std::ssize(text)));
+  text.insert(text.end(), own.begin(), own.end());
+  return text;
 }
 
 std::vector<TokenId> request_tokens(const PromptInfo& prompt, std::string_view opening, std::span<const TokenId> quoted,
@@ -33,7 +51,7 @@ std::vector<TokenId> request_tokens(const PromptInfo& prompt, std::string_view o
 
 std::vector<std::vector<TokenId>> rereading_probes(const PromptInfo& prompt, std::span<const TokenId> text,
                                                    int64_t passage_tokens) {
-  constexpr int64_t piece_tokens = 14;
+  constexpr size_t quoted_tokens = 12;
   constexpr size_t cue_tokens = 4;
   constexpr std::array<std::string_view, 8> openings{"\n\nWhat does the text say about",
                                                      "\n\nQuestion: who, when and where was",
@@ -43,20 +61,13 @@ std::vector<std::vector<TokenId>> rereading_probes(const PromptInfo& prompt, std
                                                      "\n\nWhich name goes with",
                                                      "\n\nGive a short reply. In what year did",
                                                      "\n\nList the details of"};
-  const std::vector<TokenRange> pieces = TokenRange{0, std::ssize(text)}.split(piece_tokens);
-  const at::Tensor order = evenly_spread(std::ssize(pieces), std::numbers::phi).argsort(/*stable=*/true);
-  const auto piece_at = [&](int64_t place) {
-    const TokenRange piece = pieces[order.const_data_ptr<int64_t>()[place]];
-    return text.subspan(piece.first, piece.size());
-  };
   std::vector<std::vector<TokenId>> probes;
-  const int64_t pieces_in_a_probe = std::max<int64_t>(1, passage_tokens / piece_tokens);
-  for (const auto [first, end] : TokenRange{0, std::ssize(pieces)}.split(pieces_in_a_probe)) {
-    // The request quotes one piece. The answer takes up its end, and goes on with the others.
-    const std::span<const TokenId> quoted = piece_at(first);
+  for (const auto [first, end] : TokenRange{0, std::ssize(text)}.split(passage_tokens)) {
+    const std::span<const TokenId> passage = text.first(end).subspan(std::max<int64_t>(0, first - lead_in_tokens));
+    // The request quotes its start. The answer takes up the end of that, and goes on.
+    const std::span<const TokenId> quoted = passage.first(std::min(quoted_tokens, passage.size()));
     std::vector<TokenId> probe = request_tokens(prompt, openings[probes.size() % openings.size()], quoted, "?");
-    std::ranges::copy(quoted.last(std::min(cue_tokens, quoted.size())), back_inserter(probe));
-    for (int64_t place = first + 1; place < end; ++place) std::ranges::copy(piece_at(place), back_inserter(probe));
+    std::ranges::copy(passage.subspan(quoted.size() - std::min(cue_tokens, quoted.size())), back_inserter(probe));
     probes.push_back(std::move(probe));
   }
   return probes;

@@ -21,7 +21,7 @@ Branches::Branches(Session::State& source, const Session::Forward& forward) : so
 }
 
 Branches::Branches(Session::State& source, const Session::Forward& forward, int64_t count,
-                   std::span<const Replacement> replacements, std::span<const TokenRange> shown)
+                   std::span<const Replacement> replacements, const std::optional<Shown>& shown)
     : Branches(source, forward) {
   const std::shared_ptr<Session::State> trunk = borrower_of(source);
   auto replacement = replacements.begin();
@@ -29,8 +29,9 @@ Branches::Branches(Session::State& source, const Session::Forward& forward, int6
     if (layer->is_pressed()) layer->cache.replace_tail(*replacement++);
   }
   for (SessionLayer& layer : trunk->layers) {
-    if (layer.is_pressed() && !shown.empty()) {
-      layer.cache.set_tail_aside(shown);
+    if (layer.is_pressed() && shown) layer.cache.keep_rounded_in(shown->of_rounded);
+    if (layer.is_pressed() && shown && !shown->of_tail.empty()) {
+      layer.cache.set_tail_aside(shown->of_tail);
     } else {
       layer.cache.set_tail_aside();
     }

@@ -18,10 +18,16 @@ class Branches {
     int64_t logits = 0;  ///< Of this many of the last tokens
   };
 
+  /// All that is seen of the pressed layers, beside their exact sealed parts.
+  struct Shown {
+    std::vector<TokenRange> of_tail;  ///< Empty for all of it
+    TokenRange of_rounded;
+  };
+
   /// Each has a tail of its own, which like activations counts against no limit. `replacements`, if any, stand in for
-  /// the tails of the pressed layers, and `shown`, if any, are all that is seen of those.
+  /// the tails of the pressed layers.
   Branches(Session::State& source, const Session::Forward& forward, int64_t count,
-           std::span<const Replacement> replacements = {}, std::span<const TokenRange> shown = {});
+           std::span<const Replacement> replacements = {}, const std::optional<Shown>& shown = std::nullopt);
 
   /// As Runner::probe(). A press sees only a tail, so this one branch goes on in the session's: in its slack, or else
   /// in a copy of one layer at a time, which the session's meter counts.

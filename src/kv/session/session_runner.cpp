@@ -47,12 +47,11 @@ void SessionRunner::pause() {
 void SessionRunner::hold(int64_t bytes) {
   if (bytes < 0) fail("{} cannot hold {} bytes", state_->settings.press->press_name(), bytes);
   state_->meter.set_working(bytes);
-  held_bytes_ = bytes;
 }
 
 std::optional<int64_t> SessionRunner::spare_bytes() const {
   const int64_t limit = state_->settings.options.cache_limit;
-  return limit > 0 ? std::optional(limit - state_->meter.held() + held_bytes_) : std::nullopt;
+  return limit > 0 ? std::optional(limit - state_->meter.held() + state_->meter.working()) : std::nullopt;
 }
 
 void SessionRunner::probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) {
@@ -63,22 +62,25 @@ void SessionRunner::probe(std::span<const TokenId> probe_tokens, const std::func
 void SessionRunner::probe_each(std::span<const std::vector<TokenId>> probes, TokenRange shown,
                                const QueryVisitor& visit) {
   constexpr int64_t most_opening_tokens = 64;
+  constexpr int64_t near_tokens = 512;
+  Branches::Shown seen{.of_rounded = {shown.first - near_tokens, shown.end + near_tokens}};
   const TokenRange all = range();
   shown = {std::clamp(shown.first, all.first, all.end), std::clamp(shown.end, all.first, all.end)};
-  const int64_t opening = std::clamp(prompt_.opening_tokens, sink_entries, most_opening_tokens);
-  const std::array ranges{TokenRange{all.first, std::min(all.first + opening, shown.first)}, shown};
+  if (shown.size() > 0 && shown.size() < all.size()) {
+    const int64_t opening = std::clamp(prompt_.opening_tokens, sink_entries, most_opening_tokens);
+    seen.of_tail = {{all.first, std::min(all.first + opening, shown.first)}, shown};
+  }
   std::vector<Branches::Feed> feeds;
   std::vector<int64_t> lengths;
   for (const std::vector<TokenId>& probe : probes) {
     feeds.push_back({std::ssize(feeds), probe});
     lengths.push_back(std::ssize(probe));
   }
-  Branches branches(*state_, forward_, std::ssize(probes), {},
-                    std::span(ranges).first(shown.size() < all.size() ? 2 : 0));
-  branches.observe(feeds, [&](int64_t index, const Activations& seen) {
+  Branches branches(*state_, forward_, std::ssize(probes), {}, seen);
+  branches.observe(feeds, [&](int64_t index, const Activations& asked) {
     if (!state_->layers[index].is_pressed()) return;
-    const Layer layer = state_->layers[index].open({}, Activations{.output_projection = seen.output_projection});
-    visit(layer, probe_queries(layer, seen, lengths, all.first == 0 ? std::min(sink_entries, shown.first) : 0));
+    const Layer layer = state_->layers[index].open({}, Activations{.output_projection = asked.output_projection});
+    visit(layer, probe_queries(layer, asked, lengths, all.first == 0 ? std::min(sink_entries, shown.first) : 0));
   });
 }
 

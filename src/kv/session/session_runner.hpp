@@ -58,7 +58,6 @@ class SessionRunner final : public Runner {
   const Pause& pause_;
   const PromptInfo& prompt_;
   std::optional<SessionChat> chat_;
-  int64_t held_bytes_ = 0;
   std::vector<Layer> layers_;
   std::vector<at::Tensor> rehearsed_;  ///< A mask for each layer, while a rehearsal is under way
 };

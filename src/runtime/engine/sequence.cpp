@@ -44,7 +44,7 @@ Sequence::Sequence(const Model& model, GenerationRequest request, int64_t defaul
   }
   if (const auto held = spans_to_feed_again(session())) {
     put_first(*held);
-    spans_fed_ = held->size();
+    fed_.spans = held->size();
     can_start_over_ = true;
   }
 }
@@ -102,17 +102,17 @@ Workload Sequence::workload(std::span<const ContextSpan> spans) const {
 }
 
 int64_t Sequence::prompt_tokens_left() const {
-  return token_count(spans_left()) - span_tokens_fed_ + std::ssize(request_.question) - question_tokens_fed_;
+  return token_count(spans_left()) - fed_.further_tokens + std::ssize(request_.question) - question_tokens_fed_;
 }
 
 std::optional<PrefixStore::Hit> Sequence::find_prefix(PrefixStore& store) const {
-  return settings_ ? store.find(*settings_, request_.context, {spans_fed_, span_tokens_fed_}) : std::nullopt;
+  return settings_ ? store.find(*settings_, request_.context, fed_) : std::nullopt;
 }
 
 Scheduler::Demand Sequence::demand(PrefixStore& store) const {
   const std::optional<PrefixStore::Hit> hit = find_prefix(store);
   const Session& first = hit ? hit->session : session();
-  const PrefixStore::Extent fed = hit ? hit->fed : PrefixStore::Extent{spans_fed_, span_tokens_fed_};
+  const PrefixStore::Extent fed = hit ? hit->fed : fed_;
   Workload work = workload(std::span(request_.context).subspan(fed.spans));
   work.context_tokens -= fed.further_tokens;
   work.short_span_tokens = std::min(work.short_span_tokens, work.context_tokens);
@@ -160,7 +160,7 @@ void Sequence::start_over() {
   request_.on_prompt = {};
   request_.progress = {};
   settings_.reset();
-  spans_fed_ = 0;
+  fed_.spans = 0;
   question_tokens_fed_ = 0;
 }
 
@@ -210,8 +210,7 @@ void Sequence::go_on_from(PrefixStore::Hit hit) {
   set_grant(grant_);
   const int64_t left_before = prompt_tokens_left();
   span_.reset();
-  spans_fed_ = hit.fed.spans;
-  span_tokens_fed_ = hit.fed.further_tokens;
+  fed_ = hit.fed;
   answer_.cached_tokens += left_before - prompt_tokens_left();
   is_finished_ = prompt_tokens_left() == 0;
 }
@@ -231,8 +230,8 @@ std::vector<SharedBlock> Sequence::blocks() const { return session().shared_bloc
 
 void Sequence::store_prefix(PrefixStore& store) const {
   const std::span<const ContextSpan> begun =
-      std::span(request_.context).first(spans_fed_ + (span_tokens_fed_ > 0 ? 1 : 0));
-  const int64_t unfed = span_tokens_fed_ > 0 ? std::ssize(begun.back().tokens) - span_tokens_fed_ : 0;
+      std::span(request_.context).first(fed_.spans + (fed_.further_tokens > 0 ? 1 : 0));
+  const int64_t unfed = fed_.further_tokens > 0 ? std::ssize(begun.back().tokens) - fed_.further_tokens : 0;
   if (!settings_ || !begun.back().is_stored || was_denied_) return;
   store.add(*settings_, begun, session(), unfed);
   if (request_.options.max_new_tokens > 0) store.note_asked(*settings_, begun);
@@ -251,11 +250,11 @@ Sequence::Advance Sequence::advance_prompt(PrefixStore& store, const Pause& paus
   }
   if (!span_) begin_span(pause);
   const int64_t tokens = span_->advance(session(), hooks);
-  span_tokens_fed_ += tokens;
+  fed_.further_tokens += tokens;
   if (!span_->is_done()) return {.tokens = tokens, .sealed_span = span_->chunks_are_spans()};
   span_.reset();
-  span_tokens_fed_ = 0;
-  ++spans_fed_;
+  fed_.further_tokens = 0;
+  ++fed_.spans;
   is_finished_ = prompt_tokens_left() == 0;
   return {.tokens = tokens, .sealed_span = true};
 }
@@ -271,8 +270,8 @@ void Sequence::begin_span(const Pause& pause) {
       request_.progress((all - left + part * own) / all);
     };
   }
-  if (span_tokens_fed_ > 0) {
-    span_.emplace(model_, span.tokens, std::move(options), span_tokens_fed_);
+  if (fed_.further_tokens > 0) {
+    span_.emplace(model_, span.tokens, std::move(options), fed_.further_tokens);
     return;
   }
   if (span.protect && span.is_stored && has_waiting_turns(session()))

@@ -70,7 +70,7 @@ class Sequence {
  private:
   Session& session() { return answer_.session; }
   const Session& session() const { return answer_.session; }
-  std::span<const ContextSpan> spans_left() const { return std::span(request_.context).subspan(spans_fed_); }
+  std::span<const ContextSpan> spans_left() const { return std::span(request_.context).subspan(fed_.spans); }
   void check_request() const;
   void put_first(std::span<const FedTokens::Span> spans);
   void penalise_prompt();
@@ -103,9 +103,8 @@ class Sequence {
   std::vector<std::string> warnings_;
 
   bool can_start_over_ = false;  ///< The request's context then starts with what its session held.
-  size_t spans_fed_ = 0;
+  PrefixStore::Extent fed_;
   std::optional<Prefill> span_;
-  int64_t span_tokens_fed_ = 0;
   int64_t question_tokens_fed_ = 0;
   bool is_finished_ = false;
 };
