@@ -43,10 +43,10 @@ Effort effort_for(Runner& runner, TokenRange range, int64_t bytes) {
   const double share = static_cast<double>(bytes) / static_cast<double>(range.size() * narrow_token_bytes(runner));
   // Without rounds, the others stand in less well for an evicted entry.
   if (share > 0.3) return {.passage_tokens = 112, .most_queries = 1536, .narrowing = {.loss = 1.0 / 200}};
-  if (share > 0.25) return {.surpluses = {1.5}, .last_steps = 48};
+  if (share > 0.25) return {.surpluses = {1.5}, .last_steps = 24};
   return {.most_queries = 3072,
-          .surpluses = {2.2, 1.6, 1.25},
-          .last_steps = 80,
+          .surpluses = {1.9, 1.35},
+          .last_steps = 48,
           .narrowing = share > 0.135 ? Narrowing() : Narrowing{RowType::int3, 1.0 / 16}};
 }
 

@@ -6,7 +6,7 @@ namespace kvpress::fitting {
 
 void refine_keys(const AttentionTarget& target, const Fit& fit, PaddedEntries& entries,
                  const at::Tensor& value_variance, int64_t steps) {
-  constexpr float logit_step = 0.04F;
+  constexpr float logit_step = 0.05F;
   // Against centred queries, a key's step leaves its mean logit to the bias.
   const at::Tensor mean_query = target.queries.mean(1, true);
   const at::Tensor centred = target.queries - mean_query;
