@@ -26,11 +26,10 @@ std::vector<size_t> branchings(std::span<const TokenId> text) {
   return counts;
 }
 
-/// Each quotes another stretch of `text`, and its answer is begun with the end of the quote, which makes even a small
-/// model read on from there. A quote is short, and ends where the text branches most. In a dense text that is before a
-/// value, which then has to be told from those of many like records.
-std::vector<std::vector<TokenId>> questions_about(const PromptInfo& prompt, std::span<const TokenId> text,
-                                                  int64_t questions) {
+}  // namespace
+
+std::vector<std::vector<TokenId>> exam_questions(const PromptInfo& prompt, std::span<const TokenId> text,
+                                                 int64_t questions) {
   const int64_t quoted_tokens = std::min<int64_t>(5, std::ssize(text));
   const int64_t cue_tokens = std::min<int64_t>(2, quoted_tokens);
   const std::vector<size_t> counts = branchings(text);
@@ -47,15 +46,13 @@ std::vector<std::vector<TokenId>> questions_about(const PromptInfo& prompt, std:
   return all;
 }
 
-}  // namespace
-
 Exam::Exam(Runner& runner, TokenRange range, int64_t questions) : runner_(&runner) {
   constexpr int64_t answer_tokens = 14;
   // A template ends the model's turn as it ends the user's.
   const std::vector<TokenId>& closing = runner.prompt().closing;
   const std::optional<TokenId> stop = closing.empty() ? std::nullopt : std::optional(closing.front());
   held_out_ =
-      runner.continue_each(questions_about(runner.prompt(), text_in(runner, range), questions), answer_tokens, stop);
+      runner.continue_each(exam_questions(runner.prompt(), text_in(runner, range), questions), answer_tokens, stop);
 }
 
 double Exam::loss_with(std::span<const Replacement> replacements) const {

@@ -4,6 +4,12 @@
 
 namespace kvpress::fitting {
 
+/// Each quotes another stretch of `text`, and its answer is begun with the end of the quote, which makes even a small
+/// model read on from there. A quote is short, and ends where the text branches most. In a dense text that is before a
+/// value, which then has to be told from those of many like records.
+std::vector<std::vector<TokenId>> exam_questions(const PromptInfo& prompt, std::span<const TokenId> text,
+                                                 int64_t questions);
+
 /// Questions that reach back into a context, with the answers that the uncompressed cache gives. The fit never sees
 /// them, so they measure its loss.
 class Exam {

@@ -99,3 +99,26 @@ TEST_CASE("a question of 16 tokens on an int4 cache costs at most twice the laun
   };
   CHECK(launches(16) <= 2 * launches(15));
 }
+
+TEST_CASE("a chunk under auto(shrink=8) costs a layer few launches, and the host waits for no single layer") {
+  const auto of_a_later_chunk = [](int64_t layers) {
+    const TemporaryFolder folder;
+    copy_model("qwen3", folder.path(), {{"head_dim", 128}, {"num_hidden_layers", layers}, {"layer_types", nullptr}});
+    const Model model = Model::with_random_weights(folder.path(), {at::kBFloat16, {device()}});
+    const auto counts = [&](int64_t tokens) {
+      take_counts();
+      prefilled(model, make_press("auto(shrink=8)"), tokens, {}, 140);
+      return take_counts();
+    };
+    counts(140);  // The first use of a model checks its kernels.
+    const Counts one = counts(140);
+    const Counts two = counts(280);
+    return std::pair(pretend_gpu::total(two.launches) - pretend_gpu::total(one.launches),
+                     pretend_gpu::total(two.syncs) - pretend_gpu::total(one.syncs));
+  };
+  const auto [few_launches, few_syncs] = of_a_later_chunk(1);
+  const auto [launches, syncs] = of_a_later_chunk(3);
+  CHECK(launches > few_launches);
+  CHECK(launches - few_launches <= 2 * 330);
+  CHECK(syncs == few_syncs);
+}

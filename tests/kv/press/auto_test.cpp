@@ -1,6 +1,8 @@
 #include <kvpress/session/contract.hpp>
 #include <random>
+#include <set>
 
+#include "auto/exam.hpp"
 #include "support/models.hpp"
 
 using namespace kvpress;
@@ -211,6 +213,23 @@ TEST_CASE("a model with state of its own can tell which branch each row of a fur
   CHECK(!next_position.empty());
 }
 
+TEST_CASE("auto's exam asks for the values of records, each in another part of the text") {
+  constexpr TokenId equals = 1;
+  constexpr TokenId first_value = 100;
+  const int64_t records = GENERATE(17, 40, 131);
+  std::vector<TokenId> text;
+  for (TokenId i = 0; i < records; ++i) text.insert(text.end(), {2, 3, 10 + i % 4, equals, first_value + i});
+  std::set<TokenId> values_before;
+  for (const std::vector<TokenId>& question : fitting::exam_questions({}, text, 8)) {
+    CHECK(question.back() == equals);
+    values_before.insert(question.front());
+  }
+  CHECK(values_before.size() == 8);
+  CHECK(*values_before.rbegin() >= first_value + records * 3 / 4);
+  for (size_t tokens = 1; tokens < 14; ++tokens)
+    CHECK(fitting::exam_questions({}, std::span(text).first(tokens), 8).size() == 8);
+}
+
 TEST_CASE("auto refuses what it cannot mean") {
   CHECK_REFUSED(make_press("auto(shrink=8, max_kl=0.01)"), "not both");
   CHECK_REFUSED(make_press("auto(shrink=0.5)"), "shrink");
@@ -234,4 +253,23 @@ TEST_CASE("on real text, fitting loses less than eviction, and auto less again i
   // Here many heads are left with little but their sinks.
   CHECK(loss("attention_matching(kvzip, compression_ratio=0.92)") < loss("kvzip(compression_ratio=0.92)"));
   CHECK(loss("auto(shrink=8)") < std::min(fitted, 0.008));
+}
+
+TEST_CASE("on real text, auto loses no token that the model would copy") {
+  if (is_pretend_gpu()) SKIP("A real model takes too long on the pretend GPU.");
+  const Pipeline pipeline = Pipeline::load(real_model_folder(), {.devices = {device()}});
+  const std::string document = handbook_start(2100);
+  const Context whole = pipeline.compress(document);
+  const Context small = pipeline.compress(document, make_press("auto(shrink=20)"));
+  for (size_t first = 0; first < document.size(); first += 300) {
+    const std::vector<TokenId> passage = pipeline.tokenizer().encode(document.substr(first, 400));
+    const auto chances = [&](const Context& context) {
+      GenerationRequest request = pipeline.request(context.fork(), "\n\nCopy a part of the text.");
+      const std::vector<TokenId> tokens = joined(request.question, {passage.begin(), passage.end() - 1});
+      const at::Tensor logits = pipeline.model().forward(request.session, tokens, Phase::question, Logits::all);
+      return logits.slice(0, -std::ssize(passage)).softmax(1).gather(1, at::tensor(passage, at::kLong).unsqueeze(1));
+    };
+    CAPTURE(first);
+    CHECK(chances(small).masked_select(chances(whole) > 0.9).min().item<double>() > 0.2);
+  }
 }

@@ -141,6 +141,50 @@ TEST_CASE("probes in one batch ask what each asks alone, and leave nothing behin
   CHECK(max_difference(after.logprobs, continued(model, prefilled(model, {}, context), 5).logprobs) < 1e-4);
 }
 
+TEST_CASE("every token is reread right after those before it, wherever passages, chunks and spans are cut") {
+  const uint64_t seed = GENERATE(range(0, 12));
+  std::mt19937_64 random(seed);
+  const auto between = [&](int64_t least, int64_t most) {
+    return least + static_cast<int64_t>(random() % (most - least));
+  };
+  const std::vector<TokenId> text = random_tokens(between(5, 400), seed);
+  std::vector<std::vector<TokenId>> probes;
+  RunnerPress press;
+  press.use = [&](Runner& runner) {
+    for (const TokenRange chunk : runner.range().split(between(16, 200))) {
+      const std::vector<TokenId> own = fitting::text_to_reread(runner, chunk);
+      std::ranges::move(fitting::rereading_probes(runner.prompt(), own, between(8, 120)), back_inserter(probes));
+    }
+  };
+  Session session(tiny().model().info(), press);
+  tiny().model().prefill(session, text, {.chunk = seed % 2 == 0 ? 0 : between(16, 100)});
+  constexpr size_t run_tokens = 5;
+  for (size_t first = 0; first + run_tokens <= text.size(); ++first) {
+    CAPTURE(seed, first);
+    const auto has_run = [&](const std::vector<TokenId>& probe) {
+      return !std::ranges::search(probe, std::span(text).subspan(first, run_tokens)).empty();
+    };
+    REQUIRE(std::ranges::any_of(probes, has_run));
+  }
+}
+
+TEST_CASE("the probes of a chunk see the rounded entries that are near it, and not those far back") {
+  std::vector<bool> sees_all;
+  RunnerPress press;
+  press.use = [&](Runner& runner) {
+    const auto last_queries = [&](TokenRange shown) {
+      at::Tensor last;
+      runner.probe_each(std::array{random_tokens(9)}, shown,
+                        [&](const Layer& /*layer*/, const ProbeQueries& asked) { last = asked.queries; });
+      return last;
+    };
+    sees_all.push_back(last_queries(runner.range()).equal(last_queries({0, runner.range().end})));
+    make_press("auto(shrink=4)")->after_context(runner);
+  };
+  prefilled(tiny().model(), press, 1000, {}, 200);
+  CHECK(sees_all == std::vector{true, true, true, true, false});
+}
+
 TEST_CASE("a probe sees the context and itself, is counted against the limit, and leaves only its warnings") {
   const Model& model = tiny(GENERATE("qwen3", "gemma3_text")).model();
   const int64_t length = GENERATE(3, 200);  // Within a tail's slack, and beyond it
