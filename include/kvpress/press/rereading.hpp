@@ -5,6 +5,10 @@
 // How a press learns which queries a context will meet: the model reads it again, as answers to short requests.
 namespace kvpress::fitting {
 
+/// A query reaches the token that it is to copy only after so many have shown the place. A token without that lead-in
+/// would look as if nobody needed it.
+constexpr int64_t lead_in_tokens = 6;
+
 /// The positions of Runner::tokens() that are not behind every layer's sliding window.
 TokenRange open_range(Runner& runner);
 

@@ -96,8 +96,8 @@ class Runner {
   virtual void probe(std::span<const TokenId> probe_tokens, const std::function<void(const Layer&)>& visit) = 0;
   /// Feeds `probes` as one batch, each right after the context and unaware of the others. `visit` gets each of layers()
   /// without the probes' entries, and with no activation but the output projection. If part of the span is `shown`,
-  /// they see only that of it, and the opening. Of rounded entries, they see those near `shown`. So probing a text
-  /// chunk by chunk takes linear time.
+  /// they see only that of it, and its opening. Of the rounded entries, they see only those near `shown`. So probing a
+  /// text chunk by chunk takes linear time.
   virtual void probe_each(std::span<const std::vector<TokenId>> probes, TokenRange shown,
                           const QueryVisitor& visit) = 0;
   void probe_each(std::span<const std::vector<TokenId>> probes, const QueryVisitor& visit) {

@@ -1,5 +1,6 @@
 #include "auto/older_turns.hpp"
 
+#include <kvpress/press/rereading.hpp>
 #include <kvpress/presses/auto.hpp>
 #include <numeric>
 
@@ -63,7 +64,7 @@ bool fit_again(Runner& runner, ChatHistory& chat, const Block& block) {
   const bool gains = 4 * std::max(bytes, least_bytes_of_a_chunk(runner)) <= 3 * block.bytes;
   if (!gains || !has_room_to_fit(runner, block)) return false;
   // A chat that had no limit at first has forgotten its text, and the newest turns' queries must do.
-  std::vector<TokenId> text = remembered_text(runner, block.range);
+  std::vector<TokenId> text = remembered_text(runner, {block.range.first - lead_in_tokens, block.range.end});
   if (text.empty()) text.assign(runner.tokens().begin(), runner.tokens().end());
   std::vector<Replacement> replacements = empty_replacements(runner);
   const ChunkStudy study(runner, {block.range, text, bytes}, 0);

@@ -3,13 +3,6 @@
 #include <kvpress/press/rereading.hpp>
 
 namespace kvpress::fitting {
-namespace {
-
-/// A query reaches the token that it is to copy only after so many have shown the place. A token without that lead-in
-/// would look as if nobody needed it.
-constexpr int64_t lead_in_tokens = 6;
-
-}  // namespace
 
 TokenRange open_range(Runner& runner) {
   const TokenRange all = runner.range();

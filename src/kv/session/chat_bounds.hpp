@@ -7,7 +7,8 @@ namespace kvpress::detail {
 
 /// How it shares out its cache limit.
 struct ChatBounds {
-  int64_t chunk = 0;  ///< The most tokens to feed and press at once
+  int64_t chunk = 0;     ///< The most tokens to feed and press at once
+  int64_t question = 0;  ///< So many exact tokens of the newest message are sure to fit.
   /// For the blocks of older turns. The rest is for the newest, the press's work and the reply.
   int64_t pressed_bytes = 0;
 };

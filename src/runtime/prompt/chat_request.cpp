@@ -2,6 +2,7 @@
 
 #include "core/fail.hpp"
 #include "session/byte_plan.hpp"
+#include "session/chat_bounds.hpp"
 
 namespace kvpress {
 namespace detail {
@@ -48,8 +49,10 @@ void bound_question(CutPrompt& prompt, const Session& session, const CompressOpt
   const int64_t limit = session.options().cache_limit;
   const bool is_bounded = limit > 0 || options.prefill_chunk > 0 || schedule.closes_gaps;
   if (!is_bounded || !schedule.context || schedule.question) return;
-  const int64_t exact_tokens =
+  int64_t exact_tokens =
       limit == 0 ? exact_question_tokens : std::min(exact_question_tokens, limit / 4 / session.model()->token_bytes());
+  if (const std::optional<ChatBounds> bounds = chat_bounds(session))
+    exact_tokens = std::min(exact_tokens, bounds->question);
   // A later turn has the whole message as one span, and no use for this one.
   prompt.move_question_to_history(exact_tokens, /*protect=*/false, /*is_stored=*/false);
 }

@@ -70,6 +70,20 @@ TEST_CASE("a chat under auto stays within its limit, and a hit equals a miss") {
   if (seed == 0) CHECK(has_warning(miss.session, "compress older turns further"));
 }
 
+TEST_CASE("a conversation under auto has room for its newest message, however tight its limit") {
+  const int64_t capacity = GENERATE(110, 150, 190, 250);
+  std::mt19937_64 random(capacity);
+  const int64_t limit = capacity * bytes_of_a_token();
+  Conversation chat(tiny(), make_press("auto(shrink=8)"), {.session = {.cache_limit = limit}});
+  const std::string text = read_text_file(source_dir() / "examples/data/handbook.txt");
+  for (int turn = 0; turn < 8; ++turn) {
+    CAPTURE(capacity, turn);
+    const Answer answer = chat.say(text.substr(random() % 500, 1 + random() % 100), {{.max_new_tokens = 3}});
+    REQUIRE(answer.session.stats().peak_bytes <= limit);
+    REQUIRE(!answer.tokens.empty());
+  }
+}
+
 TEST_CASE("turns that wait are compressed before a protected span shuts them in") {
   GenerationRequest request = chat_with("auto(shrink=16)", std::vector<int64_t>(20, 30));
   for (size_t span = 3; span < request.context.size(); span += 3) request.context[span].protect = true;
