@@ -209,7 +209,7 @@ void AutoPress::after_context(Runner& runner) const {
   if (ChatHistory* const chat = runner.chat()) {
     fitting::make_room(runner, *chat);
     // An exam takes as long as several short blocks do.
-    fitting::let_turns_wait(runner, *chat, shrink ? 112 : 256);
+    fitting::let_turns_wait(runner, *chat, shrink ? 96 : 256);
   }
   const int64_t tokens = fitting::open_range(runner).size();
   const bool stands_alone = runner.chat() == nullptr && runner.later_tokens() == 0 && runner.prompt().earlier.empty();

@@ -80,16 +80,16 @@ int64_t target_queries(Runner& runner, const Chunk& chunk, int64_t most, int64_t
   return std::min(wanted, std::max(free_bytes / query_bytes(runner), least_queries(chunk.range)) / 4 * 4);
 }
 
-/// [queries], on the CPU: how many positions after its probe each query is to stand. A key that was fitted to near
-/// queries alone would not serve far ones, as RoPE turns them.
+/// [queries], on the CPU: how many positions after its probe each query is to stand. A key that was fitted to queries
+/// at one distance would not serve others, as RoPE turns them. A third stay, since the very next tokens read the chunk.
+/// A third go to the end of its document. The others spread evenly over the orders of magnitude, in a chat far beyond.
 at::Tensor later_positions(Runner& runner, int64_t queries) {
-  constexpr double nearest = 32;
-  constexpr double farthest = 4096;
-  at::Tensor rest_of_document = at::full({queries}, runner.later_tokens(), at::kFloat);
-  if (runner.chat() == nullptr) return rest_of_document;
-  // A chat goes on. Half stay, and the others spread evenly over the orders of magnitude.
-  const at::Tensor draws = 2 * evenly_spread(queries, std::numbers::sqrt2) - 1;
-  return rest_of_document + (draws > 0) * nearest * at::pow(farthest / nearest, draws);
+  constexpr int64_t rest_of_a_chat = 4096;
+  const auto farthest = static_cast<double>(runner.later_tokens() + (runner.chat() != nullptr ? rest_of_a_chat : 0));
+  if (farthest == 0) return at::zeros({queries});
+  const double nearest = std::min(32.0, farthest);
+  const at::Tensor draws = 3 * evenly_spread(queries, std::numbers::sqrt2) - 2;
+  return at::where(draws >= 0, nearest * at::pow(farthest / nearest, draws), (draws >= -1) * runner.later_tokens());
 }
 
 int64_t bytes_of(const Entries& entries) {

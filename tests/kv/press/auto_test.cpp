@@ -273,3 +273,14 @@ TEST_CASE("on real text, auto loses no token that the model would copy") {
     CHECK(chances(small).masked_select(chances(whole) > 0.9).min().item<double>() > 0.2);
   }
 }
+
+TEST_CASE("on real text, a chunk under auto serves the tokens right after it, and questions at the document's end") {
+  if (is_pretend_gpu()) SKIP("A real model takes too long on the pretend GPU.");
+  const Pipeline pipeline = Pipeline::load(real_model_folder(), {.devices = {device()}});
+  const std::string document = handbook_start(std::string::npos);
+  const Context small = pipeline.compress(document, make_press("auto(shrink=20)"), {.prefill_chunk = 400});
+  CHECK(small.session.choices().at(0).expected_kl.value() < 0.1);  // The exam is held right after the chunk.
+  CHECK(mean_divergence(pipeline, pipeline.compress(document), small,
+                        {"\n\nHow high is the hill?", "\n\nWhat is the cat called?", "\n\nDescribe the house."}) <
+        0.03);
+}
