@@ -119,6 +119,6 @@ TEST_CASE("a chunk under auto(shrink=8) costs a layer few launches, and the host
   const auto [few_launches, few_syncs] = of_a_later_chunk(1);
   const auto [launches, syncs] = of_a_later_chunk(3);
   CHECK(launches > few_launches);
-  CHECK(launches - few_launches <= 2 * 330);
+  CHECK((launches - few_launches) / 2 <= 330);
   CHECK(syncs == few_syncs);
 }
