@@ -116,9 +116,11 @@ TEST_CASE("a chunk under auto(shrink=8) costs a layer few launches, and the host
     return std::pair(pretend_gpu::total(two.launches) - pretend_gpu::total(one.launches),
                      pretend_gpu::total(two.syncs) - pretend_gpu::total(one.syncs));
   };
+  // The weights decide into how many batches the heads of all layers fall, and a batch costs as much as a layer.
+  constexpr int64_t more_layers = 24;
   const auto [few_launches, few_syncs] = of_a_later_chunk(1);
-  const auto [launches, syncs] = of_a_later_chunk(3);
+  const auto [launches, syncs] = of_a_later_chunk(1 + more_layers);
   CHECK(launches > few_launches);
-  CHECK((launches - few_launches) / 2 <= 330);
+  CHECK((launches - few_launches) / more_layers <= 260);
   CHECK(syncs == few_syncs);
 }
