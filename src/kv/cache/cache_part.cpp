@@ -240,7 +240,7 @@ int64_t CachePart::bytes() const { return planes_[positions].size(0) * row_bytes
 
 /// Growing by a sixteenth costs 16 row copies for each row appended, and wastes little.
 int64_t CachePart::slack_for(int64_t total_entries) const {
-  return expects_more_ ? std::max<int64_t>(32, total_entries / heads() / 16) : 0;
+  return expects_more_ ? std::max(least_slack, total_entries / heads() / 16) : 0;
 }
 
 void CachePart::adopt(std::vector<at::Tensor> planes) {

@@ -60,6 +60,8 @@ class CachePart {
   /// Takes out the tokens before `position`, among which no other part may lie.
   CachePart split_front(int64_t position);
 
+  /// Rows after each head of a tail that expects more.
+  static constexpr int64_t least_slack = 32;
   /// The most rows that a tail keeps for this many entries.
   static int64_t most_rows(int64_t entries, int64_t heads) { return entries + entries / 14 + 48 * heads; }
   /// Of a key, a value, a position and the columns.

@@ -9,7 +9,6 @@ std::optional<ChatBounds> chat_bounds(const Session::State& state) {
   constexpr int64_t most_chunk = 1024;
   // A chunk, the turns that have waited for it, the working memory for both, and what is left of them.
   constexpr int64_t chunks_at_the_peak = 8;
-  constexpr int64_t slack_tokens = 32;  // Of the reply's tail
   int64_t free_bytes = state.settings.options.cache_limit;
   if (free_bytes == 0 || !state.settings.tends_chat()) return std::nullopt;
   int64_t token_bytes = 0;
@@ -20,7 +19,8 @@ std::optional<ChatBounds> chat_bounds(const Session::State& state) {
                                      : own * std::min(state.cursor.tokens_seen, 2 * layer.info().sliding_window);
   }
   const int64_t chunk = std::clamp(free_bytes / token_bytes / (2 * chunks_at_the_peak), least_chunk, most_chunk);
-  const int64_t reserved_bytes = std::max((chunks_at_the_peak * chunk + slack_tokens) * token_bytes, free_bytes / 4);
+  const int64_t reserved_tokens = chunks_at_the_peak * chunk + CachePart::least_slack;  // The slack is the reply's.
+  const int64_t reserved_bytes = std::max(reserved_tokens * token_bytes, free_bytes / 4);
   return ChatBounds{.chunk = chunk, .question = 3 * chunk, .pressed_bytes = free_bytes - reserved_bytes};
 }
 
