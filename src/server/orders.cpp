@@ -44,7 +44,7 @@ void share_long_question(Prompt& prompt, const Session& session, bool has_severa
 /// In a chat that its press keeps within the limit, a newest message that may not fit is pressed, but for its end.
 void press_oversized_question(Prompt& prompt, const Session& session) {
   const int64_t capacity = session.options().cache_limit / session.model()->token_bytes();
-  const int64_t sure_room = capacity / 8;
+  const int64_t sure_room = std::max<int64_t>(0, capacity - detail::protected_token_count(prompt.history)) / 8;
   const int64_t room = std::max(sure_room, capacity * 3 / 4 - detail::token_count(prompt.history));
   if (capacity > 0 && std::ssize(prompt.question) > room)
     prompt.move_question_to_history(std::min(sure_room, long_question_tokens));

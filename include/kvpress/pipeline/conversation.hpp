@@ -11,8 +11,8 @@ class Transcript;
 /// A chat over many turns whose history is compressed as it grows. Each turn feeds only what is new.
 ///
 /// A ratio applies to each message and document once, and a budget bounds them all together. A system message is
-/// protected, and a reply sees its own question uncompressed: in a cache that a limit or chunks bound, the last 256
-/// tokens of it.
+/// protected, and a reply sees its own question uncompressed: in a cache that a limit or chunks bound, at most the last
+/// 256 tokens of it.
 class Conversation {
  public:
   /// `opening` may hold a system message, and earlier turns. A press that needs_whole_context() must have a ratio.

@@ -14,8 +14,9 @@ struct ChatBounds {
 };
 
 /// None without a limit, or for another session. What has been fed alone decides them, so a hit has those of a miss.
-std::optional<ChatBounds> chat_bounds(const Session& session);
-std::optional<ChatBounds> chat_bounds(const Session::State& state);
+/// With `protected_tokens`, they are as they will be once so many more of those are fed.
+std::optional<ChatBounds> chat_bounds(const Session& session, int64_t protected_tokens = 0);
+std::optional<ChatBounds> chat_bounds(const Session::State& state, int64_t protected_tokens = 0);
 
 /// Whether its newest turns are still exact, and will be pressed with later ones.
 bool has_waiting_turns(const Session& session);

@@ -8,6 +8,8 @@ int64_t token_count(std::span<const ContextSpan> spans) {
   return count;
 }
 
+int64_t protected_token_count(std::span<const ContextSpan> spans) { return with_spans({}, spans).protected_tokens; }
+
 Workload with_spans(Workload work, std::span<const ContextSpan> spans) {
   for (const ContextSpan& span : spans) {
     if (span.phase == Phase::context) work.add_span(std::ssize(span.tokens), span.protect);

@@ -7,6 +7,7 @@
 namespace kvpress::detail {
 
 int64_t token_count(std::span<const ContextSpan> spans);
+int64_t protected_token_count(std::span<const ContextSpan> spans);
 
 /// `work` with `spans` as its context.
 Workload with_spans(Workload work, std::span<const ContextSpan> spans);

@@ -1,6 +1,7 @@
 #include "prompt/chat_request.hpp"
 
 #include "core/fail.hpp"
+#include "engine/context_spans.hpp"
 #include "session/byte_plan.hpp"
 #include "session/chat_bounds.hpp"
 
@@ -8,8 +9,7 @@ namespace kvpress {
 namespace detail {
 namespace {
 
-/// Of the newest message, the reply in a bounded cache sees this many last tokens uncompressed, if they take at
-/// most a quarter of its limit.
+/// Of the newest message, the reply in a bounded cache sees at most this many last tokens uncompressed.
 constexpr int64_t exact_question_tokens = 256;
 
 }  // namespace
@@ -51,7 +51,7 @@ void bound_question(CutPrompt& prompt, const Session& session, const CompressOpt
   if (!is_bounded || !schedule.context || schedule.question) return;
   int64_t exact_tokens =
       limit == 0 ? exact_question_tokens : std::min(exact_question_tokens, limit / 4 / session.model()->token_bytes());
-  if (const std::optional<ChatBounds> bounds = chat_bounds(session))
+  if (const std::optional<ChatBounds> bounds = chat_bounds(session, protected_token_count(prompt.history)))
     exact_tokens = std::min(exact_tokens, bounds->question);
   // A later turn has the whole message as one span, and no use for this one.
   prompt.move_question_to_history(exact_tokens, /*protect=*/false, /*is_stored=*/false);

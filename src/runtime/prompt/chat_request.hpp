@@ -19,6 +19,7 @@ CutPrompt cut_for_session(const Chat& chat, const Pipeline& pipeline, const Comp
 bool feeds_question_as_history(const Session& session);
 
 /// In a cache that a limit or chunks bound, makes a span of all but the end of a long newest message.
+/// `session` has yet to be fed the history.
 void bound_question(CutPrompt& prompt, const Session& session, const CompressOptions& options);
 
 /// For the reply to `prompt`, whose history `session` has yet to be fed.

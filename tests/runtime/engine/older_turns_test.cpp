@@ -70,18 +70,25 @@ TEST_CASE("a chat under auto stays within its limit, and a hit equals a miss") {
   if (seed == 0) CHECK(has_warning(miss.session, "compress older turns further"));
 }
 
-TEST_CASE("a conversation under auto has room for its newest message, however tight its limit") {
-  const int64_t capacity = GENERATE(110, 150, 190, 250);
-  std::mt19937_64 random(capacity);
-  const int64_t limit = capacity * bytes_of_a_token();
-  Conversation chat(tiny(), make_press("auto(shrink=8)"), {.session = {.cache_limit = limit}});
+TEST_CASE("a chat under auto has room for its newest message, however little its system prompt leaves") {
+  const int64_t room = GENERATE(110, 150, 190, 250);
   const std::string text = read_text_file(source_dir() / "examples/data/handbook.txt");
-  for (int turn = 0; turn < 8; ++turn) {
-    CAPTURE(capacity, turn);
-    const Answer answer = chat.say(text.substr(random() % 500, 1 + random() % 100), {{.max_new_tokens = 3}});
-    REQUIRE(answer.session.stats().peak_bytes <= limit);
-    REQUIRE(!answer.tokens.empty());
-  }
+  const std::string system = text.substr(0, GENERATE(0, 1500));
+  const int64_t limit = (std::ssize(tiny().tokenizer().encode(system)) + room) * bytes_of_a_token();
+  const CompressOptions options{.session = {.cache_limit = limit}, .system = system};
+  const AnyPress press = make_press("auto(shrink=8)");
+  const AnswerOptions briefly{{.max_new_tokens = 3}};
+  const auto check_fits = [&](const Generation& reply) {
+    REQUIRE(reply.session.stats().peak_bytes <= limit);
+    REQUIRE(!reply.tokens.empty());
+  };
+  CAPTURE(room, system.size());
+  const std::string first = text.substr(0, 400);
+  check_fits(generate(tiny().model(), tiny().chat_request({{"user", first}}, press, options, briefly)));
+  Conversation chat(tiny(), press, options);
+  check_fits(chat.say(first, briefly));
+  std::mt19937_64 random(room);
+  for (int turn = 0; turn < 7; ++turn) check_fits(chat.say(text.substr(random() % 500, 1 + random() % 100), briefly));
 }
 
 TEST_CASE("turns that wait are compressed before a protected span shuts them in") {
@@ -105,12 +112,13 @@ TEST_CASE("auto leaves alone what is too short to gain, or has left a sliding wi
 TEST_CASE("when a chat's older turns can get no smaller, the oldest go, with a warning") {
   Engine engine(tiny().model());
   const std::vector<int64_t> turns(20, 60);
-  const int64_t limit = 100 * bytes_of_a_token();
+  const int64_t limit = 112 * bytes_of_a_token();  // Blocks get about 10 of these.
   const Session session = answer_from(engine, chat_with("auto(shrink=8)", turns, {.cache_limit = limit})).session;
   CHECK(session.stats().peak_bytes <= limit);
   CHECK(has_warning(session, "drop the oldest turns"));
   const std::vector<int32_t> kept = session.kept().at(0).at(0);
   CHECK((kept.at(5) == 5 && kept.at(6) > 60));
+  CHECK(kept.at(6) < 1100);  // Not all have gone.
 }
 
 TEST_CASE("a chat whose turns wait is saved whole, and goes on as it would have") {
