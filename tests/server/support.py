@@ -13,6 +13,7 @@ MODELS = ROOT / "tests/fixtures/conformance/models"
 HANDBOOK = (ROOT / "examples/data/handbook.txt").read_text()
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+ENDLESS = {"prompt": "The", "max_tokens": 500_000, "ignore_eos": True, "stream": True}
 WEATHER = {
     "type": "function",
     "function": {"name": "weather", "parameters": {"type": "object", "properties": {"town": {}, "day": {}}}},

@@ -1,6 +1,6 @@
 import pytest
-from server_process import wait_until
-from support import HANDBOOK, ask, cached, serve, user
+from server_process import events_of, wait_until
+from support import COMPLETIONS, ENDLESS, HANDBOOK, ask, cached, serve, tokens_of, user
 
 AUTO = ("--press", "auto(shrink=8)")
 
@@ -26,8 +26,13 @@ def test_work_ahead_gives_way_to_a_request_and_goes_on_later(endless_model):
     with serve(*AUTO, model=endless_model) as server:
         first = ask(server, messages)
         wait_until(lambda: server.metric("requests_running") == 1)
-        assert server.call("/v1/completions", {"prompt": "Hi", "max_tokens": 1})[0] == 200
+        other = server.send(COMPLETIONS, ENDLESS)
+        events = events_of(other.getresponse())
+        next(events)
+        wait_until(lambda: server.metric("requests_running") == 1)
         assert server.metric("turns_ahead_total") == 0
+        events.close()
+        other.close()
         wait_until(lambda: server.metric("turns_ahead_total") == 1)
         second = ask(server, followed(messages, first, "And then?"))
     assert second.usage.prompt_tokens - cached(second) < 40
@@ -45,3 +50,11 @@ def test_a_chat_far_beyond_the_limit_is_answered_within_it(press):
     assert first.usage.prompt_tokens > 1300 and first.usage.completion_tokens == 8
     assert first.choices == again.choices and cached(again) > first.usage.prompt_tokens - 100
     assert any("older turns" in warning for warning in first.warnings)
+
+
+def test_the_newest_message_is_made_to_fit_behind_a_system_prompt_that_nearly_fills_the_limit():
+    system = {"role": "system", "content": HANDBOOK[:1700]}
+    with serve(*AUTO, "--cache-limit", "4500KiB") as server:  # About 1,500 tokens
+        assert 1320 < len(tokens_of(server, messages=[system])) < 1400
+        for length in (100, 220, 700):
+            assert ask(server, [system, user(HANDBOOK[:length])]).usage.completion_tokens == 4

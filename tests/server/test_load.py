@@ -7,9 +7,7 @@ import openai
 import pytest
 from server_process import events_of, wait_until
 from soak import soak
-from support import COMPLETIONS, HANDBOOK, ask, serve, user
-
-ENDLESS = {"prompt": "The", "max_tokens": 500_000, "ignore_eos": True, "stream": True}
+from support import COMPLETIONS, ENDLESS, HANDBOOK, ask, serve, user
 
 
 def test_company_changes_no_answer(server):
@@ -102,11 +100,14 @@ def test_a_request_that_trickles_in_holds_up_no_shutdown():
         wait_until(has_ended, 50)
 
 
-def test_finch_takes_little_memory_beside_the_cache():
+def test_finch_takes_little_memory_beside_the_cache(monkeypatch):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
     with serve("--press", "finch", "--compression-ratio", 0.5) as server:
         ask(server, [user(HANDBOOK[:100])])
+        wait_until(lambda: server.metric("turns_ahead_total") == 1)
         before = server.peak_resident_bytes()
         assert ask(server, [user(HANDBOOK[:2400])]).usage.prompt_tokens > 1800
+        wait_until(lambda: server.metric("turns_ahead_total") == 2)
         assert server.peak_resident_bytes() - before < 40e6
 
 
