@@ -44,14 +44,15 @@ bool feeds_question_as_history(const Session& session) {
   return !session.schedule().context && !session.schedule().question;
 }
 
-void bound_question(CutPrompt& prompt, const Session& session, const CompressOptions& options) {
+void bound_question(CutPrompt& prompt, const Session& session, int64_t protected_tokens,
+                    const CompressOptions& options) {
   const Schedule schedule = session.schedule();
   const int64_t limit = session.options().cache_limit;
   const bool is_bounded = limit > 0 || options.prefill_chunk > 0 || schedule.closes_gaps;
   if (!is_bounded || !schedule.context || schedule.question) return;
   int64_t exact_tokens =
       limit == 0 ? exact_question_tokens : std::min(exact_question_tokens, limit / 4 / session.model()->token_bytes());
-  if (const std::optional<ChatBounds> bounds = chat_bounds(session, protected_token_count(prompt.history)))
+  if (const std::optional<ChatBounds> bounds = chat_bounds(session, protected_tokens))
     exact_tokens = std::min(exact_tokens, bounds->question);
   // A later turn has the whole message as one span, and no use for this one.
   prompt.move_question_to_history(exact_tokens, /*protect=*/false, /*is_stored=*/false);
@@ -84,7 +85,7 @@ GenerationRequest Pipeline::chat_request(std::vector<Message> messages, const An
                           .options = {.enable_thinking = compress.enable_thinking}};
   detail::CutPrompt prompt = detail::cut_for_session(chat, *this, compress, session);
   if (detail::feeds_question_as_history(session)) prompt.move_question_to_history(0);
-  detail::bound_question(prompt, session, compress);
+  detail::bound_question(prompt, session, detail::protected_token_count(prompt.history), compress);
   return detail::reply_request(*this, std::move(session), std::move(prompt), compress, options.generate);
 }
 

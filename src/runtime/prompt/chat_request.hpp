@@ -19,8 +19,9 @@ CutPrompt cut_for_session(const Chat& chat, const Pipeline& pipeline, const Comp
 bool feeds_question_as_history(const Session& session);
 
 /// In a cache that a limit or chunks bound, makes a span of all but the end of a long newest message.
-/// `session` has yet to be fed the history.
-void bound_question(CutPrompt& prompt, const Session& session, const CompressOptions& options);
+/// `session` has yet to be fed `protected_tokens` before it.
+void bound_question(CutPrompt& prompt, const Session& session, int64_t protected_tokens,
+                    const CompressOptions& options);
 
 /// For the reply to `prompt`, whose history `session` has yet to be fed.
 GenerationRequest reply_request(const Pipeline& pipeline, Session session, CutPrompt prompt,

@@ -82,10 +82,8 @@ Answer Conversation::say(std::string_view text, const AnswerOptions& options) {
     if (options_.progress) options_.progress(part);
     if (options.generate.cancel.stop_requested()) throw TurnCancelled();
   };
-  std::vector<ContextSpan> history = prompt.history;
-  detail::bound_question(prompt, session, options_);
-  // What that has added is for this reply alone.
-  prompt.history.erase(prompt.history.begin(), prompt.history.begin() + std::ssize(history));
+  std::vector<ContextSpan> history = std::exchange(prompt.history, {});
+  detail::bound_question(prompt, session, detail::protected_token_count(history), options_);
   const LaterTokens later{std::ssize(message.tokens), std::ssize(prompt.question), options.generate.max_new_tokens};
   try {
     session = detail::with_spans_fed(pipeline_, std::move(session), std::move(history), feeding, later);
